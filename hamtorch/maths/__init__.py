@@ -1,0 +1,1 @@
+"""The formulas, as functions of tensors with any leading ensemble dimensions."""

@@ -1,0 +1,69 @@
+"""Masks: which connections to keep."""
+
+import torch
+from torch import Tensor
+
+from hamtorch.support.checks import check_number, check_whole
+
+
+def other_neurons(neurons: Tensor, size: int) -> Tensor:
+    """The mask (len(neurons), size) that connects each of `neurons` to all but itself."""
+    return neurons.unsqueeze(-1) != torch.arange(size, device=neurons.device)
+
+
+def strongest(weight: Tensor, allowed: Tensor, keep: int, neurons: Tensor | None = None) -> Tensor:
+    """Keep the `keep` allowed weights of largest magnitude in each row of (*, rows, in).
+
+    Whole-number weights tie often. Ties are taken at even strides, from a start that differs by
+    row, so that no input is favoured. `neurons` numbers the rows if they are a block of a layer.
+    """
+    allowed = allowed.expand_as(weight)
+    if keep == 0 or keep >= weight.shape[-1]:
+        return allowed & (keep > 0)
+    strength = weight.detach().abs().masked_fill_(~allowed, -1)
+    cutoff = strength.topk(keep, sorted=False).values.amin(-1, keepdim=True)
+    above, tied = strength > cutoff, strength == cutoff
+    wanted, ties = keep - above.sum(-1, keepdim=True), tied.sum(-1, keepdim=True)
+    if not torch.equal(wanted, ties):
+        if neurons is None:
+            neurons = torch.arange(weight.shape[-2], device=weight.device)
+        start = neurons.unsqueeze(-1) * 7919
+        tied &= tied.cumsum(-1).mul_(wanted).add_(start).remainder_(ties) < wanted
+    return (above | tied) & allowed
+
+
+def prune_mask(
+    weight: Tensor,
+    allowed: Tensor,
+    inputs_each: int,
+    *,
+    min_weight: float | None = None,
+    fan_in: int | None = None,
+    density: float | None = None,
+) -> Tensor:
+    """Narrow `allowed` by at most one criterion, for weights (*, out, in).
+
+    Args:
+        weight: Its magnitudes rank the connections.
+        allowed: The connections that may stay.
+        inputs_each: The inputs of an unpruned neuron, which `fan_in` and `density` count from.
+        min_weight: Keep weights of at least this magnitude.
+        fan_in: Keep each neuron's strongest inputs, this many.
+        density: Keep each network's strongest connections, this share of the possible ones.
+    """
+    criteria = {"min_weight": min_weight, "fan_in": fan_in, "density": density}
+    given = [name for name, value in criteria.items() if value is not None]
+    if len(given) > 1:
+        raise ValueError(
+            f"give only one of min_weight, fan_in and density, got {' and '.join(given)}"
+        )
+    allowed = allowed.expand_as(weight)
+    if min_weight is not None:
+        return allowed & (weight.abs() >= check_number("min_weight", min_weight))
+    if fan_in is not None:
+        return strongest(weight, allowed, check_whole("fan_in", fan_in, 1, inputs_each))
+    if density is not None:
+        keep = round(check_number("density", density, 0, 1) * inputs_each * weight.shape[-2])
+        one_row = (*weight.shape[:-2], 1, -1)
+        return strongest(weight.reshape(one_row), allowed.reshape(one_row), keep).view(weight.shape)
+    return allowed.clone()

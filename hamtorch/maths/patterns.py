@@ -1,0 +1,174 @@
+"""Patterns, the levels they are made of, and damaged copies of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hamtorch.maths.precision import holding_dtype, survives
+from hamtorch.maths.seeds import drawing_device
+from hamtorch.support.checks import check_whole
+
+Values = Tensor | np.ndarray | Sequence[Any]
+BINARY = (-1, 1)
+
+
+def as_tensor(values: Values, name: str) -> Tensor:
+    """A real-valued tensor of `values`, whether a tensor, an array or nested lists."""
+    if not isinstance(values, Tensor):
+        array = np.asarray(values)
+        if array.dtype.kind not in "biuf":
+            raise ValueError(f"{name} must be real numbers, got dtype {array.dtype}")
+        # A copy, because torch cannot share reversed, read-only or byte-swapped arrays.
+        tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+        typed = isinstance(values, np.ndarray) or not tensor.is_floating_point()
+        values = tensor if typed else tensor.to(holding_dtype(tensor))
+    if values.is_complex():
+        raise ValueError(f"{name} must be real numbers, got dtype {values.dtype}")
+    # torch has almost no operations on these.
+    return values.long() if values.dtype in (torch.uint16, torch.uint32, torch.uint64) else values
+
+
+def as_patterns(patterns: Values, name: str = "patterns") -> Tensor:
+    """A checked tensor of shape (count, ...): not empty, and finite throughout."""
+    tensor = as_tensor(patterns, name).detach()
+    if tensor.ndim < 2 or tensor.numel() == 0:
+        raise ValueError(
+            f"{name} must have shape (count, size) and not be empty, got {tuple(tensor.shape)}"
+        )
+    if not tensor.isfinite().all():
+        first = int((~tensor.isfinite()).nonzero()[0, 0])
+        raise ValueError(f"{name} must be finite, got NaN or infinity in {name}[{first}]")
+    return tensor
+
+
+def as_ascending(values: Values, name: str, minimum: int) -> Tensor:
+    """A checked floating-point copy of levels or thresholds, in a dtype that holds them."""
+    tensor = as_tensor(values, name).detach()
+    if tensor.ndim != 1 or len(tensor) < minimum:
+        raise ValueError(f"{name} must be a list of at least {minimum}, got {tensor.tolist()}")
+    tensor = tensor.to(holding_dtype(tensor, tensor.dtype), copy=True)
+    if not (tensor.isfinite().all() and (tensor.diff() > 0).all()):
+        raise ValueError(f"{name} must be finite and strictly ascending, got {describe(tensor)}")
+    return tensor
+
+
+def describe(values: Tensor) -> str:
+    """A short list of `values` for a message."""
+    words = [f"{value:.10g}" for value in values.double().tolist()]
+    return ", ".join(words if len(words) <= 8 else [*words[:4], "...", *words[-2:]])
+
+
+def levels_of(patterns: Tensor, levels: Values | None = None) -> Tensor:
+    """The ascending levels of `patterns`: `levels` if given, else the values that they hold.
+
+    Patterns of one value throughout get its usual partner: -1 and 1, or 0 and that value.
+    """
+    if levels is None:
+        levels = patterns.detach().unique()
+        if len(levels) == 1:
+            only = float(levels)
+            signed = only == -1 or (only == 1 and patterns.dtype.is_signed)
+            levels = BINARY if signed else sorted((0, only or 1))
+    return as_ascending(levels, "levels", 2).to(patterns.device)
+
+
+def level_indices(states: Tensor, levels: Tensor, name: str) -> Tensor:
+    """The place of each value of `states` among `levels`. Any other value is an error."""
+    # Compare at the coarser precision, so that 0.1 is the same level in float32 and float64.
+    both_floats = states.dtype in (torch.float32, torch.float64)
+    dtype = min(states.dtype, levels.dtype, key=lambda d: d.itemsize) if both_floats else None
+    if dtype is None or holding_dtype(levels) == torch.float64:
+        dtype = levels.dtype
+    values, levels = states.detach().to(dtype).contiguous(), levels.to(dtype)
+    indices = torch.bucketize(values, levels[:-1])
+    stray = levels[indices] != values
+    if stray.any():
+        place = stray.nonzero()[0].tolist()
+        raise ValueError(
+            f"{name} must hold only the levels {describe(levels)}, "
+            f"got {values[tuple(place)].item():.10g} at {place}"
+        )
+    return indices
+
+
+def centre_and_unit(levels: Tensor) -> tuple[float, float]:
+    """The shift and scale for which (level - centre) / unit is balanced about 0.
+
+    Two levels become -1 and 1. More levels keep their spacing.
+    """
+    low, high = float(levels[0]), float(levels[-1])
+    return (low + high) / 2, (high - low) / 2 if len(levels) == 2 else 1.0
+
+
+def random_patterns(
+    count: int,
+    size: int,
+    levels: Values = BINARY,
+    *,
+    networks: int | None = None,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """Draw patterns whose positions take each of `levels` equally often.
+
+    Args:
+        count: The number of patterns.
+        size: The positions in each.
+        levels: The ascending values that a position can take.
+        networks: Draw this many independent sets.
+        generator: The source of randomness; torch's default if None.
+
+    Shape:
+        Output: (count, size), or (networks, count, size).
+    """
+    shape = [check_whole("count", count, 1), check_whole("size", size, 1)]
+    if networks is not None:
+        shape.insert(0, check_whole("networks", networks, 1))
+    device = drawing_device(generator)
+    values = as_ascending(levels, "levels", 2).to(device)
+    return values[torch.randint(len(values), shape, generator=generator, device=device)]
+
+
+def random_positions(
+    shape: Sequence[int], picks: int, generator: torch.Generator | None = None
+) -> Tensor:
+    """Indices of `picks` distinct positions in each row of `shape`: (*, N) gives (*, picks)."""
+    keys = torch.rand(tuple(shape), generator=generator, device=drawing_device(generator))
+    return keys.topk(picks, sorted=False).indices
+
+
+def corrupt(
+    patterns: Values,
+    flips: int,
+    levels: Values | None = None,
+    *,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """Copy `patterns`, with exactly `flips` positions of each changed to another level.
+
+    Args:
+        patterns: Flat patterns. Flatten images first: only the last dimension counts as a pattern.
+        flips: The number of distinct positions to change.
+        levels: The values that a position can take; by default, those found in `patterns`.
+        generator: The source of randomness; torch's default if None.
+
+    Shape:
+        Input and output: (*, size), of the same dtype.
+    """
+    patterns = as_tensor(patterns, "patterns")
+    if patterns.ndim == 0:
+        raise ValueError("patterns must have shape (*, size), got a single number")
+    flips = check_whole("flips", flips, 0, patterns.shape[-1])
+    values = levels_of(patterns, levels)
+    if not patterns.is_floating_point() and not survives(values, patterns.dtype):
+        raise ValueError(f"patterns of {patterns.dtype} cannot hold the levels {describe(values)}")
+    indices = level_indices(patterns, values, "patterns")
+    positions = random_positions(patterns.shape, flips, generator)
+    shifts = torch.randint(
+        1, len(values), positions.shape, generator=generator, device=positions.device
+    )
+    positions, shifts = positions.to(patterns.device), shifts.to(patterns.device)
+    changed = values[(indices.gather(-1, positions) + shifts) % len(values)]
+    return patterns.scatter(-1, positions, changed.to(patterns.dtype))

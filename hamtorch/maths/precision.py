@@ -1,0 +1,31 @@
+"""The dtypes that keep levels, thresholds and fields exact."""
+
+import torch
+from torch import Tensor
+
+# Past this, float32 no longer holds the halves that lie between whole numbers.
+_FLOAT32_LIMIT = 2**23
+
+
+def field_dtype(device: torch.device) -> torch.dtype:
+    """The dtype in which fields are summed.
+
+    In float64, float32 weights sum without rounding in practice, so neither the order of the sum
+    nor autocast decides a tie. Apple's GPUs have no float64.
+    """
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def holding_dtype(values: Tensor, preferred: torch.dtype | None = None) -> torch.dtype:
+    """float32, or float64 if that is `preferred` or `values` are too large for float32."""
+    too_large = (
+        values.numel() > 0 and max(values.max().item(), -values.min().item()) >= _FLOAT32_LIMIT
+    )
+    wide = too_large or torch.float64 in (preferred, torch.get_default_dtype())
+    return torch.float64 if wide else torch.float32
+
+
+def survives(values: Tensor, dtype: torch.dtype) -> bool:
+    """Whether every one of `values` comes back unchanged from a cast to `dtype`."""
+    values = values.detach().cpu()
+    return torch.equal(values.to(dtype).double(), values.double())

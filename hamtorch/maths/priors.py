@@ -1,0 +1,88 @@
+"""Priors: weights computed straight from the patterns.
+
+Each takes inputs (*, count, in) and targets (*, count, out) and returns weights (*, out, in) in
+Hebbian units, so that one `min_weight` means much the same for all of them.
+"""
+
+import torch
+from torch import Tensor
+
+from hamtorch.maths.fields import linear_field
+from hamtorch.support.checks import check_choice
+
+PRIORS = ("hebb", "covariance", "storkey", "projection")
+
+
+def hebb(inputs: Tensor, targets: Tensor) -> Tensor:
+    """T_ij = sum over patterns of target_i input_j."""
+    return targets.mT @ inputs
+
+
+def covariance(inputs: Tensor, targets: Tensor) -> Tensor:
+    """Hebb's rule after subtracting each position's mean. It needs `centred_bias`."""
+    return hebb(inputs - inputs.mean(-2, keepdim=True), targets - targets.mean(-2, keepdim=True))
+
+
+def projection(inputs: Tensor, targets: Tensor, neurons: Tensor | None = None) -> Tensor:
+    """The least-squares weights, which give fields of `mean_energy(inputs)` times the targets.
+
+    If the targets are the positions `neurons` of the inputs, each row is divided by 1 - P_ii, so
+    that it still gives those fields once its self-connection is dropped.
+    """
+    weight = targets.mT @ torch.linalg.pinv(inputs).mT
+    if neurons is not None:
+        rest = 1 - weight[..., torch.arange(len(neurons)), neurons].unsqueeze(-1)
+        weight = weight / torch.where(rest > 1e-9, rest, 1)
+    return weight * mean_energy(inputs)
+
+
+def storkey(patterns: Tensor) -> Tensor:
+    """Storkey's rule: Hebb's, less the crosstalk that the earlier patterns cause.
+
+    For each pattern v in turn, T_ij += v_i v_j - (v_i h_ji + h_ij v_j) / |v|², where h_ij is the
+    field on i from every neuron but i and j.
+    """
+    size = patterns.shape[-1]
+    weight = patterns.new_zeros(*patterns.shape[:-2], size, size)
+    for row in patterns.split(1, dim=-2):
+        crosstalk = (weight @ row.mT - weight * row) * row
+        energy = mean_energy(row).clamp_min(torch.finfo(row.dtype).tiny)
+        weight += hebb(row, row) - (crosstalk + crosstalk.mT) / energy
+        weight.diagonal(dim1=-2, dim2=-1).zero_()
+    return weight
+
+
+def mean_energy(inputs: Tensor) -> Tensor:
+    """The mean of |v|² over patterns, of shape (*, 1, 1). It is N for ±1 patterns."""
+    return inputs.square().sum(-1, keepdim=True).mean(-2, keepdim=True)
+
+
+def prior_weight(prior: str, patterns: Tensor, targets: Tensor | None = None) -> Tensor:
+    """The named prior's weights, before any mask. Without `targets`, patterns recall themselves."""
+    check_choice("prior", prior, PRIORS)
+    if prior == "storkey":
+        if targets is not None:
+            raise ValueError("the storkey prior is auto-associative, so it takes no targets")
+        return storkey(patterns)
+    outputs = patterns if targets is None else targets
+    if prior == "projection":
+        own = torch.arange(patterns.shape[-1], device=patterns.device) if targets is None else None
+        return projection(patterns, outputs, own)
+    return (hebb if prior == "hebb" else covariance)(patterns, outputs)
+
+
+def centred_bias(weight: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
+    """The bias (*, out) that makes the fields of masked, centred weights proportional to targets.
+
+    Centred weights give about gain × (target - its mean), so the bias adds gain × that mean back.
+    """
+    centre, target_mean = inputs.mean(-2, keepdim=True), targets.mean(-2, keepdim=True)
+    swing = targets - target_mean
+    signal = (linear_field(inputs - centre, weight) * swing).sum(-2, keepdim=True)
+    spread = swing.square().sum(-2, keepdim=True)
+    measured = (spread > 1e-12) & (signal > 0)
+    gain = torch.where(measured, signal / spread, 0)
+    # A constant neuron shows no gain of its own, so it borrows the others'.
+    typical = gain.sum(-1, keepdim=True) / measured.sum(-1, keepdim=True).clamp_min(1)
+    gain = torch.where(measured, gain, torch.where(typical > 0, typical, inputs.shape[-1]))
+    return (gain * target_mean - linear_field(centre, weight)).squeeze(-2)

@@ -1,0 +1,1 @@
+"""Plumbing that every tier may use: checks, safe writes, progress and processes."""

@@ -1,0 +1,88 @@
+"""Sharing independent work (networks, trials or neurons) among processes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
+
+# Sharing is opt-in: inside a user's own distributed job, one rank may call hamtorch alone.
+_rank_and_total: ContextVar[tuple[int, int]] = ContextVar("rank_and_total", default=(0, 1))
+
+
+@contextmanager
+def distributed() -> Iterator[None]:
+    """Spread `compare`, `simulate` and `store` over the processes that `torchrun` started.
+
+    Every process makes the same calls inside the block and gets the whole result. Without
+    `torchrun`, the block runs as usual.
+    """
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield
+        return
+    import torch.distributed as dist
+
+    ours = not dist.is_initialized()
+    if ours:
+        dist.init_process_group("gloo")
+    token = _rank_and_total.set((dist.get_rank(), dist.get_world_size()))
+    try:
+        yield
+    finally:
+        _rank_and_total.reset(token)
+        if ours:
+            dist.destroy_process_group()
+
+
+def rank() -> int:
+    """This process's place among those that share the work."""
+    return _rank_and_total.get()[0]
+
+
+def process_count() -> int:
+    """How many processes share the work."""
+    return _rank_and_total.get()[1]
+
+
+def is_main() -> bool:
+    """Whether this is the one process that prints and writes files."""
+    return rank() == 0
+
+
+def shard(total: int) -> range:
+    """This process's run of `total` items. It is empty when processes outnumber the items."""
+    place, processes = _rank_and_total.get()
+    return range(total * place // processes, total * (place + 1) // processes)
+
+
+def gather(value: T) -> list[T]:
+    """Every process's `value`, in rank order. Move tensors to the CPU first."""
+    if process_count() == 1:
+        return [value]
+    import torch.distributed as dist
+
+    values: list[Any] = [None] * process_count()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def local_device(device: str | torch.device) -> torch.device:
+    """Check that `device` works here. Processes that share work each get their own GPU."""
+    import torch
+
+    try:
+        chosen = torch.device(device)
+        if chosen.type == "cuda" and chosen.index is None and process_count() > 1:
+            chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        torch.zeros(1, device=chosen).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0]
+        raise ValueError(f"device {str(device)!r} is not available: {reason}") from None
+    return chosen
