@@ -2,6 +2,7 @@
 
 import math
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,22 +18,30 @@ def wilson_interval(share: float, trials: float) -> tuple[float, float]:
     return max(0.0, min(low, share)), min(1.0, max(high, share))
 
 
-def interval_from_moments(share: float, variance: float, networks: int) -> tuple[float, float]:
+def interval_from_moments(
+    share: float, variance: float, networks: int, independent_each: int = 1
+) -> tuple[float, float]:
     """The interval for a mean `share`, from the sample variance of the networks' own shares.
 
     Probes of one network are correlated, so the spread among networks decides how many
-    independent trials they are worth. Where they show no spread, each counts as one.
+    independent trials they are worth. If they show none, each is worth `independent_each`.
     """
-    spread_shows = networks > 1 and variance > 1e-15
-    if not spread_shows:
-        return wilson_interval(share, networks)
-    # Student's t quantile, by the first terms of its series, widens the interval for few networks.
+    if networks == 1 or variance < 1e-15:
+        return wilson_interval(share, networks * independent_each)
+    # Student's t over the normal quantile, by its series, widens the interval for few networks.
     widening = 1 + (_Z**2 + 1) / (4 * (networks - 1)) + 1.44 / (networks - 1) ** 2
     return wilson_interval(share, max(1.0, networks * share * (1 - share) / variance / widening**2))
 
 
-def interval_across(shares: ArrayLike) -> tuple[float, float]:
-    """The interval for the mean of `shares`, which holds one share for each network."""
+class Share(NamedTuple):
+    """A measured fraction and its 95% interval."""
+
+    mean: float
+    interval: tuple[float, float]
+
+
+def share_across(shares: ArrayLike, independent_each: int = 1) -> Share:
+    """The mean of `shares`, which holds one share for each network, and its interval."""
     values = np.asarray(shares, dtype=np.float64).ravel()
-    variance = float(values.var(ddof=1)) if len(values) > 1 else 0.0
-    return interval_from_moments(float(values.mean()), variance, len(values))
+    mean, variance = float(values.mean()), float(values.var(ddof=1)) if len(values) > 1 else 0.0
+    return Share(mean, interval_from_moments(mean, variance, len(values), independent_each))

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hamtorch.maths.precision import holding_dtype, survives
+from hamtorch.maths.precision import field_dtype, holding_dtype, survives
 from hamtorch.maths.seeds import drawing_device
 from hamtorch.support.checks import check_whole
 
 Values = Tensor | np.ndarray | Sequence[Any]
 BINARY = (-1, 1)
+MAX_LEVELS = 4096
 
 
 def as_tensor(values: Values, name: str) -> Tensor:
@@ -41,6 +42,17 @@ def as_patterns(patterns: Values, name: str = "patterns") -> Tensor:
     if not tensor.isfinite().all():
         first = int((~tensor.isfinite()).nonzero()[0, 0])
         raise ValueError(f"{name} must be finite, got NaN or infinity in {name}[{first}]")
+    return tensor
+
+
+def as_targets(targets: Values, patterns: Tensor) -> Tensor:
+    """Checked `targets`, with one row for each row of `patterns`."""
+    tensor = as_patterns(targets, "targets")
+    if tensor.shape[:-1] != patterns.shape[:-1]:
+        raise ValueError(
+            f"targets must have one row for each pattern, got shape {tuple(tensor.shape)} "
+            f"for patterns {tuple(patterns.shape)}"
+        )
     return tensor
 
 
@@ -101,6 +113,19 @@ def centre_and_unit(levels: Tensor) -> tuple[float, float]:
     """
     low, high = float(levels[0]), float(levels[-1])
     return (low + high) / 2, (high - low) / 2 if len(levels) == 2 else 1.0
+
+
+def balanced(patterns: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
+    """`patterns` and `levels` after the shift and scale of `centre_and_unit`."""
+    middle, unit = centre_and_unit(levels)
+    steps = (levels.to(field_dtype(levels.device)) - middle) / unit
+    return steps[level_indices(patterns, levels, "patterns")], steps
+
+
+def signed_levels(count: int) -> tuple[int, ...]:
+    """`count` whole levels, balanced about 0: ±1, ±2 and so on, with 0 only if `count` is odd."""
+    outer = check_whole("the number of levels", count, 2, MAX_LEVELS) // 2
+    return tuple(level for level in range(-outer, outer + 1) if level != 0 or count % 2)
 
 
 def random_patterns(

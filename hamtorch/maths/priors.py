@@ -23,17 +23,24 @@ def covariance(inputs: Tensor, targets: Tensor) -> Tensor:
     return hebb(inputs - inputs.mean(-2, keepdim=True), targets - targets.mean(-2, keepdim=True))
 
 
-def projection(inputs: Tensor, targets: Tensor, neurons: Tensor | None = None) -> Tensor:
-    """The least-squares weights, which give fields of `mean_energy(inputs)` times the targets.
+def dual_basis(inputs: Tensor, ridge: float = 0.0) -> Tensor:
+    """The transposed pseudo-inverse of `inputs`, (*, count, in), damped by `ridge`."""
+    left, sizes, right = torch.linalg.svd(inputs, full_matrices=False)
+    significant = sizes > sizes[..., :1] * max(inputs.shape[-2:]) * torch.finfo(inputs.dtype).eps
+    return (left * torch.where(significant, sizes / (sizes**2 + ridge), 0).unsqueeze(-2)) @ right
+
+
+def projection(dual: Tensor, targets: Tensor, neurons: Tensor | None = None) -> Tensor:
+    """The least-squares weights, whose fields equal the targets, from the inputs' `dual_basis`.
 
     If the targets are the positions `neurons` of the inputs, each row is divided by 1 - P_ii, so
     that it still gives those fields once its self-connection is dropped.
     """
-    weight = targets.mT @ torch.linalg.pinv(inputs).mT
+    weight = hebb(dual, targets)
     if neurons is not None:
         rest = 1 - weight[..., torch.arange(len(neurons)), neurons].unsqueeze(-1)
         weight = weight / torch.where(rest > 1e-9, rest, 1)
-    return weight * mean_energy(inputs)
+    return weight
 
 
 def storkey(patterns: Tensor) -> Tensor:
@@ -67,7 +74,7 @@ def prior_weight(prior: str, patterns: Tensor, targets: Tensor | None = None) ->
     outputs = patterns if targets is None else targets
     if prior == "projection":
         own = torch.arange(patterns.shape[-1], device=patterns.device) if targets is None else None
-        return projection(patterns, outputs, own)
+        return projection(dual_basis(patterns), outputs, own) * mean_energy(patterns)
     return (hebb if prior == "hebb" else covariance)(patterns, outputs)
 
 

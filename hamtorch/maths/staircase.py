@@ -49,6 +49,23 @@ def interval_of(indices: Tensor, thresholds: Tensor) -> tuple[Tensor, Tensor]:
     return edges[indices], edges[indices + 1]
 
 
+def soft_staircase(
+    field: Tensor, levels: Tensor, thresholds: Tensor, width: Tensor | float = 1.0
+) -> Tensor:
+    """The staircase with logistic steps of this `width`. For the sign it is tanh(field / 2 width).
+
+    Only the two steps on either side of a field count, so many levels cost no more than few.
+    """
+    if len(thresholds) == 1:
+        middle, half = (levels[1] + levels[0]) / 2, (levels[1] - levels[0]) / 2
+        return middle + half * torch.tanh((field - thresholds[0]) / (2 * width))
+    indices = torch.bucketize(field.detach().contiguous(), thresholds)
+    low, high = interval_of(indices, thresholds)
+    gaps = torch.nn.functional.pad(levels.diff(), (1, 1))
+    rise = gaps[indices + 1] * torch.sigmoid((field - high) / width)
+    return levels[indices] + rise - gaps[indices] * torch.sigmoid((low - field) / width)
+
+
 def matched_thresholds(field: Tensor, targets: Tensor, levels: Tensor) -> Tensor:
     """Thresholds halfway between `levels`, at the gain that best maps `targets` to `field`."""
     gain = (field * targets).sum() / targets.square().sum()

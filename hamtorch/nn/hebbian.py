@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from hamtorch.maths.masks import other_neurons, prune_mask
-from hamtorch.maths.patterns import Values, as_patterns, as_tensor
+from hamtorch.maths.patterns import Values, as_tensor
 from hamtorch.maths.precision import field_dtype, holding_dtype
 from hamtorch.maths.priors import centred_bias, prior_weight
-from hamtorch.nn.masked import MaskedLayer, check_dense_fits
+from hamtorch.nn.masked import MaskedLayer, check_dense_fits, inputs_and_targets
 from hamtorch.support.checks import check_whole
 
 
@@ -52,9 +52,7 @@ class HebbianLayer(MaskedLayer):
         super().__init__(size, inputs_each=size - (out_features is None))
         weight = torch.zeros(neurons, size, device=device, dtype=dtype)
         mask = _possible_connections(weight, auto=out_features is None)
-        self._start_from(weight, mask, weight[:, 0] if bias else None)
-        self.reset_to_random(generator=generator)
-        self.prior_weight.copy_(self.weight.detach())
+        self._start_randomly(weight, mask, bias, generator)
 
     @classmethod
     def from_patterns(
@@ -84,18 +82,10 @@ class HebbianLayer(MaskedLayer):
             bias: Whether to add a bias, starting at zero.
             ensemble: Build one network for each set in patterns (networks, count, in_features).
         """
-        given = as_patterns(patterns)
-        if given.ndim != 2 + ensemble:
-            expected = "(networks, count, size)" if ensemble else "(count, size); flatten images"
-            raise ValueError(f"patterns must have shape {expected}, got {tuple(given.shape)}")
-        inputs = outputs = given.to(field_dtype(given.device))
-        if targets is not None:
-            outputs = as_patterns(targets, "targets").to(inputs)
-            if outputs.shape[:-1] != inputs.shape[:-1]:
-                raise ValueError(
-                    f"targets must have one row for each pattern, got shape {tuple(outputs.shape)} "
-                    f"for patterns {tuple(inputs.shape)}"
-                )
+        given, wanted = inputs_and_targets(patterns, targets, ensemble)
+        inputs, outputs = (
+            rows.to(given.device, field_dtype(given.device)) for rows in (given, wanted)
+        )
         check_dense_fits(inputs[..., 0, :].numel() * outputs.shape[-1])
 
         auto = targets is None
@@ -113,7 +103,9 @@ class HebbianLayer(MaskedLayer):
         if prior == "covariance":
             offset, centre = centred_bias(weight, inputs, outputs), inputs.mean(-2)
         weight = weight.to(holding_dtype(weight, given.dtype))
-        return cls._empty(weight.shape[-1], auto)._start_from(weight, mask, offset, centre)
+        return cls._empty(size := weight.shape[-1], size - auto)._start_from(
+            weight, mask, offset, centre
+        )
 
     @classmethod
     def from_weight(
@@ -151,14 +143,9 @@ class HebbianLayer(MaskedLayer):
         own_input = (values if mask is None else mask).diagonal(dim1=-2, dim2=-1).any()
         auto = values.shape[-2] == values.shape[-1] and not own_input
         mask = _possible_connections(values, auto) if mask is None else mask
-        return cls._empty(values.shape[-1], auto)._start_from(values, mask, bias, centre)
-
-    @classmethod
-    def _empty(cls, in_features: int, auto: bool) -> Self:
-        """A layer with no tensors yet, made without drawing random numbers."""
-        layer = cls.__new__(cls)
-        MaskedLayer.__init__(layer, in_features, inputs_each=in_features - auto)
-        return layer
+        return cls._empty(size := values.shape[-1], size - auto)._start_from(
+            values, mask, bias, centre
+        )
 
 
 def _possible_connections(weight: Tensor, auto: bool) -> Tensor:

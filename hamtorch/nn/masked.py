@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hamtorch.maths.fields import linear_field
 from hamtorch.maths.masks import prune_mask
+from hamtorch.maths.patterns import Values, as_patterns, as_targets
 from hamtorch.maths.precision import field_dtype
 from hamtorch.maths.seeds import drawing_device
 from hamtorch.support.checks import check_fits, check_number
@@ -27,6 +28,17 @@ def check_dense_fits(weights: int) -> None:
         weights * _BYTES_PER_WEIGHT,
         "build a compact one with store(..., fan_in=, bits=8) or CompactLayer.from_patterns",
     )
+
+
+def inputs_and_targets(
+    patterns: Values, targets: Values | None, ensemble: bool
+) -> tuple[Tensor, Tensor]:
+    """The checked arguments of a `from_patterns`. Without `targets`, patterns recall themselves."""
+    inputs = as_patterns(patterns)
+    if inputs.ndim != 2 + ensemble:
+        expected = "(networks, count, size)" if ensemble else "(count, size), so flatten images"
+        raise ValueError(f"patterns must have shape {expected}; got {tuple(inputs.shape)}")
+    return inputs, inputs if targets is None else as_targets(targets, inputs)
 
 
 class MaskedLayer(nn.Module):
@@ -59,6 +71,20 @@ class MaskedLayer(nn.Module):
         self.register_parameter("bias", None)
         for name in ("mask", "centre", "prior_weight", "prior_bias"):
             self.register_buffer(name, None)
+
+    @classmethod
+    def _empty(cls, in_features: int, inputs_each: int) -> Self:
+        """A layer with no tensors yet, made without drawing random numbers."""
+        layer = cls.__new__(cls)
+        MaskedLayer.__init__(layer, in_features, inputs_each)
+        return layer
+
+    def _start_randomly(
+        self, zeros: Tensor, mask: Tensor, bias: bool, generator: torch.Generator | None
+    ) -> None:
+        self._start_from(zeros, mask, zeros[:, 0] if bias else None)
+        self.reset_to_random(generator=generator)
+        self.prior_weight.copy_(self.weight.detach())
 
     def _start_from(
         self, weight: Tensor, mask: Tensor, bias: Tensor | None, centre: Tensor | None = None

@@ -12,6 +12,7 @@ from hamtorch.maths.patterns import (
     Values,
     as_patterns,
     as_tensor,
+    balanced,
     centre_and_unit,
     level_indices,
     levels_of,
@@ -102,10 +103,9 @@ class AssociativeMemory(nn.Module):
         patterns = as_patterns(patterns)
         levels = levels_of(patterns, levels)
         middle, unit = centre_and_unit(levels)
-        steps = (levels.to(field_dtype(levels.device)) - middle) / unit
-        balanced = steps[level_indices(patterns.flatten(1), levels, "patterns")]
+        states, steps = balanced(patterns.flatten(1), levels)
         layer = HebbianLayer.from_patterns(
-            balanced.to(holding_dtype(balanced, patterns.dtype)),
+            states.to(holding_dtype(states, patterns.dtype)),
             prior=prior,
             min_weight=min_weight,
             fan_in=fan_in,
@@ -113,7 +113,7 @@ class AssociativeMemory(nn.Module):
             bias=bias or middle != 0,
         )
         with torch.no_grad():
-            thresholds = unit * matched_thresholds(layer(balanced), balanced, steps)
+            thresholds = unit * matched_thresholds(layer(states), states, steps)
             if layer.bias is not None:
                 # With x = middle + unit × s, this bias makes the field of x unit times that of s.
                 offset = unit * layer.bias.to(steps) - middle * layer.weight.to(steps).sum(-1)

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import os
 import secrets
 import shutil
@@ -45,6 +46,12 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
         if scratch.is_dir():
             shutil.rmtree(scratch)
         scratch.unlink(missing_ok=True)
+
+
+def write_json(path: StrPath, data: object) -> None:
+    """Write `data` whole, as JSON."""
+    with atomic_path(path) as scratch:
+        scratch.write_text(json.dumps(data, indent=1), encoding="utf-8")
 
 
 def new_run_folder(logdir: StrPath, name: str) -> Path:

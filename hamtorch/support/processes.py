@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -71,6 +71,20 @@ def gather(value: T) -> list[T]:
     values: list[Any] = [None] * process_count()
     dist.all_gather_object(values, value)
     return values
+
+
+def on_main(action: Callable[..., T], *args: Any) -> T:
+    """Call `action(*args)` in the main process alone. Every process gets its result or error."""
+    outcome: Any = None
+    if is_main():
+        try:
+            outcome = action(*args)
+        except (OSError, ValueError) as error:
+            outcome = error
+    outcome = gather(outcome)[0]
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
 
 
 def local_device(device: str | torch.device) -> torch.device:

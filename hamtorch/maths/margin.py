@@ -1,0 +1,103 @@
+"""The margin loss: how many standard deviations of input noise lie between field and threshold."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from hamtorch.maths.fields import linear_field
+from hamtorch.maths.priors import dual_basis, projection
+from hamtorch.maths.staircase import interval_of, midpoints
+
+# With no noise the margin has no unit, so the spread is never less than this much noise gives.
+_LEAST_NOISE = 0.01
+
+
+def noise_moments(levels: Tensor, noise: float) -> tuple[float, float, float]:
+    """What changing a share `noise` of inputs to another level does, as (shrink, shift, spread).
+
+    An input x then has the mean shrink × x + shift. `spread` is its standard deviation, averaged
+    over the levels.
+    """
+    redrawn, unit = (
+        share * len(levels) / (len(levels) - 1) for share in (noise, max(noise, _LEAST_NOISE))
+    )
+    variance = unit * (2 - unit) * float(levels.var(correction=0))
+    return 1 - redrawn, redrawn * float(levels.mean()), math.sqrt(variance)
+
+
+class MarginStart:
+    """The weights that margin training starts from: the best linear denoiser of the patterns.
+
+    Args:
+        patterns: (*, count, size), in balanced levels.
+        levels: Those levels.
+        noise: The share of inputs that a probe has wrong.
+    """
+
+    def __init__(self, patterns: Tensor, levels: Tensor, noise: float) -> None:
+        self.centre = patterns.mean(-2)
+        self._swings = patterns - self.centre.unsqueeze(-2)
+        ridge = patterns.shape[-2] * noise_moments(levels, noise)[2] ** 2
+        self._dual = dual_basis(self._swings.cpu().double(), ridge).to(patterns)
+
+    def weight(self, neurons: Tensor) -> Tensor:
+        """The rows (*, len(neurons), size) of `neurons`, at a gain of 1, with no diagonal."""
+        weight = projection(self._dual, self._swings[..., neurons], neurons)
+        weight[..., torch.arange(len(neurons)), neurons] = 0
+        return weight
+
+
+def margin_loss(
+    weight: Tensor,
+    bias: Tensor | None,
+    inputs: Tensor,
+    targets: Tensor,
+    levels: Tensor,
+    thresholds: Tensor,
+    noise: float,
+    sharpness: float = 4.0,
+) -> Tensor:
+    """Minus each neuron's worst margin C over the patterns, clean and noisy, of shape (*, out).
+
+    C = (distance from the mean field to the nearest wrong level) / (the field's standard
+    deviation under noise). Both have closed forms, so no noise is sampled.
+
+    Args:
+        weight: (*, out, in), zero where pruned.
+        bias: (*, out) or None.
+        inputs: Clean patterns, (*, count, in).
+        targets: (*, count, out).
+        levels: The neurons' levels, which the inputs take too.
+        thresholds: Their thresholds.
+        noise: The share of inputs that a probe has wrong.
+        sharpness: How closely the soft minimum follows the worst pattern.
+    """
+    shrink, shift, spread = noise_moments(levels, noise)
+    clean = linear_field(inputs, weight, bias)
+    noisy = shrink * clean
+    if bias is not None:
+        noisy = noisy + (1 - shrink) * bias.unsqueeze(-2)
+    if shift:
+        noisy = noisy + shift * weight.sum(-1).unsqueeze(-2)
+    deviation = spread * torch.linalg.vector_norm(weight, dim=-1)
+    connected = deviation > 0
+    unit = torch.where(connected, deviation.detach(), 1)
+
+    if len(levels) == 2:
+        side = (targets - midpoints(levels)).sign()
+        distances = [side * (field - thresholds) for field in (clean, noisy)]
+    else:
+        low, high = interval_of(
+            torch.bucketize(targets.contiguous(), midpoints(levels)), thresholds
+        )
+        distances = [gap for field in (clean, noisy) for gap in (field - low, high - field)]
+    scaled = torch.cat(distances, -2) * (-sharpness / unit).unsqueeze(-2)
+    # Terms far below the largest would become denormal numbers, which are very slow.
+    scaled = torch.maximum(scaled, scaled.detach().amax(-2, keepdim=True) - 30)
+    margin = -scaled.logsumexp(-2) / sharpness
+
+    # C rises as the deviation falls, in proportion to C. Between inner thresholds C can be small
+    # or negative, and larger weights must never look like a gain there.
+    pull = margin.detach() if len(levels) == 2 else margin.detach().clamp_min(1)
+    return torch.where(connected, pull * (deviation - deviation.detach()) / unit - margin, 0)

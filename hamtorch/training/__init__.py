@@ -1,0 +1,20 @@
+"""Training with Lightning: one module, one data module, two rules and their callbacks."""
+
+from hamtorch.training.checkpoints import AtomicCheckpointIO
+from hamtorch.training.curves import RecallCurves
+from hamtorch.training.data import PatternData
+from hamtorch.training.module import MemoryModule
+from hamtorch.training.pictures import MemoryPictures
+from hamtorch.training.pruning import GradualPruning
+from hamtorch.training.rules import DeltaRule, MarginRule
+
+__all__ = [
+    "AtomicCheckpointIO",
+    "DeltaRule",
+    "GradualPruning",
+    "MarginRule",
+    "MemoryModule",
+    "MemoryPictures",
+    "PatternData",
+    "RecallCurves",
+]

@@ -1,0 +1,40 @@
+"""Checkpoints that survive an interrupt."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
+
+from hamtorch.support.files import atomic_path
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """A Trainer plugin that replaces a checkpoint only with a whole one.
+
+    Lightning stages checkpoints in the temporary folder, and an interrupt during the copy from
+    there can corrupt the previous one. Use it as `Trainer(plugins=[AtomicCheckpointIO()])`.
+    """
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
+    ) -> None:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        with atomic_path(path) as scratch:
+            torch.save(checkpoint, scratch)
+
+
+class TimedCheckpoint(Checkpoint):
+    """Saves to `path` at the end of an epoch, if `seconds` have passed since the last save."""
+
+    def __init__(self, path: Path, seconds: float = 10) -> None:
+        self.path, self.seconds = path, seconds
+        self._saved_at = time.monotonic()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if time.monotonic() - self._saved_at >= self.seconds:
+            trainer.save_checkpoint(self.path, weights_only=False)
+            self._saved_at = time.monotonic()

@@ -1,0 +1,89 @@
+"""The data module."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from lightning.pytorch import LightningDataModule
+from torch import Tensor
+
+from hamtorch.maths.patterns import Values, as_patterns, as_targets, corrupt, levels_of
+from hamtorch.maths.seeds import seeded
+from hamtorch.support.checks import check_whole
+
+
+class PatternData(LightningDataModule):
+    """Serves all the patterns in each batch, with fresh noise.
+
+    The noise depends only on the seed and the step, so a resumed run sees the same batches.
+
+    Args:
+        patterns: (count, size), or (networks, count, size) for an ensemble.
+        targets: What each should recall, (*, count, out); by default the patterns themselves.
+        flips: The positions changed in each training probe. 0 is clean training.
+        levels: The values that a position can take; by default, those found in `patterns`.
+        batches: The batches in an epoch.
+        networks: Serve only this slice of an ensemble, with the noise it has in the whole.
+        seed: Fixes the training noise and the held-out probes.
+    """
+
+    def __init__(
+        self,
+        patterns: Values,
+        targets: Values | None = None,
+        *,
+        flips: int = 0,
+        levels: Values | None = None,
+        batches: int = 1,
+        networks: slice = slice(None),
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        self._patterns = as_patterns(patterns)
+        outputs = self._patterns if targets is None else as_targets(targets, self._patterns)
+        self.patterns, self.targets = self._patterns[networks], outputs[networks]
+        self.autoassociative = targets is None
+        self.flips = check_whole("flips", flips, 0, self._patterns.shape[-1])
+        self.batches = check_whole("batches", batches, 1)
+        self.seed = check_whole("seed", seed)
+        self._levels, self._networks = levels, networks
+
+    @cached_property
+    def fixed(self) -> bool:
+        """Whether there is just one set of patterns, however many networks learn it."""
+        return self._patterns.ndim == 2 or bool((self._patterns == self._patterns[0]).all())
+
+    def batch(self, step: int) -> tuple[Tensor, Tensor]:
+        """The (probes, targets) of training step `step`."""
+        if self.flips == 0:
+            return self.patterns, self.targets
+        return self._damage(self._patterns, self.flips, "training", step), self.targets
+
+    def held_out(self, flips: int, repeats: int) -> tuple[Tensor, Tensor]:
+        """(probes, targets) with `repeats` probes of each pattern, drawn apart from training."""
+        probes = self._damage(self._patterns.tile(repeats, 1), flips, "held out", flips)
+        return probes, self.targets.tile(repeats, 1)
+
+    def train_dataloader(self) -> "_Epoch":
+        return _Epoch(self)
+
+    def _damage(self, patterns: Tensor, flips: int, *stream: int | str) -> Tensor:
+        if flips > 0:
+            if self._levels is None:
+                self._levels = levels_of(self._patterns)
+            patterns = corrupt(patterns, flips, self._levels, generator=seeded(self.seed, *stream))
+        return patterns[self._networks]
+
+
+class _Epoch:
+    """Stands in for a DataLoader, which would copy batches and use the global generator."""
+
+    def __init__(self, data: PatternData) -> None:
+        self.data = data
+
+    def __len__(self) -> int:
+        return self.data.batches
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        trainer = self.data.trainer
+        for batch in range(len(self)):
+            yield self.data.batch(batch if trainer is None else trainer.global_step)

@@ -1,0 +1,80 @@
+"""The Lightning module."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.plugins import MixedPrecision
+from torch import Tensor
+
+from hamtorch.nn.masked import MaskedLayer
+from hamtorch.nn.threshold import MultilevelThreshold
+from hamtorch.training.rules import DeltaRule, MarginRule
+
+
+class MemoryModule(LightningModule):
+    """Trains a layer, or an ensemble of hundreds at once, in place.
+
+    The layer brings the start (a prior or random weights) and the data brings the noise.
+
+    Args:
+        layer: A `HebbianLayer` or `QuadraticLayer`, single or an ensemble.
+        threshold: The neurons; the sign by default. The rules leave it as it is.
+        rule: A `DeltaRule` (the default) or a `MarginRule`.
+
+    Shape:
+        A batch is (probes, targets): (count, in) and (count, out), or both with a leading
+        `networks` dimension for an ensemble.
+    """
+
+    def __init__(
+        self,
+        layer: MaskedLayer,
+        threshold: MultilevelThreshold | None = None,
+        rule: DeltaRule | MarginRule | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(layer, MaskedLayer):
+            raise ValueError(
+                f"layer must be a HebbianLayer or QuadraticLayer, got {type(layer).__name__}"
+            )
+        self.layer = layer
+        self.threshold = MultilevelThreshold() if threshold is None else threshold
+        self.rule = DeltaRule() if rule is None else rule
+        # The rules make several updates in a step: a step costs Lightning more than an update.
+        self.automatic_optimization = False
+
+    def forward(self, probes: Tensor) -> Tensor:
+        """One step of recall: (*, in) gives (*, out)."""
+        return self.threshold(self.layer(probes))
+
+    def setup(self, stage: str) -> None:
+        # The rules work at the weights' own precision, so a gradient scaler has nothing to scale.
+        if isinstance(plugin := self.trainer.precision_plugin, MixedPrecision):
+            plugin.scaler = None
+
+    def on_train_start(self) -> None:
+        # The rules read the raw weight, so clear whatever another optimiser left under the mask.
+        with torch.no_grad():
+            self.layer.weight.masked_fill_(~self.layer.mask, 0)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self.rule.optimizer(self.layer, self.threshold)
+
+    def training_step(self, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+        probes, targets = (part.to(self.layer.weight.dtype) for part in batch)
+        ensemble = self.layer.weight.shape[:-2]
+        if (probes.shape[:-2], probes.shape[-1]) != (ensemble, self.layer.in_features):
+            expected = ", ".join(map(str, (*ensemble, "count", self.layer.in_features)))
+            raise ValueError(f"probes must have shape ({expected}), got {tuple(probes.shape)}")
+        optimizer: Any = self.optimizers()
+        self.layer.zero_grad()
+        with torch.autocast(self.device.type, enabled=False):
+            losses = self.rule.learn(
+                self.layer, self.threshold, (probes, targets), optimizer, self.global_step
+            )
+            optimizer.step()
+        return {"losses": losses}
+
+    def on_train_end(self) -> None:
+        self.layer.zero_grad()
