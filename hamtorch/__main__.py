@@ -1,0 +1,3 @@
+from hamtorch.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The `hamtorch` command. Modules here import torch only once a command runs."""

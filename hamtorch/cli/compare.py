@@ -1,0 +1,75 @@
+"""`hamtorch compare`."""
+
+import shlex
+import shutil
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+import hamtorch as ham
+from hamtorch.cli.common import Report, add_devices, add_logdir, count_or_numbers
+from hamtorch.comparison.regimes import REGIMES
+
+_SETTINGS = {
+    "size": (int, "neurons in a network (default: 60)"),
+    "count": (int, "random patterns in each network (default: 6)"),
+    "patterns": (str, "a .npy or text file of your own patterns, which sets size and count"),
+    "levels": (count_or_numbers, "the number of levels, or a list such as -3,-1,1,3 (default: 2)"),
+    "prior": (str, "hebb, covariance, storkey or projection (default: what suits the patterns)"),
+    "min_weight": (float, "keep weights of at least this size (default: 4 for random patterns)"),
+    "fan_in": (int, "keep this many inputs a neuron (the default way for all other patterns)"),
+    "flips": (int, "positions changed in a noisy probe (default: 3, or 5%% of your own patterns)"),
+    "epochs": (int, "passes over the patterns (default: 50)"),
+    "networks": (int, "networks to average over (default: 500, or fewer for your own patterns)"),
+    "seed": (int, "fixes all randomness (default: 0)"),
+}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    for name, (kind, meaning) in _SETTINGS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, help=meaning)
+    parser.add_argument(
+        "--regimes",
+        nargs="+",
+        choices=REGIMES,
+        metavar="NAME",
+        help=f"which to run, of {', '.join(REGIMES)} (default: the first six)",
+    )
+    parser.add_argument("--resume", metavar="FOLDER", help="finish an interrupted comparison")
+    add_logdir(parser)
+    add_devices(parser)
+
+
+def run(args: Namespace) -> Report:
+    given = {
+        name: value
+        for name in (*_SETTINGS, "regimes")
+        if (value := getattr(args, name)) is not None
+    }
+    if args.resume is None:
+        result = ham.compare(**given, logdir=args.logdir, device=args.device, progress=True)
+    elif given:
+        raise ValueError(f"--resume keeps the run's own settings, so leave out {', '.join(given)}")
+    else:
+        result = ham.resume_comparison(args.resume, device=args.device, progress=True)
+
+    settings = result.settings
+    mask = f"fan-in {settings.fan_in}" if settings.fan_in else f"min weight {settings.min_weight:g}"
+    lines = [
+        f"{settings.count} patterns of size {settings.size}, {settings.prior} prior, {mask}",
+        f"After {settings.epochs} epochs; 95% intervals over {settings.networks} networks",
+        f"\n{result.table()}\n",
+        f"Best from {settings.flips} flips: {result.best}",
+        f"Plot: {result.folder / 'curves.png'}",
+        f"TensorBoard: {shlex.join([_tensorboard(), '--logdir', str(result.folder)])}",
+    ]
+    return Report(result.to_dict(), "\n".join(lines))
+
+
+def _tensorboard() -> str:
+    """The command that starts TensorBoard, even if this environment is not activated."""
+    beside_python = Path(sys.executable).with_name("tensorboard")
+    on_path = shutil.which("tensorboard")
+    if not beside_python.exists() or (on_path and beside_python.samefile(on_path)):
+        return "tensorboard"
+    return str(beside_python)

@@ -1,0 +1,92 @@
+"""Parses the command line, runs one command, and turns its outcome into output and an exit code."""
+
+import argparse
+import importlib
+import json
+import os
+import re
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from hamtorch.support import processes
+
+COMMANDS = {
+    "compare": "train a pruned memory in several ways and show which recalls best",
+    "design": "find the smallest Hebbian memory for a number of patterns and a recall",
+    "simulate": "measure the recall of Hebbian memories over many random networks",
+    "capacity": "measure how often sets of multilevel patterns can be stored",
+    "store": "store your patterns or images in a memory file",
+    "recall": "restore damaged probes with a memory file",
+    "inspect": "describe a memory file",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        # Without this, argparse takes a value such as -2,-1,1,2 for an option.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}\n")
+
+
+class _Stopped(BaseException):
+    """A signal asked us to stop. Lightning catches KeyboardInterrupt, but lets this through."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command in `argv` and return its exit code."""
+    argv = list(sys.argv[1:] if argv is None else argv)
+    args = _parser(argv).parse_args(argv)
+    handlers = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        return _run(args, argv)
+    except _Stopped as stopped:
+        notes = getattr(stopped, "__notes__", [])
+        _complain(args.command, "; ".join(["interrupted", *notes]))
+        return 128 + stopped.args[0]
+    except OSError as error:
+        place = f"{error.filename}: {error.strerror}" if error.filename else error
+        _complain(args.command, f"error: {place}")
+    except ValueError as error:
+        _complain(args.command, f"error: {error}")
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    return 1
+
+
+def _parser(argv: list[str]) -> argparse.ArgumentParser:
+    parser = _Parser(prog="hamtorch", description="Trainable, pruned associative memories.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if argv[:1] == [name]:
+            module = importlib.import_module(f"hamtorch.cli.{name}")
+            module.add_arguments(command)
+            command.add_argument("--json", action="store_true", help="print the result as JSON")
+            command.set_defaults(run=module.run)
+    return parser
+
+
+def _run(args: argparse.Namespace, argv: list[str]) -> int:
+    if getattr(args, "devices", 1) != 1 and "WORLD_SIZE" not in os.environ:
+        from hamtorch.cli.launch import launch
+
+        return launch(argv, args.devices)
+    with processes.distributed():
+        report = args.run(args)
+        if processes.is_main():
+            print(json.dumps(report.data, indent=2, allow_nan=False) if args.json else report.text)
+    return 0
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    raise _Stopped(number)
+
+
+def _complain(command: str, message: str) -> None:
+    print(f"hamtorch {command}: {' '.join(message.splitlines())}", file=sys.stderr)
