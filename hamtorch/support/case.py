@@ -1,0 +1,40 @@
+"""The description of a random Hebbian memory, shared by theory and simulation."""
+
+from dataclasses import dataclass
+
+from hamtorch.support.checks import check_choice, check_number, check_whole
+
+MAX_SIZE = 1_000_000
+# A second-order memory holds of the order of size² patterns.
+MAX_COUNT = {1: 100_000, 2: 10**10}
+
+
+@dataclass(frozen=True)
+class Case:
+    """`count` random ±1 patterns in `size` neurons, probed with `flips` positions changed.
+
+    Weights below `min_weight` in magnitude are pruned. `order` is 1, or 2 for pairs of inputs.
+    """
+
+    size: int
+    count: int
+    min_weight: float = 0
+    flips: int = 0
+    order: int = 1
+
+    def __post_init__(self) -> None:
+        check_choice("order", self.order, (1, 2))
+        check_whole("size", self.size, 2, MAX_SIZE)
+        check_whole("count", self.count, 1, MAX_COUNT[self.order])
+        check_number("min_weight", self.min_weight)
+        check_whole("flips", self.flips, 0, self.size)
+
+    @property
+    def inputs_each(self) -> int:
+        """The connections of an unpruned neuron: the other neurons, or every pair of neurons."""
+        return self.size - 1 if self.order == 1 else self.size * (self.size - 1) // 2
+
+    @property
+    def pruned(self) -> bool:
+        """Whether the cutoff removes any weight but zeros. Weights have the parity of `count`."""
+        return self.min_weight > 2 - self.count % 2

@@ -1,0 +1,164 @@
+"""The smallest memory that meets a requirement."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from hamtorch.support.case import MAX_COUNT, MAX_SIZE
+from hamtorch.support.checks import check_choice, check_number, check_whole
+from hamtorch.theory.prediction import METHODS, connections, recall_probability
+
+if TYPE_CHECKING:
+    from hamtorch.simulation import Simulation
+
+_NEAR_OPTIMAL = 1.5
+_MOST_ALTERNATIVES = 5
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A Hebbian memory that meets a requirement.
+
+    Attributes:
+        size: The number of neurons.
+        min_weight: The smallest weight magnitude to keep.
+        connections: The expected number of connections kept.
+        recall: The predicted one-step recall.
+        alternatives: Other plans that meet it with at most half as many connections again.
+        simulation: The measured recall, if confirmation was asked for.
+    """
+
+    size: int
+    min_weight: int
+    connections: int
+    recall: float
+    alternatives: tuple[Plan, ...] = ()
+    simulation: Simulation | None = None
+
+
+def design(
+    count: int,
+    recall: float,
+    size: int | None = None,
+    flips: int = 0,
+    method: str = "refined",
+    *,
+    size_step: int = 1,
+    confirm: bool = False,
+    trials: int = 2000,
+    seed: int = 0,
+) -> Plan:
+    """Find the pruned Hebbian memory with the fewest connections that recalls well enough.
+
+    Args:
+        count: The number of random ±1 patterns to store.
+        recall: The required probability of one-step recall, such as 0.95.
+        size: The number of neurons, if fixed. Then only the cutoff is chosen.
+        flips: The positions changed in a probe, at which `recall` must hold.
+        method: "refined" or "thesis"; see `recall_probability`.
+        size_step: Consider only sizes that are multiples of this.
+        confirm: Also simulate the plan, on `trials` networks drawn from `seed`.
+        trials: The networks to simulate.
+        seed: Fixes the simulation.
+
+    Raises:
+        ValueError: If `size` is too small. The message gives the least size that would do.
+    """
+    check_whole("count", count, 1, MAX_COUNT[1])
+    check_whole("flips", flips, 0, MAX_SIZE)
+    check_choice("method", method, METHODS)
+    search = _Search(count, check_number("recall", recall, 0, 1, strict=True), flips, method)
+    step = check_whole("size_step", size_step, 1, MAX_SIZE)
+    plan = search.cheapest(step) if size is None else search.at_size(size, step)
+    if confirm:
+        from hamtorch.simulation import simulate
+
+        measured = simulate(plan.size, count, plan.min_weight, flips, trials=trials, seed=seed)
+        plan = replace(plan, simulation=measured)
+    return plan
+
+
+@dataclass(frozen=True)
+class _Search:
+    count: int
+    recall: float
+    flips: int
+    method: str
+
+    @property
+    def cutoffs(self) -> range:
+        """The magnitudes that a weight can have, but for zero, which is free to drop."""
+        return range(2 - self.count % 2, self.count + 1, 2)
+
+    def predict(self, size: int, cutoff: int) -> float:
+        return recall_probability(size, self.count, cutoff, self.flips, method=self.method)
+
+    def plan(self, size: int, cutoff: int) -> Plan:
+        cost = connections(size, self.count, cutoff, self.method)
+        return Plan(size, cutoff, round(cost), self.predict(size, cutoff))
+
+    def least_size(self, cutoff: int, step: int, at_least: int = 2) -> int | None:
+        def enough(steps: int) -> bool:
+            return self.predict(steps * step, cutoff) >= self.recall
+
+        first = math.ceil(max(at_least, 2 * self.flips + 2, self.count) / step)
+        steps = _first(enough, first, MAX_SIZE // step)
+        # Ties make odd and even sizes differ, so a slightly smaller one may do as well.
+        while steps is not None and steps - 2 >= first and enough(steps - 2):
+            steps -= 2
+        return None if steps is None else steps * step
+
+    def cheapest(self, step: int) -> Plan:
+        plans: list[Plan] = []
+        # Nearby cutoffs cost much the same when there are many, so about 8 a deviation are enough.
+        for cutoff in self.cutoffs[:: max(1, math.isqrt(self.count) // 16)]:
+            size = self.least_size(cutoff, step, at_least=plans[-1].size * 9 // 10 if plans else 2)
+            if size is None:
+                break
+            plans.append(self.plan(size, cutoff))
+            if plans[-1].connections > _NEAR_OPTIMAL * min(plan.connections for plan in plans):
+                break
+        if not plans:
+            raise self.out_of_reach()
+        best, *others = sorted(plans, key=lambda plan: plan.connections)
+        near = [plan for plan in others if plan.connections <= _NEAR_OPTIMAL * best.connections]
+        return replace(best, alternatives=tuple(near[:_MOST_ALTERNATIVES]))
+
+    def at_size(self, size: int, step: int) -> Plan:
+        check_whole("size", size, 2, MAX_SIZE)
+        cutoffs = self.cutoffs
+
+        def too_sparse(place: int) -> bool:
+            return self.flips > size or self.predict(size, cutoffs[place]) < self.recall
+
+        failing = _first(too_sparse, 0, len(cutoffs) - 1)
+        if failing != 0:
+            return self.plan(size, cutoffs[-1 if failing is None else failing - 1])
+        needed = self.least_size(cutoffs[0], step)
+        if needed is None:
+            raise self.out_of_reach()
+        raise ValueError(
+            f"size {size} cannot reach a recall of {self.recall:.10g} with {self.count} patterns and "
+            f"{self.flips} flips, even unpruned; size {needed} would do"
+        )
+
+    def out_of_reach(self) -> ValueError:
+        return ValueError(
+            f"a recall of {self.recall:.10g} with {self.count} patterns and {self.flips} flips needs "
+            f"more than the limit of {MAX_SIZE:,} neurons"
+        )
+
+
+def _first(holds: Callable[[int], bool], low: int, high: int) -> int | None:
+    """The least number from `low` to `high` that `holds`, if all after it do. Starts near `low`."""
+    stride = max(1, low // 4)
+    while low <= high:
+        top = min(low + stride, high)
+        if holds(top):
+            return low + bisect_left(range(low, top), True, key=holds)
+        low, stride = top + 1, 2 * stride
+    return None
