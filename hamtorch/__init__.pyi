@@ -1,7 +1,16 @@
+from . import information as information
+from . import multilevel as multilevel
+from . import theory as theory
+from . import training as training
+from .comparison.run import compare as compare
+from .comparison.run import resume_comparison as resume_comparison
 from .maths.dynamics import Recall as Recall
 from .maths.patterns import corrupt as corrupt
 from .maths.patterns import random_patterns as random_patterns
 from .nn.hebbian import HebbianLayer as HebbianLayer
 from .nn.memory import AssociativeMemory as AssociativeMemory
+from .nn.quadratic import QuadraticLayer as QuadraticLayer
 from .nn.threshold import MultilevelThreshold as MultilevelThreshold
+from .simulation import simulate as simulate
+from .simulation import sweep as sweep
 from .support.processes import distributed as distributed

@@ -1,0 +1,62 @@
+"""Measured shares over a grid of settings, beside a reference such as theory or a ceiling."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from hamtorch.plots.figures import new_figure, save_figure
+
+
+class Point(NamedTuple):
+    """One measurement of a sweep."""
+
+    settings: Mapping[str, Any]
+    share: float
+    interval: tuple[float, float]
+    reference: float | None
+
+
+def draw_sweep(
+    panel: Axes, points: Sequence[Point], measure: str, reference: str, along: str | None = None
+) -> None:
+    """Draw `points` against the setting `along`, with a line for each value of the others.
+
+    By default, `along` is the setting that takes the most values.
+    """
+    spread = {name: len({point.settings[name] for point in points}) for name in points[0].settings}
+    along = along or max(spread, key=spread.__getitem__)
+    every = [point.settings[along] for point in points]
+    numeric = not isinstance(every[0], str)
+    lines: dict[str, list[Point]] = {}
+    for point in points:
+        others = (f"{k} {v}" for k, v in point.settings.items() if k != along and spread[k] > 1)
+        lines.setdefault(", ".join(others) or "measured", []).append(point)
+
+    for label, line in lines.items():
+        if numeric:
+            line.sort(key=lambda point: point.settings[along])
+        places = [point.settings[along] for point in line]
+        (drawn,) = panel.plot(places, [point.share for point in line], "o-", ms=3, label=label)
+        low, high = zip(*(point.interval for point in line), strict=True)
+        panel.fill_between(places, low, high, color=drawn.get_color(), alpha=0.15, lw=0)
+        references = [math.nan if point.reference is None else point.reference for point in line]
+        panel.plot(places, references, "--", color=drawn.get_color(), lw=1)
+    if any(point.reference is not None for point in points):
+        panel.plot([], [], "--", color="grey", lw=1, label=reference)
+    if numeric and 0 < 50 * min(every) <= max(every):
+        panel.set_xscale("log")
+    elif isinstance(every[0], int):
+        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+    panel.set(xlabel=along, ylabel=measure)
+    panel.legend(fontsize="small")
+
+
+def plot_sweep(path: Path, points: Sequence[Point], measure: str, reference: str) -> Path:
+    """Write `draw_sweep`'s chart to `path`."""
+    figure, (panel,) = new_figure()
+    draw_sweep(panel, points, measure, reference)
+    return save_figure(figure, path)
