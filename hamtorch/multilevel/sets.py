@@ -1,0 +1,65 @@
+"""The pattern sets and thresholds of Stowe & Kak's experiments."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from hamtorch.maths.patterns import Values, as_ascending, random_patterns
+from hamtorch.maths.staircase import midpoints
+from hamtorch.nn.threshold import MultilevelThreshold
+from hamtorch.support.checks import check_number, check_whole
+
+_REDRAWS = 1000
+
+
+def distinct_patterns(
+    count: int,
+    size: int,
+    levels: Values,
+    *,
+    networks: int | None = None,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """Like `random_patterns`, but any two patterns of a set differ in at least two neurons.
+
+    No memory without self-connections can store two patterns that differ in just one.
+
+    Shape:
+        Output: (count, size), or (networks, count, size).
+    """
+    patterns = random_patterns(count, size, levels, networks=networks or 1, generator=generator)
+    unchecked = torch.arange(len(patterns))
+    for _ in range(_REDRAWS if (size - 1) * math.log(len(levels)) + 1e-9 >= math.log(count) else 0):
+        sets = patterns[unchecked]
+        too_close = (torch.cdist(sets, sets, p=0) < 2).tril(-1).any(-1)
+        if not too_close.any():
+            return patterns if networks else patterns[0]
+        sets[too_close] = random_patterns(int(too_close.sum()), size, levels, generator=generator)
+        patterns[unchecked] = sets
+        unchecked = unchecked[too_close.any(-1)]
+    raise ValueError(
+        f"cannot draw {count} patterns of size {size} and {len(levels)} levels that all differ in "
+        "two neurons; use fewer patterns"
+    )
+
+
+def even_thresholds(levels: int, spacing: float) -> tuple[float, ...]:
+    """The thresholds for that many `levels`, `spacing` apart and balanced about 0."""
+    check_whole("the number of levels", levels, 2)
+    check_number("spacing", spacing, strict=True)
+    return tuple(spacing * (place - (levels - 2) / 2) for place in range(levels - 1))
+
+
+def bits_stored(count: int, size: int, levels: int) -> float:
+    """The information in `count` patterns of `size` neurons with that many `levels`."""
+    return count * size * math.log2(levels)
+
+
+def neurons_for(size: int, levels: Values, thresholds: Values | None) -> MultilevelThreshold:
+    """The neurons for storage. Default thresholds are far enough apart for the paper's step."""
+    values = as_ascending(levels, "levels", 2).cpu()
+    if thresholds is None:
+        wide = values.double()
+        thresholds = midpoints(wide) * math.ceil(2 * size * wide.square().mean())
+    return MultilevelThreshold(values, thresholds)
