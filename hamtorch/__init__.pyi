@@ -7,6 +7,7 @@ from .comparison.run import resume_comparison as resume_comparison
 from .maths.dynamics import Recall as Recall
 from .maths.patterns import corrupt as corrupt
 from .maths.patterns import random_patterns as random_patterns
+from .nn.compact import CompactLayer as CompactLayer
 from .nn.hebbian import HebbianLayer as HebbianLayer
 from .nn.memory import AssociativeMemory as AssociativeMemory
 from .nn.quadratic import QuadraticLayer as QuadraticLayer

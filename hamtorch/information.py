@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hamtorch.maths.patterns import Values, as_patterns, as_tensor, corrupt
+from hamtorch.maths.patterns import Values, as_tensor, corrupt
 from hamtorch.maths.seeds import seeded
 from hamtorch.nn.masked import MaskedLayer
 from hamtorch.nn.memory import AssociativeMemory
@@ -90,10 +90,7 @@ def channel_matrix(
         max_steps: The steps of recall. The thesis takes one.
         seed: Fixes the probes.
     """
-    if patterns is None and len(memory.patterns) == 0:
-        raise ValueError("this memory does not know its patterns, so pass them as patterns=")
-    levels = memory.threshold.levels
-    stored = as_patterns(memory.patterns if patterns is None else patterns).flatten(1).to(levels)
+    levels, stored = memory.threshold.levels, memory.patterns_or(patterns)
     repeats = check_whole("repeats", repeats, 1) if flips else 1
     counts = torch.zeros(len(stored), len(stored) + 1, dtype=torch.float64)
     batch = max(1, _BATCH_VALUES // stored.numel())

@@ -1,6 +1,6 @@
 """Options and output of the commands that can sweep."""
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ def axis(text: str) -> list[float]:
     return list(values)
 
 
-def add_axis(parser: ArgumentParser, name: str, default: float | None, meaning: str) -> None:
+def add_axis(parser: Any, name: str, default: float | None, meaning: str) -> None:
     """An option that takes several values to make a sweep. Read it with `joined`."""
     shown = "" if default is None else f" (default: {default})"
     parser.add_argument(name, type=axis, nargs="+", default=[[default]], help=meaning + shown)

@@ -11,12 +11,12 @@ from hamtorch.maths.patterns import (
     BINARY,
     Values,
     as_ascending,
-    describe,
     levels_of,
     signed_levels,
 )
 from hamtorch.maths.priors import PRIORS
 from hamtorch.support.checks import check_choice, check_number, check_whole
+from hamtorch.support.tables import describe
 
 # On networks × size × max(size, 8 × count). A run at the limit takes about 6 GB.
 MAX_VALUES = 2**27

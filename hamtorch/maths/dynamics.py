@@ -1,10 +1,15 @@
 """Iterated recall."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from hamtorch.maths.staircase import soft_staircase
+
+_SWEEPS = 40
 
 
 class Recall(NamedTuple):
@@ -54,3 +59,28 @@ def settle(update: Callable[[Tensor, Tensor], Tensor], probes: Tensor, max_steps
             groups, state, following = groups[~finished], state[~finished], following[~finished]
         earlier, state = state, following
     return Recall(final, steps.masked_fill_(~converged, max_steps), converged)
+
+
+def anneal(
+    field: Callable[[Tensor], Tensor],
+    start: Tensor,
+    known: Tensor,
+    levels: Tensor,
+    thresholds: Tensor,
+    norms: Tensor,
+) -> Tensor:
+    """Let the unknown positions of `start` (*, size) drift towards the levels the known ones imply.
+
+    A hard first step would commit neurons that have no evidence yet, and their guesses would then
+    outvote the known part. So outputs start soft, on the scale of each neuron's weight `norms`,
+    and sharpen over the sweeps.
+    """
+    gap = float(levels.diff().mean())
+    # States stay on a binary grid, so that dense and compact layers sum them to the same fields.
+    grid = 2.0 ** (math.floor(math.log2(gap)) - 10)
+    widths = norms.clamp_min(1e-30) * gap / 4
+    state = start
+    for sweep in range(_SWEEPS):
+        output = soft_staircase(field(state), levels, thresholds, widths / (0.2 + sweep / _SWEEPS))
+        state = torch.where(known, start, ((state + output) / (2 * grid)).round() * grid)
+    return state

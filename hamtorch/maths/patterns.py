@@ -10,6 +10,7 @@ from torch import Tensor
 from hamtorch.maths.precision import field_dtype, holding_dtype, survives
 from hamtorch.maths.seeds import drawing_device
 from hamtorch.support.checks import check_whole
+from hamtorch.support.tables import describe
 
 Values = Tensor | np.ndarray | Sequence[Any]
 BINARY = (-1, 1)
@@ -65,12 +66,6 @@ def as_ascending(values: Values, name: str, minimum: int) -> Tensor:
     if not (tensor.isfinite().all() and (tensor.diff() > 0).all()):
         raise ValueError(f"{name} must be finite and strictly ascending, got {describe(tensor)}")
     return tensor
-
-
-def describe(values: Tensor) -> str:
-    """A short list of `values` for a message."""
-    words = [f"{value:.10g}" for value in values.double().tolist()]
-    return ", ".join(words if len(words) <= 8 else [*words[:4], "...", *words[-2:]])
 
 
 def levels_of(patterns: Tensor, levels: Values | None = None) -> Tensor:

@@ -1,5 +1,6 @@
 """Few-bit weights."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,3 +34,16 @@ def round_rows(weight: Tensor, bits: int) -> tuple[Tensor, Tensor]:
             -1, keepdim=True
         ).clamp_min(1)
     return codes, torch.where(scale > 0, scale, 1)
+
+
+def exact_or_rounded_rows(weight: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """Like `round_rows`, but rows of whole numbers that fit, even by a common factor, stay exact."""
+    low, high = code_range(bits)
+    codes, scale = round_rows(weight, bits)
+    whole = ((weight == weight.round()) & (weight.abs() < 2**53)).all(-1, keepdim=True)
+    common = np.gcd.reduce(torch.where(whole, weight, 0).long().cpu().numpy(), -1, keepdims=True)
+    for unit in (torch.from_numpy(common).to(weight).clamp_min(1), torch.ones_like(scale)):
+        multiples = weight / unit
+        fits = whole & ((low <= multiples) & (multiples <= high)).all(-1, keepdim=True)
+        codes, scale = torch.where(fits, multiples, codes), torch.where(fits, unit, scale)
+    return codes, scale

@@ -30,6 +30,12 @@ def check_dense_fits(weights: int) -> None:
     )
 
 
+def check_input(input: Tensor, in_features: int) -> None:
+    """Raise unless `input` has shape (*, in_features)."""
+    if input.ndim == 0 or input.shape[-1] != in_features:
+        raise ValueError(f"input must have shape (*, {in_features}), got {tuple(input.shape)}")
+
+
 def inputs_and_targets(
     patterns: Values, targets: Values | None, ensemble: bool
 ) -> tuple[Tensor, Tensor]:
@@ -125,6 +131,10 @@ class MaskedLayer(nn.Module):
         """The share of the possible connections that is kept."""
         return self.connections / max(1, self.inputs_each * self.mask[..., 0].numel())
 
+    def weight_norms(self) -> Tensor:
+        """The length of each neuron's weights, (out,)."""
+        return self.masked_weight.detach().to(field_dtype(self.weight.device)).norm(dim=-1)
+
     def features(self, input: Tensor) -> Tensor:
         """What the weights multiply: (*, in) gives (*, features)."""
         return input
@@ -143,10 +153,7 @@ class MaskedLayer(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         """The field (*, out) of `input` (*, in)."""
-        if input.ndim == 0 or input.shape[-1] != self.in_features:
-            raise ValueError(
-                f"input must have shape (*, {self.in_features}), got {tuple(input.shape)}"
-            )
+        check_input(input, self.in_features)
         if self.networks is not None and (input.ndim < 2 or input.shape[0] != self.networks):
             raise ValueError(
                 f"input to this ensemble must have shape ({self.networks}, *, {self.in_features}), "

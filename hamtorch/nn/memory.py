@@ -1,13 +1,15 @@
 """A layer and a threshold, joined into a memory."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from hamtorch.maths.dynamics import Recall, settle
+from hamtorch.maths import measures
+from hamtorch.maths.dynamics import Recall, anneal, settle
 from hamtorch.maths.patterns import (
     Values,
     as_patterns,
@@ -17,14 +19,20 @@ from hamtorch.maths.patterns import (
     level_indices,
     levels_of,
 )
-from hamtorch.maths.precision import field_dtype, holding_dtype, survives
+from hamtorch.maths.precision import field_dtype, holding_dtype
 from hamtorch.maths.seeds import drawing_device
 from hamtorch.maths.staircase import level_cost, matched_thresholds, staircase
+from hamtorch.nn.compact import CompactLayer, connections_of, runs_compiled
 from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.loading import make_room
 from hamtorch.nn.masked import MaskedLayer
+from hamtorch.nn.probes import Probes, flatten
 from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.support.checks import check_whole
+from hamtorch.support.tables import describe
+
+if TYPE_CHECKING:
+    from hamtorch.nn.fast import ByteNetwork
 
 
 class AssociativeMemory(nn.Module):
@@ -51,13 +59,15 @@ class AssociativeMemory(nn.Module):
 
     def __init__(
         self,
-        layer: MaskedLayer,
+        layer: MaskedLayer | CompactLayer,
         threshold: MultilevelThreshold | None = None,
         *,
         shape: Sequence[int] | None = None,
         patterns: Values | None = None,
     ) -> None:
         super().__init__()
+        if not isinstance(layer, MaskedLayer | CompactLayer):
+            raise ValueError(f"layer must be one of hamtorch's layers, got {type(layer).__name__}")
         if layer.networks is not None:
             raise ValueError("a memory takes one network; pick one with layer.select(index)")
         device = layer.centre.device
@@ -66,14 +76,15 @@ class AssociativeMemory(nn.Module):
         self.shape = (layer.in_features,) if shape is None else tuple(shape)
         if math.prod(self.shape) != layer.in_features:
             raise ValueError(f"shape {self.shape} does not have the layer's {self.size} positions")
-        indices = torch.empty(0, self.size, dtype=torch.uint8, device=device)
+        dtype = torch.uint8 if len(self.threshold.levels) <= 256 else torch.int32
+        self.register_buffer(
+            "pattern_indices", torch.empty(0, self.size, dtype=dtype, device=device)
+        )
         if patterns is not None:
-            flat = self._flatten(as_patterns(patterns).to(device), "patterns").reshape(
-                -1, self.size
+            levels = self.threshold.levels
+            self.pattern_indices = level_indices(self.patterns_or(patterns), levels, "patterns").to(
+                dtype
             )
-            indices = level_indices(flat, self.threshold.levels, "patterns")
-            indices = indices.to(torch.uint8 if len(self.threshold.levels) <= 256 else torch.int32)
-        self.register_buffer("pattern_indices", indices)
 
     @classmethod
     def from_patterns(
@@ -141,6 +152,15 @@ class AssociativeMemory(nn.Module):
         """The patterns that the memory is meant to hold, (count, *shape); none if not known."""
         return self.threshold.levels[self.pattern_indices.long()].reshape(-1, *self.shape)
 
+    def patterns_or(self, patterns: Values | None) -> Tensor:
+        """`patterns` if given, else the memory's own, as rows of levels (count, size)."""
+        if patterns is None and len(self.pattern_indices) == 0:
+            raise ValueError("this memory does not know its patterns, so pass them as patterns=")
+        levels = self.threshold.levels
+        given = self.patterns if patterns is None else as_patterns(patterns).to(levels.device)
+        rows = flatten(given, self.shape, "patterns").reshape(-1, self.size)
+        return levels[level_indices(rows, levels, "patterns")]
+
     def forward(self, probes: Tensor) -> Tensor:
         """One differentiable, synchronous step.
 
@@ -148,10 +168,16 @@ class AssociativeMemory(nn.Module):
         The output is floating-point, even for integer probes.
         """
         probes = as_tensor(probes, "probes")
-        flat = self._flatten(probes, "probes").to(field_dtype(probes.device))
-        poison = 0 * flat.detach().sum(-1, keepdim=True)
-        output = self.threshold(self.layer(flat) + poison).to(self._output_dtype(probes))
-        return output.reshape(probes.shape) if self.layer.out_features == self.size else output
+        flat, neurons = flatten(probes, self.shape, "probes"), self.layer.out_features
+        shape = probes.shape if neurons == self.size else (*flat.shape[:-1], neurons)
+        dtype = torch.promote_types(probes.dtype, self.threshold.levels.dtype)
+        network = self._byte_network(flat)
+        output = None if network is None else network.forward(flat.reshape(-1, self.size), dtype)
+        if output is None:
+            flat = flat.to(field_dtype(probes.device))
+            poison = 0 * flat.detach().sum(-1, keepdim=True)
+            output = self.threshold(self.layer(flat) + poison).to(dtype)
+        return output.reshape(shape)
 
     @torch.no_grad()
     def recall(
@@ -169,7 +195,8 @@ class AssociativeMemory(nn.Module):
             probes: Shape (*, size) or (*, *shape), holding only the memory's levels.
             max_steps: The most updates that a probe gets.
             known: Boolean, in the shape of the probes or of one pattern. Positions marked True
-                stay clamped; the probes' values elsewhere are ignored.
+                stay clamped; the probes' values elsewhere are ignored, and are first filled in
+                by soft updates, which do not count as steps.
             asynchronous: Update one neuron at a time. A step is then one pass over the neurons.
             generator: Shuffles the order of that pass, which is otherwise by index.
 
@@ -178,24 +205,56 @@ class AssociativeMemory(nn.Module):
         """
         self._check_square("recall")
         check_whole("max_steps", max_steps, 1)
-        probes = as_tensor(probes, "probes").to(self.layer.centre.device)
-        flat = self._flatten(probes, "probes")
-        clamped = None if known is None else self._known_mask(known, flat)
-        levels = self.threshold.levels
-        checked = flat if clamped is None else torch.where(clamped, flat, levels[0])
-        start = levels[level_indices(checked, levels, "probes")].to(field_dtype(flat.device))
-        if clamped is not None:
-            neutral = self.layer.centre if self.layer.order == 1 else 0
-            start = torch.where(clamped, start, neutral)
-            clamped = clamped.reshape(-1, self.size)
-
-        update = self._update(clamped, self._turns(asynchronous, generator))
-        state, steps, converged = settle(update, start.reshape(-1, self.size), max_steps)
-        dtype = probes.dtype if survives(levels, probes.dtype) else self._output_dtype(probes)
-        batch = flat.shape[:-1]
+        given = Probes(probes, known, self.shape, self.threshold.levels)
+        network = None if asynchronous else self._byte_network(given.rows)
+        end = None
+        if network is not None and network.gapless and known is None:
+            end = network.recall(given.rows, None, max_steps)
+        if end is None:
+            start = self._start(given)
+            if network is not None:
+                end = network.recall(start, given.known, max_steps)
+            end = end or settle(
+                self._update(given.known, self._turns(asynchronous, generator)), start, max_steps
+            )
         return Recall(
-            state.to(dtype).reshape(probes.shape), steps.view(batch), converged.view(batch)
+            given.restore(end.state), end.steps.view(given.batch), end.converged.view(given.batch)
         )
+
+    @torch.no_grad()
+    def compact(self, bits: int | None = 8, *, patterns: Values | None = None) -> Self:
+        """A copy over a frozen `CompactLayer`, which holds only the kept connections.
+
+        With `bits=None`, or whole weights that fit, it recalls exactly as this memory does. Other
+        weights are rounded neuron by neuron, and the result is checked on the stored patterns.
+
+        Args:
+            bits: 8, 4, 2 or 1 bits a weight, or None to keep the weights as they are.
+            patterns: The patterns to check; by default `self.patterns`.
+
+        Raises:
+            ValueError: If rounding would lose a pattern that this memory stores.
+        """
+        listed, exact = connections_of(self.layer), True
+        if bits is None:
+            listed = listed._replace(
+                weights=listed.weights.to(holding_dtype(listed.weights, listed.weights.dtype))
+            )
+        else:
+            listed, exact = listed.rounded(bits, self.layer.centre)
+        held = (
+            self.patterns_or(patterns)
+            if patterns is not None or len(self.pattern_indices)
+            else None
+        )
+        threshold = MultilevelThreshold(
+            self.threshold.levels, self.threshold.thresholds, scale=self.threshold.scale
+        )
+        layer = CompactLayer.from_connections(listed, self.layer.centre, bits)
+        small = type(self)(layer, threshold, shape=self.shape, patterns=held)
+        if not exact:
+            self._check_rounding(small, held, bits)
+        return small
 
     def energy(self, states: Values) -> Tensor:
         """The energy (*,) of states (*, size): -½ x·Wx - bias·x, plus a term for the thresholds.
@@ -205,7 +264,7 @@ class AssociativeMemory(nn.Module):
         """
         self._check_square("energy")
         states = as_tensor(states, "states")
-        flat = self._flatten(states, "states").to(field_dtype(states.device))
+        flat = flatten(states, self.shape, "states").to(field_dtype(states.device))
         bias = 0 if self.layer.bias is None else self.layer.bias
         drive = (self.layer(flat) - bias) / (self.layer.order + 1) + bias
         cost = level_cost(flat, self.threshold.levels.to(flat), self.threshold.thresholds.to(flat))
@@ -214,6 +273,47 @@ class AssociativeMemory(nn.Module):
 
     def extra_repr(self) -> str:
         return f"shape={self.shape}"
+
+    def _check_rounding(self, small: Self, patterns: Tensor | None, bits: int | None) -> None:
+        if patterns is None:
+            warnings.warn(
+                f"the weights were rounded to {bits} bits unchecked, because this memory does not "
+                "know its patterns; pass them as patterns=",
+                stacklevel=4,
+            )
+            return
+        before = self(patterns)
+        # A hetero-associative memory has no fixed points, so all of its answers must stay.
+        stored = before.shape != patterns.shape or measures.exact(before, patterns)
+        lost = (stored & ~measures.exact(small(patterns), before)).nonzero()[:, 0]
+        if len(lost):
+            raise ValueError(
+                f"rounding to {bits} bits would lose {len(lost)} stored patterns ({describe(lost)}); "
+                f"use more bits, or train for them with store(..., bits={bits})"
+            )
+
+    def _byte_network(self, probes: Tensor) -> "ByteNetwork | None":
+        """The whole-number form of this memory, if it has one and may use it on `probes`."""
+        learning = self.threshold.learnable and torch.is_grad_enabled()
+        if not isinstance(self.layer, CompactLayer) or learning or not runs_compiled(probes):
+            return None
+        from hamtorch.nn.fast import byte_network
+
+        return byte_network(self.layer, self.threshold)
+
+    def _start(self, probes: Probes) -> Tensor:
+        """The checked probes, with a level at every unknown position."""
+        state = probes.start(self.layer.centre if self.layer.order == 1 else 0)
+        if probes.known is None:
+            return state
+        levels, thresholds = self.threshold.levels.to(state), self.threshold.thresholds.to(state)
+        by_neuron = self.layer.field_function()
+
+        def field(states: Tensor) -> Tensor:
+            return by_neuron(states, slice(None))
+
+        soft = anneal(field, state, probes.known, levels, thresholds, self.layer.weight_norms())
+        return torch.where(probes.known, state, staircase(field(soft), levels, thresholds))
 
     def _update(
         self, clamped: Tensor | None, turns: list[slice]
@@ -241,29 +341,6 @@ class AssociativeMemory(nn.Module):
             device = drawing_device(generator)
             order = torch.randperm(self.size, generator=generator, device=device).tolist()
         return [slice(neuron, neuron + 1) for neuron in order]
-
-    def _flatten(self, states: Tensor, name: str) -> Tensor:
-        if tuple(states.shape[-len(self.shape) :]) == self.shape:
-            return states.flatten(-len(self.shape))
-        if states.ndim > 0 and states.shape[-1] == self.size:
-            return states
-        shapes = dict.fromkeys([", ".join(map(str, self.shape)), str(self.size)])
-        expected = " or ".join(f"(*, {shape})" for shape in shapes)
-        raise ValueError(f"{name} must have shape {expected}, got {tuple(states.shape)}")
-
-    def _known_mask(self, known: Values, flat_probes: Tensor) -> Tensor:
-        mask = as_tensor(known, "known").to(flat_probes.device)
-        if mask.dtype != torch.bool:
-            raise ValueError(f"known must be boolean, got {mask.dtype}")
-        try:
-            return self._flatten(mask, "known").expand_as(flat_probes)
-        except RuntimeError:
-            raise ValueError(
-                f"known must be shaped as the probes or one pattern, got {tuple(mask.shape)}"
-            ) from None
-
-    def _output_dtype(self, probes: Tensor) -> torch.dtype:
-        return torch.promote_types(probes.dtype, self.threshold.levels.dtype)
 
     def _check_square(self, method: str) -> None:
         if self.layer.out_features != self.size:

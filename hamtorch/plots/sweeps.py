@@ -30,7 +30,7 @@ def draw_sweep(
     spread = {name: len({point.settings[name] for point in points}) for name in points[0].settings}
     along = along or max(spread, key=spread.__getitem__)
     every = [point.settings[along] for point in points]
-    numeric = not isinstance(every[0], str)
+    numeric = all(isinstance(place, int | float) for place in every)
     lines: dict[str, list[Point]] = {}
     for point in points:
         others = (f"{k} {v}" for k, v in point.settings.items() if k != along and spread[k] > 1)
@@ -39,7 +39,9 @@ def draw_sweep(
     for label, line in lines.items():
         if numeric:
             line.sort(key=lambda point: point.settings[along])
-        places = [point.settings[along] for point in line]
+        places = [
+            point.settings[along] if numeric else str(point.settings[along]) for point in line
+        ]
         (drawn,) = panel.plot(places, [point.share for point in line], "o-", ms=3, label=label)
         low, high = zip(*(point.interval for point in line), strict=True)
         panel.fill_between(places, low, high, color=drawn.get_color(), alpha=0.15, lw=0)
@@ -49,7 +51,7 @@ def draw_sweep(
         panel.plot([], [], "--", color="grey", lw=1, label=reference)
     if numeric and 0 < 50 * min(every) <= max(every):
         panel.set_xscale("log")
-    elif isinstance(every[0], int):
+    elif numeric and isinstance(every[0], int):
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
     panel.set(xlabel=along, ylabel=measure)
     panel.legend(fontsize="small")

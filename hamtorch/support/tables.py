@@ -1,6 +1,7 @@
 """Plain-text tables."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -18,3 +19,9 @@ def format_share(share: float, interval: tuple[float, float] | None = None) -> s
     if interval is None:
         return f"{share:.1%}"
     return f"{share:.1%} ({100 * interval[0]:.1f}-{100 * interval[1]:.1f})"
+
+
+def describe(values: Any) -> str:
+    """A short list of the numbers in a sequence, array or tensor."""
+    shown = values if len(values) <= 8 else [*values[:3], None, *values[-2:]]
+    return ", ".join("..." if value is None else f"{float(value):.8g}" for value in shown)

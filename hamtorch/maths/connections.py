@@ -1,0 +1,126 @@
+"""Kept connections as lists, one run for each neuron (compressed sparse rows)."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from hamtorch.maths.precision import holding_dtype
+from hamtorch.maths.rounding import exact_or_rounded_rows
+
+_CHUNK = 2**16
+
+
+class Connections(NamedTuple):
+    """Neurons whose field is scale × (sum of weight × input) + bias, over their own connections.
+
+    Attributes:
+        counts: Each neuron's number of connections, (out,).
+        sources: The input that each connection reads, (connections,), neuron by neuron.
+        weights: Its weight: floating-point, or an int8 code.
+        scale: (out,), positive.
+        bias: (out,).
+    """
+
+    counts: Tensor
+    sources: Tensor
+    weights: Tensor
+    scale: Tensor
+    bias: Tensor
+
+    @classmethod
+    def from_rows(
+        cls,
+        weight: Tensor,
+        mask: Tensor,
+        bias: Tensor | None = None,
+        scale: Tensor | None = None,
+        columns: Tensor | None = None,
+    ) -> Self:
+        """List the entries of `weight` (out, width) under `mask`.
+
+        `columns`, of that shape or (width,), gives the input that each entry reads.
+        """
+        if columns is None:
+            columns = torch.arange(mask.shape[1], device=mask.device)
+        ones = torch.ones(len(mask), device=mask.device)
+        sources = columns.expand_as(mask)[mask].int()
+        return cls(
+            mask.sum(1),
+            sources,
+            weight.detach()[mask],
+            ones if scale is None else scale,
+            0 * ones if bias is None else bias.detach(),
+        )
+
+    @classmethod
+    def join(cls, blocks: Sequence["Connections"]) -> Self:
+        """The neurons of all the `blocks`, in order."""
+        return cls(*(torch.cat(parts) for parts in zip(*blocks, strict=True)))
+
+    def to(self, device: torch.device | str) -> "Connections":
+        """A copy on `device`."""
+        return Connections(*(part.to(device) for part in self))
+
+    def targets(self) -> Tensor:
+        """The neuron that each connection feeds, (connections,)."""
+        return torch.repeat_interleave(self.counts, output_size=len(self.sources))
+
+    def values(self) -> Tensor:
+        """Each connection's weight times its neuron's scale, in float64."""
+        return self.weights.double() * self.scale.double()[self.targets()]
+
+    def row_sums(self, each: Tensor) -> Tensor:
+        """The sum of `each` (connections,) over every neuron's connections, (out,)."""
+        return each.new_zeros(len(self.counts)).index_add_(0, self.targets(), each)
+
+    def dense(self, size: int) -> tuple[Tensor, Tensor]:
+        """The scaled weights and the mask, as matrices (out, size)."""
+        mask = torch.zeros(len(self.counts), size, dtype=torch.bool, device=self.counts.device)
+        weight = torch.zeros_like(
+            mask, dtype=torch.promote_types(self.weights.dtype, self.scale.dtype)
+        )
+        places = self.targets(), self.sources.long()
+        mask[places], weight[places] = True, self.values().to(weight)
+        return weight, mask
+
+    def rounded(self, bits: int, centre: Tensor) -> tuple["Connections", bool]:
+        """These connections with `bits`-bit weights, and whether that changed no weight.
+
+        The bias makes up for the rounding at the input `centre`.
+        """
+        width = max(1, int(self.counts.max()))
+        mask = torch.arange(width, device=self.counts.device) < self.counts.unsqueeze(1)
+        weight = torch.zeros_like(mask, dtype=torch.float64).masked_scatter_(mask, self.values())
+        columns = torch.zeros_like(mask, dtype=torch.long).masked_scatter_(
+            mask, self.sources.long()
+        )
+        codes, scale = exact_or_rounded_rows(weight, bits)
+        scale = scale.to(holding_dtype(scale, self.bias.dtype))
+        error = weight - codes * scale
+        bias = (self.bias + (error * centre[columns]).sum(1)).to(scale)
+        # One bit has no code for zero.
+        kept = codes != 0 if bits == 1 else mask
+        return Connections.from_rows(
+            codes.to(torch.int8), kept, bias, scale[:, 0], columns
+        ), not error.any()
+
+
+def sparse_sums(states: Tensor, offsets: Tensor, sources: Tensor, weights: Tensor) -> Tensor:
+    """Each neuron's sum of weight × input: states (*, in) give (*, len(offsets) - 1).
+
+    This is the portable, differentiable form. `offsets` start at 0 and mark where each neuron's
+    connections begin.
+    """
+    total = sources.shape[0]
+    starts = offsets.new_zeros(total + 1).scatter_add(
+        0, offsets[1:-1], torch.ones_like(offsets[1:-1])
+    )
+    targets = starts.cumsum(0)
+    sums = states.new_zeros(*states.shape[:-1], offsets.shape[0] - 1)
+    for first in range(0, total, _CHUNK):
+        chunk = slice(first, min(first + _CHUNK, total))
+        terms = states.index_select(-1, sources[chunk].long()) * weights[chunk].to(states.dtype)
+        sums = sums.scatter_add(-1, targets[chunk].expand_as(terms), terms)
+    return sums
