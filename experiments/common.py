@@ -1,6 +1,7 @@
 """What the experiments share: their command line, their output and a fair timer."""
 
 import argparse
+import itertools
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -31,17 +32,19 @@ def start(name: str, description: str | None) -> tuple[Path, bool]:
     return folder, args.quick
 
 
-def best_times(calls: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
+def best_times(
+    calls: Mapping[str, Callable[[], object]], rounds: int = 5, repeats: int = 1
+) -> dict[str, float]:
     """The least seconds that each call takes, after a warm-up.
 
-    The calls take turns, so that a busy moment on the machine does not favour one of them.
+    The calls take turns, so that a busy moment on the machine does not favour one of them. In
+    its turn, a call runs `repeats` times, as it would in a loop of its own.
     """
     best = dict.fromkeys(calls, math.inf)
     for call in calls.values():
         call()
-    for _ in range(rounds):
-        for name, call in calls.items():
-            began = time.perf_counter()
-            call()
-            best[name] = min(best[name], time.perf_counter() - began)
+    for _, (name, call), _ in itertools.product(range(rounds), calls.items(), range(repeats)):
+        began = time.perf_counter()
+        call()
+        best[name] = min(best[name], time.perf_counter() - began)
     return best

@@ -1,7 +1,7 @@
 """The loops behind a compact layer.
 
 Each job takes (part, parts, *arrays) and does that share of the work. `_run` spreads one over
-torch's number of threads. Rows of bytes are padded to a multiple of `BLOCK`.
+torch's number of threads. Rows of bytes are padded with zeros.
 """
 
 import threading
@@ -37,8 +37,8 @@ def _share(total: int, part: int, parts: int) -> tuple[int, int]:
 
 @_job
 def _aligned_bytes(count: int) -> np.ndarray:
-    """Zeros that start on a cache line, so that no row of a tile straddles two."""
-    room = np.zeros(count + 64, np.uint8)
+    """Room that starts on a cache line, so that no row of a tile straddles two."""
+    room = np.empty(count + 64, np.uint8)
     skip = -np.int64(room.ctypes.data) % 64
     return room[skip : skip + count]
 
@@ -130,21 +130,11 @@ def _step_tiles(
                     codes, (top + lane) * width + j, width, tile, j * BYTE_LANES + lane, BYTE_LANES
                 )
         for start in range(first * BLOCK, last * BLOCK, BLOCK):
-            for neuron in range(start, start + BLOCK):
-                place = fired[(neuron - start) * BYTE_LANES :]
-                if neuron < len(cuts):
-                    fire_neuron(
-                        tile,
-                        sources,
-                        weights,
-                        offsets[neuron],
-                        offsets[neuron + 1],
-                        cuts[neuron],
-                        rises,
-                        place,
-                    )
-                else:
-                    place[:BYTE_LANES] = 0
+            if start + BLOCK > len(cuts):
+                fired[:] = 0
+            for neuron in range(start, min(start + BLOCK, len(cuts))):
+                place = (neuron - start) * BYTE_LANES
+                fire_neuron(tile, offsets, sources, weights, cuts, rises, neuron, fired, place)
             for lane in lanes:
                 transpose_block(
                     fired, lane, BYTE_LANES, out, (top + lane) * out_width + start, out_width
@@ -172,6 +162,7 @@ def _sums(
         return
     tiles = -(-rows // FLOAT_LANES)
     tile, sums = _aligned_bytes(8 * size * FLOAT_LANES).view(np.float64), np.empty(FLOAT_LANES)
+    tile[:] = 0
     for number in range(tiles):
         first, last = _tile_work(tiles, neurons, part, parts, number)
         top = number * FLOAT_LANES
@@ -232,7 +223,8 @@ def _grid(low: float, step: float, top: int, dtype: np.dtype) -> np.ndarray:
 
 
 def _padded(count: int) -> int:
-    return -(-count // BLOCK) * BLOCK
+    """An odd number of cache lines. Rows a power of two apart would evict one another."""
+    return (-(-count // 64) | 1) * 64
 
 
 def encode(states: np.ndarray, low: float, step: float, top: int) -> np.ndarray | None:

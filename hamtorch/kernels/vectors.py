@@ -24,6 +24,7 @@ class _Emitter:
 
     def __init__(self, context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         self.builder = builder
+        self._has_avx2 = "+avx2" in context.codegen().magic_tuple()[2].split(",")
         self.arguments = [
             context.make_array(kind)(context, builder, value).data
             if isinstance(kind, types.Array)
@@ -44,12 +45,33 @@ class _Emitter:
         one = self.builder.insert_element(ir.VectorType(value.type, 1)(None), value, _LANE(0))
         return self.shuffle(one, one, [0] * lanes)
 
-    def fold(self, start: Any, stop: Any, total: Any, add: Any) -> Any:
-        """Emit `for k in range(start, stop): total = add(total, k)`."""
-        slot = cgutils.alloca_once_value(self.builder, total)
+    def pair_products(self, inputs: Any, factors: Any, kind: Any) -> Any:
+        """Unsigned bytes times signed bytes, with each two neighbouring products added."""
+        build = self.builder
+        if self._has_avx2 and kind.element.width == 16:
+            # This instruction saturates, but sums are 16 bits wide only if none can get that far.
+            signature = ir.FunctionType(kind, [inputs.type] * 2)
+            instruction = cgutils.get_or_insert_function(
+                build.module, signature, "llvm.x86.avx2.pmadd.ub.sw"
+            )
+            return build.call(instruction, [inputs, factors])
+        even, odd = (
+            build.mul(
+                build.zext(self.shuffle(inputs, inputs, lanes), kind),
+                build.sext(self.shuffle(factors, factors, lanes), kind),
+            )
+            for lanes in (list(range(side, 2 * kind.count, 2)) for side in (0, 1))
+        )
+        return build.add(even, odd)
+
+    def fold(self, start: Any, stop: Any, totals: list[Any], add: Any) -> list[Any]:
+        """Emit `for k in range(start, stop): totals = add(totals, k)`."""
+        slots = [cgutils.alloca_once_value(self.builder, total) for total in totals]
         with cgutils.for_range(self.builder, stop, start=start) as loop:
-            self.builder.store(add(self.builder.load(slot), loop.index), slot)
-        return self.builder.load(slot)
+            added = add([self.builder.load(slot) for slot in slots], loop.index)
+            for total, slot in zip(added, slots, strict=True):
+                self.builder.store(total, slot)
+        return [self.builder.load(slot) for slot in slots]
 
     def tile_row(self, tile: Any, sources: Any, connection: Any, kind: Any) -> Any:
         """The inputs that one connection reads, for every probe of the tile."""
@@ -92,42 +114,69 @@ def transpose_block(
 def fire_neuron(
     _: Any,
     tile: Any,
+    offsets: Any,
     sources: Any,
     weights: Any,
-    start: Any,
-    stop: Any,
     cuts: Any,
     rises: Any,
+    neuron: Any,
     out: Any,
+    out_start: Any,
 ) -> Any:
     """One neuron's output bytes for a tile: each cut that its sum exceeds adds that cut's rise.
 
     The sums take the integer type of `cuts`, which the caller has made wide enough.
     """
-    width = ir.IntType(cuts.dtype.bitwidth)
-    bytes_kind, sums_kind = (ir.VectorType(each, BYTE_LANES) for each in (_BYTE, width))
+    kind = ir.VectorType(ir.IntType(cuts.dtype.bitwidth), BLOCK)
+    row_kind, pair_kind = ir.VectorType(_BYTE, BYTE_LANES), ir.VectorType(_BYTE, 2)
+    # Which probes each vector of sums holds. This is the order in which x86 interleaves bytes.
+    groups = [
+        [*range(first, first + 8), *range(first + 16, first + 24)] for first in (0, 8, 32, 40)
+    ]
 
     def emit(context: Any, build: Any, signature: Any, arguments: Any) -> None:
         code = _Emitter(context, build, signature, arguments)
-        tile, sources, weights, start, stop, cuts, rises, out = code.arguments
+        tile, offsets, sources, weights, cuts, rises, neuron, out, out_start = code.arguments
+        start, stop = (code.item(offsets, build.add(neuron, _INDEX(end))) for end in (0, 1))
 
-        def add_input(sums: Any, connection: Any) -> Any:
-            inputs = build.zext(code.tile_row(tile, sources, connection, bytes_kind), sums_kind)
-            weight = code.splat(build.sext(code.item(weights, connection), width), BYTE_LANES)
-            return build.add(sums, build.mul(inputs, weight))
+        def add_two(sums: list[Any], first: Any, second: Any, pair: Any) -> list[Any]:
+            rows = [code.tile_row(tile, sources, each, row_kind) for each in (first, second)]
+            factors = code.shuffle(pair, pair, [0, 1] * BLOCK)
+            mixes = (
+                [lane + side for lane in lanes for side in (0, BYTE_LANES)] for lanes in groups
+            )
+            return [
+                build.add(total, code.pair_products(code.shuffle(*rows, mix), factors, kind))
+                for total, mix in zip(sums, mixes, strict=True)
+            ]
 
-        sums = code.fold(start, stop, sums_kind(None), add_input)
+        def add_pair(sums: list[Any], number: Any) -> list[Any]:
+            first = build.add(start, build.shl(number, _INDEX(1)))
+            pair = build.load(code.vector_at(weights, first, pair_kind), align=1)
+            return add_two(sums, first, build.add(first, _INDEX(1)), pair)
 
-        def add_rise(output: Any, cut: Any) -> Any:
-            above = build.icmp_signed(">", sums, code.splat(code.item(cuts, cut), BYTE_LANES))
-            rise = code.splat(code.item(rises, cut), BYTE_LANES)
-            return build.add(output, build.select(above, rise, bytes_kind(None)))
+        def add_last(sums: list[Any], last: Any) -> list[Any]:
+            pair = build.insert_element(pair_kind(None), code.item(weights, last), _LANE(0))
+            return add_two(sums, last, last, pair)
 
-        count = context.make_array(signature.args[6])(context, build, arguments[6]).nitems
-        output = code.fold(_INDEX(0), count, bytes_kind(None), add_rise)
-        build.store(output, code.vector_at(out, _INDEX(0), bytes_kind), align=1)
+        fan_in = build.sub(stop, start)
+        sums = code.fold(_INDEX(0), build.lshr(fan_in, _INDEX(1)), [kind(None)] * 4, add_pair)
+        sums = code.fold(build.sub(stop, build.and_(fan_in, _INDEX(1))), stop, sums, add_last)
+        count = context.make_array(signature.args[5])(context, build, arguments[5]).nitems
 
-    return types.void(tile, sources, weights, start, stop, cuts, rises, out), emit
+        def add_rise(outputs: list[Any], place: Any) -> list[Any]:
+            cut = code.splat(code.item(cuts, build.add(build.mul(neuron, count), place)), BLOCK)
+            above = [build.icmp_signed(">", total, cut) for total in sums]
+            low, high = (code.shuffle(*above[half : half + 2], list(range(32))) for half in (0, 2))
+            held = [lane for lanes in groups for lane in lanes]
+            in_order = code.shuffle(low, high, [held.index(lane) for lane in range(BYTE_LANES)])
+            rise = code.splat(code.item(rises, place), BYTE_LANES)
+            return [build.add(outputs[0], build.select(in_order, rise, row_kind(None)))]
+
+        (output,) = code.fold(_INDEX(0), count, [row_kind(None)], add_rise)
+        build.store(output, code.vector_at(out, out_start, row_kind), align=1)
+
+    return types.void(tile, offsets, sources, weights, cuts, rises, neuron, out, out_start), emit
 
 
 @intrinsic
@@ -141,13 +190,13 @@ def sum_neuron(
         code = _Emitter(context, build, signature, arguments)
         tile, sources, weights, start, stop, out = code.arguments
 
-        def add_input(sums: Any, connection: Any) -> Any:
+        def add_input(sums: list[Any], connection: Any) -> list[Any]:
             weight = code.item(weights, connection)
             weight = context.cast(build, weight, signature.args[2].dtype, types.float64)
             inputs = code.tile_row(tile, sources, connection, kind)
-            return build.fadd(sums, build.fmul(inputs, code.splat(weight, FLOAT_LANES)))
+            return [build.fadd(sums[0], build.fmul(inputs, code.splat(weight, FLOAT_LANES)))]
 
-        sums = code.fold(start, stop, kind(None), add_input)
+        (sums,) = code.fold(start, stop, [kind(None)], add_input)
         build.store(sums, code.vector_at(out, _INDEX(0), kind), align=1)
 
     return types.void(tile, sources, weights, start, stop, out), emit
