@@ -4,6 +4,11 @@ from . import theory as theory
 from . import training as training
 from .comparison.run import compare as compare
 from .comparison.run import resume_comparison as resume_comparison
+from .evaluation import measure_recall as measure_recall
+from .io.export import export_csv as export_csv
+from .io.memories import load as load
+from .io.memories import save as save
+from .maths.alphabets import quantize as quantize
 from .maths.dynamics import Recall as Recall
 from .maths.patterns import corrupt as corrupt
 from .maths.patterns import random_patterns as random_patterns
@@ -14,4 +19,7 @@ from .nn.quadratic import QuadraticLayer as QuadraticLayer
 from .nn.threshold import MultilevelThreshold as MultilevelThreshold
 from .simulation import simulate as simulate
 from .simulation import sweep as sweep
+from .storing.sizing import smallest_fan_in as smallest_fan_in
+from .storing.store import StorageError as StorageError
+from .storing.store import store as store
 from .support.processes import distributed as distributed

@@ -8,15 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hamtorch.maths.patterns import Values, as_tensor, corrupt
-from hamtorch.maths.seeds import seeded
+from hamtorch.evaluation import recalled_states
+from hamtorch.maths.patterns import Values, as_tensor
 from hamtorch.nn.masked import MaskedLayer
 from hamtorch.nn.memory import AssociativeMemory
-from hamtorch.support.checks import check_whole
 
 __all__ = ["Information", "Survival", "channel_matrix", "classify", "survival", "transfer"]
 
-_BATCH_VALUES = 2**22
 _MOST_MAGNITUDES = 16
 
 
@@ -90,14 +88,10 @@ def channel_matrix(
         max_steps: The steps of recall. The thesis takes one.
         seed: Fixes the probes.
     """
-    levels, stored = memory.threshold.levels, memory.patterns_or(patterns)
-    repeats = check_whole("repeats", repeats, 1) if flips else 1
+    stored, repeats = memory.patterns_or(patterns), repeats if flips else 1
     counts = torch.zeros(len(stored), len(stored) + 1, dtype=torch.float64)
-    batch = max(1, _BATCH_VALUES // stored.numel())
-    for done in range(0, repeats, batch):
-        clean = stored.expand(min(batch, repeats - done), -1, -1)
-        probes = corrupt(clean, flips, levels, generator=seeded(seed, "channel", done))
-        outputs = classify(memory.recall(probes, max_steps).state, stored).T.cpu()
+    for states in recalled_states(memory, stored, flips, repeats, max_steps, seed):
+        outputs = classify(states, stored).T.cpu()
         counts.scatter_add_(1, outputs, counts.new_ones(outputs.shape))
     return counts / repeats
 

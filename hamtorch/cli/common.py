@@ -22,10 +22,18 @@ def add_logdir(parser: ArgumentParser) -> None:
     )
 
 
-def add_devices(parser: ArgumentParser) -> None:
+def add_overwrite(parser: ArgumentParser) -> None:
+    parser.add_argument("--overwrite", action="store_true", help="replace files that already exist")
+
+
+def add_device(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--device", default="cpu", help="a torch device, such as cuda (default: cpu)"
     )
+
+
+def add_devices(parser: ArgumentParser) -> None:
+    add_device(parser)
     parser.add_argument(
         "--devices", type=int, default=1, help="processes to share the work among (default: 1)"
     )

@@ -89,4 +89,6 @@ def _stop(number: int, frame: object) -> NoReturn:
 
 
 def _complain(command: str, message: str) -> None:
-    print(f"hamtorch {command}: {' '.join(message.splitlines())}", file=sys.stderr)
+    # Processes that share a job meet the same faults, and one report is enough.
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        print(f"hamtorch {command}: {' '.join(message.splitlines())}", file=sys.stderr)

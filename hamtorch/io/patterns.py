@@ -1,6 +1,7 @@
 """Reads patterns from any supported source, and writes results back in the same form."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
@@ -8,12 +9,14 @@ from tokenize import TokenError
 import numpy as np
 from torch import Tensor
 
+from hamtorch.io.images import SUFFIXES, image_paths, read_images, write_image
 from hamtorch.io.text import read_table, write_table
 from hamtorch.maths.patterns import as_patterns
 from hamtorch.support.files import StrPath, atomic_path
 
 MAX_VALUES = 2**27
 MAX_TEXT_BYTES = 2**26
+_DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": " "}
 
 
 @dataclass(frozen=True)
@@ -21,30 +24,65 @@ class PatternFile:
     """Patterns, and what is needed to write others like them.
 
     Attributes:
-        values: (count, ...), in the file's own values.
+        values: (count, ...), in the file's own values. Images are grey, from 0 to 255.
         delimiter: What separated the values of a text file.
+        images: The image files, if that is what the patterns were.
+        folder: Whether the images came from a folder.
     """
 
     values: Tensor
     delimiter: str | None = None
+    images: tuple[Path, ...] = ()
+    folder: bool = False
 
-    def write(self, path: StrPath, values: Tensor) -> None:
-        """Write `values`, whole, in the form that these patterns were read from."""
+    def outputs(self, path: Path) -> list[Path]:
+        """The files that `write` makes at `path`. Images are PNG, because JPEG would alter them."""
+        if self.folder:
+            stems = Counter(image.stem.lower() for image in self.images)
+            return [
+                path / f"{each.stem if stems[each.stem.lower()] == 1 else each.name}.png"
+                for each in self.images
+            ]
+        if self.images and path.suffix.lower() != ".png":
+            raise ValueError(f"the result of an image is a PNG, so {path} must end in .png")
+        return [path]
+
+    def write(self, path: Path, values: Tensor) -> None:
+        """Write `values` in the form of these patterns, or as the suffix of `path` asks."""
+        if self.images:
+            for target, pixels in zip(self.outputs(path), values.numpy(), strict=True):
+                write_image(target, pixels)
+            return
+        suffix = path.suffix.lower()
+        delimiter = None if suffix == ".npy" else self.delimiter or _DELIMITERS.get(suffix)
         with atomic_path(path) as scratch:
-            if self.delimiter is not None:
-                write_table(scratch, values.flatten(1).numpy(), self.delimiter)
+            if delimiter is not None:
+                write_table(scratch, values.flatten(1).double().numpy(), delimiter)
             else:
                 with scratch.open("wb") as file:
                     np.save(file, values.numpy())
 
 
-def read_patterns(path: StrPath) -> PatternFile:
-    """Read a `.npy` array of shape (count, ...), or delimited text with one pattern a row."""
+def holds_images(path: StrPath) -> bool:
+    """Whether `path` is an image or a folder."""
+    return Path(path).is_dir() or Path(path).suffix.lower() in SUFFIXES
+
+
+def read_patterns(path: StrPath, image_shape: tuple[int, ...] | None = None) -> PatternFile:
+    """Read a `.npy` array (count, ...), delimited text with one pattern a row, or images.
+
+    Images are resized to `image_shape`, (height, width), if it is given.
+    """
     path = Path(path)
+    size = path.stat().st_size
     try:
-        if path.suffix.lower() == ".npy":
+        if holds_images(path):
+            paths = image_paths(path) if path.is_dir() else [path]
+            greys = as_patterns(read_images(paths, image_shape, MAX_VALUES))
+            return PatternFile(greys, images=tuple(paths), folder=path.is_dir())
+        if path.suffix.lower() == ".npy" and size:
             return PatternFile(as_patterns(_read_array(path)))
-        if (size := path.stat().st_size) > MAX_TEXT_BYTES:
+        if size > MAX_TEXT_BYTES:
             raise ValueError(
                 f"{size:,} bytes of text is past the limit of {MAX_TEXT_BYTES:,}; use .npy"
             )
@@ -55,8 +93,6 @@ def read_patterns(path: StrPath) -> PatternFile:
 
 
 def _read_array(path: Path) -> np.ndarray:
-    if path.stat().st_size == 0:
-        raise ValueError("the file is empty")
     try:
         # Mapping reads the header alone and refuses pickled objects.
         array = np.lib.format.open_memmap(path, mode="r")

@@ -63,6 +63,20 @@ class Connections(NamedTuple):
         """A copy on `device`."""
         return Connections(*(part.to(device) for part in self))
 
+    def of_neurons(self, neurons: Tensor) -> "Connections":
+        """The connections of these `neurons`, in their order."""
+        counts = self.counts[neurons]
+        shifts = self.counts.cumsum(0)[neurons] - counts.cumsum(0)
+        places = torch.repeat_interleave(shifts, counts)
+        places += torch.arange(len(places), device=places.device)
+        return Connections(
+            counts,
+            self.sources[places],
+            self.weights[places],
+            self.scale[neurons],
+            self.bias[neurons],
+        )
+
     def targets(self) -> Tensor:
         """The neuron that each connection feeds, (connections,)."""
         return torch.repeat_interleave(self.counts, output_size=len(self.sources))
@@ -84,6 +98,22 @@ class Connections(NamedTuple):
         places = self.targets(), self.sources.long()
         mask[places], weight[places] = True, self.values().to(weight)
         return weight, mask
+
+    def cuts(self, thresholds: Tensor, largest_input: float) -> Tensor:
+        """For whole weights and inputs, the largest sum that stays at or below each threshold.
+
+        Bisecting on the very arithmetic of the field makes every tie fall as it does there.
+
+        Shape:
+            Output: (out, len(thresholds)), whole numbers in float64.
+        """
+        reach = int(largest_input * self.row_sums(self.weights.double().abs()).max())
+        scale, bias = self.scale.double().unsqueeze(1), self.bias.double().unsqueeze(1)
+        cuts = scale.new_full((len(scale), len(thresholds)), -reach - 1)
+        for power in reversed(range((2 * reach + 1).bit_length())):
+            trial = (cuts + 2**power).clamp_max(reach)
+            cuts = torch.where(trial * scale + bias <= thresholds, trial, cuts)
+        return cuts
 
     def rounded(self, bits: int, centre: Tensor) -> tuple["Connections", bool]:
         """These connections with `bits`-bit weights, and whether that changed no weight.

@@ -36,10 +36,10 @@ class Neuron:
         sizes = np.append(np.full(self._fan_in, np.abs(inputs).max(initial=0) or 1), [1] * bias)
         self._scaled, self._to_weights = self._inputs / sizes, unit / sizes
 
-    def margin(self, weights: np.ndarray) -> float:
-        """How far inside its interval the worst field lies; negative if it is outside."""
+    def comfortable(self, weights: np.ndarray) -> bool:
+        """Whether every field lies inside its interval by at least 1% of the widest margin."""
         fields = self._inputs @ weights
-        return float(np.minimum(fields - self._low, self._high - fields).min())
+        return bool(np.minimum(fields - self._low, self._high - fields).min() > self._unit / 100)
 
     def nudged(self, weights: np.ndarray | None = None) -> np.ndarray:
         """`weights` (or zeros) after the least change that aims each field well inside."""
@@ -50,8 +50,7 @@ class Neuron:
 
     def can_store(self) -> bool:
         """Whether any weights store the patterns. Least squares often settles it sooner."""
-        quick = self.margin(self.nudged()) > _LEAST_MARGIN * self._unit
-        return quick or self.widest_margin(tidy=False) is not None
+        return self.comfortable(self.nudged()) or self.widest_margin(tidy=False) is not None
 
     def widest_margin(self, tidy: bool = True) -> np.ndarray | None:
         """The weights that keep every field furthest inside its interval, or None if none store.

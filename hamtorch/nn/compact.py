@@ -19,6 +19,11 @@ from hamtorch.support.progress import progress_bar
 _BLOCK_WEIGHTS = 2**21
 
 
+def index_dtype(inputs: int) -> torch.dtype:
+    """The dtype that numbers this many inputs."""
+    return torch.uint16 if inputs <= 2**16 else torch.int32
+
+
 def runs_compiled(input: Tensor) -> bool:
     """Whether the CPU kernels may take `input`: nothing is tracing it or needs its gradient."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(input) is not Tensor:
@@ -66,9 +71,8 @@ class CompactLayer(nn.Module):
         self.out_features = check_whole(
             "out_features", in_features if out_features is None else out_features, 1
         )
-        index_dtype = torch.uint16 if in_features <= 2**16 else torch.int32
         self.register_buffer("offsets", torch.zeros(self.out_features + 1, dtype=torch.long))
-        self.register_buffer("sources", torch.zeros(0, dtype=index_dtype))
+        self.register_buffer("sources", torch.zeros(0, dtype=index_dtype(in_features)))
         self.register_buffer("weights", torch.zeros(0, dtype=torch.int8))
         self.register_buffer("scale", torch.ones(self.out_features))
         self.register_buffer("bias", torch.zeros(self.out_features))

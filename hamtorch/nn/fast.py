@@ -95,14 +95,9 @@ class ByteNetwork:
             max(listed.row_sums((sign * weights).clamp_min(0)).max() for sign in (1, -1))
         )
 
-        # A cut is the largest sum that stays at or below a threshold. Bisecting on the very
-        # arithmetic of the layer's field makes every tie fall as it does there.
-        base = (self._low * listed.row_sums(weights.double())).unsqueeze(1)
-        scale, bias = listed.scale.double().unsqueeze(1), listed.bias.double().unsqueeze(1)
-        cuts = torch.full((self._neurons, len(thresholds)), -reach - 1.0, dtype=torch.float64)
-        for power in reversed(range((2 * reach + 1).bit_length())):
-            trial = (cuts + 2**power).clamp_max(reach)
-            cuts = torch.where((step * trial + base) * scale + bias <= thresholds, trial, cuts)
+        cuts = listed.cuts(thresholds, float(levels.abs().max()))
+        base = self._low * listed.row_sums(weights.double()).unsqueeze(1)
+        cuts = (cuts - base).div(step, rounding_mode="floor").clamp(-reach - 1, reach)
         narrow = cuts.to(torch.int16 if reach < 2**15 else torch.int32)
         self._arrays = *arrays, narrow.numpy(), (levels.diff() / step).to(torch.uint8).numpy()
 

@@ -5,19 +5,25 @@ import itertools
 import json
 import os
 import secrets
-import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 StrPath = str | os.PathLike[str]
 
 
-def check_writable(path: StrPath, *, overwrite: bool) -> Path:
-    """Raise now if a later write to `path` would fail, or would replace something unasked."""
+def check_writable(path: StrPath, *, overwrite: bool, sources: Iterable[StrPath] = ()) -> Path:
+    """Raise now if a later write to `path` would fail, or would replace something unasked.
+
+    It may never replace one of the `sources` that the result is made from.
+    """
     path = Path(path)
+    if path.is_dir():
+        raise IsADirectoryError(errno.EISDIR, "is a folder, where a file is needed", str(path))
+    if any(path.resolve() == Path(source).resolve() for source in sources):
+        raise FileExistsError(errno.EEXIST, "is an input, so it cannot be the output", str(path))
     if os.path.lexists(path) and not overwrite:
         raise FileExistsError(errno.EEXIST, "already exists; --overwrite replaces it", str(path))
     try:
@@ -32,19 +38,15 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
     """Yield a scratch path that becomes `path`, whole, when the block ends without an error.
 
     The scratch path is beside the target, because a rename is atomic only within a file system.
-    The block may create a file or a folder there.
     """
     path = Path(path)
     scratch = path.with_name(f".partial-{secrets.token_hex(4)}{path.suffix}")
     try:
         yield scratch
-        if scratch.is_file():
-            with scratch.open("r+b") as file:
-                os.fsync(file.fileno())
+        with scratch.open("r+b") as file:
+            os.fsync(file.fileno())
         scratch.replace(path)
     finally:
-        if scratch.is_dir():
-            shutil.rmtree(scratch)
         scratch.unlink(missing_ok=True)
 
 

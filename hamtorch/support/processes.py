@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -32,18 +32,26 @@ def distributed() -> Iterator[None]:
     ours = not dist.is_initialized()
     if ours:
         dist.init_process_group("gloo")
-    token = _rank_and_total.set((dist.get_rank(), dist.get_world_size()))
     try:
-        yield
+        with _placed(dist.get_rank(), dist.get_world_size()):
+            yield
     finally:
-        _rank_and_total.reset(token)
         if ours:
             dist.destroy_process_group()
 
 
-def rank() -> int:
-    """This process's place among those that share the work."""
-    return _rank_and_total.get()[0]
+def alone() -> AbstractContextManager[None]:
+    """A block in which this process works by itself, whatever the others do."""
+    return _placed(0, 1)
+
+
+@contextmanager
+def _placed(place: int, processes: int) -> Iterator[None]:
+    token = _rank_and_total.set((place, processes))
+    try:
+        yield
+    finally:
+        _rank_and_total.reset(token)
 
 
 def process_count() -> int:
@@ -53,7 +61,7 @@ def process_count() -> int:
 
 def is_main() -> bool:
     """Whether this is the one process that prints and writes files."""
-    return rank() == 0
+    return _rank_and_total.get()[0] == 0
 
 
 def shard(total: int) -> range:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_left
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from hamtorch.support.case import MAX_COUNT, MAX_SIZE
 from hamtorch.support.checks import check_choice, check_number, check_whole
+from hamtorch.support.search import first_that
 from hamtorch.theory.prediction import METHODS, connections, recall_probability
 
 if TYPE_CHECKING:
@@ -106,7 +105,7 @@ class _Search:
             return self.predict(steps * step, cutoff) >= self.recall
 
         first = math.ceil(max(at_least, 2 * self.flips + 2, self.count) / step)
-        steps = _first(enough, first, MAX_SIZE // step)
+        steps = first_that(enough, first, MAX_SIZE // step, stride=max(1, first // 4))
         # Ties make odd and even sizes differ, so a slightly smaller one may do as well.
         while steps is not None and steps - 2 >= first and enough(steps - 2):
             steps -= 2
@@ -135,30 +134,19 @@ class _Search:
         def too_sparse(place: int) -> bool:
             return self.flips > size or self.predict(size, cutoffs[place]) < self.recall
 
-        failing = _first(too_sparse, 0, len(cutoffs) - 1)
+        failing = first_that(too_sparse, 0, len(cutoffs) - 1, stride=1)
         if failing != 0:
             return self.plan(size, cutoffs[-1 if failing is None else failing - 1])
         needed = self.least_size(cutoffs[0], step)
         if needed is None:
             raise self.out_of_reach()
         raise ValueError(
-            f"size {size} cannot reach a recall of {self.recall:.10g} with {self.count} patterns and "
-            f"{self.flips} flips, even unpruned; size {needed} would do"
+            f"size {size} cannot reach a recall of {self.recall:.10g} with {self.count} patterns "
+            f"and {self.flips} flips, even unpruned; size {needed} would do"
         )
 
     def out_of_reach(self) -> ValueError:
         return ValueError(
-            f"a recall of {self.recall:.10g} with {self.count} patterns and {self.flips} flips needs "
-            f"more than the limit of {MAX_SIZE:,} neurons"
+            f"a recall of {self.recall:.10g} with {self.count} patterns and {self.flips} flips "
+            f"needs more than the limit of {MAX_SIZE:,} neurons"
         )
-
-
-def _first(holds: Callable[[int], bool], low: int, high: int) -> int | None:
-    """The least number from `low` to `high` that `holds`, if all after it do. Starts near `low`."""
-    stride = max(1, low // 4)
-    while low <= high:
-        top = min(low + stride, high)
-        if holds(top):
-            return low + bisect_left(range(low, top), True, key=holds)
-        low, stride = top + 1, 2 * stride
-    return None

@@ -89,7 +89,8 @@ class RecallCurves(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module, data = module_and_data(trainer)
-        for flips in sorted(self.flips or flip_grid(module.layer.in_features, data.flips)):
+        grid = flip_grid(module.layer.in_features, data.flips) if self.flips is None else self.flips
+        for flips in sorted(grid):
             probes, targets = data.held_out(flips, self.repeats if flips else 1)
             for name, hits in recalled(module, probes, targets, data.autoassociative).items():
                 self._record(trainer, f"generalization/{name}", flips, hits)

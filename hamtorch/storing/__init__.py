@@ -1,0 +1,1 @@
+"""`store`: one call from patterns to a trained, pruned and verified memory."""
