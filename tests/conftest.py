@@ -16,3 +16,40 @@ def cuda():
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     return torch.device("cuda")
+
+
+@pytest.fixture(scope="session")
+def digits():
+    """scikit-learn's 8 x 8 digits, with grey values from 0 to 16."""
+    from sklearn.datasets import load_digits
+
+    return torch.from_numpy(load_digits().images).to(torch.uint8)
+
+
+@pytest.fixture(scope="session")
+def events():
+    """Reads a TensorBoard run."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    def read(folder):
+        return EventAccumulator(str(folder), {"scalars": 0, "histograms": 0}).Reload()
+
+    return read
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Runs `hamtorch ...` in an empty folder and gives (exit code, stdout, stderr)."""
+    from hamtorch.cli.main import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(line):
+        capsys.readouterr()
+        try:
+            code = main(line.split())
+        except SystemExit as stop:
+            code = stop.code
+        return code, *capsys.readouterr()
+
+    return run

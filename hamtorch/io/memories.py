@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hamtorch.maths.connections import Connections
 from hamtorch.maths.rounding import code_range
-from hamtorch.nn.compact import CompactLayer, index_dtype
+from hamtorch.nn.compact import CompactLayer
 from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.nn.quadratic import QuadraticLayer
@@ -61,7 +61,8 @@ def save(memory: AssociativeMemory, path: StrPath) -> None:
         if layer.bias is not None:
             tensors["bias"] = layer.bias
     tensors.update(
-        counts=listed.counts.int(), sources=listed.sources.to(index_dtype(len(layer.centre)))
+        counts=listed.counts.int(),
+        sources=listed.sources.to(torch.uint16 if len(layer.centre) <= 2**16 else torch.int32),
     )
     tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     if not all(

@@ -78,7 +78,7 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 def _number(cell: str) -> float | None:
     # A comma left in a cell is a decimal comma, unless it could separate thousands.
-    if len(cell.partition(",")[2]) != 3 or cell.endswith(",000"):
+    if len(cell.partition(",")[2]) != 3 or cell.startswith(("0,", "-0,")):
         cell = cell.replace(",", ".")
     try:
         return float(cell)

@@ -15,29 +15,45 @@ def code_range(bits: int) -> tuple[int, int]:
     return (-1, 1) if bits == 1 else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
+def nearest_codes(values: Tensor, bits: int) -> Tensor:
+    """The nearest whole numbers of `bits` bits."""
+    return values.sign() if bits == 1 else values.round().clamp_(*code_range(bits))
+
+
 def round_rows(weight: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     """Whole codes (*, rows, in) and positive scales (*, rows, 1) whose product is near `weight`.
 
     A zero weight, such as a pruned one, gets the code 0.
     """
-    low, high = code_range(bits)
-    tiny = torch.finfo(weight.dtype).tiny
-    scale = weight.abs().amax(-1, keepdim=True) / (high + 0.4)
+    scale = weight.abs().amax(-1, keepdim=True) / (code_range(bits)[1] + 0.4)
     # Fitting the scale to the codes and back gives up the extremes for a smaller total error.
     for _ in range(1 if bits in (1, 8) else 3):
-        codes = (
-            weight.sign()
-            if bits == 1
-            else (weight / scale.clamp_min(tiny)).round_().clamp_(low, high)
-        )
-        scale = (codes * weight).sum(-1, keepdim=True) / codes.square().sum(
-            -1, keepdim=True
-        ).clamp_min(1)
+        codes = nearest_codes(weight / torch.where(scale > 0, scale, 1), bits)
+        power = codes.square().sum(-1, keepdim=True).clamp_min(1)
+        scale = (codes * weight).sum(-1, keepdim=True) / power
     return codes, torch.where(scale > 0, scale, 1)
 
 
+def round_keeping_fields(values: Tensor, inputs: Tensor, columns: Tensor, bits: int) -> Tensor:
+    """Round the nonzero `values` (rows, width) to codes, so that the fields change least.
+
+    Each weight in turn makes up for the errors so far. Narrow intervals between many levels need
+    this. The weight at a place reads `inputs[:, columns[place]]`, where inputs are (count, in).
+    """
+    codes, rows = values.clone(), torch.arange(len(values), device=values.device)
+    error = values.new_zeros(len(values), len(inputs))
+    largest_first = values.abs().topk(int(values.count_nonzero(1).max())).indices
+    for places in [*largest_first.T] * 3:
+        shown, before = inputs.T[columns[rows, places]], codes[rows, places]
+        wanted = before + (error * shown).sum(1) / shown.square().sum(1)
+        after = torch.where(values[rows, places] != 0, nearest_codes(wanted, bits), 0)
+        error -= (after - before).unsqueeze(1) * shown
+        codes[rows, places] = after
+    return codes
+
+
 def exact_or_rounded_rows(weight: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """Like `round_rows`, but rows of whole numbers that fit, even by a common factor, stay exact."""
+    """Like `round_rows`, but rows of whole numbers that fit, if only by a factor, stay exact."""
     low, high = code_range(bits)
     codes, scale = round_rows(weight, bits)
     whole = ((weight == weight.round()) & (weight.abs() < 2**53)).all(-1, keepdim=True)

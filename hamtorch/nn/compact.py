@@ -19,11 +19,6 @@ from hamtorch.support.progress import progress_bar
 _BLOCK_WEIGHTS = 2**21
 
 
-def index_dtype(inputs: int) -> torch.dtype:
-    """The dtype that numbers this many inputs."""
-    return torch.uint16 if inputs <= 2**16 else torch.int32
-
-
 def runs_compiled(input: Tensor) -> bool:
     """Whether the CPU kernels may take `input`: nothing is tracing it or needs its gradient."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(input) is not Tensor:
@@ -45,7 +40,7 @@ class CompactLayer(nn.Module):
 
     Attributes:
         offsets: (out + 1,). Neuron i owns the connections offsets[i] to offsets[i + 1].
-        sources: (connections,), the input that each reads.
+        sources: (connections,), the input that each reads. `listed()` gives them as plain indices.
         weights: (connections,), int8 codes, or floating-point if `bits` is None.
         scale: (out,).
         bias: (out,).
@@ -72,7 +67,9 @@ class CompactLayer(nn.Module):
             "out_features", in_features if out_features is None else out_features, 1
         )
         self.register_buffer("offsets", torch.zeros(self.out_features + 1, dtype=torch.long))
-        self.register_buffer("sources", torch.zeros(0, dtype=index_dtype(in_features)))
+        # Up to 65,536 inputs, 16 bits number them. They are signed, as torch cannot pickle uint16.
+        index_dtype = torch.int16 if in_features <= 2**16 else torch.int32
+        self.register_buffer("sources", torch.zeros(0, dtype=index_dtype))
         self.register_buffer("weights", torch.zeros(0, dtype=torch.int8))
         self.register_buffer("scale", torch.ones(self.out_features))
         self.register_buffer("bias", torch.zeros(self.out_features))
@@ -81,7 +78,9 @@ class CompactLayer(nn.Module):
 
     @classmethod
     def from_connections(cls, connections: Connections, centre: Tensor, bits: int | None) -> Self:
-        """A layer of copies of `connections`, whose weights are codes of `bits` bits unless None."""
+        """A layer of copies of `connections`, whose weights are `bits`-bit codes unless None."""
+        if not ((connections.sources >= 0) & (connections.sources < len(centre))).all():
+            raise ValueError(f"sources must be from 0 to {len(centre) - 1}")
         layer = cls(len(centre), len(connections.counts)).to(centre.device)
         layer.offsets[1:] = connections.counts.cumsum(0)
         layer.sources = connections.sources.to(layer.sources.dtype, copy=True)
@@ -127,7 +126,8 @@ class CompactLayer(nn.Module):
                     block, exact = block.rounded(bits, inputs.new_zeros(size))
                     if not exact:
                         raise ValueError(
-                            f"these Hebbian weights do not fit {bits} bits; use bits=None, or store(..., bits={bits})"
+                            f"these Hebbian weights do not fit {bits} bits; use bits=None, "
+                            f"or store(..., bits={bits})"
                         )
                 blocks.append(block)
                 bar.update(len(neurons))
@@ -146,7 +146,7 @@ class CompactLayer(nn.Module):
     def listed(self) -> Connections:
         """The connections, sharing this layer's tensors."""
         return Connections(
-            self.offsets.diff(), self.sources.int(), self.weights, self.scale, self.bias
+            self.offsets.diff(), _unsigned(self.sources), self.weights, self.scale, self.bias
         )
 
     def weight_norms(self) -> Tensor:
@@ -156,7 +156,7 @@ class CompactLayer(nn.Module):
 
     def check(self) -> None:
         """Raise unless the tensors fit together. The kernels index without checking."""
-        counts, sources, total = self.offsets.diff(), self.sources.int(), self.connections
+        counts, sources, total = self.offsets.diff(), _unsigned(self.sources), self.connections
         shapes = self.scale.shape, self.bias.shape, counts.shape
         sound = (
             set(shapes) == {(self.out_features,)}
@@ -187,19 +187,24 @@ class CompactLayer(nn.Module):
         return field.to(input.dtype if input.is_floating_point() else self.bias.dtype)
 
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}, connections={self.connections}, bits={self.bits}"
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"connections={self.connections}, bits={self.bits}"
+        )
 
     def _field(self, states: Tensor, neurons: slice) -> Tensor:
         if neurons.start is not None:
             offsets = self.offsets[neurons.start : neurons.stop + 1]
             own = slice(int(offsets[0]), int(offsets[-1]))
-            sums = sparse_sums(states, offsets - own.start, self.sources[own], self.weights[own])
+            sums = sparse_sums(
+                states, offsets - own.start, _unsigned(self.sources[own]), self.weights[own]
+            )
         elif runs_compiled(states):
             from hamtorch.nn.fast import compiled_sums
 
             sums = compiled_sums(self, states)
         else:
-            sums = sparse_sums(states, self.offsets, self.sources, self.weights)
+            sums = sparse_sums(states, self.offsets, _unsigned(self.sources), self.weights)
         return sums * self.scale[neurons].to(sums.dtype) + self.bias[neurons].to(sums.dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -219,6 +224,10 @@ class CompactLayer(nn.Module):
                     self, name, torch.empty(shape, dtype=incoming.dtype, device=self.offsets.device)
                 )
         super()._load_from_state_dict(state, prefix, *args)
+
+
+def _unsigned(sources: Tensor) -> Tensor:
+    return sources.int() % 2**16 if sources.dtype == torch.int16 else sources
 
 
 def connections_of(layer: MaskedLayer | CompactLayer) -> Connections:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hamtorch.maths.discrete import choose_rows, descend
-from hamtorch.maths.rounding import round_rows
+from hamtorch.maths.rounding import round_keeping_fields, round_rows
 from hamtorch.storing.block import Block
 
 # After this many hopeless neurons the job has failed, and more linear programs only cost time.
@@ -41,6 +41,11 @@ def to_bits(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Round the neurons and train on in whole moves. Return their codes, scales and biases."""
     rounded, scale = round_rows(weight, bits)
+    if len(block.task.threshold.levels) > 2:
+        # Signs alone can make up for a weight only if they are larger than most weights.
+        scale = scale * (2 if bits == 1 else 1)
+        swings = block.task.states - block.task.centre
+        rounded = round_keeping_fields(weight / scale, swings, block.columns, bits)
     at_centre = bias + (weight * block.centre).sum(1)
 
     def plain_bias(codes: Tensor, centred: Tensor) -> Tensor:

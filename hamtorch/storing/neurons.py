@@ -20,6 +20,7 @@ from hamtorch.training.fitting import Advance, LogSettings, fit
 
 # The values in a block's largest tensor. Blocks of this size stay in the processor's cache.
 _DENSE_BLOCK, _CANDIDATE_BLOCK = 2**19, 2**22
+_LEAST_CANDIDATES = 256
 _STEPS_AN_EPOCH = 10
 
 
@@ -38,7 +39,7 @@ class Recipe:
 def train_neurons(task: Task, recipe: Recipe, progress: bool | None) -> list[Connections]:
     """The trained blocks, in order. Unless `best_effort`, they end with the first that fails."""
     # Gathering a neuron's own inputs costs about six times as much for each weight.
-    candidates = max(4 * recipe.fan_in, 256)
+    candidates = max(4 * recipe.fan_in, _LEAST_CANDIDATES)
     width, rows = None, _dense_rows(task)
     if task.size > 6 * candidates:
         width = candidates

@@ -11,6 +11,8 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from hamtorch.support.files import atomic_path
 
+_SECONDS_BETWEEN_SAVES = 10
+
 
 class AtomicCheckpointIO(TorchCheckpointIO):
     """A Trainer plugin that replaces a checkpoint only with a whole one.
@@ -28,13 +30,13 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
 
 class TimedCheckpoint(Checkpoint):
-    """Saves to `path` at the end of an epoch, if `seconds` have passed since the last save."""
+    """Saves to `path` at the end of an epoch, but not more often than every ten seconds."""
 
-    def __init__(self, path: Path, seconds: float = 10) -> None:
-        self.path, self.seconds = path, seconds
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self._saved_at = time.monotonic()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if time.monotonic() - self._saved_at >= self.seconds:
+        if time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_SAVES:
             trainer.save_checkpoint(self.path, weights_only=False)
             self._saved_at = time.monotonic()

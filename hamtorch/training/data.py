@@ -22,7 +22,7 @@ class PatternData(LightningDataModule):
         flips: The positions changed in each training probe. 0 is clean training.
         levels: The values that a position can take; by default, those found in `patterns`.
         batches: The batches in an epoch.
-        networks: Serve only this slice of an ensemble, with the noise it has in the whole.
+        networks: Serve only this part of an ensemble, with the noise it has in the whole.
         seed: Fixes the training noise and the held-out probes.
     """
 
@@ -34,7 +34,7 @@ class PatternData(LightningDataModule):
         flips: int = 0,
         levels: Values | None = None,
         batches: int = 1,
-        networks: slice = slice(None),
+        networks: int | slice = slice(None),
         seed: int = 0,
     ) -> None:
         super().__init__()

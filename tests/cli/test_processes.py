@@ -1,0 +1,111 @@
+"""What shows only in real processes: imports, signals, and sharing work over loopback."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+import hamtorch as ham
+
+HAMTORCH = [sys.executable, "-m", "hamtorch"]
+SMALL = {
+    "size": 24,
+    "count": 4,
+    "fan_in": 8,
+    "epochs": 3,
+    "networks": 5,
+    "regimes": ["random-noisy", "margin"],
+}
+
+
+def output_of(arguments, folder):
+    done = subprocess.run(arguments, cwd=folder, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_start_up_imports_nothing_heavy(tmp_path):
+    program = """if True:
+        import contextlib, sys
+        from hamtorch.cli.main import COMMANDS, main
+        for command in [[], *([name] for name in COMMANDS)]:
+            with contextlib.suppress(SystemExit):
+                main([*command, "--help"])
+        assert "torch" not in sys.modules
+        import hamtorch as ham
+        ham.AssociativeMemory.from_patterns([[1, -1]]).recall([1, 1]), ham.load, ham.multilevel
+        assert not {"lightning", "numba", "matplotlib"} & set(sys.modules)
+    """
+    assert output_of([sys.executable, "-c", program], tmp_path).count("usage: hamtorch") == 8
+
+
+def test_sigterm_fails_the_command_with_no_framework_noise(tmp_path):
+    arguments = [*HAMTORCH, "compare", "--networks", "2", "--epochs", "100000"]
+    with subprocess.Popen(arguments, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as running:
+        while running.poll() is None and not list(tmp_path.rglob("events.*")):
+            time.sleep(0.1)
+        running.send_signal(signal.SIGTERM)
+        lines = [line for line in running.communicate(timeout=60)[1].splitlines() if line.strip()]
+    assert running.returncode == 143
+    (message,) = (line for line in lines if "epoch" not in line)
+    assert "interrupted; continue with: hamtorch compare --resume logs/compare-" in message
+
+
+def test_two_processes_agree_with_one_and_log_once(tmp_path, monkeypatch, events):
+    (tmp_path / "job.py").write_text(
+        f"""if True:
+        import json, torch, hamtorch as ham, hamtorch.storing.neurons
+        hamtorch.storing.neurons._DENSE_BLOCK = 1
+        patterns = ham.random_patterns(5, 40, generator=torch.Generator().manual_seed(0))
+        with ham.distributed():
+            ham.compare(**{SMALL})
+            memory = ham.store(patterns, fan_in=8, logdir="stored")
+        ham.save(memory, "memory")
+        """
+    )
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    output_of(
+        [
+            *torchrun,
+            "--rdzv-backend=c10d",
+            "--rdzv-endpoint=127.0.0.1:0",
+            "--local-addr=127.0.0.1",
+            "job.py",
+        ],
+        tmp_path,
+    )
+
+    (folder,) = (tmp_path / "logs").iterdir()
+    assert len(list(folder.rglob("events.*"))) == 2
+    assert len(list((tmp_path / "stored").iterdir())) == 1
+    shared, alone = ham.resume_comparison(folder), ham.compare(**SMALL, logdir=tmp_path / "alone")
+    assert shared.runs["margin"].connections == alone.runs["margin"].connections
+    assert shared.share("margin", "generalization/one_step").mean == pytest.approx(
+        alone.share("margin", "generalization/one_step").mean, abs=0.05
+    )
+    for tag, curve in alone.runs["random-noisy"].curves.items():
+        logged = [point.value for point in events(folder / "random-noisy").Scalars(tag)]
+        assert logged == pytest.approx([point[0] for point in curve.values()], abs=1e-5)
+
+    monkeypatch.setattr("hamtorch.storing.neurons._DENSE_BLOCK", 1)
+    memory = ham.store(
+        ham.random_patterns(5, 40, generator=torch.Generator().manual_seed(0)), fan_in=8
+    )
+    assert torch.allclose(
+        ham.load(tmp_path / "memory").layer.weight, memory.layer.weight, atol=1e-3
+    )
+
+
+def test_devices_starts_the_processes_and_prints_once(tmp_path):
+    found = json.loads(
+        output_of(
+            [*HAMTORCH, "simulate", "--min-weight=4", "--trials=2000", "--devices=2", "--json"],
+            tmp_path,
+        )
+    )
+    alone = ham.simulate(60, 6, 4, trials=2000)
+    assert (found["recall"], tuple(found["interval"])) == (alone.recall, alone.interval)

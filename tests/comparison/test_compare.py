@@ -1,0 +1,116 @@
+import pytest
+import torch
+
+import hamtorch as ham
+from hamtorch.training import RecallCurves
+
+SMALL = {"size": 30, "count": 4, "min_weight": 2, "flips": 2, "epochs": 4, "networks": 6}
+
+
+def test_the_chapter_three_table(tmp_path):
+    regimes = ["untrained", "clean", "noisy", "random-clean", "random-noisy"]
+    found = ham.compare(networks=300, regimes=regimes, logdir=tmp_path)
+    reference = {
+        ("untrained", 0): (91.5, 86.5),
+        ("clean", 3): (99.4, 98.2),
+        ("noisy", 5): (99.1, 97.6),
+        ("random-clean", 50): (99.6, 90),
+        ("random-noisy", 50): (99.4, 82),
+    }
+    for (regime, epoch), shares in reference.items():
+        for tag, expected in zip(("recall/one_step", "recall/tolerance"), shares, strict=True):
+            mean, (low, high) = found.share(regime, tag, epoch)
+            assert abs(mean - expected / 100) < high - low, (regime, tag)
+    damaged = [
+        100 * found.share(regime, f"generalization/{name}").mean
+        for regime in regimes[3:]
+        for name in ("one_step", "tolerance")
+    ]
+    assert damaged == pytest.approx([92, 2, 91, 12], abs=2)
+
+
+def test_every_run_has_the_same_tags_and_steps(tmp_path, events):
+    found = ham.compare(**SMALL, logdir=tmp_path)
+    runs = {path.parent.name for path in found.folder.rglob("events.*")}
+    assert runs == {"untrained", "clean", "noisy", "random-clean", "random-noisy", "margin"}
+    for name in runs:
+        run = events(found.folder / name)
+        for tag, curve in found.runs[name].curves.items():
+            logged = {point.step: point.value for point in run.Scalars(tag)}
+            assert logged == pytest.approx({step: point[0] for step, point in curve.items()})
+        assert [point.step for point in run.Scalars("recall/tolerance")] == [0, 1, 2, 3, 4]
+        assert [point.step for point in run.Scalars("generalization/settled")] == list(range(7))
+        assert run.Tags()["histograms"] == ["weights"]
+        assert run.Tags()["images"] == ["mask", "probe_recalled_target"]
+        assert "_hparams_/session_start_info" in run.PluginTagToContent("hparams")
+    starts = {found.share(name, "recall/one_step", 0) for name in ("untrained", "clean", "noisy")}
+    assert len(starts) == 1
+    assert found.runs["margin"].connections <= found.runs["clean"].connections
+    assert (found.folder / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_real_digits_need_the_centred_prior_and_get_it(digits, tmp_path):
+    found = ham.compare(patterns=digits[:6] > 7, networks=4, regimes=["noisy"], logdir=tmp_path)
+    assert (found.settings.prior, found.settings.size) == ("covariance", 64)
+    assert found.share("noisy", "recall/one_step").mean > 0.95
+
+
+def test_multilevel_training_improves_on_the_prior(tmp_path):
+    regimes = ["untrained", "noisy", "random-clean"]
+    found = ham.compare(levels=4, networks=20, regimes=regimes, logdir=tmp_path)
+    untrained, *trained = (found.share(name, "generalization/one_step").mean for name in regimes)
+    assert min(trained) > untrained + 0.3
+
+
+def test_an_interrupted_run_resumes_to_the_same_result(digits, tmp_path, monkeypatch, events):
+    options = {
+        "patterns": digits[:5] > 7,
+        "epochs": 4,
+        "networks": 3,
+        "regimes": ["clean", "random-noisy", "untrained"],
+    }
+    whole = ham.compare(**options, logdir=tmp_path / "whole")
+    record, epochs = RecallCurves.on_train_epoch_end, []
+
+    def stop_in_the_second_run(self, trainer, module):
+        epochs.append(trainer.current_epoch)
+        if len(epochs) == 7:
+            raise KeyboardInterrupt
+        record(self, trainer, module)
+
+    monkeypatch.setattr("hamtorch.training.checkpoints._SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(RecallCurves, "on_train_epoch_end", stop_in_the_second_run)
+    with pytest.raises(KeyboardInterrupt):
+        ham.compare(**options, logdir=tmp_path / "cut")
+    resumed = ham.resume_comparison(next((tmp_path / "cut").iterdir()))
+    assert epochs[7:] == [2, 3, 0, 1, 2, 3]
+    assert resumed.runs == whole.runs
+    assert [
+        point.step for point in events(resumed.folder / "random-noisy").Scalars("recall/one_step")
+    ] == list(range(5))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"size": 100_000}, "past the limit"),
+        ({"flips": 61}, "flips must be"),
+        ({"min_weight": 7}, "under one connection"),
+        ({"min_weight": 2, "fan_in": 3}, "only one of"),
+        ({"patterns": torch.arange(12).view(2, 6)}, "grey values"),
+        ({"patterns": torch.eye(6), "size": 5}, "patterns have size 6"),
+        ({"regimes": ["best"]}, "a regime must be"),
+    ],
+)
+def test_impossible_options_are_refused_before_a_folder_is_made(options, cause, tmp_path):
+    with pytest.raises(ValueError, match=cause):
+        ham.compare(**options, logdir=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_on_a_gpu(cuda, tmp_path):
+    here, there = (ham.compare(**SMALL, device=device, logdir=tmp_path) for device in ("cpu", cuda))
+    assert (
+        there.runs["untrained"].curves["recall/one_step"]
+        == here.runs["untrained"].curves["recall/one_step"]
+    )

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import hamtorch as ham
+from hamtorch.maths.alphabets import alphabet_of
+from hamtorch.maths.intervals import share_across, wilson_interval
+
+
+@given(st.integers(0, 12), st.sampled_from([(-1, 1), (0, 255), (-4, -1, 1, 4)]), st.integers(0, 99))
+def test_corrupt_changes_exactly_that_many_positions(flips, levels, seed):
+    generator = torch.Generator().manual_seed(seed)
+    patterns = ham.random_patterns(3, 12, levels, networks=2, generator=generator)
+    probes = ham.corrupt(patterns, flips, levels, generator=generator)
+    assert ((probes != patterns).sum(-1) == flips).all()
+    assert set(probes.unique().tolist()) <= set(levels)
+
+
+def test_corrupt_is_uniform_over_positions_and_other_levels(generator):
+    probes = ham.corrupt(torch.zeros(30_000, 5), 1, (0, 1, 2, 3), generator=generator)
+    for level in (1, 2, 3):
+        assert (probes == level).double().mean(0) == pytest.approx([1 / 15] * 5, abs=0.005)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.long, torch.float64])
+def test_corrupt_finds_the_levels_and_keeps_the_dtype(dtype):
+    probes = ham.corrupt(torch.tensor([[0, 1, 1]], dtype=dtype), 3)
+    assert probes.dtype == dtype
+    assert probes.tolist() == [[1, 0, 0]]
+
+
+def test_a_generator_leaves_global_state_alone(generator):
+    before = torch.get_rng_state()
+    patterns = ham.corrupt(ham.random_patterns(3, 9, generator=generator), 2, generator=generator)
+    ham.AssociativeMemory.from_patterns(patterns).compact()
+    assert torch.equal(before, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: ham.corrupt(torch.ones(2, 3), 4), "flips must be"),
+        (lambda: ham.corrupt(torch.zeros(2, 3), 1, (-1, 1)), "only the levels"),
+        (lambda: ham.corrupt(torch.ones(2, 3, dtype=torch.uint8), 1, (-1, 1)), "cannot hold"),
+        (lambda: ham.random_patterns(2, 3, (1, -1)), "ascending"),
+        (lambda: ham.random_patterns(0, 3), "count must be"),
+        (lambda: ham.corrupt(np.array([["a"]]), 1), "real numbers"),
+    ],
+)
+def test_bad_arguments_name_the_cause(call, cause):
+    with pytest.raises(ValueError, match=cause):
+        call()
+
+
+def test_a_grey_scale_gets_its_unused_values_but_few_levels_do_not():
+    greys = torch.tensor([[value for value in range(0, 200, 2) if value != 50]])
+    assert alphabet_of(greys, None).tolist() == list(range(0, 200, 2))
+    assert alphabet_of(torch.tensor([[-2, -1, 1, 2]]), None).tolist() == [-2, -1, 1, 2]
+
+
+def test_wilson_interval_matches_a_worked_example():
+    assert wilson_interval(0.81, 100) == pytest.approx((0.7222, 0.8749), abs=1e-4)
+
+
+def test_intervals_cover_the_truth_when_probes_are_correlated():
+    random = np.random.default_rng(0)
+    shares = random.binomial(20, random.beta(4, 1, (1000, 40))) / 20
+    covered = [low <= 0.8 <= high for _, (low, high) in map(share_across, shares)]
+    assert 0.93 <= np.mean(covered) <= 0.97

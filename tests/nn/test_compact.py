@@ -1,0 +1,137 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import hamtorch as ham
+
+LEVELS = [(-1, 1), (0, 255), (-4, -1, 1, 4), tuple(range(256)), (-300, 1, 2), (0.25, 0.5)]
+
+
+def random_memory(size, levels, largest, generator):
+    """Ragged fan-in, with a bias and thresholds that the fields often hit exactly."""
+    weight = torch.randint(-largest, largest + 1, (size, size), generator=generator).float()
+    mask = torch.rand(size, size, generator=generator) < torch.rand(size, 1, generator=generator)
+    bias = torch.randint(-2, 3, (size,), generator=generator).float()
+    edges = (torch.arange(len(levels) - 1) - len(levels) // 2 + 1) * largest
+    layer = ham.HebbianLayer.from_weight(weight, mask=mask, bias=bias)
+    return ham.AssociativeMemory(layer, ham.MultilevelThreshold(levels, edges))
+
+
+@given(
+    size=st.integers(1, 150),
+    batch=st.sampled_from([1, 3, 4, 17, 64, 130]),
+    levels=st.sampled_from(LEVELS),
+    largest=st.sampled_from([1, 127]),
+    bits=st.sampled_from([8, None]),
+    seed=st.integers(0, 999),
+)
+def test_every_path_equals_the_dense_memory(size, batch, levels, largest, bits, seed):
+    generator = torch.Generator().manual_seed(seed)
+    dense = random_memory(size, levels, largest, generator)
+    small, probes = (
+        dense.compact(bits),
+        ham.random_patterns(batch, size, levels, generator=generator),
+    )
+    known = torch.rand(batch, size, generator=generator) < 0.5
+    assert small.connections == dense.connections
+    assert torch.equal(small.layer(probes), dense.layer(probes))
+    assert torch.equal(small(probes), dense(probes))
+    assert torch.equal(small(probes + 0.125), dense(probes + 0.125))
+    assert torch.equal(small(probes.clone().requires_grad_()), dense(probes))
+    for options in (
+        {"max_steps": 5},
+        {"max_steps": 4, "known": known},
+        {"max_steps": 1, "asynchronous": True},
+    ):
+        assert all(
+            map(torch.equal, small.recall(probes, **options), dense.recall(probes, **options))
+        )
+
+
+@pytest.mark.parametrize("prior", ["covariance", "storkey", "projection"])
+def test_unrounded_fractional_weights_break_ties_as_the_dense_memory_does(prior, generator):
+    dense = ham.AssociativeMemory.from_patterns(
+        ham.random_patterns(3, 40, generator=generator), prior=prior, fan_in=4
+    )
+    probes = ham.random_patterns(500, 40, generator=generator)
+    assert torch.equal(dense.compact(None)(probes), dense(probes))
+
+
+@pytest.mark.parametrize("fan_in", [258, 259, 700])
+@pytest.mark.parametrize("levels", [(-1, 1), tuple(range(256))])
+def test_the_largest_sums_do_not_overflow(fan_in, levels):
+    weight = torch.tensor([[127.0], [-127]]).expand(2, fan_in)
+    top = 127 * fan_in * levels[-1]
+    edges = (
+        torch.linspace(-top, top - 1, len(levels) - 1, dtype=torch.float64)
+        if len(levels) > 2
+        else [top - 1]
+    )
+    memory = ham.AssociativeMemory(
+        ham.HebbianLayer.from_weight(weight), ham.MultilevelThreshold(levels, edges)
+    )
+    probes = torch.full((8, fan_in), float(levels[-1]))
+    assert memory.compact()(probes).tolist() == [[levels[-1], levels[0]]] * 8
+
+
+def test_a_processor_without_vector_extensions_agrees(tmp_path):
+    program = """if True:
+        import torch, hamtorch as ham
+        patterns = ham.random_patterns(70, 90, generator=torch.Generator().manual_seed(0))
+        dense = ham.AssociativeMemory.from_patterns(patterns, fan_in=33)
+        assert torch.equal(dense.compact()(patterns), dense(patterns))
+    """
+    plain = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path), "OMP_NUM_THREADS": "1"}
+    assert subprocess.run([sys.executable, "-c", program], env=os.environ | plain).returncode == 0
+
+
+def test_gradients_reach_the_input(generator):
+    dense = random_memory(20, (-1, 1), 5, generator)
+    probes = torch.randn(4, 20, generator=generator, requires_grad=True)
+    small, whole = (
+        torch.autograd.grad(each(probes).sum(), probes)[0] for each in (dense.compact(), dense)
+    )
+    assert torch.allclose(small, whole)
+    assert not list(dense.compact().parameters())
+
+
+def test_rounding_never_silently_loses_a_pattern(generator):
+    patterns = ham.random_patterns(30, 40, generator=generator)
+    memory = ham.AssociativeMemory.from_patterns(patterns, prior="projection")
+    assert torch.equal(memory.compact(8)(patterns), patterns)
+    with pytest.raises(ValueError, match=r"would lose \d+ stored patterns"):
+        memory.compact(1)
+    with pytest.warns(UserWarning, match="unchecked") as caught:
+        ham.AssociativeMemory(memory.layer).compact(1)
+    assert caught[0].filename == __file__
+
+
+def test_a_common_factor_fits_exactly():
+    small = ham.AssociativeMemory(ham.HebbianLayer.from_weight([[0, 600, -600]])).compact(1)
+    assert small.layer.weights.tolist() == [1, -1]
+    assert small.layer(torch.tensor([9.0, 2, 1])).tolist() == [600]
+
+
+def test_building_in_blocks_equals_the_dense_layer(generator, monkeypatch):
+    monkeypatch.setattr("hamtorch.nn.compact._BLOCK_WEIGHTS", 350)
+    patterns = ham.random_patterns(6, 50, generator=generator)
+    weight, mask = ham.CompactLayer.from_patterns(patterns, fan_in=7).listed().dense(50)
+    dense = ham.HebbianLayer.from_patterns(patterns, fan_in=7)
+    assert torch.equal(weight, dense.weight)
+    assert torch.equal(mask, dense.mask)
+
+
+def test_changes_in_place_reach_the_kernels(generator):
+    patterns = ham.random_patterns(1, 30, generator=generator)
+    small = ham.AssociativeMemory.from_patterns(patterns).compact()
+    assert torch.equal(small(patterns), patterns)
+    small.layer.bias.fill_(100)
+    assert (small(patterns) == 1).all()
+    small.layer.sources.fill_(30)
+    with pytest.raises(ValueError, match="do not fit"):
+        small(patterns)
