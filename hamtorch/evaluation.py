@@ -18,7 +18,7 @@ _BATCH_VALUES = 2**22
 def recalled_states(
     memory: AssociativeMemory, patterns: Tensor, flips: int, repeats: int, max_steps: int, seed: int
 ) -> Iterator[Tensor]:
-    """What `repeats` probes of each of `patterns` (count, size) recall, in batches (*, count, size)."""
+    """What `repeats` probes of each pattern recall, in batches (*, count, size)."""
     batch = max(1, _BATCH_VALUES // patterns.numel())
     for done in range(0, check_whole("repeats", repeats, 1), batch):
         clean = patterns.expand(min(batch, repeats - done), -1, -1)

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -115,10 +116,10 @@ def sweep(
     progress: bool | None = None,
 ) -> list[Simulation]:
     """`simulate` every combination of the sizes, counts, cutoffs and flips given."""
-    axes = (
+    axes: Iterable[Any] = (
         axis if isinstance(axis, Iterable) else [axis] for axis in (size, count, min_weight, flips)
     )
-    cases = [Case(*point, order=order) for point in itertools.product(*axes)]  # type: ignore[misc]
+    cases = [Case(*point) for point in itertools.product(*axes, [order])]
     return [
         simulate(**asdict(case), trials=trials, seed=seed, device=device, progress=progress)
         for case in cases

@@ -28,7 +28,7 @@ def test_the_simulator_computes_what_the_layers_do(
         ((50, 5), 0.994),
         ((30, 4, 0, 1), 0.964),
         ((20, 12, 0, 0, 2), 0.9965),
-        ((175, 10, 4, 17), 0.93),
+        ((175, 10, 4, 17), 0.9236),  # by a plain NumPy loop over 6,000 networks
     ],
 )
 def test_the_reference_figures(case, recall):

@@ -4,7 +4,6 @@ import itertools
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import hamtorch as ham
 from hamtorch.cli.common import Report, add_logdir, add_seed, count_or_numbers, numbers
@@ -58,7 +57,7 @@ def run(args: Namespace) -> Report:
         levels = [levels]
     if args.thresholds and all(len(item) == 1 for item in thresholds):
         thresholds = [joined(thresholds)]
-    axes: list[Any] = [joined(args.size), joined(args.count), levels, thresholds]
+    axes = joined(args.size), joined(args.count), levels, thresholds
     if any(len(values) > 1 for values in axes):
         check_logdir(args.logdir)
     found = ham.multilevel.sweep(

@@ -4,13 +4,14 @@ import shlex
 import shutil
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from pathlib import Path
 
 import hamtorch as ham
 from hamtorch.cli.common import Report, add_devices, add_logdir, count_or_numbers
 from hamtorch.comparison.regimes import REGIMES
 
-_SETTINGS = {
+_SETTINGS: dict[str, tuple[Callable[[str], object], str]] = {
     "size": (int, "neurons in a network (default: 60)"),
     "count": (int, "random patterns in each network (default: 6)"),
     "patterns": (str, "a .npy or text file of your own patterns, which sets size and count"),

@@ -5,11 +5,11 @@ import importlib
 import json
 import os
 import re
-import signal
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from hamtorch.cli.signals import Stopped, stopping_on_signals
 from hamtorch.support import processes
 
 COMMANDS = {
@@ -33,18 +33,14 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message}\n")
 
 
-class _Stopped(BaseException):
-    """A signal asked us to stop. Lightning catches KeyboardInterrupt, but lets this through."""
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command in `argv` and return its exit code."""
     argv = list(sys.argv[1:] if argv is None else argv)
     args = _parser(argv).parse_args(argv)
-    handlers = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        return _run(args, argv)
-    except _Stopped as stopped:
+        with stopping_on_signals():
+            return _run(args, argv)
+    except Stopped as stopped:
         notes = getattr(stopped, "__notes__", [])
         _complain(args.command, "; ".join(["interrupted", *notes]))
         return 128 + stopped.args[0]
@@ -53,9 +49,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         _complain(args.command, f"error: {place}")
     except ValueError as error:
         _complain(args.command, f"error: {error}")
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
     return 1
 
 
@@ -82,10 +75,6 @@ def _run(args: argparse.Namespace, argv: list[str]) -> int:
         if processes.is_main():
             print(json.dumps(report.data, indent=2, allow_nan=False) if args.json else report.text)
     return 0
-
-
-def _stop(number: int, frame: object) -> NoReturn:
-    raise _Stopped(number)
 
 
 def _complain(command: str, message: str) -> None:

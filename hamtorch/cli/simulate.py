@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import hamtorch as ham
 from hamtorch.cli.common import Report, add_devices, add_logdir, add_seed
@@ -30,7 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Report:
-    axes = {name: joined(getattr(args, name)) for name in _AXES}
+    axes: dict[str, Any] = {name: joined(getattr(args, name)) for name in _AXES}
     if any(len(values) > 1 for values in axes.values()):
         check_logdir(args.logdir)
     simulations = ham.sweep(
@@ -38,9 +39,9 @@ def run(args: Namespace) -> Report:
     )
     results, rows = [], []
     for found in simulations:
-        case = [getattr(found, name) for name in _AXES]
+        case = found.size, found.count, found.min_weight, found.flips
         has_theory = found.order == 1 or found.min_weight == 0
-        predicted = ham.theory.recall_probability(*case, found.order) if has_theory else None  # type: ignore[call-arg]
+        predicted = ham.theory.recall_probability(*case, found.order) if has_theory else None
         results.append({**asdict(found), "predicted": predicted})
         recall, theory = (
             format_share(found.recall, found.interval),

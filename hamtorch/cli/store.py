@@ -39,7 +39,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--levels",
         type=count_or_numbers,
-        help="round to this many even levels, or to a list of them (default: the data's own; 2 for images of over 16 greys)",
+        help="round to this many even levels, or to a list of them "
+        "(default: the data's own; 2 for images of over 16 greys)",
     )
     parser.add_argument(
         "--size", type=_image_shape, help="resize images, to such as 32 or 48x32 (width x height)"

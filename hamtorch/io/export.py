@@ -15,7 +15,7 @@ from hamtorch.support.files import StrPath, atomic_path, check_writable
 def export_csv(
     memory: AssociativeMemory, folder: StrPath, *, overwrite: bool = False
 ) -> list[Path]:
-    """Write `connections.csv`, `neurons.csv` and `levels.csv` into `folder`, and return their paths.
+    """Write `connections.csv`, `neurons.csv` and `levels.csv` into `folder`; return the paths.
 
     A neuron's output is levels[number of its thresholds below the sum of weight × input]. Biases
     and scales are folded into the thresholds. For few-bit weights and whole levels, every number
@@ -26,9 +26,7 @@ def export_csv(
         each.cpu().double() for each in (memory.threshold.levels, memory.threshold.thresholds)
     )
     if listed.weights.is_floating_point() or not torch.equal(levels, levels.round()):
-        edges = (thresholds - listed.bias.double().unsqueeze(1)) / listed.scale.double().unsqueeze(
-            1
-        )
+        edges = (thresholds - listed.bias.double()[:, None]) / listed.scale.double()[:, None]
     else:
         edges = listed.cuts(thresholds, float(levels.abs().max()))
     tables: dict[str, dict[str, Tensor]] = {

@@ -35,7 +35,8 @@ def read_images(paths: list[Path], shape: tuple[int, ...] | None, most_values: i
                 height, width = shape or image.size[::-1]
                 if len(paths) * height * width > most_values:
                     raise ValueError(
-                        f"{len(paths):,} images of {width}x{height} are past the limit of {most_values:,} values; give a smaller --size"
+                        f"{len(paths):,} images of {width}x{height} are past the limit of "
+                        f"{most_values:,} values; give a smaller --size"
                     )
                 grey = _grey(ImageOps.exif_transpose(image))
         except (OSError, SyntaxError, Image.DecompressionBombError) as error:
@@ -46,7 +47,8 @@ def read_images(paths: list[Path], shape: tuple[int, ...] | None, most_values: i
         if images[-1].shape != images[0].shape:
             sizes = ["x".join(map(str, each.shape[::-1])) for each in (images[0], images[-1])]
             raise ValueError(
-                f"{paths[0].name} is {sizes[0]} but {path.name} is {sizes[1]}; give --size to resize them"
+                f"{paths[0].name} is {sizes[0]} but {path.name} is {sizes[1]}; "
+                "give --size to resize them"
             )
     return np.stack(images)
 

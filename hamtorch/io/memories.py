@@ -105,7 +105,8 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
                 raise ValueError(f"{path} is a safetensors file, but not a hamtorch memory")
             if version > FORMAT_VERSION:
                 raise ValueError(
-                    f"{path} has the newer format {version}, and this hamtorch reads up to {FORMAT_VERSION}; upgrade hamtorch"
+                    f"{path} has the newer format {version}, and this hamtorch reads up to "
+                    f"{FORMAT_VERSION}; upgrade hamtorch"
                 )
             # Copies, because the file may be replaced while the memory lives.
             return header, {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
@@ -146,7 +147,7 @@ def _checksum(tensors: dict[str, Tensor]) -> int:
     total = 0
     for name in sorted(tensors):
         if tensors[name].numel():
-            total = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy(), total)
+            total = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, total)
     return total
 
 

@@ -96,10 +96,10 @@ def _step_each(
 ) -> None:
     for neuron in range(*_share(len(cuts), part, parts)):
         for row in range(len(codes)):
-            inputs, total = codes[row], 0
+            inputs, total = codes[row], np.int64(0)
             for k in range(np.uint64(offsets[neuron]), np.uint64(offsets[neuron + 1])):
                 total += np.int64(weights[k]) * np.int64(inputs[sources[k]])
-            code = 0
+            code = np.int64(0)
             for cut in range(len(rises)):
                 code += np.int64(rises[cut]) * (total > cuts[neuron, cut])
             out[row, neuron] = code

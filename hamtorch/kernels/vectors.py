@@ -146,7 +146,9 @@ def fire_neuron(
                 [lane + side for lane in lanes for side in (0, BYTE_LANES)] for lanes in groups
             )
             return [
-                build.add(total, code.pair_products(code.shuffle(*rows, mix), factors, kind))
+                build.add(
+                    total, code.pair_products(code.shuffle(rows[0], rows[1], mix), factors, kind)
+                )
                 for total, mix in zip(sums, mixes, strict=True)
             ]
 
@@ -167,7 +169,7 @@ def fire_neuron(
         def add_rise(outputs: list[Any], place: Any) -> list[Any]:
             cut = code.splat(code.item(cuts, build.add(build.mul(neuron, count), place)), BLOCK)
             above = [build.icmp_signed(">", total, cut) for total in sums]
-            low, high = (code.shuffle(*above[half : half + 2], list(range(32))) for half in (0, 2))
+            low, high = (code.shuffle(above[at], above[at + 1], [*range(32)]) for at in (0, 2))
             held = [lane for lanes in groups for lane in lanes]
             in_order = code.shuffle(low, high, [held.index(lane) for lane in range(BYTE_LANES)])
             rise = code.splat(code.item(rises, place), BYTE_LANES)

@@ -20,8 +20,8 @@ def alphabet_of(patterns: Tensor, levels: Values | None) -> Tensor:
     whole = torch.equal(found, found.round())
     if len(found) > MAX_LEVELS or not (whole or len(found) == 2 or levels is not None):
         raise ValueError(
-            f"the patterns look continuous, with {len(found):,} distinct values; quantise them first "
-            "with hamtorch.quantize(patterns, 4) or --levels 4, or list their levels as levels="
+            f"the patterns look continuous, with {len(found):,} distinct values; quantise them "
+            "first with hamtorch.quantize(patterns, 4) or --levels 4, or list them as levels="
         )
     if levels is None and len(found) > _FEW_LEVELS:
         gaps = found.diff().long()

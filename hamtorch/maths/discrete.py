@@ -36,7 +36,7 @@ def descend(
     rounds: int,
     generator: torch.Generator,
 ) -> Coded:
-    """Improve `codes` for `rounds` moves, keeping at most `fan_in` of the `allowed` ones nonzero."""
+    """Improve `codes` for `rounds` moves, with at most `fan_in` of the `allowed` ones nonzero."""
     best = judge(codes, judge(codes, bias).bias)
     for turn in range(rounds):
         # Jitter makes a neuron try something else after a move that failed.

@@ -76,7 +76,7 @@ def levels_of(patterns: Tensor, levels: Values | None = None) -> Tensor:
     if levels is None:
         levels = patterns.detach().unique()
         if len(levels) == 1:
-            only = float(levels)
+            only = float(levels[0])
             signed = only == -1 or (only == 1 and patterns.dtype.is_signed)
             levels = BINARY if signed else sorted((0, only or 1))
     return as_ascending(levels, "levels", 2).to(patterns.device)

@@ -288,8 +288,8 @@ class AssociativeMemory(nn.Module):
         lost = (stored & ~measures.exact(small(patterns), before)).nonzero()[:, 0]
         if len(lost):
             raise ValueError(
-                f"rounding to {bits} bits would lose {len(lost)} stored patterns ({describe(lost)}); "
-                f"use more bits, or train for them with store(..., bits={bits})"
+                f"rounding to {bits} bits would lose {len(lost)} stored patterns "
+                f"({describe(lost)}); use more bits, or train for them with store(..., bits={bits})"
             )
 
     def _byte_network(self, probes: Tensor) -> "ByteNetwork | None":

@@ -84,8 +84,8 @@ class Block:
     def neuron(self, row: int, kept: Tensor) -> Neuron:
         """The exact problem of one neuron, on its `kept` inputs."""
         inputs = self.task.states[:, self.columns[row, kept]].double()
-        problem = (part.cpu().numpy() for part in (inputs, self._low[:, row], self._high[:, row]))
-        return Neuron(*problem, unit=self._step / 2, bias=True)  # type: ignore[misc]
+        low, high = (edges[:, row].cpu().numpy() for edges in (self._low, self._high))
+        return Neuron(inputs.cpu().numpy(), low, high, unit=self._step / 2, bias=True)
 
     @torch.enable_grad()
     def judge(
@@ -94,9 +94,9 @@ class Block:
         """The margin loss of weights codes × scale, where `bias` is the field at the centre."""
         weight, bias = (codes * scale).requires_grad_(), bias.detach().requires_grad_()
         levels, thresholds = self.task.threshold.levels, self.task.threshold.thresholds
-        shaped = self._shaped(weight, bias - (weight * self.centre).sum(1))
+        rows, offset = self._shaped(weight, bias - (weight * self.centre).sum(1))
         loss = margin_loss(
-            *shaped, self._inputs, self._shaped_targets(), levels, thresholds, noise, sharpness
+            rows, offset, self._inputs, self._shaped_targets(), levels, thresholds, noise, sharpness
         ).flatten()
         gradient, push = torch.autograd.grad(loss.sum(), (weight, bias))
         # The loss is log(a e^-b + c e^b) in the bias b, so its slope gives the minimum outright.

@@ -55,9 +55,8 @@ def to_bits(
         codes: Tensor, centred: Tensor, noise: float, sharpness: float, rounds: int
     ) -> tuple[Tensor, Tensor]:
         judge = partial(block.judge, scale, noise, sharpness)
-        return descend(judge, codes, centred, block.allowed, fan_in, bits, rounds, block.generator)[
-            :2
-        ]
+        best = descend(judge, codes, centred, block.allowed, fan_in, bits, rounds, block.generator)
+        return best.codes, best.bias
 
     codes, centred = trained(rounded, at_centre, block.task.noise, _SHARPNESS, _ROUNDS[bits])
     # Neurons that lose a pattern start again, and care only for the clean ones.

@@ -112,12 +112,13 @@ def _with_old_patterns(
 ) -> tuple[Tensor, Values, torch.Size]:
     if len(start.pattern_indices) == 0:
         raise ValueError(
-            "start does not know its patterns, so they would be lost; compact files leave them out. "
-            "Store all the patterns anew, or start from a dense memory"
+            "start does not know its patterns, so they would be lost; compact files leave them "
+            "out. Store all the patterns anew, or start from a dense memory"
         )
     if rows.shape[1] != start.size:
         raise ValueError(
-            f"patterns must have start's shape, (count, {describe(start.shape)}), got size {rows.shape[1]}"
+            f"patterns must have start's shape, (count, {describe(start.shape)}), "
+            f"got size {rows.shape[1]}"
         )
     if levels is None:
         levels = start.threshold.levels.to(rows.device)
@@ -167,11 +168,14 @@ def _verify(memory: AssociativeMemory, trained: Tensor, fan_in: int, bits: int |
         differences = patterns != patterns[index]
         if len(twins := (differences.sum(1) == 1).nonzero()):
             pair, place = sorted([index, int(twins[0])]), int(differences[twins[0]].nonzero()[0, 1])
-            advice = f"patterns {pair[0]} and {pair[1]} differ in only one position ({place}), so drop or change one"
+            advice = (
+                f"patterns {pair[0]} and {pair[1]} differ in only one position ({place}), "
+                "so drop or change one"
+            )
             break
     raise StorageError(
-        f"{len(lost)} of {len(patterns)} patterns are not fixed points ({describe(lost)}): {advice}, "
-        "or ask for best effort",
+        f"{len(lost)} of {len(patterns)} patterns are not fixed points ({describe(lost)}): "
+        f"{advice}, or ask for best effort",
         lost,
     )
 

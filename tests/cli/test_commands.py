@@ -16,7 +16,8 @@ def data_of(outcome):
 
 
 def test_compare_prints_its_table_and_never_reuses_a_folder(command):
-    line = "compare --size 20 --count 3 --fan-in 5 --epochs 2 --networks 3 --regimes clean noisy-derivative"
+    line = "compare --size 20 --count 3 --fan-in 5 --epochs 2 --networks 3"
+    line += " --regimes clean noisy-derivative"
     code, out, _ = command(line)
     assert code == 0
     assert "noisy-derivative" in out

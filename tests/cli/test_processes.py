@@ -95,9 +95,10 @@ def test_two_processes_agree_with_one_and_log_once(tmp_path, monkeypatch, events
     memory = ham.store(
         ham.random_patterns(5, 40, generator=torch.Generator().manual_seed(0)), fan_in=8
     )
-    assert torch.allclose(
-        ham.load(tmp_path / "memory").layer.weight, memory.layer.weight, atol=1e-3
-    )
+    # The number of threads changes the order of sums, and so the last digits.
+    spread = ham.load(tmp_path / "memory").layer
+    assert torch.equal(spread.mask, memory.layer.mask)
+    assert (spread.weight - memory.layer.weight).norm() < 0.01 * memory.layer.weight.norm()
 
 
 def test_devices_starts_the_processes_and_prints_once(tmp_path):

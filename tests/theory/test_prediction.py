@@ -112,7 +112,8 @@ def test_many_flips_never_promise_too_much(case):
 def test_shared_overlaps_narrow_the_gap_of_independent_neurons():
     independent = (1 - theory.neuron_error(100, 5, flips=20)) ** 100
     assert independent == pytest.approx(0.869, abs=0.002)
-    assert theory.recall_probability(100, 5, flips=20) > 0.92
+    simulated = 0.961
+    assert (independent + simulated) / 2 < theory.recall_probability(100, 5, flips=20) < simulated
 
 
 def test_edges():
