@@ -4,32 +4,49 @@ import argparse
 import itertools
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TypeVar
 
 from hamtorch.support.files import new_run_folder
 
+T = TypeVar("T")
 
-class Claim(NamedTuple):
-    """A checkable statement of a paper, beside what we measure."""
 
-    source: str  # such as "Thesis, Fig. 2.5"
-    statement: str
-    paper: str
-    ours: str  # with its 95% interval, where it is sampled
-    holds: bool  # computed from the measurement
+def command_line(description: str | None) -> argparse.ArgumentParser:
+    """The options that every experiment has."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--quick", action="store_true", help="fewer trials and wider intervals")
+    parser.add_argument("--logdir", default="logs", help="gets a new folder for this run")
+    return parser
 
 
 def start(name: str, description: str | None) -> tuple[Path, bool]:
     """Parse an experiment's command line. Return its new folder, and whether to be quick."""
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--quick", action="store_true", help="fewer trials and wider intervals")
-    parser.add_argument("--logdir", default="logs", help="gets a new folder for this run")
-    args = parser.parse_args()
+    args = command_line(description).parse_args()
     folder = new_run_folder(args.logdir, name)
-    print(f"Writing to {folder}")
+    print(f"Writing to {folder}", flush=True)
     return folder, args.quick
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """`rows` under `header`, in Markdown."""
+    lines = [header, ["---"] * len(header), *rows]
+    cells = ([str(cell).replace("|", "\\|") for cell in line] for line in lines)
+    return "".join(f"| {' | '.join(line)} |\n" for line in cells)
+
+
+def report(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a table, and keep it at `path`."""
+    table = markdown_table(header, rows)
+    path.write_text(table, encoding="utf-8")
+    print(table, flush=True)
+
+
+def timed(call: Callable[[], T]) -> tuple[T, float]:
+    """The result of `call`, and the seconds it took."""
+    began = time.perf_counter()
+    return call(), time.perf_counter() - began
 
 
 def best_times(
@@ -44,7 +61,5 @@ def best_times(
     for call in calls.values():
         call()
     for _, (name, call), _ in itertools.product(range(rounds), calls.items(), range(repeats)):
-        began = time.perf_counter()
-        call()
-        best[name] = min(best[name], time.perf_counter() - began)
+        best[name] = min(best[name], timed(call)[1])
     return best

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import experiments
+import experiments.papers
 import hamtorch as ham
 from experiments.plain_storage import store_plainly
 from hamtorch.multilevel import (
@@ -28,9 +28,9 @@ FOUR = (-2, -1, 1, 2)
 
 @pytest.mark.parametrize("figure", ["4.5", "4.12"])
 def test_the_printed_matrices_store_what_the_paper_says(figure):
-    printed = json.loads(Path(experiments.__file__).with_name("printed_matrices.json").read_text())[
-        figure
-    ]
+    printed = json.loads(
+        Path(experiments.papers.__file__).with_name("printed_matrices.json").read_text()
+    )[figure]
     levels = signed_levels(256) if printed["levels"] == 256 else printed["levels"]
     threshold = ham.MultilevelThreshold(levels, even_thresholds(len(levels), printed["spacing"]))
     memory = ham.AssociativeMemory(ham.HebbianLayer.from_weight(printed["matrix"]), threshold)
