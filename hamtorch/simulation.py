@@ -75,6 +75,8 @@ def simulate(
     batch = max(1, _BATCH_VALUES // (widest * max(count, size if min_weight else 0)))
 
     totals = torch.zeros(3, dtype=torch.long, device=where)
+    # One tensor holds each batch's weights. Fresh pages would cost more than the products.
+    room = torch.empty(0, dtype=_exact_dtype(case), device=where)
     batches = shard(math.ceil(trials / batch))
     mine = min(trials, batches.stop * batch) - min(trials, batches.start * batch)
     with (
@@ -84,7 +86,7 @@ def simulate(
         for number in batches:
             networks = min(batch, trials - number * batch)
             patterns, probes = _draw(case, networks, seeded(seed, "simulate", number), where)
-            field, kept = hebbian_fields(case, patterns, probes)
+            field, kept = hebbian_fields(case, patterns, probes, room)
             # Fields are whole numbers, so taking a half off sends ties to the lower level.
             recalled = (field.sub_(0.5).mul_(patterns).amin(-1) > 0).sum(-1)
             totals += torch.stack([recalled.sum(), recalled.square().sum(), kept])
@@ -126,10 +128,13 @@ def sweep(
     ]
 
 
-def hebbian_fields(case: Case, patterns: Tensor, probes: Tensor) -> tuple[Tensor, Tensor]:
+def hebbian_fields(
+    case: Case, patterns: Tensor, probes: Tensor, room: Tensor
+) -> tuple[Tensor, Tensor]:
     """The fields (networks, count, size) of ±1 `probes`, and the connections of all the networks.
 
-    This gives what the layers would, but never holds a large network's weights whole.
+    This gives what the layers would, but never holds a large network's weights whole. They
+    are written into `room`, a tensor of any size.
     """
     if case.min_weight == 0:
         overlaps = probes @ patterns.mT
@@ -144,7 +149,7 @@ def hebbian_fields(case: Case, patterns: Tensor, probes: Tensor) -> tuple[Tensor
     rows = max(1, _BATCH_VALUES // inputs[:, 0].numel())
     fields, counts = [], []
     for first in range(0, case.size, rows):
-        weight = hebb(inputs, patterns[..., first : first + rows])
+        weight = hebb(inputs, patterns[..., first : first + rows], out=room.resize_(0))
         if case.order == 1:
             weight.diagonal(first, -2, -1).zero_()
         torch.ops.aten.hardshrink.out(weight, math.ceil(case.min_weight) - 0.5, out=weight)
@@ -153,15 +158,19 @@ def hebbian_fields(case: Case, patterns: Tensor, probes: Tensor) -> tuple[Tensor
     return fields[0] if len(fields) == 1 else torch.cat(fields, -1), torch.stack(counts).sum()
 
 
+def _exact_dtype(case: Case) -> torch.dtype:
+    """A dtype that holds every field exactly."""
+    return torch.float32 if case.count * case.size**case.order < 2**23 else torch.float64
+
+
 def _draw(
     case: Case, networks: int, generator: torch.Generator, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """Random patterns and their probes, in a dtype that holds every field exactly."""
-    dtype = torch.float32 if case.count * case.size**case.order < 2**23 else torch.float64
+    """Random patterns and their probes."""
     values = networks * case.count * case.size
     # One draw for eight positions: drawing each would take longer than the recall.
     octets = torch.randint(256, (math.ceil(values / 8),), generator=generator).to(device)
-    signs = _SIGNS_OF_BYTE.to(device, dtype).index_select(0, octets)
+    signs = _SIGNS_OF_BYTE.to(device, _exact_dtype(case)).index_select(0, octets)
     patterns = signs.view(-1)[:values].view(networks, case.count, case.size)
     if case.flips == 0:
         return patterns, patterns

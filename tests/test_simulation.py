@@ -16,7 +16,9 @@ def test_the_simulator_computes_what_the_layers_do(
     patterns = ham.random_patterns(4, 11, networks=3, generator=generator)
     probes = ham.corrupt(patterns, 2, generator=generator)
     layers = layer.from_patterns(patterns, min_weight=min_weight, ensemble=True)
-    field, connections = hebbian_fields(Case(11, 4, min_weight, 2, order), patterns, probes)
+    field, connections = hebbian_fields(
+        Case(11, 4, min_weight, 2, order), patterns, probes, patterns.new_empty(0)
+    )
     assert torch.equal(field, layers(probes))
     assert connections == layers.connections
 

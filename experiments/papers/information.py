@@ -108,7 +108,7 @@ def _one_flip(folder: Path, networks: int) -> Iterator[Claim]:
 
 
 def _survival(folder: Path, networks: int) -> None:
-    """Bits as magnitudes go. Pooling the networks' channels stops "other" from naming a pattern."""
+    """The mean Pc H(X) as each magnitude goes, and the bits for each connection."""
     found: dict[float, list[tuple[float, float, float]]] = {}
     for memory in _memories(150, 10, 1, networks):
         for row in information.survival(memory):

@@ -242,6 +242,10 @@ def _capacity_by_size(folder: Path, trials: int) -> Iterator[Claim]:
     panel.legend()
     keep(folder, "stowe-kak-6.2", figure, {"size": sizes, **lines})
     loads = dict(zip(sizes, lines["delta"], strict=True))
-    ours = f"count / size is {loads[30]:.2f} at N=30 and {loads[50]:.2f} at N=50"
-    holds = loads[30] >= 0.8 and loads[50] < 0.3
-    yield Claim("Fig. 6.2", "Capacity collapses abruptly past N=35", "yes", ours, holds)
+    last = max(size for size, load in loads.items() if load >= 0.8)
+    after = min([size for size in sizes if size > last], default=last)
+    ours = (
+        f"count / size falls from {loads[last]:.2f} at N={last} to {loads[after]:.2f} at N={after}"
+    )
+    yield Claim("Fig. 6.2", "Capacity collapses abruptly", "yes", ours, loads[after] < 0.3)
+    yield near("Fig. 6.2", "The largest N before the collapse, in steps of 5", 35, last)

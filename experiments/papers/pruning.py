@@ -102,17 +102,19 @@ def _connections_needed(folder: Path, trials: int) -> Iterator[Claim]:
     by_size = [(size, 10) for size in range(125, 501, 25)]
     charts: dict[str, tuple[Sequence[tuple[int, int]], float, int]] = {
         "Fig. 2.5: 10 patterns": (by_size, 0.94, 0),
-        "Fig. 2.6: 10 patterns": (by_size, 0.96, 0),
+        "Fig. 2.6: 10 patterns": (by_size, 0.98, 0),
         "Fig. 2.7: 200 neurons": ([(200, count) for count in range(5, 16)], 0.96, 1),
     }
     figure, panels = new_figure(1, 3, "The connections needed for a recall P")
     numbers = {}
     for panel, (title, (cases, recall, axis)) in zip(panels, charts.items(), strict=True):
         plans = [_thesis_plan(*case, recall) for case in cases]
+        # The thesis sets simulation beside theory at a slightly higher recall.
+        higher = min(recall + 0.02, 0.99)
         lines = {
             f"thesis's theory, P = {recall:.0%}": [plan and plan.connections for plan in plans],
-            f"simulated, P = {recall + 0.02:.0%}": [
-                _simulated_connections(*case, recall + 0.02, trials // 3) for case in cases
+            f"simulated, P = {higher:.0%}": [
+                _simulated_connections(*case, higher, trials // 3) for case in cases
             ],
         }
         for label, line in lines.items():

@@ -13,9 +13,9 @@ from hamtorch.support.checks import check_choice
 PRIORS = ("hebb", "covariance", "storkey", "projection")
 
 
-def hebb(inputs: Tensor, targets: Tensor) -> Tensor:
+def hebb(inputs: Tensor, targets: Tensor, out: Tensor | None = None) -> Tensor:
     """T_ij = sum over patterns of target_i input_j."""
-    return targets.mT @ inputs
+    return torch.matmul(targets.mT, inputs, out=out)
 
 
 def covariance(inputs: Tensor, targets: Tensor) -> Tensor:
