@@ -12,7 +12,7 @@ from sklearn.datasets import load_sample_images
 from torch import Tensor
 
 import hamtorch as ham
-from hamtorch.maths.patterns import random_positions
+from hamtorch.maths.corruption import random_positions
 from hamtorch.maths.seeds import seeded
 
 

@@ -22,8 +22,10 @@ _FOUR = (-2, -1, 1, 2)
 def _rates(folder: Path, trials: int) -> None:
     rows = []
     for size, count, steps, spacing in (
-        *((7, 7, 4, 50), (7, 7, 8, 200), (7, 7, 256, 100_000)),
-        *((35, 36, 4, 100), (100, 101, 4, 100)),
+        (7, 7, 4, 50),
+        (7, 7, 8, 200),
+        (7, 7, 256, 100_000),
+        (100, 101, 4, 100),
     ):
         levels, thresholds = (
             multilevel.signed_levels(steps),
@@ -34,8 +36,8 @@ def _rates(folder: Path, trials: int) -> None:
         for method in ("delta", "normalised"):
             found = multilevel.storage_rate(size, count, levels, thresholds, sets, method=method)
             rows[-1].append(format_share(found.rate, found.interval))
-        if size > 35:
-            rows[-1].append("not run")
+        if size > 7:
+            rows[-1].append("-")
             continue
         stored = 0
         for patterns in multilevel.distinct_patterns(
@@ -79,7 +81,7 @@ def _basins(folder: Path, sets: int) -> None:
                 ]
             )
             settings = {"count": count, "by": name}
-            repaired.append(Point(settings, *share_across(shares[:, 0]), None))
+            repaired.append(Point(settings, *share_across(shares[:, 0], 100), None))
             radius = float((shares >= 0.5).cumprod(1).sum(1).mean())
             basins.append(Point(settings, radius, (radius, radius), None))
     figure, panels = new_figure(1, 2, "Basins against load: 35 neurons of 4 levels")

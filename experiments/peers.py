@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torchhd
 from matplotlib.axes import Axes
+from matplotlib.ticker import EngFormatter, LogLocator
 from torch import Tensor
 
 import hamtorch as ham
@@ -25,7 +26,7 @@ _PROBES, _STEPS = 400, 50
 
 
 class _Built(NamedTuple):
-    """A stored set. Peers count as float32 weights, with 16-bit sources if pruned."""
+    """A stored set. Peers count as float32 weights, dense or with 16-bit sources."""
 
     method: str
     fan_in: int | None
@@ -54,7 +55,7 @@ def _weighted(
     method: str, layer: ham.HebbianLayer, fan_in: int | None, seconds: float, recall: Callable
 ) -> _Built:
     layer = copy.deepcopy(layer).prune(fan_in=fan_in)
-    size = 4 * layer.weight.numel() if fan_in is None else 6 * layer.connections
+    size = min(4 * layer.weight.numel(), 6 * layer.connections)
     return _Built(method, fan_in, layer.connections, size, seconds, partial(recall, layer))
 
 
@@ -104,6 +105,9 @@ def _draw(panel: Axes, rows: list[dict], cost: str) -> None:
         line = [(row[cost], row["recall"]) for row in rows if row["method"] == method]
         panel.plot(*zip(*line, strict=True), marker=marker, label=method.replace("`", ""))
     panel.set(xscale="log", xlabel=cost, ylabel="share recalled", ylim=(-0.03, 1.03))
+    panel.xaxis.set_major_locator(LogLocator(subs=(1, 3, 6) if cost == "connections" else (1, 3)))
+    panel.xaxis.set_major_formatter(EngFormatter(sep=""))
+    panel.minorticks_off()
 
 
 def main() -> None:

@@ -11,9 +11,9 @@ from torch import Tensor
 import hamtorch as ham
 from experiments import data
 from experiments.common import report, start, timed
+from hamtorch.maths.corruption import random_positions
 from hamtorch.maths.intervals import share_across
 from hamtorch.maths.measures import exact
-from hamtorch.maths.patterns import random_positions
 from hamtorch.maths.seeds import seeded
 from hamtorch.support.tables import format_share
 

@@ -9,8 +9,8 @@ from .io.export import export_csv as export_csv
 from .io.memories import load as load
 from .io.memories import save as save
 from .maths.alphabets import quantize as quantize
+from .maths.corruption import corrupt as corrupt
 from .maths.dynamics import Recall as Recall
-from .maths.patterns import corrupt as corrupt
 from .maths.patterns import random_patterns as random_patterns
 from .nn.compact import CompactLayer as CompactLayer
 from .nn.hebbian import HebbianLayer as HebbianLayer

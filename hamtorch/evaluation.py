@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from hamtorch.maths.corruption import corrupt
 from hamtorch.maths.intervals import Share, wilson_interval
 from hamtorch.maths.measures import exact
-from hamtorch.maths.patterns import Values, corrupt
+from hamtorch.maths.patterns import Values
 from hamtorch.maths.seeds import seeded
 from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.support.checks import check_whole

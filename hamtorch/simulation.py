@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hamtorch.maths.corruption import random_positions
 from hamtorch.maths.fields import linear_field, pair_products
 from hamtorch.maths.intervals import interval_from_moments
-from hamtorch.maths.patterns import random_positions
 from hamtorch.maths.priors import hebb
 from hamtorch.maths.seeds import seeded
 from hamtorch.support.case import Case

@@ -4,7 +4,11 @@ import torch
 from torch import Tensor
 
 from hamtorch.maths.fields import linear_field
+from hamtorch.maths.priors import hebb
 from hamtorch.maths.staircase import soft_staircase
+
+# Patterns whose updates reach the weights together. Their pairs grow as the square of this.
+_GROUP = 6
 
 
 def delta_pass(
@@ -18,7 +22,7 @@ def delta_pass(
     rate: float,
     derivative: bool,
 ) -> Tensor:
-    """Show each pattern once, in order, updating `weight` and `bias` in place after each.
+    """Show each pattern once, in order, with an update after each, in place on `weight` and `bias`.
 
     With two levels this is the thesis's rule: the output is tanh(h/2), and `derivative`
     multiplies the error by its slope. With more, a fixed step would overshoot the narrow inner
@@ -49,21 +53,32 @@ def delta_pass(
         field = linear_field(inputs, weight, bias)
         return targets - soft_staircase(field, levels, thresholds, width)
 
-    errors = torch.empty_like(targets)
-    kept_inputs = torch.empty_like(weight)
-    for turn in range(inputs.shape[-2]):
-        row = slice(turn, turn + 1)
-        shown = inputs[..., row, :]
-        field = linear_field(shown, weight, bias)
-        output = soft_staircase(field, levels, thresholds, width)
-        change = errors[..., row, :] = targets[..., row, :] - output
-        if derivative:
-            change = change * (gain * _slope(field, levels, thresholds, width))
-        if steps is not None:
-            change = change * steps[..., row, :]
-        weight.addcmul_(torch.mul(kept, shown, out=kept_inputs), change.mT, value=rate)
+    errors, room = torch.empty_like(targets), torch.empty_like(weight)
+    for first in range(0, inputs.shape[-2], _GROUP):
+        # Within a group, an update reaches the later patterns' fields through their overlaps on
+        # the kept inputs. That is the same rule, but passes over the weights only once.
+        shown = inputs[..., first : first + _GROUP, :]
+        fields, count = linear_field(shown, weight, bias), shown.shape[-2]
+        earlier, later = torch.triu_indices(count, count, 1, device=shown.device)
+        pairs = shown.index_select(-2, earlier) * shown.index_select(-2, later)
+        overlaps = linear_field(pairs, kept) if count > 1 else fields[..., :0, :]
         if bias is not None:
-            bias.add_(change.squeeze(-2), alpha=rate)
+            overlaps = overlaps + 1
+        changes = []
+        for turn, overlap in enumerate(overlaps.split(list(reversed(range(count))), -2)):
+            field, row = fields[..., turn, :].contiguous(), first + turn
+            output = soft_staircase(field, levels, thresholds, width)
+            change = errors[..., row, :] = targets[..., row, :] - output
+            if derivative:
+                change = change * (gain * _slope(field, levels, thresholds, width))
+            if steps is not None:
+                change = change * steps[..., row, :]
+            fields[..., turn + 1 :, :].addcmul_(overlap, change.unsqueeze(-2), value=rate)
+            changes.append(change)
+        summed = torch.stack(changes, -2)
+        weight.addcmul_(kept, hebb(shown, summed, out=room), value=rate)
+        if bias is not None:
+            bias.add_(summed.sum(-2), alpha=rate)
     return errors
 
 

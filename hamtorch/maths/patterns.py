@@ -1,4 +1,4 @@
-"""Patterns, the levels they are made of, and damaged copies of them."""
+"""Patterns, and the levels they are made of."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hamtorch.maths.precision import field_dtype, holding_dtype, survives
+from hamtorch.maths.precision import field_dtype, holding_dtype
 from hamtorch.maths.seeds import drawing_device
 from hamtorch.support.checks import check_whole
 from hamtorch.support.tables import describe
@@ -117,6 +117,15 @@ def balanced(patterns: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
     return steps[level_indices(patterns, levels, "patterns")], steps
 
 
+def unbalanced_bias(bias: Tensor, weight_sums: Tensor, levels: Tensor) -> Tensor:
+    """The bias that lets weights made for `balanced` patterns work on `levels` themselves.
+
+    With x = middle + unit × s, it makes the field of x unit times that of s.
+    """
+    middle, unit = centre_and_unit(levels)
+    return unit * bias - middle * weight_sums
+
+
 def signed_levels(count: int) -> tuple[int, ...]:
     """`count` whole levels, balanced about 0: ±1, ±2 and so on, with 0 only if `count` is odd."""
     outer = check_whole("the number of levels", count, 2, MAX_LEVELS) // 2
@@ -149,46 +158,3 @@ def random_patterns(
     device = drawing_device(generator)
     values = as_ascending(levels, "levels", 2).to(device)
     return values[torch.randint(len(values), shape, generator=generator, device=device)]
-
-
-def random_positions(
-    shape: Sequence[int], picks: int, generator: torch.Generator | None = None
-) -> Tensor:
-    """Indices of `picks` distinct positions in each row of `shape`: (*, N) gives (*, picks)."""
-    keys = torch.rand(tuple(shape), generator=generator, device=drawing_device(generator))
-    return keys.topk(picks, sorted=False).indices
-
-
-def corrupt(
-    patterns: Values,
-    flips: int,
-    levels: Values | None = None,
-    *,
-    generator: torch.Generator | None = None,
-) -> Tensor:
-    """Copy `patterns`, with exactly `flips` positions of each changed to another level.
-
-    Args:
-        patterns: Flat patterns. Flatten images first: only the last dimension counts as a pattern.
-        flips: The number of distinct positions to change.
-        levels: The values that a position can take; by default, those found in `patterns`.
-        generator: The source of randomness; torch's default if None.
-
-    Shape:
-        Input and output: (*, size), of the same dtype.
-    """
-    patterns = as_tensor(patterns, "patterns")
-    if patterns.ndim == 0:
-        raise ValueError("patterns must have shape (*, size), got a single number")
-    flips = check_whole("flips", flips, 0, patterns.shape[-1])
-    values = levels_of(patterns, levels)
-    if not patterns.is_floating_point() and not survives(values, patterns.dtype):
-        raise ValueError(f"patterns of {patterns.dtype} cannot hold the levels {describe(values)}")
-    indices = level_indices(patterns, values, "patterns")
-    positions = random_positions(patterns.shape, flips, generator)
-    shifts = torch.randint(
-        1, len(values), positions.shape, generator=generator, device=positions.device
-    )
-    positions, shifts = positions.to(patterns.device), shifts.to(patterns.device)
-    changed = values[(indices.gather(-1, positions) + shifts) % len(values)]
-    return patterns.scatter(-1, positions, changed.to(patterns.dtype))

@@ -2,14 +2,14 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from hamtorch.maths import measures
-from hamtorch.maths.dynamics import Recall, anneal, settle
+from hamtorch.maths.dynamics import Recall
 from hamtorch.maths.patterns import (
     Values,
     as_patterns,
@@ -18,11 +18,12 @@ from hamtorch.maths.patterns import (
     centre_and_unit,
     level_indices,
     levels_of,
+    unbalanced_bias,
 )
 from hamtorch.maths.precision import field_dtype, holding_dtype
-from hamtorch.maths.seeds import drawing_device
-from hamtorch.maths.staircase import level_cost, matched_thresholds, staircase
-from hamtorch.nn.compact import CompactLayer, connections_of, runs_compiled
+from hamtorch.maths.staircase import level_cost, matched_thresholds
+from hamtorch.nn import recalling
+from hamtorch.nn.compact import CompactLayer, connections_of
 from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.loading import make_room
 from hamtorch.nn.masked import MaskedLayer
@@ -30,9 +31,6 @@ from hamtorch.nn.probes import Probes, flatten
 from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.support.checks import check_whole
 from hamtorch.support.tables import describe
-
-if TYPE_CHECKING:
-    from hamtorch.nn.fast import ByteNetwork
 
 
 class AssociativeMemory(nn.Module):
@@ -81,10 +79,8 @@ class AssociativeMemory(nn.Module):
             "pattern_indices", torch.empty(0, self.size, dtype=dtype, device=device)
         )
         if patterns is not None:
-            levels = self.threshold.levels
-            self.pattern_indices = level_indices(self.patterns_or(patterns), levels, "patterns").to(
-                dtype
-            )
+            indices = level_indices(self.patterns_or(patterns), self.threshold.levels, "patterns")
+            self.pattern_indices = indices.to(dtype)
 
     @classmethod
     def from_patterns(
@@ -126,8 +122,8 @@ class AssociativeMemory(nn.Module):
         with torch.no_grad():
             thresholds = unit * matched_thresholds(layer(states), states, steps)
             if layer.bias is not None:
-                # With x = middle + unit × s, this bias makes the field of x unit times that of s.
-                offset = unit * layer.bias.to(steps) - middle * layer.weight.to(steps).sum(-1)
+                sums = layer.weight.to(steps).sum(-1)
+                offset = unbalanced_bias(layer.bias.to(steps), sums, levels)
                 weight = layer.weight.to(holding_dtype(offset, layer.weight.dtype))
                 centre = middle + unit * layer.centre
                 layer = HebbianLayer.from_weight(
@@ -171,7 +167,7 @@ class AssociativeMemory(nn.Module):
         flat, neurons = flatten(probes, self.shape, "probes"), self.layer.out_features
         shape = probes.shape if neurons == self.size else (*flat.shape[:-1], neurons)
         dtype = torch.promote_types(probes.dtype, self.threshold.levels.dtype)
-        network = self._byte_network(flat)
+        network = recalling.byte_network_for(self.layer, self.threshold, flat)
         output = None if network is None else network.forward(flat.reshape(-1, self.size), dtype)
         if output is None:
             flat = flat.to(field_dtype(probes.device))
@@ -206,17 +202,12 @@ class AssociativeMemory(nn.Module):
         self._check_square("recall")
         check_whole("max_steps", max_steps, 1)
         given = Probes(probes, known, self.shape, self.threshold.levels)
-        network = None if asynchronous else self._byte_network(given.rows)
-        end = None
-        if network is not None and network.gapless and known is None:
-            end = network.recall(given.rows, None, max_steps)
-        if end is None:
-            start = self._start(given)
-            if network is not None:
-                end = network.recall(start, given.known, max_steps)
-            end = end or settle(
-                self._update(given.known, self._turns(asynchronous, generator)), start, max_steps
+        if asynchronous:
+            end = recalling.neuron_by_neuron(
+                self.layer, self.threshold, given, max_steps, generator
             )
+        else:
+            end = recalling.all_at_once(self.layer, self.threshold, given, max_steps)
         return Recall(
             given.restore(end.state), end.steps.view(given.batch), end.converged.view(given.batch)
         )
@@ -242,11 +233,8 @@ class AssociativeMemory(nn.Module):
             )
         else:
             listed, exact = listed.rounded(bits, self.layer.centre)
-        held = (
-            self.patterns_or(patterns)
-            if patterns is not None or len(self.pattern_indices)
-            else None
-        )
+        knows_patterns = patterns is not None or len(self.pattern_indices)
+        held = self.patterns_or(patterns) if knows_patterns else None
         threshold = MultilevelThreshold(
             self.threshold.levels, self.threshold.thresholds, scale=self.threshold.scale
         )
@@ -291,56 +279,6 @@ class AssociativeMemory(nn.Module):
                 f"rounding to {bits} bits would lose {len(lost)} stored patterns "
                 f"({describe(lost)}); use more bits, or train for them with store(..., bits={bits})"
             )
-
-    def _byte_network(self, probes: Tensor) -> "ByteNetwork | None":
-        """The whole-number form of this memory, if it has one and may use it on `probes`."""
-        learning = self.threshold.learnable and torch.is_grad_enabled()
-        if not isinstance(self.layer, CompactLayer) or learning or not runs_compiled(probes):
-            return None
-        from hamtorch.nn.fast import byte_network
-
-        return byte_network(self.layer, self.threshold)
-
-    def _start(self, probes: Probes) -> Tensor:
-        """The checked probes, with a level at every unknown position."""
-        state = probes.start(self.layer.centre if self.layer.order == 1 else 0)
-        if probes.known is None:
-            return state
-        levels, thresholds = self.threshold.levels.to(state), self.threshold.thresholds.to(state)
-        by_neuron = self.layer.field_function()
-
-        def field(states: Tensor) -> Tensor:
-            return by_neuron(states, slice(None))
-
-        soft = anneal(field, state, probes.known, levels, thresholds, self.layer.weight_norms())
-        return torch.where(probes.known, state, staircase(field(soft), levels, thresholds))
-
-    def _update(
-        self, clamped: Tensor | None, turns: list[slice]
-    ) -> Callable[[Tensor, Tensor], Tensor]:
-        """One step of recall, in which each slice of neurons takes its turn."""
-        field = self.layer.field_function()
-        levels, thresholds = self.threshold.levels, self.threshold.thresholds
-
-        def update(state: Tensor, probes: Tensor) -> Tensor:
-            state = state.clone()
-            for neurons in turns:
-                output = staircase(field(state, neurons), levels, thresholds)
-                if clamped is not None:
-                    output = torch.where(clamped[probes, neurons], state[:, neurons], output)
-                state[:, neurons] = output
-            return state
-
-        return update
-
-    def _turns(self, asynchronous: bool, generator: torch.Generator | None) -> list[slice]:
-        if not asynchronous:
-            return [slice(None)]
-        order: Sequence[int] = range(self.size)
-        if generator is not None:
-            device = drawing_device(generator)
-            order = torch.randperm(self.size, generator=generator, device=device).tolist()
-        return [slice(neuron, neuron + 1) for neuron in order]
 
     def _check_square(self, method: str) -> None:
         if self.layer.out_features != self.size:

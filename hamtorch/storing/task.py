@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hamtorch.maths.connections import Connections
 from hamtorch.maths.margin import MarginStart
-from hamtorch.maths.patterns import balanced, centre_and_unit
+from hamtorch.maths.patterns import balanced, centre_and_unit, unbalanced_bias
 from hamtorch.maths.precision import holding_dtype
 from hamtorch.maths.staircase import midpoints
 from hamtorch.nn.compact import CompactLayer
@@ -66,8 +66,8 @@ class Task:
         trained = trained.to(self._live.device)
         size, live = self.gain, self._live[: len(trained.counts)]
         covered = torch.zeros_like(self._centre, dtype=torch.bool).index_fill_(0, live, True)
-        # With x = middle + unit × s, this bias makes the field of x unit times that of s.
-        live_bias = unit * trained.bias.double() - middle * trained.row_sums(trained.values())
+        sums = trained.row_sums(trained.values())
+        live_bias = unbalanced_bias(trained.bias.double(), sums, self._data_levels)
         bias = (unit * self.gain * self._centre).index_copy(0, live, live_bias)
         listed = Connections(
             trained.counts.new_zeros(size).index_copy(0, live, trained.counts),

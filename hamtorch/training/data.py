@@ -6,7 +6,8 @@ from functools import cached_property
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
-from hamtorch.maths.patterns import Values, as_patterns, as_targets, corrupt, levels_of
+from hamtorch.maths.corruption import change_positions, checked_levels
+from hamtorch.maths.patterns import Values, as_patterns, as_targets
 from hamtorch.maths.seeds import seeded
 from hamtorch.support.checks import check_whole
 
@@ -45,7 +46,7 @@ class PatternData(LightningDataModule):
         self.flips = check_whole("flips", flips, 0, self._patterns.shape[-1])
         self.batches = check_whole("batches", batches, 1)
         self.seed = check_whole("seed", seed)
-        self._levels, self._networks = levels, networks
+        self._given_levels, self._networks = levels, networks
 
     @cached_property
     def fixed(self) -> bool:
@@ -66,11 +67,14 @@ class PatternData(LightningDataModule):
     def train_dataloader(self) -> "_Epoch":
         return _Epoch(self)
 
+    @cached_property
+    def _levels(self) -> Tensor:
+        return checked_levels(self._patterns, self._given_levels)
+
     def _damage(self, patterns: Tensor, flips: int, *stream: int | str) -> Tensor:
-        if flips > 0:
-            if self._levels is None:
-                self._levels = levels_of(self._patterns)
-            patterns = corrupt(patterns, flips, self._levels, generator=seeded(self.seed, *stream))
+        if flips != 0:
+            check_whole("flips", flips, 0, patterns.shape[-1])
+            patterns = change_positions(patterns, flips, self._levels, seeded(self.seed, *stream))
         return patterns[self._networks]
 
 

@@ -24,6 +24,13 @@ def test_corrupt_is_uniform_over_positions_and_other_levels(generator):
         assert (probes == level).double().mean(0) == pytest.approx([1 / 15] * 5, abs=0.005)
 
 
+@pytest.mark.parametrize(("size", "flips", "sets"), [(5, 3, 10), (10, 9, 10)])
+def test_every_set_of_positions_is_as_likely(size, flips, sets, generator):
+    probes = ham.corrupt(torch.zeros(20_000, size), flips, (0, 1), generator=generator)
+    shares = probes.unique(dim=0, return_counts=True)[1] / len(probes)
+    assert shares.tolist() == pytest.approx([1 / sets] * sets, abs=0.008)
+
+
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.long, torch.float64])
 def test_corrupt_finds_the_levels_and_keeps_the_dtype(dtype):
     probes = ham.corrupt(torch.tensor([[0, 1, 1]], dtype=dtype), 3)

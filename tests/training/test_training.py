@@ -32,18 +32,20 @@ def own_trainer(epochs, **options):
 
 
 @pytest.mark.parametrize("derivative", [False, True])
-def test_the_delta_rule_is_the_thesis_update_after_each_pattern(derivative, generator):
-    patterns = ham.random_patterns(4, 12, generator=generator).double()
-    layer = ham.HebbianLayer.from_patterns(patterns, min_weight=2).reset_to_random(
-        generator=generator
-    )
+@pytest.mark.parametrize(("count", "bias"), [(4, False), (7, True), (14, True)])
+def test_the_delta_rule_is_the_thesis_update_after_each_pattern(count, bias, derivative, generator):
+    patterns = ham.random_patterns(count, 12, generator=generator).double()
+    layer = ham.HebbianLayer.from_patterns(patterns, min_weight=2, bias=bias)
+    layer.reset_to_random(generator=generator)
     data, weight = PatternData(patterns, flips=2), layer.weight.detach().clone()
+    offset = torch.zeros(12, dtype=torch.float64)
     for epoch in range(3):
         for probe, target in zip(*data.batch(epoch), strict=True):
-            decay = torch.exp(-weight @ probe)
+            decay = torch.exp(-weight @ probe - offset)
             output = (1 - decay) / (1 + decay)
             error = (target - output) * ((1 - output**2) / 2 if derivative else 1)
             weight += 0.5 * torch.outer(error, probe) * layer.mask
+            offset += 0.5 * error * bias
     own_trainer(3).fit(MemoryModule(layer, rule=DeltaRule(derivative)), data)
     assert torch.allclose(layer.weight, weight)
 
