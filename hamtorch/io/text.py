@@ -2,12 +2,17 @@
 
 import csv
 import math
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 _WORDS = {"true": 1.0, "false": 0.0}
+# What spreadsheets and scripts write for a missing number, such as #N/A, #WERT! or NA. A row with
+# these is a faulty pattern, not a comment or a header.
+_MISSING = r"#[^a-z\d\s#,;.+-][^a-z\s,;]+|(?i:n/?a|null|none)"
+_FAULTY_ROW = re.compile(rf'(?:{_MISSING})[,;\s"]+[-+\d#]')
 _LABEL_HEADINGS = {"", "#", "class", "id", "index", "label", "name", "row", "target", "unnamed: 0"}
 
 
@@ -58,7 +63,7 @@ def write_table(path: Path, table: np.ndarray, delimiter: str) -> None:
 
 def _has_content(line: str) -> bool:
     bare = line.strip().strip(",;\t \"'\x1a")
-    return bool(bare) and not bare.startswith("#")
+    return bool(bare) and (not bare.startswith(("#", "```")) or bool(_FAULTY_ROW.match(bare)))
 
 
 def _split(line: str, delimiter: str) -> list[str]:
@@ -88,7 +93,7 @@ def _number(cell: str) -> float | None:
 
 def _is_heading(cells: list[str], last: list[str]) -> bool:
     """Whether a leading row is a title or a header, rather than a pattern with a fault in it."""
-    numbers = sum(_number(cell) is not None for cell in cells if cell)
+    numbers = sum(_number(cell) is not None or bool(re.fullmatch(_MISSING, cell)) for cell in cells)
     words = sum(map(bool, cells)) - numbers
     # pandas numbers the columns, and leaves a blank above its index.
     numbered = cells == ["", *map(str, range(len(cells) - 1))] and last[:1] != [""]

@@ -23,6 +23,8 @@ SAVED = {
     "words": CLEAN.replace("1", "TRUE").replace("0", "false"),
     "quoted": CLEAN.replace("1", '"1"'),
     "margins": "".join(f",{line},\n" for line in CLEAN.split()),
+    "fenced": f"```csv\n{CLEAN}```\n",
+    "row commented out": CLEAN + "#1,1,1,1\n#TODO more\n",
     "comment": "# saved by numpy\n" + CLEAN.replace("1", "1.0e+00"),
 }
 
@@ -41,6 +43,9 @@ def test_text_as_people_save_it(form, tmp_path):
         (b"1,0,1\n1,0\n", "ragged: line 2 has 2 values, but line 1 has 3"),
         (b"nan,0,1\n1,0,1\n", "line 1, column 1: 'nan' is NaN"),
         (b"1,x,1\n1,0,1\n", "line 1, column 2: 'x' is not a number"),
+        (b"1,0,1\n#N/A,0,1\n", "line 2, column 1: '#N/A' is not a number"),
+        (b"#DIV/0!;#DIV/0!;1\n1;0;1\n", "line 1, column 1: '#DIV/0!' is not a number"),
+        (b"NA NA NA\n1 0 1\n", "line 1, column 1: 'NA' is not a number"),
         (b"1,0,1\n1,,1\n", "line 2, column 2: an empty cell"),
         (b"0,1,2\n2,2,0\n", "could be a header or a pattern"),
         (b"1;1,000\n0;2\n", "'1,000' is not a number"),
