@@ -18,8 +18,9 @@ _MARK = "<!-- Everything below is written by experiments.papers. -->\n"
 
 def main() -> None:
     parser = command_line(__doc__)
-    parser.add_argument("--only", nargs="+", choices=_PARTS, default=list(_PARTS))
-    parser.add_argument("--page", type=Path, help="put the tables in this page: docs/papers.md")
+    scope = parser.add_mutually_exclusive_group()
+    scope.add_argument("--only", nargs="+", choices=_PARTS, default=list(_PARTS))
+    scope.add_argument("--page", type=Path, help="put the tables in this page: docs/papers.md")
     args = parser.parse_args()
     if args.page is not None:
         page = check_writable(args.page, overwrite=True).read_text(encoding="utf-8")

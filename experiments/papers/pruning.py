@@ -178,8 +178,9 @@ def _error_correction(folder: Path, trials: int) -> Iterator[Claim]:
             points.append(Point(settings, row.recall, row.interval, predicted))
         case = f"({size}, 10, {cutoff})"
         yield near("Fig. 2.9", f"Connections at {case}", printed, found[0].connections, 0.01)
-        last = Share(found[-1].recall, found[-1].interval)
-        yield at_least("Fig. 2.9", f"{case} stays on the chart's axis at 10% flips", 0.88, last)
+        for row in (row for row in found if row.flips in (0, 8, size // 10)):
+            statement = f"{case} at {row.flips} flips stays within the chart's axis"
+            yield at_least("Fig. 2.9", statement, 0.88, Share(row.recall, row.interval))
     figure, (panel,) = new_figure(title="Fig. 2.9: error correction with 10 patterns")
     draw_sweep(panel, points, "one-step recall", "refined theory", along="flips")
     keep(folder, "thesis-2.9", figure, [point._asdict() for point in points])

@@ -52,8 +52,8 @@ def recall_probability(
             that neurons share, and errs low. "thesis" is the published (1 - Q(C))^N.
 
     Example:
-        >>> round(recall_probability(150, 10, min_weight=4, method="thesis"), 2)
-        0.94
+        >>> round(recall_probability(150, 10, min_weight=4, method="thesis"), 3)
+        0.975
     """
     if method == "thesis":
         ratio = thesis.signal_to_noise(size, count, min_weight, flips, order)
