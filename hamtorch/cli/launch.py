@@ -1,13 +1,29 @@
 """Runs a command in several processes on this machine, for `--devices`."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 
 from hamtorch.support.checks import check_whole
+
+_LAUNCHED = "HAMTORCH_LAUNCHED"
+
+
+def follow_launcher() -> None:
+    """In a process that `launch` started, stop if the launcher is killed."""
+
+    def wait() -> None:
+        # The launcher holds the other end of stdin, which closes however it ends.
+        os.read(0, 1)
+        signal.raise_signal(signal.SIGTERM)
+
+    if _LAUNCHED in os.environ:
+        threading.Thread(target=wait, daemon=True).start()
 
 
 def launch(argv: list[str], devices: int) -> int:
@@ -25,11 +41,13 @@ def launch(argv: list[str], devices: int) -> int:
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
         "WORLD_SIZE": str(devices),
+        _LAUNCHED: "1",
     }
     workers = [
         subprocess.Popen(
             [sys.executable, "-m", "hamtorch", *argv],
             env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+            stdin=subprocess.PIPE,
         )
         for rank in range(devices)
     ]

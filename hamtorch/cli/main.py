@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from hamtorch.cli.launch import follow_launcher, launch
 from hamtorch.cli.signals import Stopped, stopping_on_signals
 from hamtorch.support import processes
 
@@ -67,9 +68,8 @@ def _parser(argv: list[str]) -> argparse.ArgumentParser:
 
 def _run(args: argparse.Namespace, argv: list[str]) -> int:
     if getattr(args, "devices", 1) != 1 and "WORLD_SIZE" not in os.environ:
-        from hamtorch.cli.launch import launch
-
         return launch(argv, args.devices)
+    follow_launcher()
     with processes.distributed():
         report = args.run(args)
         if processes.is_main():

@@ -47,15 +47,17 @@ def run(args: Namespace) -> Report:
 
     memory, out = ham.load(args.memory), Path(args.out)
     levels = memory.threshold.levels
-    source, probes = read_probes(args.probes, memory, rounded=args.round)
+    source, probes = read_probes(args.probes, memory, rounded=args.round, gaps=bool(args.known))
     known = None if args.known is None else _read_known(args.known, memory)
     sheet = Path(args.sheet or out.resolve().with_name(f"{out.resolve().stem}-sheet.png"))
     outputs = source.outputs(out)
     if sheet.resolve() in [path.resolve() for path in outputs]:
         raise ValueError(f"the sheet and a result would both be {sheet}")
-    check_writable(sheet, overwrite=args.overwrite, sources=[args.memory, args.probes])
-    for path in outputs if out.exists() else [out]:
-        check_writable(path, overwrite=args.overwrite, sources=[args.memory])
+    inputs = [args.memory, args.probes, *filter(None, [args.known])]
+    if out.exists() and out.samefile(args.probes):
+        raise ValueError(f"{out} is an input, so it cannot be the output")
+    for path in [sheet, *(outputs if out.exists() else [out])]:
+        check_writable(path, overwrite=args.overwrite, sources=inputs)
 
     patterns = memory.patterns.flatten(1)
     recalled = memory.to(local_device(args.device)).recall(probes, args.max_steps, known)

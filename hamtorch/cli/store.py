@@ -99,8 +99,10 @@ def run(args: Namespace) -> Report:
         ham.measure_recall(memory, flips=each, probes=500, seed=args.seed + 1)
         for each in (0, flips)
     )
-    facts = facts_of(memory, out) | {"count": len(memory.pattern_indices)}
+    distinct = len(memory.pattern_indices.unique(dim=0))
+    facts = facts_of(memory, out) | {"count": len(memory.pattern_indices), "distinct": distinct}
     measured = [
+        ["distinct patterns", str(distinct)],
         ["clean recall", format_share(clean.mean)],
         [f"recall from {flips} flips", format_share(*noisy)],
     ]
@@ -117,26 +119,11 @@ def _with_levels(
     source: PatternFile, wanted: int | list[float] | None
 ) -> tuple[Tensor, Tensor | None]:
     """The patterns, rounded if that was asked for or they are photographs, and their levels."""
-    import torch
+    from hamtorch.maths.alphabets import rounded_to
 
-    from hamtorch.maths.alphabets import nearest_levels
-    from hamtorch.maths.patterns import MAX_LEVELS, as_ascending
-    from hamtorch.support.checks import check_whole
-
-    values, found = source.values, source.values.unique().double()
-    if wanted is None and source.images and len(found) > _DRAWN_GREYS:
+    if wanted is None and source.images and len(source.values.unique()) > _DRAWN_GREYS:
         wanted = 2
-    if wanted is None or wanted == len(found):
-        return values, None if wanted is None else found
-    if isinstance(wanted, int):
-        check_whole("levels", wanted, 2, MAX_LEVELS)
-        levels = torch.linspace(float(found[0]), float(found[-1]), wanted, dtype=torch.float64)
-        if torch.equal(found, found.round()):
-            levels = levels.round()
-        levels = as_ascending(levels.unique(), "the data's values", 2)
-    else:
-        levels = as_ascending(wanted, "levels", 2)
-    return nearest_levels(values, levels), levels
+    return (source.values, None) if wanted is None else rounded_to(source.values, wanted)
 
 
 def _image_shape(text: str) -> tuple[int, int]:

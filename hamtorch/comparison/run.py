@@ -16,6 +16,7 @@ from hamtorch.comparison.regimes import REGIMES
 from hamtorch.comparison.result import Comparison, Run
 from hamtorch.comparison.settings import Settings, settings_for
 from hamtorch.io.patterns import read_patterns
+from hamtorch.maths.alphabets import rounded_to
 from hamtorch.maths.patterns import Values, as_patterns
 from hamtorch.support.files import StrPath, atomic_path, check_writable, new_run_folder, write_json
 from hamtorch.support.processes import gather, is_main, local_device, on_main, process_count
@@ -53,7 +54,8 @@ def compare(
         size: The neurons in a network; 60 by default.
         count: The random patterns in each; 6 by default.
         patterns: Your own patterns instead, (count, ...), or the path of a file of them.
-        levels: The number of levels, or the levels themselves; two by default.
+        levels: The number of levels, or the levels themselves; two by default. Your own
+            patterns are rounded to them, if given.
         prior: By default "hebb"; "covariance" for your own patterns; "projection" for more levels.
         min_weight: Keep weights of at least this magnitude; 4 for random two-level patterns.
         fan_in: Keep this many inputs a neuron; the default way to prune all other patterns.
@@ -69,6 +71,8 @@ def compare(
     if isinstance(patterns, str | os.PathLike):
         patterns = read_patterns(patterns).values
     own = None if patterns is None else as_patterns(patterns).cpu()
+    if own is not None and levels is not None:
+        own, levels = rounded_to(own, levels)
     settings = settings_for(
         own,
         size=size,

@@ -121,10 +121,10 @@ def settings_for(
 def _levels_in(patterns: Tensor, levels: int | Values | None) -> Tensor:
     if levels is not None and not isinstance(levels, int):
         return as_ascending(levels, "levels", 2)
-    found, expected = levels_of(patterns), 2 if levels is None else levels
-    if len(found) != expected:
+    found = levels_of(patterns)
+    if len(found) != 2:
         raise ValueError(
-            f"the patterns must have {expected} values, got {len(found)} grey values "
-            f"({describe(found)}); binarise them, or give the number of levels"
+            f"the patterns must have 2 values, got {len(found)} grey values ({describe(found)}); "
+            f"--levels 2 rounds them to two, and --levels {len(found)} keeps them"
         )
     return found

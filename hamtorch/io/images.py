@@ -9,6 +9,8 @@ from PIL import Image, ImageOps
 from hamtorch.support.files import atomic_path
 
 SUFFIXES = (".png", ".jpg", ".jpeg")
+# Masks and cameras often fill only the low bits of a 16-bit file.
+_WHITES = (1, 255, 1023, 4095, 65535)
 
 
 def image_paths(folder: Path) -> list[Path]:
@@ -43,14 +45,19 @@ def read_images(paths: list[Path], shape: tuple[int, ...] | None, most_values: i
             raise ValueError(f"{path.name} is not a readable PNG or JPEG image ({error})") from None
         if shape is not None:
             grey = grey.resize((width, height), Image.Resampling.BOX)
-        images.append(np.asarray(grey))
+        images.append(np.array(grey))
         if images[-1].shape != images[0].shape:
             sizes = ["x".join(map(str, each.shape[::-1])) for each in (images[0], images[-1])]
             raise ValueError(
                 f"{paths[0].name} is {sizes[0]} but {path.name} is {sizes[1]}; "
                 "give --size to resize them"
             )
-    return np.stack(images)
+    deep = [pixels for pixels in images if pixels.dtype != np.uint8]
+    brightest = max((pixels.max() for pixels in deep), default=0)
+    white = next(white for white in _WHITES if brightest <= white)
+    for pixels in deep:
+        np.rint(pixels * (255 / white), out=pixels)
+    return np.stack(images, dtype=np.uint8, casting="unsafe")
 
 
 def write_image(path: Path, pixels: np.ndarray) -> None:
@@ -61,8 +68,8 @@ def write_image(path: Path, pixels: np.ndarray) -> None:
 
 def _grey(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):
-        # Pillow's own conversion clips 16-bit values instead of scaling them.
-        return Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
+        # Pillow's own conversion to grey clips 16-bit values, so they are scaled afterwards.
+        return Image.fromarray(np.asarray(image).astype(np.float32))
     if not image.has_transparency_data:
         return image.convert("L")
     grey, alpha = image.convert("RGBA").convert("LA").split()

@@ -39,6 +39,7 @@ def save(memory: AssociativeMemory, path: StrPath) -> None:
         "version": FORMAT_VERSION,
         "layer": next(name for name, kind in _LAYERS.items() if isinstance(layer, kind)),
         "shape": list(memory.shape),
+        "fan_in_budget": memory.fan_in_budget,
         "threshold": {"scale": threshold.scale, "learnable": threshold.learnable},
     }
     tensors = {
@@ -84,7 +85,9 @@ def load(path: StrPath) -> AssociativeMemory:
     try:
         if header["checksum"] != _checksum(tensors):
             raise ValueError("its checksum is wrong")
-        return _build(header, tensors)
+        memory = _build(header, tensors)
+        memory.fan_in_budget = header.get("fan_in_budget")
+        return memory
     except (KeyError, TypeError, IndexError, RuntimeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ValueError(f"{path} is damaged or cannot be loaded: {cause}") from None

@@ -16,7 +16,7 @@ from hamtorch.support.files import StrPath, atomic_path
 
 MAX_VALUES = 2**27
 MAX_TEXT_BYTES = 2**26
-_DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": " "}
+_DELIMITERS = {".csv": ",", ".txt": " "}
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,8 @@ class PatternFile:
             ]
         if self.images and path.suffix.lower() != ".png":
             raise ValueError(f"the result of an image is a PNG, so {path} must end in .png")
+        if not self.images and path.suffix.lower() in SUFFIXES:
+            raise ValueError(f"the result of an array or table is one too, so {path} is misnamed")
         return [path]
 
     def write(self, path: Path, values: Tensor) -> None:
@@ -54,7 +56,9 @@ class PatternFile:
                 write_image(target, pixels)
             return
         suffix = path.suffix.lower()
-        delimiter = None if suffix == ".npy" else self.delimiter or _DELIMITERS.get(suffix)
+        delimiter = {".npy": None, ".tsv": "\t"}.get(
+            suffix, self.delimiter or _DELIMITERS.get(suffix)
+        )
         with atomic_path(path) as scratch:
             if delimiter is not None:
                 write_table(scratch, values.flatten(1).double().numpy(), delimiter)
@@ -68,10 +72,13 @@ def holds_images(path: StrPath) -> bool:
     return Path(path).is_dir() or Path(path).suffix.lower() in SUFFIXES
 
 
-def read_patterns(path: StrPath, image_shape: tuple[int, ...] | None = None) -> PatternFile:
+def read_patterns(
+    path: StrPath, image_shape: tuple[int, ...] | None = None, gaps: bool = False
+) -> PatternFile:
     """Read a `.npy` array (count, ...), delimited text with one pattern a row, or images.
 
-    Images are resized to `image_shape`, (height, width), if it is given.
+    Images are resized to `image_shape`, (height, width), if it is given. With `gaps`, a value
+    may be NaN.
     """
     path = Path(path)
     size = path.stat().st_size
@@ -81,13 +88,13 @@ def read_patterns(path: StrPath, image_shape: tuple[int, ...] | None = None) -> 
             greys = as_patterns(read_images(paths, image_shape, MAX_VALUES))
             return PatternFile(greys, images=tuple(paths), folder=path.is_dir())
         if path.suffix.lower() == ".npy" and size:
-            return PatternFile(as_patterns(_read_array(path)))
+            return PatternFile(as_patterns(_read_array(path), finite=not gaps))
         if size > MAX_TEXT_BYTES:
             raise ValueError(
                 f"{size:,} bytes of text is past the limit of {MAX_TEXT_BYTES:,}; use .npy"
             )
-        table, delimiter = read_table(path)
-        return PatternFile(as_patterns(table), delimiter)
+        table, delimiter = read_table(path, gaps)
+        return PatternFile(as_patterns(table, finite=not gaps), delimiter)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 

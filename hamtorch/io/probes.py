@@ -13,21 +13,21 @@ from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.support.files import StrPath
 
 
-def read_like(path: StrPath, memory: AssociativeMemory) -> PatternFile:
+def read_like(path: StrPath, memory: AssociativeMemory, gaps: bool = False) -> PatternFile:
     """Read `path`, with images resized to the memory's shape if it has two dimensions."""
-    return read_patterns(
-        path, memory.shape if holds_images(path) and len(memory.shape) == 2 else None
-    )
+    resizes = holds_images(path) and len(memory.shape) == 2
+    return read_patterns(path, memory.shape if resizes else None, gaps)
 
 
 def read_probes(
-    path: StrPath, memory: AssociativeMemory, *, rounded: bool
+    path: StrPath, memory: AssociativeMemory, *, rounded: bool, gaps: bool = False
 ) -> tuple[PatternFile, Tensor]:
     """The file at `path`, and its probes as rows (count, size).
 
-    Images always move to the nearest levels. Other values do only if `rounded`.
+    Images always move to the nearest levels. Other values do only if `rounded`. With `gaps`, a
+    value may be NaN.
     """
-    source, levels = read_like(path, memory), memory.threshold.levels
+    source, levels = read_like(path, memory, gaps), memory.threshold.levels
     if source.values.shape == memory.shape:
         source = replace(source, values=source.values[None])
     given = tuple(source.values.shape[1:])

@@ -21,10 +21,11 @@ class _Row(NamedTuple):
     cells: list[str]
 
 
-def read_table(path: Path) -> tuple[np.ndarray, str]:
+def read_table(path: Path, gaps: bool = False) -> tuple[np.ndarray, str]:
     """The numbers in `path`, (count, size), and the delimiter between them.
 
-    Blank rows, comments, titles, a header and a column of row labels are left out.
+    Blank rows, comments, titles, a header and a column of row labels are left out. With `gaps`,
+    a value may be NaN.
     """
     # Only titles can hold anything but ASCII, so a wrong guess at their encoding does no harm.
     text = path.read_text(encoding="utf-8-sig", errors="replace").replace("−", "-")
@@ -51,7 +52,7 @@ def read_table(path: Path) -> tuple[np.ndarray, str]:
                 f"but line {rows[0].line} has {len(rows[0].cells)}"
             )
     columns = _value_columns(rows, header)
-    table = np.array([_numbers(row, columns) for row in rows])
+    table = np.array([_numbers(row, columns, gaps) for row in rows])
     return _without_numbering(table, rows[0].line, has_header=header is not None), delimiter
 
 
@@ -113,10 +114,10 @@ def _value_columns(rows: list[_Row], header: _Row | None) -> list[int]:
     return columns
 
 
-def _numbers(row: _Row, columns: list[int]) -> np.ndarray:
+def _numbers(row: _Row, columns: list[int], gaps: bool) -> np.ndarray:
     values = [_number(row.cells[column]) for column in columns]
     for column, value in zip(columns, values, strict=True):
-        if value is None or not math.isfinite(value):
+        if value is None or not (gaps or math.isfinite(value)):
             found = repr(row.cells[column][:20]) if row.cells[column] else "an empty cell"
             fault = "not a number" if value is None else "NaN or infinite"
             raise ValueError(f"line {row.line}, column {column + 1}: {found} is {fault}")

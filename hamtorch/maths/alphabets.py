@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from hamtorch.maths.patterns import MAX_LEVELS, Values, as_patterns, levels_of
+from hamtorch.maths.patterns import MAX_LEVELS, Values, as_ascending, as_patterns, levels_of
 from hamtorch.maths.precision import survives
 from hamtorch.maths.staircase import midpoints, staircase
 from hamtorch.support.checks import check_whole
@@ -28,12 +28,28 @@ def alphabet_of(patterns: Tensor, levels: Values | None) -> Tensor:
         step = math.gcd(*gaps.tolist())
         if gaps.median() == step and gaps.sum() < MAX_LEVELS * step:
             found = found[0] + step * torch.arange(int(gaps.sum()) // step + 1).to(found)
+            if step == 1 and found[0] >= 0 and found[-1] <= 255 and len(found) > 128:
+                found = torch.arange(256).to(found)
     return found.float() if survives(found, torch.float32) else found
 
 
 def nearest_levels(values: Tensor, levels: Tensor) -> Tensor:
     """Each of `values` moved to the nearest of `levels`."""
     return staircase(values.double(), levels, midpoints(levels.double()))
+
+
+def rounded_to(values: Tensor, wanted: int | Values) -> tuple[Tensor, Tensor]:
+    """`values` at the nearest of the `wanted` levels, or of that many even ones; and the levels."""
+    if isinstance(wanted, int):
+        found = values.unique().double()
+        if len(found) == check_whole("levels", wanted, 2, MAX_LEVELS):
+            return values, found
+        even = torch.linspace(float(found[0]), float(found[-1]), wanted, dtype=torch.float64)
+        whole = torch.equal(found, found.round())
+        levels = as_ascending((even.round() if whole else even).unique(), "the data's values", 2)
+    else:
+        levels = as_ascending(wanted, "levels", 2)
+    return nearest_levels(values, levels), levels
 
 
 def quantize(values: Values, levels: int) -> Tensor:

@@ -33,14 +33,14 @@ def as_tensor(values: Values, name: str) -> Tensor:
     return values.long() if values.dtype in (torch.uint16, torch.uint32, torch.uint64) else values
 
 
-def as_patterns(patterns: Values, name: str = "patterns") -> Tensor:
-    """A checked tensor of shape (count, ...): not empty, and finite throughout."""
+def as_patterns(patterns: Values, name: str = "patterns", *, finite: bool = True) -> Tensor:
+    """A checked tensor of shape (count, ...): not empty, and by default `finite` throughout."""
     tensor = as_tensor(patterns, name).detach()
     if tensor.ndim < 2 or tensor.numel() == 0:
         raise ValueError(
             f"{name} must have shape (count, size) and not be empty, got {tuple(tensor.shape)}"
         )
-    if not tensor.isfinite().all():
+    if finite and not tensor.isfinite().all():
         first = int((~tensor.isfinite()).nonzero()[0, 0])
         raise ValueError(f"{name} must be finite, got NaN or infinity in {name}[{first}]")
     return tensor

@@ -1,8 +1,9 @@
 """A layer and a threshold, joined into a memory."""
 
+import copy
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -43,6 +44,9 @@ class AssociativeMemory(nn.Module):
         patterns: The patterns that the memory is meant to hold, (count, *shape). Recall never
             reads them. They let `compact` check its rounding and `store` add to the memory.
 
+    Attributes:
+        fan_in_budget: The `fan_in` that `store` was given, which a warm start keeps; or None.
+
     Shape:
         Input and output: (*, size) or (*, *shape).
 
@@ -70,6 +74,7 @@ class AssociativeMemory(nn.Module):
             raise ValueError("a memory takes one network; pick one with layer.select(index)")
         device = layer.centre.device
         self.layer = layer
+        self.fan_in_budget: int | None = None
         self.threshold = MultilevelThreshold(device=device) if threshold is None else threshold
         self.shape = (layer.in_features,) if shape is None else tuple(shape)
         if math.prod(self.shape) != layer.in_features:
@@ -240,8 +245,16 @@ class AssociativeMemory(nn.Module):
         )
         layer = CompactLayer.from_connections(listed, self.layer.centre, bits)
         small = type(self)(layer, threshold, shape=self.shape, patterns=held)
-        if not exact:
-            self._check_rounding(small, held, bits)
+        small.fan_in_budget = self.fan_in_budget
+        if not exact and held is None:
+            warnings.warn(
+                f"the weights were rounded to {bits} bits unchecked, because this memory does not "
+                "know its patterns; pass them as patterns=",
+                stacklevel=3,
+            )
+        elif not exact and held is not None:
+            advice = f"use more bits, or train for them with store(..., bits={bits})"
+            self._check_rounding(small, held, f"{bits} bits", advice)
         return small
 
     def energy(self, states: Values) -> Tensor:
@@ -262,23 +275,28 @@ class AssociativeMemory(nn.Module):
     def extra_repr(self) -> str:
         return f"shape={self.shape}"
 
-    def _check_rounding(self, small: Self, patterns: Tensor | None, bits: int | None) -> None:
-        if patterns is None:
-            warnings.warn(
-                f"the weights were rounded to {bits} bits unchecked, because this memory does not "
-                "know its patterns; pass them as patterns=",
-                stacklevel=4,
-            )
-            return
+    @torch.no_grad()
+    def _check_rounding(self, rounded: Self, patterns: Tensor, precision: str, advice: str) -> None:
+        """Raise if `rounded` loses one of the `patterns` that this memory stores."""
         before = self(patterns)
         # A hetero-associative memory has no fixed points, so all of its answers must stay.
-        stored = before.shape != patterns.shape or measures.exact(before, patterns)
-        lost = (stored & ~measures.exact(small(patterns), before)).nonzero()[:, 0]
+        stored = not _is_autoassociative(self.layer) or measures.exact(before, patterns)
+        lost = (stored & ~measures.exact(rounded(patterns), before)).nonzero()[:, 0]
         if len(lost):
             raise ValueError(
-                f"rounding to {bits} bits would lose {len(lost)} stored patterns "
-                f"({describe(lost)}); use more bits, or train for them with store(..., bits={bits})"
+                f"rounding to {precision} would lose {len(lost)} stored patterns "
+                f"({describe(lost)}); {advice}"
             )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        centre = self.layer.centre
+        dtype = fn(centre.new_empty(0)).dtype
+        narrows = isinstance(self.layer, MaskedLayer) and dtype.itemsize < centre.dtype.itemsize
+        if narrows and len(self.pattern_indices) and not centre.is_meta:
+            cast = type(self)(copy.deepcopy(self.layer).to(dtype), self.threshold)
+            advice = "leave the memory as it is, since autocast does not change what it recalls"
+            self._check_rounding(cast, self.patterns.flatten(1), str(dtype), advice)
+        return super()._apply(fn, recurse)
 
     def _check_square(self, method: str) -> None:
         if self.layer.out_features != self.size:
@@ -290,3 +308,13 @@ class AssociativeMemory(nn.Module):
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         make_room(self, "pattern_indices", state, prefix, self.pattern_indices.device)
         super()._load_from_state_dict(state, prefix, *args)
+
+
+def _is_autoassociative(layer: MaskedLayer | CompactLayer) -> bool:
+    """Whether `layer` is square and, if of the first order, hides each neuron's own input."""
+    if layer.in_features != layer.out_features:
+        return False
+    if isinstance(layer, MaskedLayer):
+        return layer.order == 2 or layer.inputs_each < layer.in_features
+    listed = layer.listed()
+    return not (listed.sources == listed.targets()).any()

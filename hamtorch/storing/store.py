@@ -12,7 +12,7 @@ from hamtorch.maths.alphabets import alphabet_of
 from hamtorch.maths.connections import Connections
 from hamtorch.maths.patterns import Values, as_patterns, level_indices
 from hamtorch.maths.rounding import code_range
-from hamtorch.nn.compact import connections_of
+from hamtorch.nn.compact import CompactLayer, connections_of
 from hamtorch.nn.masked import check_dense_fits
 from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.storing.neurons import Recipe, train_neurons
@@ -57,7 +57,7 @@ def store(
         noise: The share of positions that probes are expected to have wrong.
         seed: Fixes the result.
         bits: Train for weights of 8, 4, 2 or 1 (±1) bits, and return a compact memory. Without
-            it the memory is dense and trainable.
+            it the memory is dense and trainable, or has the bits of a compact `start`.
         levels: The values that a position can take; by default, those of the data.
         start: A memory to add `patterns` to, whose weights give a warm start. It is not changed.
         best_effort: Return the memory even if some patterns are not fixed points.
@@ -82,9 +82,11 @@ def store(
         given, shape = given.to(where, copy=True), given.shape[1:]
         rows, old = given.flatten(1), None
         if start is not None:
-            rows, levels, shape = _with_old_patterns(rows, levels, start)
+            rows, levels, shape = _with_old_patterns(given, levels, start)
             old = connections_of(start.layer).to(where)
             fan_in = _old_fan_in(start, old) if fan_in is None else fan_in
+            if bits is None and isinstance(start.layer, CompactLayer):
+                bits = start.layer.bits
         alphabet, size = alphabet_of(rows, levels), rows.shape[1]
         fan_in = size if fan_in is None else check_whole("fan_in", fan_in, 1, size)
         MarginRule(noise)
@@ -100,6 +102,7 @@ def store(
             blocks = train_neurons(task, recipe, progress) if task.size > 1 else []
             layer, threshold, trained = task.assemble(blocks, bits)
         memory = AssociativeMemory(layer, threshold, shape=shape, patterns=rows)
+        memory.fan_in_budget = fan_in
         if not best_effort:
             _verify(memory, trained | (task.size <= 1), fan_in, bits)
         if folder is not None and is_main():
@@ -108,18 +111,20 @@ def store(
 
 
 def _with_old_patterns(
-    rows: Tensor, levels: Values | None, start: AssociativeMemory
+    patterns: Tensor, levels: Values | None, start: AssociativeMemory
 ) -> tuple[Tensor, Values, torch.Size]:
     if len(start.pattern_indices) == 0:
         raise ValueError(
             "start does not know its patterns, so they would be lost; compact files leave them "
             "out. Store all the patterns anew, or start from a dense memory"
         )
-    if rows.shape[1] != start.size:
-        raise ValueError(
-            f"patterns must have start's shape, (count, {describe(start.shape)}), "
-            f"got size {rows.shape[1]}"
-        )
+    if start.layer.order != 1 or start.layer.out_features != start.size:
+        raise ValueError("start must be a first-order memory with as many outputs as inputs")
+    rows, shape = patterns.flatten(1), tuple(patterns.shape[1:])
+    if rows.shape[1] != start.size or (
+        1 not in (len(shape), len(start.shape)) and shape != start.shape
+    ):
+        raise ValueError(f"each pattern must have start's shape, {start.shape}, got {shape}")
     if levels is None:
         levels = start.threshold.levels.to(rows.device)
         level_indices(rows, levels, "patterns added to start")
@@ -128,10 +133,10 @@ def _with_old_patterns(
 
 
 def _old_fan_in(start: AssociativeMemory, old: Connections) -> int | None:
-    """The fan-in that `start` was pruned to, or None if it uses every input that varies."""
+    """The fan-in that `start` was pruned to; its budget, if it uses every input that varies."""
     varying = int((start.pattern_indices != start.pattern_indices[0]).any(0).sum())
     most = int(old.counts.max())
-    return most if 0 < most < varying - 1 else None
+    return most if 0 < most < varying - 1 else start.fan_in_budget
 
 
 def _check_room(rows: Tensor, fan_in: int, bits: int | None) -> None:

@@ -7,8 +7,10 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import MixedPrecision
 from torch import Tensor
 
+from hamtorch.maths.patterns import level_indices
 from hamtorch.nn.masked import MaskedLayer
 from hamtorch.nn.threshold import MultilevelThreshold
+from hamtorch.training.data import PatternData
 from hamtorch.training.rules import DeltaRule, MarginRule
 
 
@@ -52,6 +54,11 @@ class MemoryModule(LightningModule):
         # The rules work at the weights' own precision, so a gradient scaler has nothing to scale.
         if isinstance(plugin := self.trainer.precision_plugin, MixedPrecision):
             plugin.scaler = None
+        if isinstance(data := getattr(self.trainer, "datamodule", None), PatternData):
+            self._check_shapes(data.patterns, data.targets)
+            level_indices(
+                data.targets.cpu(), self.threshold.levels.cpu(), "for this threshold, targets"
+            )
 
     def on_train_start(self) -> None:
         # The rules read the raw weight, so clear whatever another optimiser left under the mask.
@@ -63,10 +70,7 @@ class MemoryModule(LightningModule):
 
     def training_step(self, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
         probes, targets = (part.to(self.layer.weight.dtype) for part in batch)
-        ensemble = self.layer.weight.shape[:-2]
-        if (probes.shape[:-2], probes.shape[-1]) != (ensemble, self.layer.in_features):
-            expected = ", ".join(map(str, (*ensemble, "count", self.layer.in_features)))
-            raise ValueError(f"probes must have shape ({expected}), got {tuple(probes.shape)}")
+        self._check_shapes(probes, targets)
         optimizer: Any = self.optimizers()
         self.layer.zero_grad()
         with torch.autocast(self.device.type, enabled=False):
@@ -78,3 +82,15 @@ class MemoryModule(LightningModule):
 
     def on_train_end(self) -> None:
         self.layer.zero_grad()
+
+    def _check_shapes(self, probes: Tensor, targets: Tensor) -> None:
+        ensemble = self.layer.weight.shape[:-2]
+        for name, rows, size in (
+            ("probes", probes, self.layer.in_features),
+            ("targets", targets, self.layer.out_features),
+        ):
+            if rows.ndim < 2 or (rows.shape[:-2], rows.shape[-1]) != (ensemble, size):
+                expected = ", ".join(map(str, (*ensemble, "count", size)))
+                raise ValueError(
+                    f"this layer needs flat {name} of shape ({expected}), got {tuple(rows.shape)}"
+                )

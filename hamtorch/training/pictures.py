@@ -57,7 +57,7 @@ class MemoryPictures(Callback):
     def _histogram(self, trainer: Trainer, epoch: int) -> None:
         layer = module_and_data(trainer)[0].layer
         if isinstance(trainer.logger, TensorBoardLogger) and layer.mask.any():
-            kept = layer.weight.detach()[layer.mask].cpu().numpy()
+            kept = layer.weight.detach()[layer.mask].cpu().float().numpy()
             trainer.logger.experiment.add_histogram("weights", kept, epoch, bins=64)
 
 

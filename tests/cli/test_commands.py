@@ -152,3 +152,25 @@ def test_a_fault_is_one_line_and_a_failing_exit(line, cause, command):
     assert code != 0
     assert (out, err.count("\n")) == ("", 1)
     assert cause in err
+
+
+def test_recall_ignores_nan_where_unknown_and_never_replaces_an_input(command, generator):
+    patterns = ham.random_patterns(2, 40, generator=generator)
+    ham.save(ham.AssociativeMemory.from_patterns(patterns), "m")
+    np.save("known.npy", known := np.arange(40) < 30)
+    np.save("cut.npy", np.where(known, patterns, np.nan))
+    np.savetxt("cut.csv", np.load("cut.npy"), delimiter=",")
+    for probes in ("cut.npy", "cut.csv"):
+        line = f"recall m {probes} --known known.npy --overwrite --out"
+        assert command(f"{line} whole.tsv")[0] == 0
+        assert np.array_equal(np.loadtxt("whole.tsv", delimiter="\t"), patterns)
+        assert all("is an input" in command(f"{line} {out}")[2] for out in (probes, "known.npy"))
+        assert "misnamed" in command(f"{line} whole.png")[2]
+        assert "NaN" in command(f"recall m {probes} --out other.npy")[2]
+
+
+def test_compare_rounds_grey_patterns_when_asked(command):
+    Path("grey.csv").write_text("0,9,255,200\n255,0,0,130\n")
+    line = "compare --patterns grey.csv --levels 2 --epochs 1 --networks 1 --regimes clean --json"
+    saved = np.load(Path(data_of(command(line))["folder"], "patterns.npy"))
+    assert saved.tolist() == [[0, 0, 255, 255], [255, 0, 0, 255]]

@@ -5,7 +5,9 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
+import psutil
 import pytest
 import torch
 
@@ -110,3 +112,18 @@ def test_devices_starts_the_processes_and_prints_once(tmp_path):
     )
     alone = ham.simulate(60, 6, 4, trials=2000)
     assert (found["recall"], tuple(found["interval"])) == (alone.recall, alone.interval)
+
+
+def test_the_processes_stop_when_their_launcher_is_killed(tmp_path):
+    arguments = [*HAMTORCH, "simulate", "--min-weight=4", "--trials=100000000", "--devices=2"]
+    launcher = psutil.Popen(arguments, cwd=tmp_path, stdout=subprocess.PIPE)
+    while launcher.poll() is None and len(workers := launcher.children()) < 2:
+        time.sleep(0.05)
+    launcher.kill()
+    try:
+        # The workers share this pipe, so it ends only once they have.
+        assert launcher.communicate(timeout=60)[0] == b""
+    finally:
+        for worker in workers:
+            with suppress(psutil.NoSuchProcess):
+                worker.kill()

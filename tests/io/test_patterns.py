@@ -117,3 +117,10 @@ def test_faulty_folders_name_the_cause(tmp_path):
     (tmp_path / "b.png").write_bytes(b"\x89PNG")
     with pytest.raises(ValueError, match=r"b\.png is not a readable"):
         read_patterns(tmp_path)
+
+
+@pytest.mark.parametrize("white", [1, 255, 1023, 4095, 65535])
+def test_16_bit_images_that_use_only_their_low_bits(white, tmp_path):
+    for number, row in enumerate(TABLE):
+        Image.fromarray(white * np.array([row], np.uint16)).save(tmp_path / f"{number}.png")
+    assert (read_patterns(tmp_path).values.flatten(1) / 255).tolist() == TABLE

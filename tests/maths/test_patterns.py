@@ -76,3 +76,8 @@ def test_intervals_cover_the_truth_when_probes_are_correlated():
     shares = random.binomial(20, random.beta(4, 1, (1000, 40))) / 20
     covered = [low <= 0.8 <= high for _, (low, high) in map(share_across, shares)]
     assert 0.93 <= np.mean(covered) <= 0.97
+
+
+def test_most_of_a_byte_means_all_256_greys():
+    assert alphabet_of(torch.arange(4, 222)[None], None).tolist() == list(range(256))
+    assert len(alphabet_of(torch.arange(32)[None], None)) == 32

@@ -135,3 +135,14 @@ def test_changes_in_place_reach_the_kernels(generator):
     small.layer.sources.fill_(30)
     with pytest.raises(ValueError, match="do not fit"):
         small(patterns)
+
+
+def test_rounding_checks_a_square_hetero_associative_memory_too(generator):
+    patterns = ham.random_patterns(30, 60, generator=generator)
+    following = patterns.roll(1, 0)
+    layer = ham.HebbianLayer.from_patterns(patterns, targets=following, prior="projection")
+    memory = ham.AssociativeMemory(layer, patterns=patterns)
+    assert torch.equal(memory.compact(8)(patterns), following)
+    for source in (memory, memory.compact(None)):
+        with pytest.raises(ValueError, match="would lose"):
+            source.compact(1)

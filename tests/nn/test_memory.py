@@ -110,3 +110,11 @@ def test_a_second_order_memory_holds_more_patterns_than_neurons(generator):
     assert ham.measure_recall(memory, patterns, flips=1, probes=200).mean > 0.9
     known = torch.arange(30) < 25
     assert (memory.recall(patterns, known=known).state == patterns).all(1).sum() >= 30
+
+
+def test_a_cast_that_would_lose_a_pattern_is_refused_and_changes_nothing(generator):
+    patterns = ham.random_patterns(30, 64, range(256), generator=generator)
+    memory = ham.AssociativeMemory.from_patterns(patterns, levels=range(256), prior="projection")
+    with pytest.raises(ValueError, match="bfloat16 would lose 30 stored patterns"):
+        torch.nn.Sequential(memory).bfloat16()
+    assert torch.equal(memory(patterns), patterns)

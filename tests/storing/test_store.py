@@ -183,3 +183,17 @@ def test_it_logs_when_asked(generator, tmp_path, events):
 def test_on_a_gpu(bits, cuda, generator):
     patterns = ham.random_patterns(10, 100, generator=generator).to(cuda)
     assert torch.equal(ham.store(patterns, fan_in=16, bits=bits)(patterns), patterns)
+
+
+def test_a_warm_start_keeps_the_budget_and_the_bits(tmp_path):
+    bars = torch.eye(8, 12).repeat_interleave(3, 1)
+    # Two bars vary in only six positions, so their mask does not show the budget.
+    ham.save(ham.store(bars[:2], fan_in=9), tmp_path / "m")
+    assert ham.store(bars[2:], start=ham.load(tmp_path / "m")).layer.mask.sum(1).max() == 9
+    assert ham.store(bars[2:], start=ham.store(bars[:2], bits=4)).layer.bits == 4
+
+
+def test_a_warm_start_needs_the_same_shape():
+    start = ham.AssociativeMemory.from_patterns(torch.eye(36)[:2].view(2, 6, 6))
+    with pytest.raises(ValueError, match=r"start's shape, \(6, 6\), got \(4, 9\)"):
+        ham.store(torch.ones(1, 4, 9), start=start)

@@ -7,6 +7,7 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import MixedPrecision
 
 import hamtorch as ham
@@ -16,6 +17,7 @@ from hamtorch.training import (
     GradualPruning,
     MarginRule,
     MemoryModule,
+    MemoryPictures,
     PatternData,
     RecallCurves,
 )
@@ -162,3 +164,26 @@ def test_a_gpu_trains_alike(cuda, generator):
     fit(MemoryModule(here), PatternData(patterns, flips=2), 3)
     fit(MemoryModule(there), PatternData(patterns, flips=2), 3, [RecallCurves()], device=cuda)
     assert torch.allclose(here.weight, there.weight.cpu(), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "patterns", "cause"),
+    [
+        (None, torch.ones(3, 2, 3), r"flat probes of shape \(count, 6\)"),
+        (4, torch.ones(3, 6), r"flat targets of shape \(count, 4\)"),
+        (None, torch.eye(6), "targets must hold only the levels -1, 1, got 0"),
+    ],
+)
+def test_data_that_does_not_suit_the_module_is_refused(outputs, patterns, cause):
+    module = MemoryModule(ham.HebbianLayer(6, outputs))
+    with pytest.raises(ValueError, match=cause):
+        own_trainer(1, callbacks=[RecallCurves()]).fit(module, PatternData(patterns))
+
+
+@pytest.mark.filterwarnings("ignore:The number of training batches")
+def test_true_bfloat16_trains_and_logs(generator, tmp_path, events):
+    patterns = ham.random_patterns(3, 16, generator=generator)
+    logger = TensorBoardLogger(tmp_path, name="", version="")
+    trainer = own_trainer(2, precision="bf16-true", logger=logger, callbacks=[MemoryPictures()])
+    trainer.fit(MemoryModule(ham.HebbianLayer.from_patterns(patterns)), PatternData(patterns))
+    assert len(events(tmp_path).Histograms("weights")) == 3
