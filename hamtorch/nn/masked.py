@@ -119,7 +119,8 @@ class MaskedLayer(nn.Module):
     @property
     def masked_weight(self) -> Tensor:
         """The weights in use, (out, features): zero wherever a connection is pruned."""
-        return torch.where(self.mask, self.weight, 0)
+        # With a plain 0, torch 2.11 cannot export this to ONNX.
+        return torch.where(self.mask, self.weight, self.weight.new_zeros(()))
 
     @property
     def connections(self) -> int:
