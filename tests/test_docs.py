@@ -1,10 +1,11 @@
 """Runs the manual's examples, page by page, and the docstrings' too."""
 
 import doctest
-import importlib
+import importlib.util
 import inspect
 import re
 from pathlib import Path
+from types import FunctionType
 
 import pytest
 import torch
@@ -66,7 +67,7 @@ def test_public_names_and_their_methods_have_docstrings():
             getattr(public, name)
             for name, member in members
             if not name.startswith("_")
-            and isinstance(member, classmethod | property | type(text_of))
+            and isinstance(member, classmethod | property | FunctionType)
         ]
         missing += [each for each in (public, *methods) if not inspect.getdoc(each)]
     assert missing == []
