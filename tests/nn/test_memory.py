@@ -118,3 +118,13 @@ def test_a_cast_that_would_lose_a_pattern_is_refused_and_changes_nothing(generat
     with pytest.raises(ValueError, match="bfloat16 would lose 30 stored patterns"):
         torch.nn.Sequential(memory).bfloat16()
     assert torch.equal(memory(patterns), patterns)
+
+
+def test_soft_sweeps_complete_what_a_hard_first_guess_would_not(digits):
+    patterns, known = (digits[:14] > 7).flatten(1), torch.arange(64) < 32
+    memory = ham.AssociativeMemory.from_patterns(patterns, prior="projection", fan_in=30)
+    hard = torch.where(known, patterns, memory.layer.centre)
+    for _ in range(50):
+        hard = torch.where(known, patterns, memory(hard))
+    soft = memory.recall(patterns, known=known).state
+    assert (soft == patterns).all(1).sum() > (hard == patterns).all(1).sum()

@@ -197,3 +197,13 @@ def test_a_warm_start_needs_the_same_shape():
     start = ham.AssociativeMemory.from_patterns(torch.eye(36)[:2].view(2, 6, 6))
     with pytest.raises(ValueError, match=r"start's shape, \(6, 6\), got \(4, 9\)"):
         ham.store(torch.ones(1, 4, 9), start=start)
+
+
+def test_whole_moves_recover_what_rounding_to_signs_loses(generator):
+    memory = ham.store(ham.random_patterns(14, 80, generator=generator), fan_in=16, bits=1)
+    assert ham.measure_recall(memory, flips=4, max_steps=1).mean >= 0.855
+
+
+def test_rounding_keeps_the_fields_of_many_levels(generator):
+    patterns = torch.randint(16, (16, 120), generator=generator)
+    assert torch.equal(ham.store(patterns, fan_in=80, bits=2)(patterns), patterns)
