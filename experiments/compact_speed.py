@@ -10,8 +10,8 @@ from torch import Tensor
 import hamtorch as ham
 from experiments import data
 from experiments.common import best_times, report, start
-from hamtorch.maths.seeds import seeded
 from hamtorch.nn.compact import connections_of
+from hamtorch.support.seeds import seeded
 
 _SIZE = 4096
 

@@ -12,8 +12,8 @@ from sklearn.datasets import load_sample_images
 from torch import Tensor
 
 import hamtorch as ham
-from hamtorch.maths.corruption import random_positions
-from hamtorch.maths.seeds import seeded
+from hamtorch.patterns.damage import random_positions
+from hamtorch.support.seeds import seeded
 
 
 @cache

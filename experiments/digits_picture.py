@@ -6,8 +6,8 @@ import hamtorch as ham
 from experiments import data
 from experiments.common import start
 from hamtorch.io.images import write_image
-from hamtorch.maths.seeds import seeded
-from hamtorch.maths.sheets import contact_sheet, enlarge
+from hamtorch.plots.sheets import contact_sheet, enlarge
+from hamtorch.support.seeds import seeded
 
 
 def main() -> None:

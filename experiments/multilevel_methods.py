@@ -9,11 +9,11 @@ import hamtorch as ham
 from experiments.common import best_times, report, start, timed
 from experiments.plain_storage import store_plainly
 from hamtorch import multilevel
-from hamtorch.maths.intervals import share_across, wilson_interval
-from hamtorch.maths.seeds import seeded
 from hamtorch.multilevel.retry import orderings
 from hamtorch.plots.figures import new_figure, save_figure
 from hamtorch.plots.sweeps import Point, draw_sweep
+from hamtorch.support.intervals import share_across, wilson_interval
+from hamtorch.support.seeds import seeded
 from hamtorch.support.tables import format_share
 
 _FOUR = (-2, -1, 1, 2)

@@ -18,9 +18,9 @@ import hamtorch as ham
 from experiments import data
 from experiments.common import report, start, timed
 from hamtorch.maths.measures import exact
-from hamtorch.maths.seeds import seeded
 from hamtorch.plots.figures import new_figure, save_figure
 from hamtorch.support.files import write_json
+from hamtorch.support.seeds import seeded
 
 _PROBES, _STEPS = 400, 50
 

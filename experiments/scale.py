@@ -10,7 +10,7 @@ import torch
 import hamtorch as ham
 from experiments import data
 from experiments.common import best_times, report, start, timed
-from hamtorch.maths.seeds import seeded
+from hamtorch.support.seeds import seeded
 
 _FAN_IN, _NOISE = 128, 0.05
 

@@ -11,10 +11,10 @@ from torch import Tensor
 import hamtorch as ham
 from experiments import data
 from experiments.common import report, start, timed
-from hamtorch.maths.corruption import random_positions
-from hamtorch.maths.intervals import share_across
 from hamtorch.maths.measures import exact
-from hamtorch.maths.seeds import seeded
+from hamtorch.patterns.damage import random_positions
+from hamtorch.support.intervals import share_across
+from hamtorch.support.seeds import seeded
 from hamtorch.support.tables import format_share
 
 _PROBES = 1000

@@ -6,7 +6,7 @@ from torch import Tensor
 
 import hamtorch as ham
 from experiments.common import best_times, report, start
-from hamtorch.maths.seeds import seeded
+from hamtorch.support.seeds import seeded
 from hamtorch.training import MemoryModule, PatternData
 from hamtorch.training.fitting import fit
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from hamtorch.maths.corruption import corrupt
-from hamtorch.maths.intervals import Share, wilson_interval
 from hamtorch.maths.measures import exact
-from hamtorch.maths.patterns import Values
-from hamtorch.maths.seeds import seeded
 from hamtorch.nn.memory import AssociativeMemory
+from hamtorch.patterns.coercion import Values
+from hamtorch.patterns.damage import corrupt
 from hamtorch.support.checks import check_whole
+from hamtorch.support.intervals import Share, wilson_interval
+from hamtorch.support.seeds import seeded
 
 _BATCH_VALUES = 2**22
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from hamtorch.evaluation import recalled_states
-from hamtorch.maths.patterns import Values, as_tensor
 from hamtorch.nn.masked import MaskedLayer
 from hamtorch.nn.memory import AssociativeMemory
+from hamtorch.patterns.coercion import Values, as_tensor
 
 __all__ = ["Information", "Survival", "channel_matrix", "classify", "survival", "transfer"]
 

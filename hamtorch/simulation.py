@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hamtorch.maths.corruption import random_positions
 from hamtorch.maths.fields import linear_field, pair_products
-from hamtorch.maths.intervals import interval_from_moments
 from hamtorch.maths.priors import hebb
-from hamtorch.maths.seeds import seeded
+from hamtorch.patterns.damage import random_positions
 from hamtorch.support.case import Case
 from hamtorch.support.checks import check_fits, check_whole
+from hamtorch.support.intervals import interval_from_moments
 from hamtorch.support.processes import gather, local_device, shard
 from hamtorch.support.progress import progress_bar
+from hamtorch.support.seeds import seeded
 
 # The values in a batch's largest tensor. It fits a processor's cache, and bounds the memory used.
 _BATCH_VALUES = 2**21

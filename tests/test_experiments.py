@@ -3,7 +3,7 @@ import pkgutil
 
 import experiments
 from experiments.papers import claims, information
-from hamtorch.maths.intervals import Share
+from hamtorch.support.intervals import Share
 
 
 def test_every_experiment_imports():

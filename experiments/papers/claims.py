@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from hamtorch.maths.intervals import Share, wilson_interval
 from hamtorch.plots.figures import save_figure
 from hamtorch.support.files import write_json
+from hamtorch.support.intervals import Share, wilson_interval
 from hamtorch.support.tables import format_share
 
 

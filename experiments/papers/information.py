@@ -12,9 +12,9 @@ import hamtorch as ham
 from experiments.common import markdown_table
 from experiments.papers.claims import Claim, keep, near, sampled
 from hamtorch import information, theory
-from hamtorch.maths.intervals import Share, share_across
-from hamtorch.maths.seeds import seeded
 from hamtorch.plots.figures import new_figure
+from hamtorch.support.intervals import Share, share_across
+from hamtorch.support.seeds import seeded
 
 
 def run(folder: Path, quick: bool) -> Iterator[Claim]:

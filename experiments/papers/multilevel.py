@@ -14,10 +14,10 @@ import hamtorch as ham
 from experiments.common import markdown_table
 from experiments.papers.claims import Claim, above, at_least, keep, near, sampled
 from hamtorch import multilevel
-from hamtorch.maths.intervals import Share, share_across
-from hamtorch.maths.seeds import seeded
 from hamtorch.plots.figures import new_figure
 from hamtorch.plots.sweeps import Point, draw_sweep
+from hamtorch.support.intervals import Share, share_across
+from hamtorch.support.seeds import seeded
 from hamtorch.support.tables import format_share
 
 _PAPER_SETS = 100

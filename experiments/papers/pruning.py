@@ -9,10 +9,10 @@ import torch
 import hamtorch as ham
 from experiments.papers.claims import Claim, at_least, keep, near, sampled
 from hamtorch import theory
-from hamtorch.maths.intervals import Share
-from hamtorch.maths.seeds import seeded
 from hamtorch.plots.figures import new_figure
 from hamtorch.plots.sweeps import Point, draw_sweep
+from hamtorch.support.intervals import Share
+from hamtorch.support.seeds import seeded
 
 
 def run(folder: Path, quick: bool) -> Iterator[Claim]:

@@ -11,9 +11,9 @@ from experiments.papers.claims import Claim, above, keep, near, sampled
 from hamtorch.comparison.networks import Networks
 from hamtorch.comparison.regimes import REGIMES
 from hamtorch.comparison.settings import Settings
-from hamtorch.maths.intervals import Share
 from hamtorch.nn.masked import MaskedLayer
 from hamtorch.plots.figures import new_figure
+from hamtorch.support.intervals import Share
 from hamtorch.training import RecallCurves
 from hamtorch.training.curves import Curves
 from hamtorch.training.fitting import fit

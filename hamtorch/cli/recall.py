@@ -41,8 +41,8 @@ def run(args: Namespace) -> Report:
     from hamtorch.information import classify
     from hamtorch.io.images import write_image
     from hamtorch.io.probes import greys_of, read_probes
-    from hamtorch.maths.patterns import level_indices
-    from hamtorch.maths.sheets import contact_sheet
+    from hamtorch.patterns.coercion import level_indices
+    from hamtorch.plots.sheets import contact_sheet
     from hamtorch.support.processes import local_device
 
     memory, out = ham.load(args.memory), Path(args.out)

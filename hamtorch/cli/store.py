@@ -119,7 +119,7 @@ def _with_levels(
     source: PatternFile, wanted: int | list[float] | None
 ) -> tuple[Tensor, Tensor | None]:
     """The patterns, rounded if that was asked for or they are photographs, and their levels."""
-    from hamtorch.maths.alphabets import rounded_to
+    from hamtorch.patterns.alphabets import rounded_to
 
     if wanted is None and source.images and len(source.values.unique()) > _DRAWN_GREYS:
         wanted = 2

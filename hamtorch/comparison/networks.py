@@ -11,12 +11,12 @@ from hamtorch.comparison.regimes import Regime
 from hamtorch.comparison.settings import Settings
 from hamtorch.maths.fields import linear_field
 from hamtorch.maths.margin import MarginStart
-from hamtorch.maths.patterns import balanced, random_patterns
-from hamtorch.maths.seeds import seeded
 from hamtorch.maths.staircase import matched_thresholds, midpoints
 from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.threshold import MultilevelThreshold
+from hamtorch.patterns.coercion import balanced, random_patterns
 from hamtorch.support.processes import process_count, shard
+from hamtorch.support.seeds import seeded
 from hamtorch.training import DeltaRule, GradualPruning, MarginRule, MemoryModule, PatternData
 
 

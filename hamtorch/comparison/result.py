@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from hamtorch.comparison.settings import Settings
-from hamtorch.maths.intervals import Share
 from hamtorch.plots.figures import new_figure, save_figure
+from hamtorch.support.intervals import Share
 from hamtorch.support.tables import format_share, format_table
 from hamtorch.training.curves import Curves
 

@@ -7,14 +7,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from hamtorch.comparison.regimes import DEFAULT_REGIMES, REGIMES
-from hamtorch.maths.patterns import (
-    BINARY,
-    Values,
-    as_ascending,
-    levels_of,
-    signed_levels,
-)
 from hamtorch.maths.priors import PRIORS
+from hamtorch.patterns.coercion import BINARY, Values, as_ascending, levels_of, signed_levels
 from hamtorch.support.checks import check_choice, check_number, check_whole
 from hamtorch.support.tables import describe
 

@@ -12,13 +12,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from hamtorch.maths.connections import Connections
-from hamtorch.maths.rounding import code_range
 from hamtorch.nn.compact import CompactLayer
 from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.nn.quadratic import QuadraticLayer
 from hamtorch.nn.threshold import MultilevelThreshold
+from hamtorch.sparse.connections import Connections
+from hamtorch.sparse.rounding import code_range
 from hamtorch.support.files import StrPath, atomic_path, check_writable
 
 FORMAT_VERSION = 1

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hamtorch.io.images import SUFFIXES, image_paths, read_images, write_image
 from hamtorch.io.text import read_table, write_table
-from hamtorch.maths.patterns import as_patterns
+from hamtorch.patterns.coercion import as_patterns
 from hamtorch.support.files import StrPath, atomic_path
 
 MAX_VALUES = 2**27

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from hamtorch.io.patterns import PatternFile, holds_images, read_patterns
-from hamtorch.maths.alphabets import nearest_levels
 from hamtorch.maths.staircase import midpoints
 from hamtorch.nn.memory import AssociativeMemory
+from hamtorch.patterns.alphabets import nearest_levels
 from hamtorch.support.files import StrPath
 
 

@@ -1,11 +1,11 @@
 """Multilevel storage: Stowe & Kak's procedure, and methods that reach the true limit."""
 
-from hamtorch.maths.patterns import signed_levels
 from hamtorch.multilevel.capacity import StorageRate, storage_rate, sweep
 from hamtorch.multilevel.retry import Limits
 from hamtorch.multilevel.sets import bits_stored, distinct_patterns, even_thresholds
 from hamtorch.multilevel.spreading import find_seeds, spread
 from hamtorch.multilevel.storage import Storage, store
+from hamtorch.patterns.coercion import signed_levels
 
 __all__ = [
     "Limits",

@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from hamtorch.maths.intervals import wilson_interval
 from hamtorch.maths.masks import other_neurons
-from hamtorch.maths.patterns import Values, signed_levels
-from hamtorch.maths.seeds import seeded
 from hamtorch.multilevel.retry import Limits, adjusted, retry
 from hamtorch.multilevel.sets import distinct_patterns, even_thresholds, neurons_for
 from hamtorch.multilevel.storage import check_method, neuron_problems
 from hamtorch.nn.threshold import MultilevelThreshold
+from hamtorch.patterns.coercion import Values, signed_levels
 from hamtorch.support.checks import check_whole
+from hamtorch.support.intervals import wilson_interval
 from hamtorch.support.progress import progress_bar
+from hamtorch.support.seeds import seeded
 
 MAX_SIZE = 2000
 # Sets in a batch: enough to keep the threads busy, few enough to answer Ctrl-C soon.

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hamtorch.maths.patterns import level_indices
-from hamtorch.maths.seeds import seeded
+from hamtorch.patterns.coercion import level_indices
 from hamtorch.support.checks import check_whole
+from hamtorch.support.seeds import seeded
 from hamtorch.support.tables import describe
 
 _EXACT_IN_FLOAT64 = 2**53
@@ -73,7 +73,7 @@ def retry(
     The paper's step is c = 1. The normalised one is c = spacing / (2 |v|²) for each level of
     error, which moves a field by half an inner interval, so it cannot jump over the target.
     """
-    from hamtorch.kernels import retry as retry_kernel
+    from hamtorch.multilevel import retry_kernel
 
     if not torch.equal(levels, levels.round()):
         raise ValueError(

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from hamtorch.maths.fields import linear_field
 from hamtorch.maths.measures import exact
-from hamtorch.maths.patterns import Values
 from hamtorch.maths.staircase import interval_of, staircase
 from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.nn.probes import Probes
+from hamtorch.patterns.coercion import Values
 from hamtorch.support.checks import check_choice
 
 ORDERS = ("index", "nearest", "confident")

@@ -9,8 +9,6 @@ from torch import Tensor
 
 from hamtorch.maths.masks import other_neurons
 from hamtorch.maths.measures import exact
-from hamtorch.maths.patterns import Values, as_patterns, as_tensor, level_indices, levels_of
-from hamtorch.maths.precision import survives
 from hamtorch.maths.solver import Neuron
 from hamtorch.maths.staircase import interval_of
 from hamtorch.multilevel.retry import Limits, adjusted, retry
@@ -19,6 +17,8 @@ from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.masked import check_dense_fits
 from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.nn.threshold import MultilevelThreshold
+from hamtorch.patterns.coercion import Values, as_patterns, as_tensor, level_indices, levels_of
+from hamtorch.patterns.precision import survives
 from hamtorch.support.checks import check_choice
 from hamtorch.support.progress import progress_bar
 from hamtorch.support.tables import describe

@@ -6,13 +6,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from hamtorch.maths.connections import Connections, sparse_sums
 from hamtorch.maths.masks import other_neurons, strongest
-from hamtorch.maths.patterns import Values
-from hamtorch.maths.precision import field_dtype, holding_dtype
 from hamtorch.maths.priors import hebb
-from hamtorch.maths.rounding import code_range
 from hamtorch.nn.masked import FieldFunction, MaskedLayer, check_input, inputs_and_targets
+from hamtorch.patterns.coercion import Values
+from hamtorch.patterns.precision import field_dtype, holding_dtype
+from hamtorch.sparse.connections import Connections, sparse_sums
+from hamtorch.sparse.rounding import code_range
 from hamtorch.support.checks import check_whole
 from hamtorch.support.progress import progress_bar
 

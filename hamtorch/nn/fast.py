@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hamtorch.kernels import sparse
 from hamtorch.maths.dynamics import Recall, settle
 from hamtorch.nn.threshold import MultilevelThreshold
+from hamtorch.sparse.kernels import steps as sparse
 
 if TYPE_CHECKING:
     from hamtorch.nn.compact import CompactLayer

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from hamtorch.maths.masks import other_neurons, prune_mask
-from hamtorch.maths.patterns import Values, as_tensor
-from hamtorch.maths.precision import field_dtype, holding_dtype
 from hamtorch.maths.priors import centred_bias, prior_weight
 from hamtorch.nn.masked import MaskedLayer, check_dense_fits, inputs_and_targets
+from hamtorch.patterns.coercion import Values, as_tensor
+from hamtorch.patterns.precision import field_dtype, holding_dtype
 from hamtorch.support.checks import check_whole
 
 

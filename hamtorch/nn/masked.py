@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from hamtorch.maths.fields import linear_field
 from hamtorch.maths.masks import prune_mask
-from hamtorch.maths.patterns import Values, as_patterns, as_targets
-from hamtorch.maths.precision import field_dtype
-from hamtorch.maths.seeds import drawing_device
+from hamtorch.patterns.coercion import Values, as_patterns, as_targets
+from hamtorch.patterns.precision import field_dtype
 from hamtorch.support.checks import check_fits, check_number
+from hamtorch.support.seeds import drawing_device
 
 # Takes states (*, in) in the field dtype and a slice of neurons; gives those neurons' fields.
 FieldFunction = Callable[[Tensor, slice], Tensor]

@@ -11,7 +11,15 @@ from torch import Tensor, nn
 
 from hamtorch.maths import measures
 from hamtorch.maths.dynamics import Recall
-from hamtorch.maths.patterns import (
+from hamtorch.maths.staircase import level_cost, matched_thresholds
+from hamtorch.nn import recalling
+from hamtorch.nn.compact import CompactLayer, connections_of
+from hamtorch.nn.hebbian import HebbianLayer
+from hamtorch.nn.loading import make_room
+from hamtorch.nn.masked import MaskedLayer
+from hamtorch.nn.probes import Probes, flatten
+from hamtorch.nn.threshold import MultilevelThreshold
+from hamtorch.patterns.coercion import (
     Values,
     as_patterns,
     as_tensor,
@@ -21,15 +29,7 @@ from hamtorch.maths.patterns import (
     levels_of,
     unbalanced_bias,
 )
-from hamtorch.maths.precision import field_dtype, holding_dtype
-from hamtorch.maths.staircase import level_cost, matched_thresholds
-from hamtorch.nn import recalling
-from hamtorch.nn.compact import CompactLayer, connections_of
-from hamtorch.nn.hebbian import HebbianLayer
-from hamtorch.nn.loading import make_room
-from hamtorch.nn.masked import MaskedLayer
-from hamtorch.nn.probes import Probes, flatten
-from hamtorch.nn.threshold import MultilevelThreshold
+from hamtorch.patterns.precision import field_dtype, holding_dtype
 from hamtorch.support.checks import check_whole
 from hamtorch.support.tables import describe
 

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from hamtorch.maths.patterns import Values, as_tensor, level_indices
-from hamtorch.maths.precision import field_dtype, holding_dtype, survives
+from hamtorch.patterns.coercion import Values, as_tensor, level_indices
+from hamtorch.patterns.precision import field_dtype, holding_dtype, survives
 
 
 def flatten(states: Tensor, shape: tuple[int, ...], name: str) -> Tensor:

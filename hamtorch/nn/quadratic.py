@@ -8,10 +8,10 @@ from torch import Tensor
 
 from hamtorch.maths.fields import pair_products
 from hamtorch.maths.masks import prune_mask
-from hamtorch.maths.patterns import Values
-from hamtorch.maths.precision import field_dtype, holding_dtype
 from hamtorch.maths.priors import hebb
 from hamtorch.nn.masked import MaskedLayer, check_dense_fits, inputs_and_targets
+from hamtorch.patterns.coercion import Values
+from hamtorch.patterns.precision import field_dtype, holding_dtype
 from hamtorch.support.checks import check_whole
 
 

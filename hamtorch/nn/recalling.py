@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from hamtorch.maths.dynamics import Recall, anneal, settle
-from hamtorch.maths.seeds import drawing_device
 from hamtorch.maths.staircase import staircase
 from hamtorch.nn.compact import CompactLayer, runs_compiled
 from hamtorch.nn.masked import MaskedLayer
 from hamtorch.nn.probes import Probes
 from hamtorch.nn.threshold import MultilevelThreshold
+from hamtorch.support.seeds import drawing_device
 
 if TYPE_CHECKING:
     from hamtorch.nn.fast import ByteNetwork

@@ -6,10 +6,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from hamtorch.maths.patterns import BINARY, Values, as_ascending
-from hamtorch.maths.precision import survives
 from hamtorch.maths.staircase import midpoints, staircase, surrogate
 from hamtorch.nn.loading import make_room
+from hamtorch.patterns.coercion import BINARY, Values, as_ascending
+from hamtorch.patterns.precision import survives
 from hamtorch.support.checks import check_number
 
 

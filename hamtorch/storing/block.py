@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from hamtorch.maths.discrete import Coded
 from hamtorch.maths.fields import linear_field
 from hamtorch.maths.margin import margin_loss, noise_moments
 from hamtorch.maths.masks import other_neurons
-from hamtorch.maths.patterns import level_indices
 from hamtorch.maths.solver import Neuron
 from hamtorch.maths.staircase import interval_of
 from hamtorch.nn.hebbian import HebbianLayer
+from hamtorch.patterns.coercion import level_indices
+from hamtorch.storing.discrete import Coded
 from hamtorch.storing.task import Task, at_unit_gain
 from hamtorch.training import PatternData
 

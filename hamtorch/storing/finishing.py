@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hamtorch.maths.discrete import choose_rows, descend
-from hamtorch.maths.rounding import round_keeping_fields, round_rows
+from hamtorch.sparse.rounding import round_keeping_fields, round_rows
 from hamtorch.storing.block import Block
+from hamtorch.storing.discrete import choose_rows, descend
 
 # After this many hopeless neurons the job has failed, and more linear programs only cost time.
 _PATIENCE = 10

@@ -8,13 +8,13 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor
 
-from hamtorch.maths.connections import Connections
-from hamtorch.maths.seeds import seeded
+from hamtorch.sparse.connections import Connections
 from hamtorch.storing.block import Block
 from hamtorch.storing.finishing import repair, to_bits
 from hamtorch.storing.task import Task
 from hamtorch.support.processes import alone, gather, shard
 from hamtorch.support.progress import progress_bar
+from hamtorch.support.seeds import seeded
 from hamtorch.training import GradualPruning, MarginRule, MemoryModule, MemoryPictures, RecallCurves
 from hamtorch.training.fitting import Advance, LogSettings, fit
 

@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from hamtorch.evaluation import measure_recall
-from hamtorch.maths.alphabets import alphabet_of
-from hamtorch.maths.connections import Connections
-from hamtorch.maths.patterns import Values, as_patterns, level_indices
-from hamtorch.maths.rounding import code_range
 from hamtorch.nn.compact import CompactLayer, connections_of
 from hamtorch.nn.masked import check_dense_fits
 from hamtorch.nn.memory import AssociativeMemory
+from hamtorch.patterns.alphabets import alphabet_of
+from hamtorch.patterns.coercion import Values, as_patterns, level_indices
+from hamtorch.sparse.connections import Connections
+from hamtorch.sparse.rounding import code_range
 from hamtorch.storing.neurons import Recipe, train_neurons
 from hamtorch.storing.task import Task
 from hamtorch.support.checks import check_fits, check_whole

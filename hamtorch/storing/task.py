@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from hamtorch.maths.connections import Connections
 from hamtorch.maths.margin import MarginStart
-from hamtorch.maths.patterns import balanced, centre_and_unit, unbalanced_bias
-from hamtorch.maths.precision import holding_dtype
 from hamtorch.maths.staircase import midpoints
 from hamtorch.nn.compact import CompactLayer
 from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.threshold import MultilevelThreshold
+from hamtorch.patterns.coercion import balanced, centre_and_unit, unbalanced_bias
+from hamtorch.patterns.precision import holding_dtype
+from hamtorch.sparse.connections import Connections
 
 # In a warm start, the rest of a neuron's weights come from the new patterns' prior.
 _OLD_SHARE = 0.75

@@ -10,9 +10,9 @@ from torch import Tensor
 from hamtorch.maths import measures
 from hamtorch.maths.dynamics import settle
 from hamtorch.maths.fields import linear_field
-from hamtorch.maths.intervals import share_across
 from hamtorch.maths.staircase import staircase
 from hamtorch.support.checks import check_whole
+from hamtorch.support.intervals import share_across
 from hamtorch.support.processes import gather
 from hamtorch.training.data import PatternData
 from hamtorch.training.module import MemoryModule

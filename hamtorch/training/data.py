@@ -6,10 +6,10 @@ from functools import cached_property
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
-from hamtorch.maths.corruption import change_positions, checked_levels
-from hamtorch.maths.patterns import Values, as_patterns, as_targets
-from hamtorch.maths.seeds import seeded
+from hamtorch.patterns.coercion import Values, as_patterns, as_targets
+from hamtorch.patterns.damage import change_positions, checked_levels
 from hamtorch.support.checks import check_whole
+from hamtorch.support.seeds import seeded
 
 
 class PatternData(LightningDataModule):

@@ -7,9 +7,9 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import MixedPrecision
 from torch import Tensor
 
-from hamtorch.maths.patterns import level_indices
 from hamtorch.nn.masked import MaskedLayer
 from hamtorch.nn.threshold import MultilevelThreshold
+from hamtorch.patterns.coercion import level_indices
 from hamtorch.training.data import PatternData
 from hamtorch.training.rules import DeltaRule, MarginRule
 

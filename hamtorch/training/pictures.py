@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor
 
-from hamtorch.maths.sheets import contact_sheet, enlarge
+from hamtorch.plots.sheets import contact_sheet, enlarge
 from hamtorch.training.curves import module_and_data
 
 _HISTOGRAMS = 10

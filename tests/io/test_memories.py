@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 import hamtorch as ham
-from hamtorch.maths.connections import Connections
+from hamtorch.sparse.connections import Connections
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

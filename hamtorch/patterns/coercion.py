@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hamtorch.maths.precision import field_dtype, holding_dtype
-from hamtorch.maths.seeds import drawing_device
+from hamtorch.patterns.precision import field_dtype, holding_dtype
 from hamtorch.support.checks import check_whole
+from hamtorch.support.seeds import drawing_device
 from hamtorch.support.tables import describe
 
 Values = Tensor | np.ndarray | Sequence[Any]

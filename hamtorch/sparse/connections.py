@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from hamtorch.maths.precision import holding_dtype
-from hamtorch.maths.rounding import exact_or_rounded_rows
+from hamtorch.patterns.precision import holding_dtype
+from hamtorch.sparse.rounding import exact_or_rounded_rows
 
 _CHUNK = 2**16
 

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from hamtorch.maths.patterns import MAX_LEVELS, Values, as_ascending, as_patterns, levels_of
-from hamtorch.maths.precision import survives
 from hamtorch.maths.staircase import midpoints, staircase
+from hamtorch.patterns.coercion import MAX_LEVELS, Values, as_ascending, as_patterns, levels_of
+from hamtorch.patterns.precision import survives
 from hamtorch.support.checks import check_whole
 
 # Data with more values than this is taken for a grey scale, of which some values went unused.

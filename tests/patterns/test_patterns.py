@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hamtorch as ham
-from hamtorch.maths.alphabets import alphabet_of
-from hamtorch.maths.intervals import share_across, wilson_interval
+from hamtorch.patterns.alphabets import alphabet_of
+from hamtorch.support.intervals import share_across, wilson_interval
 
 
 @given(st.integers(0, 12), st.sampled_from([(-1, 1), (0, 255), (-4, -1, 1, 4)]), st.integers(0, 99))

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hamtorch.maths.patterns import Values, as_tensor, level_indices, levels_of
-from hamtorch.maths.precision import survives
-from hamtorch.maths.seeds import drawing_device
+from hamtorch.patterns.coercion import Values, as_tensor, level_indices, levels_of
+from hamtorch.patterns.precision import survives
 from hamtorch.support.checks import check_whole
+from hamtorch.support.seeds import drawing_device
 from hamtorch.support.tables import describe
 
 # Up to this many positions, drawing them in turn is quicker than ranking them all.

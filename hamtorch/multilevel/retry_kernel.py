@@ -3,6 +3,8 @@
 import numpy as np
 from numba import njit, prange
 
+import hamtorch.sparse.kernels  # noqa: F401
+
 STORED, OUT_OF_RETRIES, TOO_LARGE, SKIPPED = range(4)
 
 

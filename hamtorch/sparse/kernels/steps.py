@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numba import njit, prange
 
-from hamtorch.kernels.vectors import (
+from hamtorch.sparse.kernels.vectors import (
     BLOCK,
     BYTE_LANES,
     FLOAT_LANES,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hamtorch.maths.rounding import code_range
+from hamtorch.sparse.rounding import code_range
 
 
 class Coded(NamedTuple):

@@ -1,0 +1,1 @@
+"""Patterns: their levels, their dtypes and the damage done to them."""

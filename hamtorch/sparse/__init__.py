@@ -1,0 +1,1 @@
+"""Kept connections as lists, their rounding, and the engines that run them."""
