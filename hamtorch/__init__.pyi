@@ -14,9 +14,9 @@ from .nn.hebbian import HebbianLayer as HebbianLayer
 from .nn.memory import AssociativeMemory as AssociativeMemory
 from .nn.quadratic import QuadraticLayer as QuadraticLayer
 from .nn.threshold import MultilevelThreshold as MultilevelThreshold
-from .patterns.alphabets import quantize as quantize
-from .patterns.coercion import random_patterns as random_patterns
 from .patterns.damage import corrupt as corrupt
+from .patterns.quantizing import quantize as quantize
+from .patterns.sampling import random_patterns as random_patterns
 from .simulation import simulate as simulate
 from .simulation import sweep as sweep
 from .storing.sizing import smallest_fan_in as smallest_fan_in

@@ -41,7 +41,6 @@ def run(args: Namespace) -> Report:
     from hamtorch.information import classify
     from hamtorch.io.images import write_image
     from hamtorch.io.probes import greys_of, read_probes
-    from hamtorch.patterns.coercion import level_indices
     from hamtorch.plots.sheets import contact_sheet
     from hamtorch.support.processes import local_device
 
@@ -64,7 +63,11 @@ def run(args: Namespace) -> Report:
     state, steps, converged = (part.cpu() for part in recalled)
     if source.folder:
         out.mkdir(exist_ok=True)
-    values = greys_of(levels)[level_indices(state, levels, "states")] if source.images else state
+    values = (
+        greys_of(levels)[memory.threshold.stairs.indices(state, "states")]
+        if source.images
+        else state
+    )
     source.write(out, values.reshape(source.values.shape))
     before = probes.double() if known is None else probes.double().masked_fill(~known, float("nan"))
     picture = contact_sheet([before[:_SHEET_COLUMNS], state[:_SHEET_COLUMNS]], levels, memory.shape)

@@ -119,11 +119,14 @@ def _with_levels(
     source: PatternFile, wanted: int | list[float] | None
 ) -> tuple[Tensor, Tensor | None]:
     """The patterns, rounded if that was asked for or they are photographs, and their levels."""
-    from hamtorch.patterns.alphabets import rounded_to
+    from hamtorch.patterns.levels import Levels
 
     if wanted is None and source.images and len(source.values.unique()) > _DRAWN_GREYS:
         wanted = 2
-    return (source.values, None) if wanted is None else rounded_to(source.values, wanted)
+    if wanted is None:
+        return source.values, None
+    grid = Levels.of(source.values, wanted)
+    return grid.nearest(source.values), grid.values
 
 
 def _image_shape(text: str) -> tuple[int, int]:

@@ -11,10 +11,11 @@ from hamtorch.comparison.regimes import Regime
 from hamtorch.comparison.settings import Settings
 from hamtorch.maths.fields import linear_field
 from hamtorch.maths.margin import MarginStart
-from hamtorch.maths.staircase import matched_thresholds, midpoints
+from hamtorch.maths.staircase import matched
 from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.threshold import MultilevelThreshold
-from hamtorch.patterns.coercion import balanced, random_patterns
+from hamtorch.patterns.levels import Levels
+from hamtorch.patterns.sampling import random_patterns
 from hamtorch.support.processes import process_count, shard
 from hamtorch.support.seeds import seeded
 from hamtorch.training import DeltaRule, GradualPruning, MarginRule, MemoryModule, PatternData
@@ -40,7 +41,11 @@ class Networks:
             )
         else:
             patterns = patterns.flatten(1).expand(settings.networks, -1, -1)
-        self.patterns, self.levels = (values.float() for values in balanced(patterns, levels))
+        given = Levels.listed(levels)
+        self.patterns, self.levels = (
+            given.balance(patterns).float(),
+            given.balanced().to(torch.float32),
+        )
         self.prior = HebbianLayer.from_patterns(
             self.patterns,
             prior=settings.prior,
@@ -55,9 +60,7 @@ class Networks:
                 f"{settings.count} patterns; lower it, or give fan_in"
             )
         with torch.no_grad():
-            self.thresholds = matched_thresholds(
-                self.prior(self.patterns), self.patterns, self.levels
-            )
+            self.levels = matched(self.levels, self.prior(self.patterns), self.patterns)
         mine = shard(settings.networks)
         self._mine = slice(mine.start, mine.stop)
 
@@ -72,7 +75,7 @@ class Networks:
         # A normalised step as large as the thesis's would chase each noisy probe.
         rate = DeltaRule.learning_rate if len(self.levels) == 2 else 0.15
         rule = DeltaRule(regime.rule == "derivative", 0 if regime.rule == "none" else rate)
-        threshold = MultilevelThreshold(self.levels, self.thresholds)
+        threshold = MultilevelThreshold.from_stairs(self.levels)
         data = self._data(flips=self.settings.flips if regime.noisy else 0, batches=1)
         return MemoryModule(layer.select(self._mine), threshold, rule), data, []
 
@@ -86,7 +89,7 @@ class Networks:
         bias = start.centre - linear_field(start.centre, weight)
         # A gain of `size` puts the fields in Hebbian units, on which `tolerance` depends.
         layer = HebbianLayer.from_weight(size * weight, bias=size * bias, centre=start.centre)
-        threshold = MultilevelThreshold(self.levels, size * midpoints(self.levels))
+        threshold = MultilevelThreshold.from_stairs(self.levels.at_gain(size))
         pruning = GradualPruning(math.floor(self.mean_fan_in), steps=rule.steps * 2 // 3)
         return MemoryModule(layer, threshold, rule), self._data(0, batches), [pruning]
 
@@ -94,7 +97,7 @@ class Networks:
         return PatternData(
             self.patterns,
             flips=flips,
-            levels=self.levels,
+            levels=self.levels.values,
             batches=batches,
             networks=self._mine,
             seed=self.settings.seed,

@@ -16,8 +16,8 @@ from hamtorch.comparison.regimes import REGIMES
 from hamtorch.comparison.result import Comparison, Run
 from hamtorch.comparison.settings import Settings, settings_for
 from hamtorch.io.patterns import read_patterns
-from hamtorch.patterns.alphabets import rounded_to
 from hamtorch.patterns.coercion import Values, as_patterns
+from hamtorch.patterns.levels import Levels
 from hamtorch.support.files import StrPath, atomic_path, check_writable, new_run_folder, write_json
 from hamtorch.support.processes import gather, is_main, local_device, on_main, process_count
 from hamtorch.support.progress import progress_bar
@@ -72,7 +72,8 @@ def compare(
         patterns = read_patterns(patterns).values
     own = None if patterns is None else as_patterns(patterns).cpu()
     if own is not None and levels is not None:
-        own, levels = rounded_to(own, levels)
+        grid = Levels.of(own, levels)
+        own, levels = grid.nearest(own), grid.values
     settings = settings_for(
         own,
         size=size,

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from hamtorch.comparison.regimes import DEFAULT_REGIMES, REGIMES
 from hamtorch.maths.priors import PRIORS
-from hamtorch.patterns.coercion import BINARY, Values, as_ascending, levels_of, signed_levels
+from hamtorch.patterns.coercion import Values, as_ascending
+from hamtorch.patterns.levels import BINARY, Levels, signed_levels
 from hamtorch.support.checks import check_choice, check_number, check_whole
 from hamtorch.support.tables import describe
 
@@ -115,7 +116,7 @@ def settings_for(
 def _levels_in(patterns: Tensor, levels: int | Values | None) -> Tensor:
     if levels is not None and not isinstance(levels, int):
         return as_ascending(levels, "levels", 2)
-    found = levels_of(patterns)
+    found = Levels.of(patterns).values
     if len(found) != 2:
         raise ValueError(
             f"the patterns must have 2 values, got {len(found)} grey values ({describe(found)}); "

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from hamtorch.io.patterns import PatternFile, holds_images, read_patterns
-from hamtorch.maths.staircase import midpoints
 from hamtorch.nn.memory import AssociativeMemory
-from hamtorch.patterns.alphabets import nearest_levels
+from hamtorch.patterns.levels import midpoints
 from hamtorch.support.files import StrPath
 
 
@@ -38,7 +37,7 @@ def read_probes(
     rows = source.values.flatten(1)
     if source.images and not torch.isin(rows.to(levels), levels).all():
         return source, levels[torch.bucketize(rows.double(), midpoints(greys_of(levels)))]
-    return source, nearest_levels(rows, levels) if rounded else rows
+    return source, memory.threshold.stairs.nearest(rows) if rounded else rows
 
 
 def greys_of(levels: Tensor) -> Tensor:

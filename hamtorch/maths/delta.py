@@ -6,6 +6,7 @@ from torch import Tensor
 from hamtorch.maths.fields import linear_field
 from hamtorch.maths.priors import hebb
 from hamtorch.maths.staircase import soft_staircase
+from hamtorch.patterns.levels import Levels
 
 # Patterns whose updates reach the weights together. Their pairs grow as the square of this.
 _GROUP = 6
@@ -17,8 +18,7 @@ def delta_pass(
     kept: Tensor,
     inputs: Tensor,
     targets: Tensor,
-    levels: Tensor,
-    thresholds: Tensor,
+    levels: Levels,
     rate: float,
     derivative: bool,
 ) -> Tensor:
@@ -34,8 +34,7 @@ def delta_pass(
         kept: The mask, as ones and zeros.
         inputs: (*, count, in).
         targets: (*, count, out).
-        levels: The neurons' levels.
-        thresholds: Their thresholds.
+        levels: The neurons' levels and thresholds.
         rate: The learning rate.
         derivative: Whether to multiply the error by the slope of the output.
 
@@ -44,14 +43,14 @@ def delta_pass(
     """
     width, gain, steps = 1.0, 1.0, None
     if len(levels) > 2:
-        spacing = float(thresholds.diff().mean())
-        width, gain = spacing / 6, spacing / float(levels.diff().mean())
+        spacing = float(levels.thresholds.diff().mean())
+        width, gain = spacing / 6, spacing / float(levels.values.diff().mean())
         reach = linear_field(inputs.square(), kept) + (bias is not None)
         steps = gain / torch.where(reach > 0, reach, 1)
 
     if rate == 0:
         field = linear_field(inputs, weight, bias)
-        return targets - soft_staircase(field, levels, thresholds, width)
+        return targets - soft_staircase(field, levels, width)
 
     errors, room = torch.empty_like(targets), torch.empty_like(weight)
     for first in range(0, inputs.shape[-2], _GROUP):
@@ -67,10 +66,10 @@ def delta_pass(
         changes = []
         for turn, overlap in enumerate(overlaps.split(list(reversed(range(count))), -2)):
             field, row = fields[..., turn, :].contiguous(), first + turn
-            output = soft_staircase(field, levels, thresholds, width)
+            output = soft_staircase(field, levels, width)
             change = errors[..., row, :] = targets[..., row, :] - output
             if derivative:
-                change = change * (gain * _slope(field, levels, thresholds, width))
+                change = change * (gain * _slope(field, levels, width))
             if steps is not None:
                 change = change * steps[..., row, :]
             fields[..., turn + 1 :, :].addcmul_(overlap, change.unsqueeze(-2), value=rate)
@@ -82,7 +81,7 @@ def delta_pass(
     return errors
 
 
-def _slope(field: Tensor, levels: Tensor, thresholds: Tensor, width: float) -> Tensor:
+def _slope(field: Tensor, levels: Levels, width: float) -> Tensor:
     with torch.enable_grad():
         field = field.detach().requires_grad_()
-        return torch.autograd.grad(soft_staircase(field, levels, thresholds, width).sum(), field)[0]
+        return torch.autograd.grad(soft_staircase(field, levels, width).sum(), field)[0]

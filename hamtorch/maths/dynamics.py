@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hamtorch.maths.staircase import soft_staircase
+from hamtorch.patterns.levels import Levels
 
 _SWEEPS = 40
 
@@ -65,8 +66,7 @@ def anneal(
     field: Callable[[Tensor], Tensor],
     start: Tensor,
     known: Tensor,
-    levels: Tensor,
-    thresholds: Tensor,
+    levels: Levels,
     norms: Tensor,
 ) -> Tensor:
     """Let the unknown positions of `start` (*, size) drift towards the levels the known ones imply.
@@ -75,12 +75,12 @@ def anneal(
     outvote the known part. So outputs start soft, on the scale of each neuron's weight `norms`,
     and sharpen over the sweeps.
     """
-    gap = float(levels.diff().mean())
+    gap = float(levels.values.diff().mean())
     # States stay on a binary grid, so that dense and compact layers sum them to the same fields.
     grid = 2.0 ** (math.floor(math.log2(gap)) - 10)
     widths = norms.clamp_min(1e-30) * gap / 4
     state = start
     for sweep in range(_SWEEPS):
-        output = soft_staircase(field(state), levels, thresholds, widths / (0.2 + sweep / _SWEEPS))
+        output = soft_staircase(field(state), levels, widths / (0.2 + sweep / _SWEEPS))
         state = torch.where(known, start, ((state + output) / (2 * grid)).round() * grid)
     return state

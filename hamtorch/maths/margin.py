@@ -7,13 +7,13 @@ from torch import Tensor
 
 from hamtorch.maths.fields import linear_field
 from hamtorch.maths.priors import dual_basis, projection
-from hamtorch.maths.staircase import interval_of, midpoints
+from hamtorch.patterns.levels import Levels, midpoints
 
 # With no noise the margin has no unit, so the spread is never less than this much noise gives.
 _LEAST_NOISE = 0.01
 
 
-def noise_moments(levels: Tensor, noise: float) -> tuple[float, float, float]:
+def noise_moments(levels: Levels, noise: float) -> tuple[float, float, float]:
     """What changing a share `noise` of inputs to another level does, as (shrink, shift, spread).
 
     An input x then has the mean shrink × x + shift. `spread` is its standard deviation, averaged
@@ -22,8 +22,8 @@ def noise_moments(levels: Tensor, noise: float) -> tuple[float, float, float]:
     redrawn, unit = (
         share * len(levels) / (len(levels) - 1) for share in (noise, max(noise, _LEAST_NOISE))
     )
-    variance = unit * (2 - unit) * float(levels.var(correction=0))
-    return 1 - redrawn, redrawn * float(levels.mean()), math.sqrt(variance)
+    variance = unit * (2 - unit) * float(levels.values.var(correction=0))
+    return 1 - redrawn, redrawn * float(levels.values.mean()), math.sqrt(variance)
 
 
 class MarginStart:
@@ -35,7 +35,7 @@ class MarginStart:
         noise: The share of inputs that a probe has wrong.
     """
 
-    def __init__(self, patterns: Tensor, levels: Tensor, noise: float) -> None:
+    def __init__(self, patterns: Tensor, levels: Levels, noise: float) -> None:
         self.centre = patterns.mean(-2)
         self._swings = patterns - self.centre.unsqueeze(-2)
         ridge = patterns.shape[-2] * noise_moments(levels, noise)[2] ** 2
@@ -53,8 +53,7 @@ def margin_loss(
     bias: Tensor | None,
     inputs: Tensor,
     targets: Tensor,
-    levels: Tensor,
-    thresholds: Tensor,
+    levels: Levels,
     noise: float,
     sharpness: float = 4.0,
 ) -> Tensor:
@@ -69,7 +68,6 @@ def margin_loss(
         inputs: Clean patterns, (*, count, in).
         targets: (*, count, out).
         levels: The neurons' levels, which the inputs take too.
-        thresholds: Their thresholds.
         noise: The share of inputs that a probe has wrong.
         sharpness: How closely the soft minimum follows the worst pattern.
     """
@@ -85,11 +83,11 @@ def margin_loss(
     unit = torch.where(connected, deviation.detach(), 1)
 
     if len(levels) == 2:
-        side = (targets - midpoints(levels)).sign()
-        distances = [side * (field - thresholds) for field in (clean, noisy)]
+        side = (targets - midpoints(levels.values)).sign()
+        distances = [side * (field - levels.thresholds) for field in (clean, noisy)]
     else:
-        low, high = interval_of(
-            torch.bucketize(targets.contiguous(), midpoints(levels)), thresholds
+        low, high = levels.intervals(
+            torch.bucketize(targets.contiguous(), midpoints(levels.values))
         )
         distances = [gap for field in (clean, noisy) for gap in (field - low, high - field)]
     scaled = torch.cat(distances, -2) * (-sharpness / unit).unsqueeze(-2)

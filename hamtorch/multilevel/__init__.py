@@ -5,7 +5,7 @@ from hamtorch.multilevel.retry import Limits
 from hamtorch.multilevel.sets import bits_stored, distinct_patterns, even_thresholds
 from hamtorch.multilevel.spreading import find_seeds, spread
 from hamtorch.multilevel.storage import Storage, store
-from hamtorch.patterns.coercion import signed_levels
+from hamtorch.patterns.levels import signed_levels
 
 __all__ = [
     "Limits",

@@ -12,7 +12,8 @@ from hamtorch.multilevel.retry import Limits, adjusted, retry
 from hamtorch.multilevel.sets import distinct_patterns, even_thresholds, neurons_for
 from hamtorch.multilevel.storage import check_method, neuron_problems
 from hamtorch.nn.threshold import MultilevelThreshold
-from hamtorch.patterns.coercion import Values, signed_levels
+from hamtorch.patterns.coercion import Values
+from hamtorch.patterns.levels import signed_levels
 from hamtorch.support.checks import check_whole
 from hamtorch.support.intervals import wilson_interval
 from hamtorch.support.progress import progress_bar
@@ -152,11 +153,9 @@ def _stored_by_rule(
     seed: int,
 ) -> int:
     missing = sets
-    for edges in adjusted(threshold.thresholds, adjustments):
+    for stairs in adjusted(threshold.stairs, adjustments):
         options = {"normalised": method == "normalised", "give_up_early": True}
-        missing = missing[
-            retry(missing, threshold.levels, edges, limits, seed, **options).failed.any(-1)
-        ]
+        missing = missing[retry(missing, stairs, limits, seed, **options).failed.any(-1)]
         if len(missing) == 0:
             break
     return len(sets) - len(missing)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hamtorch.patterns.coercion import level_indices
+from hamtorch.patterns.levels import Levels
 from hamtorch.support.checks import check_whole
 from hamtorch.support.seeds import seeded
 from hamtorch.support.tables import describe
@@ -52,16 +52,16 @@ def orderings(count: int, limits: Limits, seed: int) -> Tensor:
     return orders
 
 
-def adjusted(thresholds: Tensor, adjustments: int) -> Iterator[Tensor]:
-    """`thresholds`, then ever wider and narrower ones by turns: the variable-threshold search."""
+def adjusted(levels: Levels, adjustments: int) -> Iterator[Levels]:
+    """`levels`, then with ever wider and narrower thresholds: the variable-threshold search."""
     for attempt in range(check_whole("adjustments", adjustments, 0, 100) + 1):
-        yield thresholds.double() * 1.25 ** ((attempt + 1) // 2 * (1 if attempt % 2 else -1))
+        factor = 1.25 ** ((attempt + 1) // 2 * (1 if attempt % 2 else -1))
+        yield Levels(levels.values, levels.thresholds.double() * factor)
 
 
 def retry(
     patterns: Tensor,
-    levels: Tensor,
-    thresholds: Tensor,
+    stairs: Levels,
     limits: Limits,
     seed: int,
     *,
@@ -75,7 +75,8 @@ def retry(
     """
     from hamtorch.multilevel import retry_kernel
 
-    if not torch.equal(levels, levels.round()):
+    levels, thresholds = stairs.values, stairs.thresholds
+    if not stairs.whole:
         raise ValueError(
             f"the delta rule needs whole levels, got {describe(levels)}; use the solver"
         )
@@ -100,7 +101,7 @@ def retry(
     edges = np.concatenate([[-_SENTINEL], (scale * thresholds).floor().long().numpy(), [_SENTINEL]])
     amounts = (scale * values).long().contiguous()
     outcomes = retry_kernel.train_sets(
-        level_indices(patterns, levels, "patterns").numpy(),
+        stairs.indices(patterns, "patterns").numpy(),
         amounts.numpy(),
         (scale * rates).round().long().contiguous().numpy(),
         levels.long().numpy(),

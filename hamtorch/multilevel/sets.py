@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from hamtorch.maths.staircase import midpoints
 from hamtorch.nn.threshold import MultilevelThreshold
-from hamtorch.patterns.coercion import Values, as_ascending, random_patterns
+from hamtorch.patterns.coercion import Values, as_ascending
+from hamtorch.patterns.levels import midpoints
+from hamtorch.patterns.sampling import random_patterns
 from hamtorch.support.checks import check_number, check_whole
 
 _REDRAWS = 1000

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hamtorch.maths.fields import linear_field
 from hamtorch.maths.measures import exact
-from hamtorch.maths.staircase import interval_of, staircase
+from hamtorch.maths.staircase import staircase
 from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.nn.probes import Probes
@@ -39,7 +39,7 @@ def spread(
     """
     if not isinstance(memory.layer, HebbianLayer):
         raise ValueError(f"spreading needs a HebbianLayer, got {type(memory.layer).__name__}")
-    probes = Probes(fragments, known, memory.shape, memory.threshold.levels)
+    probes = Probes(fragments, known, memory.shape, memory.threshold.stairs)
     state, size = probes.start(memory.layer.centre).double(), memory.size
     assert probes.known is not None
     is_set, rows = probes.known.clone(), torch.arange(len(state), device=state.device)
@@ -47,20 +47,18 @@ def spread(
     field = linear_field(
         state, weight, None if memory.layer.bias is None else memory.layer.bias.double()
     )
-    levels, thresholds = memory.threshold.levels, memory.threshold.thresholds.double()
+    levels = memory.threshold.stairs.to(field)
     turns = _turns(order, is_set)
 
     for _ in range(size):
         if turns is None:
-            low, high = interval_of(torch.bucketize(field, thresholds), thresholds)
+            low, high = levels.intervals(torch.bucketize(field, levels.thresholds))
             urgency = torch.minimum(field - low, high - field)
         else:
             urgency = -turns
         neuron = urgency.masked_fill(is_set, -torch.inf).argmax(-1)
         before = state[rows, neuron]
-        after = torch.where(
-            is_set[rows, neuron], before, staircase(field[rows, neuron], levels, thresholds)
-        )
+        after = torch.where(is_set[rows, neuron], before, staircase(field[rows, neuron], levels))
         field += weight.T[neuron] * (after - before).unsqueeze(-1)
         state[rows, neuron], is_set[rows, neuron] = after, True
     return probes.restore(state)

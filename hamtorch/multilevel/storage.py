@@ -10,14 +10,14 @@ from torch import Tensor
 from hamtorch.maths.masks import other_neurons
 from hamtorch.maths.measures import exact
 from hamtorch.maths.solver import Neuron
-from hamtorch.maths.staircase import interval_of
 from hamtorch.multilevel.retry import Limits, adjusted, retry
 from hamtorch.multilevel.sets import bits_stored, neurons_for
 from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.masked import check_dense_fits
 from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.nn.threshold import MultilevelThreshold
-from hamtorch.patterns.coercion import Values, as_patterns, as_tensor, level_indices, levels_of
+from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
+from hamtorch.patterns.levels import Levels
 from hamtorch.patterns.precision import survives
 from hamtorch.support.checks import check_choice
 from hamtorch.support.progress import progress_bar
@@ -78,7 +78,7 @@ def store(
     flat = given.flatten(1).double()
     size = flat.shape[1]
     check_dense_fits(size * size)
-    threshold = neurons_for(size, levels_of(given, levels), thresholds)
+    threshold = neurons_for(size, Levels.of(given, levels).values, thresholds)
     allowed = other_neurons(torch.arange(size), size)
     if mask is not None:
         mask = as_tensor(mask, "mask").cpu()
@@ -95,13 +95,13 @@ def store(
         cause = "no weights can store these patterns at neurons {}"
         cause += "; try fewer patterns or more connections" if bias else "; try bias=True"
     else:
-        for edges in adjusted(threshold.thresholds, adjustments):
+        for stairs in adjusted(threshold.stairs, adjustments):
             options = {"normalised": method == "normalised", "give_up_early": False}
-            attempt = retry(flat[None], threshold.levels, edges, Limits(*limits), seed, **options)
+            attempt = retry(flat[None], stairs, Limits(*limits), seed, **options)
             if not attempt.failed.any():
                 break
         weight, offset = attempt.amounts[0] @ flat, None
-        threshold = MultilevelThreshold(threshold.levels, edges)
+        threshold = MultilevelThreshold.from_stairs(stairs)
         stop = (
             "the weights outgrew exact arithmetic"
             if attempt.too_large.any()
@@ -136,8 +136,9 @@ def neuron_problems(
     patterns: Tensor, threshold: MultilevelThreshold, allowed: Tensor, bias: bool
 ) -> Iterator[Neuron]:
     """What storing `patterns` (count, size) asks of each neuron, with the inputs `allowed`."""
-    edges = threshold.thresholds.detach().double()
-    low, high = interval_of(level_indices(patterns, threshold.levels, "patterns"), edges)
+    stairs = threshold.stairs
+    edges = stairs.thresholds.detach().double()
+    low, high = stairs.to(edges).intervals(stairs.indices(patterns, "patterns"))
     unit = float(edges.diff().max()) / 2 if len(edges) > 1 else float(patterns.shape[1])
     values = patterns.double().numpy()
     for inputs, floor, ceiling in zip(allowed.numpy(), low.T.numpy(), high.T.numpy(), strict=True):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from hamtorch.maths import measures
 from hamtorch.maths.dynamics import Recall
-from hamtorch.maths.staircase import level_cost, matched_thresholds
+from hamtorch.maths.staircase import level_cost, matched
 from hamtorch.nn import recalling
 from hamtorch.nn.compact import CompactLayer, connections_of
 from hamtorch.nn.hebbian import HebbianLayer
@@ -19,16 +19,8 @@ from hamtorch.nn.loading import make_room
 from hamtorch.nn.masked import MaskedLayer
 from hamtorch.nn.probes import Probes, flatten
 from hamtorch.nn.threshold import MultilevelThreshold
-from hamtorch.patterns.coercion import (
-    Values,
-    as_patterns,
-    as_tensor,
-    balanced,
-    centre_and_unit,
-    level_indices,
-    levels_of,
-    unbalanced_bias,
-)
+from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
+from hamtorch.patterns.levels import Levels
 from hamtorch.patterns.precision import field_dtype, holding_dtype
 from hamtorch.support.checks import check_whole
 from hamtorch.support.tables import describe
@@ -84,7 +76,7 @@ class AssociativeMemory(nn.Module):
             "pattern_indices", torch.empty(0, self.size, dtype=dtype, device=device)
         )
         if patterns is not None:
-            indices = level_indices(self.patterns_or(patterns), self.threshold.levels, "patterns")
+            indices = self.threshold.stairs.indices(self.patterns_or(patterns), "patterns")
             self.pattern_indices = indices.to(dtype)
 
     @classmethod
@@ -113,29 +105,26 @@ class AssociativeMemory(nn.Module):
             bias: Whether to add a bias even where none is needed.
         """
         patterns = as_patterns(patterns)
-        levels = levels_of(patterns, levels)
-        middle, unit = centre_and_unit(levels)
-        states, steps = balanced(patterns.flatten(1), levels)
+        found = Levels.of(patterns, levels)
+        states = found.balance(patterns.flatten(1))
         layer = HebbianLayer.from_patterns(
             states.to(holding_dtype(states, patterns.dtype)),
             prior=prior,
             min_weight=min_weight,
             fan_in=fan_in,
             density=density,
-            bias=bias or middle != 0,
+            bias=bias or found.middle != 0,
         )
         with torch.no_grad():
-            thresholds = unit * matched_thresholds(layer(states), states, steps)
-            if layer.bias is not None:
-                sums = layer.weight.to(steps).sum(-1)
-                offset = unbalanced_bias(layer.bias.to(steps), sums, levels)
-                weight = layer.weight.to(holding_dtype(offset, layer.weight.dtype))
-                centre = middle + unit * layer.centre
-                layer = HebbianLayer.from_weight(
-                    weight, mask=layer.mask, bias=offset, centre=centre
-                )
-        thresholds = thresholds.to(holding_dtype(thresholds, layer.weight.dtype))
-        threshold = MultilevelThreshold(levels, thresholds)
+            edges = matched(found.balanced(), layer(states), states).thresholds
+            sums = layer.weight.to(states).sum(-1)
+            own_bias = 0 * sums if layer.bias is None else layer.bias.to(states)
+            stairs, offset, centre = found.unbalance(edges, own_bias, sums, layer.centre)
+        if layer.bias is not None:
+            weight = layer.weight.to(holding_dtype(offset, layer.weight.dtype))
+            layer = HebbianLayer.from_weight(weight, mask=layer.mask, bias=offset, centre=centre)
+        edges = stairs.thresholds.to(holding_dtype(stairs.thresholds, layer.weight.dtype))
+        threshold = MultilevelThreshold(found.values, edges)
         return cls(layer, threshold, shape=patterns.shape[1:], patterns=patterns)
 
     @property
@@ -160,7 +149,7 @@ class AssociativeMemory(nn.Module):
         levels = self.threshold.levels
         given = self.patterns if patterns is None else as_patterns(patterns).to(levels.device)
         rows = flatten(given, self.shape, "patterns").reshape(-1, self.size)
-        return levels[level_indices(rows, levels, "patterns")]
+        return levels[self.threshold.stairs.indices(rows, "patterns")]
 
     def forward(self, probes: Tensor) -> Tensor:
         """One differentiable, synchronous step.
@@ -206,7 +195,7 @@ class AssociativeMemory(nn.Module):
         """
         self._check_square("recall")
         check_whole("max_steps", max_steps, 1)
-        given = Probes(probes, known, self.shape, self.threshold.levels)
+        given = Probes(probes, known, self.shape, self.threshold.stairs)
         if asynchronous:
             end = recalling.neuron_by_neuron(
                 self.layer, self.threshold, given, max_steps, generator
@@ -268,7 +257,7 @@ class AssociativeMemory(nn.Module):
         flat = flatten(states, self.shape, "states").to(field_dtype(states.device))
         bias = 0 if self.layer.bias is None else self.layer.bias
         drive = (self.layer(flat) - bias) / (self.layer.order + 1) + bias
-        cost = level_cost(flat, self.threshold.levels.to(flat), self.threshold.thresholds.to(flat))
+        cost = level_cost(flat, self.threshold.stairs.to(flat))
         dtype = torch.promote_types(states.dtype, self.layer.centre.dtype)
         return (cost - flat * drive).sum(-1).to(dtype)
 

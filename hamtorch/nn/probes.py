@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from hamtorch.patterns.coercion import Values, as_tensor, level_indices
+from hamtorch.patterns.coercion import Values, as_tensor
+from hamtorch.patterns.levels import Levels
 from hamtorch.patterns.precision import field_dtype, holding_dtype, survives
 
 
@@ -31,15 +32,15 @@ class Probes:
     """
 
     def __init__(
-        self, probes: Values, known: Values | None, shape: tuple[int, ...], levels: Tensor
+        self, probes: Values, known: Values | None, shape: tuple[int, ...], levels: Levels
     ) -> None:
-        self._given, self._levels = as_tensor(probes, "probes").to(levels.device), levels
+        self._given, self._levels = as_tensor(probes, "probes").to(levels.values.device), levels
         self._flat = flatten(self._given, shape, "probes")
         self.batch, size = self._flat.shape[:-1], self._flat.shape[-1]
         self.rows = self._flat.reshape(-1, size)
         self.known = None
         if known is not None:
-            mask = as_tensor(known, "known").to(levels.device)
+            mask = as_tensor(known, "known").to(levels.values.device)
             if mask.dtype != torch.bool:
                 raise ValueError(f"known must be boolean, got {mask.dtype}")
             try:
@@ -53,14 +54,14 @@ class Probes:
         """The rows, checked to hold only levels, with `neutral` at the unknown positions."""
         values = self._flat
         if self.known is not None:
-            values = torch.where(self.known.view(values.shape), values, self._levels[:1])
-        indices = level_indices(values, self._levels, "probes").reshape(self.rows.shape)
-        state = self._levels.to(field_dtype(values.device))[indices]
+            values = torch.where(self.known.view(values.shape), values, self._levels.values[:1])
+        indices = self._levels.indices(values, "probes").reshape(self.rows.shape)
+        state = self._levels.values.to(field_dtype(values.device))[indices]
         return state if self.known is None else torch.where(self.known, state, neutral)
 
     def restore(self, rows: Tensor) -> Tensor:
         """States (rows, size) in the probes' shape, and in their dtype if it holds the levels."""
         dtype = self._given.dtype
-        if dtype != torch.float32 or holding_dtype(self._levels) != dtype:
-            dtype = dtype if survives(self._levels, dtype) else self._levels.dtype
+        if dtype != torch.float32 or holding_dtype(self._levels.values) != dtype:
+            dtype = dtype if survives(self._levels.values, dtype) else self._levels.values.dtype
         return rows.to(dtype).reshape(self._given.shape)

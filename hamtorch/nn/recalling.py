@@ -70,14 +70,14 @@ def _start(layer: Layer, threshold: MultilevelThreshold, probes: Probes) -> Tens
     state = probes.start(layer.centre if layer.order == 1 else 0)
     if probes.known is None:
         return state
-    levels, thresholds = threshold.levels.to(state), threshold.thresholds.to(state)
+    levels = threshold.stairs.to(state)
     by_neuron = layer.field_function()
 
     def field(states: Tensor) -> Tensor:
         return by_neuron(states, _EVERY_NEURON)
 
-    soft = anneal(field, state, probes.known, levels, thresholds, layer.weight_norms())
-    return torch.where(probes.known, state, staircase(field(soft), levels, thresholds))
+    soft = anneal(field, state, probes.known, levels, layer.weight_norms())
+    return torch.where(probes.known, state, staircase(field(soft), levels))
 
 
 def _in_turns(
@@ -89,12 +89,12 @@ def _in_turns(
     max_steps: int,
 ) -> Recall:
     """Recall in which each slice of neurons takes its turn in every step."""
-    field, levels, thresholds = layer.field_function(), threshold.levels, threshold.thresholds
+    field, levels = layer.field_function(), threshold.stairs
 
     def update(state: Tensor, rows: Tensor) -> Tensor:
         state = state.clone()
         for neurons in turns:
-            output = staircase(field(state, neurons), levels, thresholds)
+            output = staircase(field(state, neurons), levels)
             if clamped is not None:
                 output = torch.where(clamped[rows, neurons], state[:, neurons], output)
             state[:, neurons] = output

@@ -6,9 +6,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from hamtorch.maths.staircase import midpoints, staircase, surrogate
+from hamtorch.maths.staircase import staircase, surrogate
 from hamtorch.nn.loading import make_room
-from hamtorch.patterns.coercion import BINARY, Values, as_ascending
+from hamtorch.patterns.coercion import Values
+from hamtorch.patterns.levels import BINARY, Levels
 from hamtorch.patterns.precision import survives
 from hamtorch.support.checks import check_number
 
@@ -52,14 +53,8 @@ class MultilevelThreshold(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        values = as_ascending(levels, "levels", 2)
-        edges = (
-            midpoints(values) if thresholds is None else as_ascending(thresholds, "thresholds", 1)
-        )
-        if len(edges) != len(values) - 1:
-            raise ValueError(
-                f"{len(values)} levels need {len(values) - 1} thresholds, got {len(edges)}"
-            )
+        stairs = Levels.listed(levels, thresholds)
+        values, edges = stairs.values, stairs.thresholds
         self.scale = None if scale is None else check_number("scale", scale, strict=True)
         self.learnable = learnable
         self.register_buffer("levels", values)
@@ -69,6 +64,11 @@ class MultilevelThreshold(nn.Module):
             self.register_buffer("unsorted_thresholds", edges.to(values.device))
         self.to(device=device, dtype=dtype)
 
+    @classmethod
+    def from_stairs(cls, stairs: Levels, **options: Any) -> Self:
+        """The threshold of a `Levels` value, with the constructor's other options."""
+        return cls(stairs.values, stairs.thresholds, **options)
+
     @property
     def thresholds(self) -> Tensor:
         """The ascending thresholds, (levels - 1,)."""
@@ -76,16 +76,21 @@ class MultilevelThreshold(nn.Module):
         edges = self.unsorted_thresholds
         return edges.sort().values if edges.shape[0] > 1 else edges
 
+    @property
+    def stairs(self) -> Levels:
+        """The levels and the thresholds, as one value."""
+        return Levels(self.levels, self.thresholds)
+
     def forward(self, field: Tensor) -> Tensor:
         """The level of each `field`, in the field's dtype if that holds the levels."""
-        levels, thresholds = self.levels, self.thresholds
-        output = staircase(field, levels, thresholds)
+        levels, stairs = self.levels, self.stairs
+        output = staircase(field, stairs)
         # The levels are half precision only after a cast that changed none of them.
         output = output.to(torch.promote_types(field.dtype, levels.dtype))
         if not torch.is_grad_enabled():
             return output
         wide = field.to(torch.promote_types(output.dtype, torch.float32))
-        smooth = surrogate(wide, levels, thresholds, self.scale)
+        smooth = surrogate(wide, stairs, self.scale)
         return output + (smooth - smooth.detach()).to(output.dtype)
 
     def extra_repr(self) -> str:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hamtorch.patterns.coercion import Values, as_tensor, level_indices, levels_of
+from hamtorch.patterns.coercion import Values, as_tensor
+from hamtorch.patterns.levels import Levels
 from hamtorch.patterns.precision import survives
 from hamtorch.support.checks import check_whole
 from hamtorch.support.seeds import drawing_device
@@ -57,17 +58,18 @@ def corrupt(
     return change_positions(patterns, flips, checked_levels(patterns, levels), generator)
 
 
-def checked_levels(patterns: Tensor, levels: Values | None) -> Tensor:
+def checked_levels(patterns: Tensor, levels: Values | None) -> Levels:
     """The levels to damage `patterns` with. The patterns must hold only those, and can hold all."""
-    values = levels_of(patterns, levels)
+    found = Levels.of(patterns, levels)
+    values = found.values
     if not patterns.is_floating_point() and not survives(values, patterns.dtype):
         raise ValueError(f"patterns of {patterns.dtype} cannot hold the levels {describe(values)}")
-    level_indices(patterns, values, "patterns")
-    return values
+    found.indices(patterns, "patterns")
+    return found
 
 
 def change_positions(
-    patterns: Tensor, flips: int, levels: Tensor, generator: torch.Generator | None
+    patterns: Tensor, flips: int, levels: Levels, generator: torch.Generator | None
 ) -> Tensor:
     """`corrupt`, for `checked_levels`. Training calls it at every step."""
     positions = random_positions(patterns.shape, flips, generator)
@@ -75,6 +77,6 @@ def change_positions(
         1, len(levels), positions.shape, generator=generator, device=positions.device
     )
     positions, shifts = positions.to(patterns.device), shifts.to(patterns.device)
-    indices = level_indices(patterns.gather(-1, positions), levels, "patterns")
-    changed = levels[(indices + shifts) % len(levels)]
+    indices = levels.indices(patterns.gather(-1, positions), "patterns")
+    changed = levels.values[(indices + shifts) % len(levels)]
     return patterns.scatter(-1, positions, changed.to(patterns.dtype))

@@ -7,9 +7,7 @@ from hamtorch.maths.fields import linear_field
 from hamtorch.maths.margin import margin_loss, noise_moments
 from hamtorch.maths.masks import other_neurons
 from hamtorch.maths.solver import Neuron
-from hamtorch.maths.staircase import interval_of
 from hamtorch.nn.hebbian import HebbianLayer
-from hamtorch.patterns.coercion import level_indices
 from hamtorch.storing.discrete import Coded
 from hamtorch.storing.task import Task, at_unit_gain
 from hamtorch.training import PatternData
@@ -51,11 +49,11 @@ class Block:
             swing = self.field(weight, -(weight * self.centre).sum(1))
             weight = at_unit_gain(weight, swing, self._targets - self._means)
         self._first_weights = task.gain * weight
-        levels, thresholds = task.threshold.levels, task.threshold.thresholds.double()
-        self._low, self._high = interval_of(
-            level_indices(self._targets, levels, "patterns"), thresholds
+        levels = task.threshold.stairs
+        self._low, self._high = levels.to(torch.float64).intervals(
+            levels.indices(self._targets, "patterns")
         )
-        self._step = task.gain * float(levels.diff().min())
+        self._step = task.gain * float(levels.values.diff().min())
 
     def layer(self) -> HebbianLayer:
         """The untrained layer."""
@@ -93,10 +91,10 @@ class Block:
     ) -> Coded:
         """The margin loss of weights codes × scale, where `bias` is the field at the centre."""
         weight, bias = (codes * scale).requires_grad_(), bias.detach().requires_grad_()
-        levels, thresholds = self.task.threshold.levels, self.task.threshold.thresholds
+        levels = self.task.threshold.stairs
         rows, offset = self._shaped(weight, bias - (weight * self.centre).sum(1))
         loss = margin_loss(
-            rows, offset, self._inputs, self._shaped_targets(), levels, thresholds, noise, sharpness
+            rows, offset, self._inputs, self._shaped_targets(), levels, noise, sharpness
         ).flatten()
         gradient, push = torch.autograd.grad(loss.sum(), (weight, bias))
         # The loss is log(a e^-b + c e^b) in the bias b, so its slope gives the minimum outright.

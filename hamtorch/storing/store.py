@@ -11,8 +11,8 @@ from hamtorch.evaluation import measure_recall
 from hamtorch.nn.compact import CompactLayer, connections_of
 from hamtorch.nn.masked import check_dense_fits
 from hamtorch.nn.memory import AssociativeMemory
-from hamtorch.patterns.alphabets import alphabet_of
-from hamtorch.patterns.coercion import Values, as_patterns, level_indices
+from hamtorch.patterns.coercion import Values, as_patterns
+from hamtorch.patterns.levels import Levels
 from hamtorch.sparse.connections import Connections
 from hamtorch.sparse.rounding import code_range
 from hamtorch.storing.neurons import Recipe, train_neurons
@@ -87,7 +87,12 @@ def store(
             fan_in = _old_fan_in(start, old) if fan_in is None else fan_in
             if bits is None and isinstance(start.layer, CompactLayer):
                 bits = start.layer.bits
-        alphabet, size = alphabet_of(rows, levels), rows.shape[1]
+        alphabet, size = Levels.for_neurons(rows, levels), rows.shape[1]
+        if alphabet is None:
+            raise ValueError(
+                "the patterns look continuous; quantise them first with "
+                "hamtorch.quantize(patterns, 4), or list their values as levels="
+            )
         fan_in = size if fan_in is None else check_whole("fan_in", fan_in, 1, size)
         MarginRule(noise)
         check_whole("seed", seed)
@@ -127,7 +132,7 @@ def _with_old_patterns(
         raise ValueError(f"each pattern must have start's shape, {start.shape}, got {shape}")
     if levels is None:
         levels = start.threshold.levels.to(rows.device)
-        level_indices(rows, levels, "patterns added to start")
+        start.threshold.stairs.indices(rows, "patterns added to start")
     old = start.patterns.flatten(1).to(rows.device)
     return torch.cat([old, rows.to(old)]), levels, torch.Size(start.shape)
 

@@ -4,11 +4,10 @@ import torch
 from torch import Tensor
 
 from hamtorch.maths.margin import MarginStart
-from hamtorch.maths.staircase import midpoints
 from hamtorch.nn.compact import CompactLayer
 from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.threshold import MultilevelThreshold
-from hamtorch.patterns.coercion import balanced, centre_and_unit, unbalanced_bias
+from hamtorch.patterns.levels import Levels
 from hamtorch.patterns.precision import holding_dtype
 from hamtorch.sparse.connections import Connections
 
@@ -27,15 +26,16 @@ class Task:
     """
 
     def __init__(
-        self, patterns: Tensor, levels: Tensor, noise: float, old: Connections | None
+        self, patterns: Tensor, levels: Levels, noise: float, old: Connections | None
     ) -> None:
         self._data_levels, self.gain = levels, patterns.shape[1]
-        every, steps = balanced(patterns.unique(dim=0), levels)
+        every = levels.balance(patterns.unique(dim=0))
         self._centre = every.mean(0)
         self._live = (every != every[0]).any(0).nonzero()[:, 0]
         self.states, self.noise = every[:, self._live].float(), noise
-        self.threshold = MultilevelThreshold(steps.float(), self.gain * midpoints(steps.float()))
-        self._start = MarginStart(self.states, self.threshold.levels, noise)
+        stairs = levels.balanced().to(torch.float32).at_gain(self.gain)
+        self.threshold = MultilevelThreshold.from_stairs(stairs)
+        self._start = MarginStart(self.states, stairs, noise)
         self.centre, self._old = self._start.centre, old
 
     @property
@@ -60,15 +60,17 @@ class Task:
 
         They may stop short of the last neuron, so this also says which positions they cover.
         """
-        middle, unit = centre_and_unit(self._data_levels)
         nothing = torch.zeros(0, 0, dtype=torch.float32 if bits is None else torch.int8)
         trained = Connections.join(blocks or [Connections.from_rows(nothing, nothing.bool())])
         trained = trained.to(self._live.device)
         size, live = self.gain, self._live[: len(trained.counts)]
         covered = torch.zeros_like(self._centre, dtype=torch.bool).index_fill_(0, live, True)
-        sums = trained.row_sums(trained.values())
-        live_bias = unbalanced_bias(trained.bias.double(), sums, self._data_levels)
-        bias = (unit * self.gain * self._centre).index_copy(0, live, live_bias)
+        stairs, bias, centre = self._data_levels.unbalance(
+            self.threshold.thresholds,
+            (self.gain * self._centre).index_copy(0, live, trained.bias.to(self._centre)),
+            torch.zeros_like(self._centre).index_copy(0, live, trained.row_sums(trained.values())),
+            self._centre,
+        )
         listed = Connections(
             trained.counts.new_zeros(size).index_copy(0, live, trained.counts),
             self._live[trained.sources.long()].int(),
@@ -76,9 +78,9 @@ class Task:
             trained.scale.new_ones(size).index_copy(0, live, trained.scale),
             bias.to(holding_dtype(bias)),
         )
-        centre = (middle + unit * self._centre).to(holding_dtype(self._data_levels))
-        thresholds = unit * self.threshold.thresholds.double()
-        threshold = MultilevelThreshold(self._data_levels, thresholds.to(holding_dtype(thresholds)))
+        centre = centre.to(holding_dtype(stairs.values))
+        edges = stairs.thresholds.to(holding_dtype(stairs.thresholds))
+        threshold = MultilevelThreshold(stairs.values, edges)
         if bits is not None:
             return CompactLayer.from_connections(listed, centre, bits), threshold, covered
         weight, mask = listed.dense(size)

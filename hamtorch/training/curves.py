@@ -124,7 +124,7 @@ def recalled(
     probes, targets = (
         rows.to(weight).reshape(len(weight), *rows.shape[-2:]) for rows in (probes, targets)
     )
-    stairs = module.threshold.levels.to(weight), module.threshold.thresholds.to(weight)
+    stairs = module.threshold.stairs.to(weight)
 
     def field(states: Tensor, networks: Tensor | None = None) -> Tensor:
         # Indexing copies the weights, so do it only once some networks have finished.
@@ -135,10 +135,10 @@ def recalled(
 
     first = field(probes)
     hits = {
-        "one_step": measures.one_step(first, targets, *stairs),
-        "tolerance": measures.tolerance(first, targets, *stairs),
+        "one_step": measures.one_step(first, targets, stairs),
+        "tolerance": measures.tolerance(first, targets, stairs),
     }
     if iterate:
-        end = settle(lambda *state: staircase(field(*state), *stairs), probes, max_steps=50)
+        end = settle(lambda *state: staircase(field(*state), stairs), probes, max_steps=50)
         hits["settled"] = measures.exact(end.state, targets) & end.converged
     return hits

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hamtorch.patterns.coercion import Values, as_patterns, as_targets
 from hamtorch.patterns.damage import change_positions, checked_levels
+from hamtorch.patterns.levels import Levels
 from hamtorch.support.checks import check_whole
 from hamtorch.support.seeds import seeded
 
@@ -68,7 +69,7 @@ class PatternData(LightningDataModule):
         return _Epoch(self)
 
     @cached_property
-    def _levels(self) -> Tensor:
+    def _levels(self) -> Levels:
         return checked_levels(self._patterns, self._given_levels)
 
     def _damage(self, patterns: Tensor, flips: int, *stream: int | str) -> Tensor:

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from hamtorch.nn.masked import MaskedLayer
 from hamtorch.nn.threshold import MultilevelThreshold
-from hamtorch.patterns.coercion import level_indices
 from hamtorch.training.data import PatternData
 from hamtorch.training.rules import DeltaRule, MarginRule
 
@@ -56,9 +55,7 @@ class MemoryModule(LightningModule):
             plugin.scaler = None
         if isinstance(data := getattr(self.trainer, "datamodule", None), PatternData):
             self._check_shapes(data.patterns, data.targets)
-            level_indices(
-                data.targets.cpu(), self.threshold.levels.cpu(), "for this threshold, targets"
-            )
+            self.threshold.stairs.indices(data.targets, "for this threshold, targets")
 
     def on_train_start(self) -> None:
         # The rules read the raw weight, so clear whatever another optimiser left under the mask.

@@ -55,8 +55,7 @@ class DeltaRule:
             as_factor(layer.mask, layer.weight.dtype),
             layer.features(probes),
             targets,
-            threshold.levels.to(targets),
-            threshold.thresholds.to(targets),
+            threshold.stairs.to(targets),
             optimizer.param_groups[0]["lr"],
             self.derivative,
         )
@@ -130,5 +129,4 @@ class MarginRule:
         inputs: Tensor,
         targets: Tensor,
     ) -> Tensor:
-        levels, thresholds = threshold.levels.to(weight), threshold.thresholds.detach().to(weight)
-        return margin_loss(weight, bias, inputs, targets, levels, thresholds, self.noise)
+        return margin_loss(weight, bias, inputs, targets, threshold.stairs.to(weight), self.noise)

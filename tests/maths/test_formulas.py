@@ -12,6 +12,7 @@ from hamtorch.maths.margin import margin_loss, noise_moments
 from hamtorch.maths.masks import other_neurons, strongest
 from hamtorch.maths.priors import prior_weight
 from hamtorch.maths.staircase import soft_staircase
+from hamtorch.patterns.levels import Levels
 
 
 def test_storkey_matches_its_definition(generator):
@@ -63,31 +64,29 @@ def test_settle_equals_a_plain_loop_on_any_map(seed, max_steps):
 def test_soft_staircase_is_the_thesis_sigmoid_and_passes_through_the_levels():
     field = torch.linspace(-6, 6, 25)
     sigmoid = (1 - torch.exp(-field)) / (1 + torch.exp(-field))
-    assert torch.allclose(
-        soft_staircase(field, torch.tensor([-1.0, 1]), torch.zeros(1)), sigmoid, atol=1e-6
-    )
-    levels, thresholds = torch.tensor([0.0, 1, 5]), torch.tensor([0.0, 100])
-    output = soft_staircase(torch.tensor([-50.0, 0, 50, 100, 150]), levels, thresholds)
+    assert torch.allclose(soft_staircase(field, Levels.listed((-1, 1))), sigmoid, atol=1e-6)
+    levels = Levels.listed((0, 1, 5), (0, 100))
+    output = soft_staircase(torch.tensor([-50.0, 0, 50, 100, 150]), levels)
     assert output.tolist() == pytest.approx([0, 0.5, 1, 3, 5])
 
 
 def test_noise_moments_match_enumeration():
     levels = torch.tensor([-3.0, -1, 2, 3])
     moves = torch.full((4, 4), 0.1).fill_diagonal_(0.7)
-    shrink, shift, spread = noise_moments(levels, 0.3)
+    shrink, shift, spread = noise_moments(Levels.listed(levels), 0.3)
     assert torch.allclose(moves @ levels, shrink * levels + shift, atol=1e-6)
     assert spread**2 == pytest.approx(float((moves @ levels**2 - (moves @ levels) ** 2).mean()))
 
 
 def test_margin_loss_is_minus_c_and_has_its_gradient():
-    levels, thresholds = torch.tensor([-1.0, 1]).double(), torch.zeros(1).double()
+    levels = Levels.listed((-1, 1)).to(torch.float64)
     inputs, targets = (
         torch.tensor([[1.0, 1], [-1, 1]]).double(),
         torch.tensor([[1.0], [-1]]).double(),
     )
 
     def loss(weight, sharpness=4.0):
-        return margin_loss(weight, None, inputs, targets, levels, thresholds, 0.1, sharpness)
+        return margin_loss(weight, None, inputs, targets, levels, 0.1, sharpness)
 
     weight = torch.tensor([[4.0, 3]], dtype=torch.float64, requires_grad=True)
     # The worst mean field is 0.8 × (4 - 3), and its deviation is 5 × sqrt(4 × 0.1 × 0.9).

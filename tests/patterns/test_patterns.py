@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hamtorch as ham
-from hamtorch.patterns.alphabets import alphabet_of
+from hamtorch.patterns.levels import Levels
 from hamtorch.support.intervals import share_across, wilson_interval
 
 
@@ -63,8 +63,8 @@ def test_bad_arguments_name_the_cause(call, cause):
 
 def test_a_grey_scale_gets_its_unused_values_but_few_levels_do_not():
     greys = torch.tensor([[value for value in range(0, 200, 2) if value != 50]])
-    assert alphabet_of(greys, None).tolist() == list(range(0, 200, 2))
-    assert alphabet_of(torch.tensor([[-2, -1, 1, 2]]), None).tolist() == [-2, -1, 1, 2]
+    assert Levels.for_neurons(greys).values.tolist() == list(range(0, 200, 2))
+    assert Levels.for_neurons(torch.tensor([[-2, -1, 1, 2]])).values.tolist() == [-2, -1, 1, 2]
 
 
 def test_wilson_interval_matches_a_worked_example():
@@ -79,5 +79,5 @@ def test_intervals_cover_the_truth_when_probes_are_correlated():
 
 
 def test_most_of_a_byte_means_all_256_greys():
-    assert alphabet_of(torch.arange(4, 222)[None], None).tolist() == list(range(256))
-    assert len(alphabet_of(torch.arange(32)[None], None)) == 32
+    assert Levels.for_neurons(torch.arange(4, 222)[None]).values.tolist() == list(range(256))
+    assert len(Levels.for_neurons(torch.arange(32)[None], None)) == 32

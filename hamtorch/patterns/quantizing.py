@@ -1,0 +1,31 @@
+"""Whole levels for continuous data."""
+
+from torch import Tensor
+
+from hamtorch.patterns.coercion import Values, as_patterns
+from hamtorch.patterns.levels import MAX_LEVELS
+from hamtorch.patterns.precision import field_dtype
+from hamtorch.support.checks import check_whole
+
+
+def quantize(values: Values, levels: int, *, like: Values | None = None) -> Tensor:
+    """Round continuous data to whole numbers from 0 to `levels` - 1, evenly over its range.
+
+    Probes need the grid of the patterns, not their own: pass the patterns as `like`, or let
+    `store(data, levels=8)` keep the grid.
+
+    Shape:
+        Input and output: (count, ...).
+
+    Example:
+        >>> quantize([[0.0, 0.3, 0.6, 1.0]], 3).tolist()
+        [[0, 1, 1, 2]]
+        >>> quantize([[0.3, 0.6, 1.4]], 3, like=[[0.0, 1.0]]).tolist()
+        [[1, 1, 2]]
+    """
+    top = check_whole("levels", levels, 2, MAX_LEVELS) - 1
+    data = as_patterns(values, "values")
+    data = data.to(field_dtype(data.device))
+    low, high = (data if like is None else as_patterns(like, "like").to(data)).aminmax()
+    places = (data - low) / (high - low).where(high > low, 1)
+    return (places * top).round().clamp(0, top).long()
