@@ -1,7 +1,9 @@
 """Real and made-up patterns. Each function takes (count, seed) and gives a tensor (count, ...)."""
 
+import gzip
 import string
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -25,6 +27,25 @@ def digits(count: int, seed: int, levels: int = 2) -> Tensor:
     """MNIST digits (LeCun, Cortes and Burges), in whole grey levels from 0."""
     chosen = torch.randperm(len(_mnist()), generator=seeded(seed, "digits"))[:count]
     return ham.quantize(_mnist()[chosen], levels)
+
+
+@cache
+def fashion_set(part: str = "train") -> tuple[Tensor, Tensor]:
+    """Fashion-MNIST's "train" or "t10k" images and labels (Xiao, Rasul and Vollgraf)."""
+    folder = Path("/usr/share/datasets/fashion-mnist")
+    if not folder.is_dir():
+        raise SystemExit("this experiment needs Debian's package dataset-fashion-mnist")
+    images, labels = (
+        torch.frombuffer(bytearray(gzip.decompress(path.read_bytes())), dtype=torch.uint8)
+        for path in sorted(folder.glob(f"{part}-*-ubyte.gz"))
+    )
+    return images[16:].view(-1, 28, 28), labels[8:].long()
+
+
+def fashion(count: int, seed: int) -> Tensor:
+    """Fashion-MNIST images, in 256 greys."""
+    images = fashion_set()[0]
+    return images[torch.randperm(len(images), generator=seeded(seed, "fashion"))[:count]]
 
 
 def random(count: int, seed: int, size: int) -> Tensor:

@@ -49,7 +49,7 @@ def measure_recall(
         max_steps: The steps of recall; 1 gives the `one_step` measure.
         seed: Fixes the probes.
     """
-    stored = memory.patterns_or(patterns)
+    stored = memory.pattern_rows(patterns)
     repeats = -(-check_whole("probes", probes, 1) // len(stored)) if flips else 1
     ends = recalled_states(memory, stored, flips, repeats, max_steps, seed)
     share = sum(int(exact(states, stored).sum()) for states in ends) / (repeats * len(stored))

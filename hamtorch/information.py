@@ -88,7 +88,7 @@ def channel_matrix(
         max_steps: The steps of recall. The thesis takes one.
         seed: Fixes the probes.
     """
-    stored, repeats = memory.patterns_or(patterns), repeats if flips else 1
+    stored, repeats = memory.pattern_rows(patterns), repeats if flips else 1
     counts = torch.zeros(len(stored), len(stored) + 1, dtype=torch.float64)
     for states in recalled_states(memory, stored, flips, repeats, max_steps, seed):
         outputs = classify(states, stored).T.cpu()

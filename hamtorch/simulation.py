@@ -68,7 +68,7 @@ def simulate(
     """
     case, where = Case(size, count, min_weight, flips, order), local_device(device)
     check_whole("trials", trials, 1)
-    widest = max(size, case.inputs_each if min_weight else count)
+    widest = max(size, case.possible_inputs if min_weight else count)
     check_fits(
         f"a network of {count:,} patterns and size {size:,}", 32 * count * widest, "use fewer"
     )
@@ -138,7 +138,7 @@ def hebbian_fields(
     """
     if case.min_weight == 0:
         overlaps = probes @ patterns.mT
-        kept = torch.tensor(len(patterns) * case.size * case.inputs_each, device=probes.device)
+        kept = torch.tensor(len(patterns) * case.size * case.possible_inputs, device=probes.device)
         if case.order == 2:
             return overlaps.square_().sub_(case.size) @ patterns, kept
         return (overlaps @ patterns).sub_(probes, alpha=case.count), kept

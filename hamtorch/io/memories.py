@@ -39,7 +39,7 @@ def save(memory: AssociativeMemory, path: StrPath) -> None:
         "version": FORMAT_VERSION,
         "layer": next(name for name, kind in _LAYERS.items() if isinstance(layer, kind)),
         "shape": list(memory.shape),
-        "fan_in_budget": memory.fan_in_budget,
+        "fan_in_budget": memory.settings.get("fan_in"),
         "threshold": {"scale": threshold.scale, "learnable": threshold.learnable},
     }
     tensors = {
@@ -48,7 +48,7 @@ def save(memory: AssociativeMemory, path: StrPath) -> None:
         "centre": layer.centre,
     }
     if isinstance(layer, CompactLayer):
-        listed, header["bits"] = layer.listed(), layer.bits
+        listed, header["bits"] = layer.connection_list(), layer.bits
         weights = listed.weights if layer.bits is None else _pack_codes(listed.weights, layer.bits)
         tensors.update(weights=weights, scale=listed.scale, bias=listed.bias)
     else:
@@ -56,7 +56,7 @@ def save(memory: AssociativeMemory, path: StrPath) -> None:
             Connections.from_rows(layer.weight, layer.mask),
             len(memory.pattern_indices),
         )
-        header["inputs_each"] = layer.inputs_each
+        header["inputs_each"] = layer.possible_inputs
         patterns = _pack(memory.pattern_indices, _level_bits(threshold.levels))
         tensors.update(weights=listed.weights, patterns=patterns)
         if layer.bias is not None:
@@ -86,7 +86,7 @@ def load(path: StrPath) -> AssociativeMemory:
         if header["checksum"] != _checksum(tensors):
             raise ValueError("its checksum is wrong")
         memory = _build(header, tensors)
-        memory.fan_in_budget = header.get("fan_in_budget")
+        memory.settings["fan_in"] = header.get("fan_in_budget")
         return memory
     except (KeyError, TypeError, IndexError, RuntimeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error

@@ -40,7 +40,7 @@ def strongest(weight: Tensor, allowed: Tensor, keep: int, neurons: Tensor | None
 def prune_mask(
     weight: Tensor,
     allowed: Tensor,
-    inputs_each: int,
+    possible_inputs: int,
     *,
     min_weight: float | None = None,
     fan_in: int | None = None,
@@ -51,7 +51,7 @@ def prune_mask(
     Args:
         weight: Its magnitudes rank the connections.
         allowed: The connections that may stay.
-        inputs_each: The inputs of an unpruned neuron, which `fan_in` and `density` count from.
+        possible_inputs: The inputs of an unpruned neuron, which `fan_in` and `density` count from.
         min_weight: Keep weights of at least this magnitude.
         fan_in: Keep each neuron's strongest inputs, this many.
         density: Keep each network's strongest connections, this share of the possible ones.
@@ -66,9 +66,9 @@ def prune_mask(
     if min_weight is not None:
         return allowed & (weight.abs() >= check_number("min_weight", min_weight))
     if fan_in is not None:
-        return strongest(weight, allowed, check_whole("fan_in", fan_in, 1, inputs_each))
+        return strongest(weight, allowed, check_whole("fan_in", fan_in, 1, possible_inputs))
     if density is not None:
-        keep = round(check_number("density", density, 0, 1) * inputs_each * weight.shape[-2])
+        keep = round(check_number("density", density, 0, 1) * possible_inputs * weight.shape[-2])
         one_row = (*weight.shape[:-2], 1, -1)
         return strongest(weight.reshape(one_row), allowed.reshape(one_row), keep).view(weight.shape)
     return allowed.clone()

@@ -15,7 +15,7 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 _LEAST_MARGIN = 1e-6
 
 
-class Neuron:
+class NeuronProblem:
     """One neuron's storage problem. Its weights are (in,), followed by the bias if it has one.
 
     Args:

@@ -71,7 +71,7 @@ def find_seeds(
 
     `patterns` are `memory.patterns` by default.
     """
-    stored = memory.patterns_or(patterns)
+    stored = memory.pattern_rows(patterns)
     seeds = torch.eye(memory.size, dtype=torch.bool, device=stored.device)
     found = []
     for some in stored.split(max(1, _BATCH_VALUES // memory.size**2)):

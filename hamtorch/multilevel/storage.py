@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hamtorch.maths.masks import other_neurons
 from hamtorch.maths.measures import exact
-from hamtorch.maths.solver import Neuron
+from hamtorch.maths.solver import NeuronProblem
 from hamtorch.multilevel.retry import Limits, adjusted, retry
 from hamtorch.multilevel.sets import bits_stored, neurons_for
 from hamtorch.nn.hebbian import HebbianLayer
@@ -134,7 +134,7 @@ def check_method(method: str, bias: bool | None, adjustments: int) -> bool:
 
 def neuron_problems(
     patterns: Tensor, threshold: MultilevelThreshold, allowed: Tensor, bias: bool
-) -> Iterator[Neuron]:
+) -> Iterator[NeuronProblem]:
     """What storing `patterns` (count, size) asks of each neuron, with the inputs `allowed`."""
     stairs = threshold.stairs
     edges = stairs.thresholds.detach().double()
@@ -142,7 +142,7 @@ def neuron_problems(
     unit = float(edges.diff().max()) / 2 if len(edges) > 1 else float(patterns.shape[1])
     values = patterns.double().numpy()
     for inputs, floor, ceiling in zip(allowed.numpy(), low.T.numpy(), high.T.numpy(), strict=True):
-        yield Neuron(values[:, inputs], floor, ceiling, unit, bias)
+        yield NeuronProblem(values[:, inputs], floor, ceiling, unit, bias)
 
 
 def _solve(

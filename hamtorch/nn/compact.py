@@ -40,7 +40,7 @@ class CompactLayer(nn.Module):
 
     Attributes:
         offsets: (out + 1,). Neuron i owns the connections offsets[i] to offsets[i + 1].
-        sources: (connections,), the input that each reads. `listed()` gives them as plain indices.
+        sources: (connections,), the input that each reads. `connection_list()` gives plain indices.
         weights: (connections,), int8 codes, or floating-point if `bits` is None.
         scale: (out,).
         bias: (out,).
@@ -143,7 +143,7 @@ class CompactLayer(nn.Module):
         """The number of connections."""
         return self.sources.shape[0]
 
-    def listed(self) -> Connections:
+    def connection_list(self) -> Connections:
         """The connections, sharing this layer's tensors."""
         return Connections(
             self.offsets.diff(), _unsigned(self.sources), self.weights, self.scale, self.bias
@@ -151,7 +151,7 @@ class CompactLayer(nn.Module):
 
     def weight_norms(self) -> Tensor:
         """The length of each neuron's weights, (out,)."""
-        listed = self.listed()
+        listed = self.connection_list()
         return listed.row_sums(listed.values().square()).sqrt()
 
     def check(self) -> None:
@@ -233,7 +233,7 @@ def _unsigned(sources: Tensor) -> Tensor:
 def connections_of(layer: MaskedLayer | CompactLayer) -> Connections:
     """The kept connections of a first-order layer, dense or compact."""
     if isinstance(layer, CompactLayer):
-        return layer.listed()
+        return layer.connection_list()
     if layer.order != 1:
         raise ValueError(f"only first-order layers have a compact form, got {type(layer).__name__}")
     return Connections.from_rows(layer.weight, layer.mask, layer.bias)

@@ -89,7 +89,7 @@ class ByteNetwork:
         self._low, self._step = float(levels[0]), step
         self._top = int(levels[-1] - levels[0]) // step
         self.gapless, self._neurons = self._top == len(levels) - 1, layer.out_features
-        arrays, listed = _arrays(layer), layer.listed()
+        arrays, listed = _arrays(layer), layer.connection_list()
         weights = listed.weights.long()
         reach = self._top * int(
             max(listed.row_sums((sign * weights).clamp_min(0)).max() for sign in (1, -1))

@@ -49,7 +49,7 @@ class HebbianLayer(MaskedLayer):
         size = check_whole("in_features", in_features, 1)
         neurons = size if out_features is None else check_whole("out_features", out_features, 1)
         check_dense_fits(neurons * size)
-        super().__init__(size, inputs_each=size - (out_features is None))
+        super().__init__(size, possible_inputs=size - (out_features is None))
         weight = torch.zeros(neurons, size, device=device, dtype=dtype)
         mask = _possible_connections(weight, auto=out_features is None)
         self._start_randomly(weight, mask, bias, generator)

@@ -69,20 +69,20 @@ class MaskedLayer(nn.Module):
     prior_weight: Tensor
     prior_bias: Tensor | None
 
-    def __init__(self, in_features: int, inputs_each: int) -> None:
+    def __init__(self, in_features: int, possible_inputs: int) -> None:
         super().__init__()
         self.in_features = in_features
-        self.inputs_each = inputs_each
+        self.possible_inputs = possible_inputs
         self.register_parameter("weight", None)
         self.register_parameter("bias", None)
         for name in ("mask", "centre", "prior_weight", "prior_bias"):
             self.register_buffer(name, None)
 
     @classmethod
-    def _empty(cls, in_features: int, inputs_each: int) -> Self:
+    def _empty(cls, in_features: int, possible_inputs: int) -> Self:
         """A layer with no tensors yet, made without drawing random numbers."""
         layer = cls.__new__(cls)
-        MaskedLayer.__init__(layer, in_features, inputs_each)
+        MaskedLayer.__init__(layer, in_features, possible_inputs)
         return layer
 
     def _start_randomly(
@@ -130,7 +130,7 @@ class MaskedLayer(nn.Module):
     @property
     def density(self) -> float:
         """The share of the possible connections that is kept."""
-        return self.connections / max(1, self.inputs_each * self.mask[..., 0].numel())
+        return self.connections / max(1, self.possible_inputs * self.mask[..., 0].numel())
 
     def weight_norms(self) -> Tensor:
         """The length of each neuron's weights, (out,)."""
@@ -179,7 +179,7 @@ class MaskedLayer(nn.Module):
             density: Keep the strongest connections, this share of the possible ones.
         """
         criterion: dict[str, Any] = {"min_weight": min_weight, "fan_in": fan_in, "density": density}
-        return self.restrict(prune_mask(self.weight, self.mask, self.inputs_each, **criterion))
+        return self.restrict(prune_mask(self.weight, self.mask, self.possible_inputs, **criterion))
 
     @torch.no_grad()
     def restrict(self, mask: Tensor) -> Self:

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hamtorch.maths import measures
 from hamtorch.maths.dynamics import Recall
 from hamtorch.maths.staircase import level_cost, matched
 from hamtorch.nn import recalling
+from hamtorch.nn.base import Memory
 from hamtorch.nn.compact import CompactLayer, connections_of
 from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.loading import make_room
@@ -26,7 +27,7 @@ from hamtorch.support.checks import check_whole
 from hamtorch.support.tables import describe
 
 
-class AssociativeMemory(nn.Module):
+class AssociativeMemory(Memory):
     """Recalls whole patterns from damaged probes. One step is `threshold(layer(probes))`.
 
     Args:
@@ -59,16 +60,14 @@ class AssociativeMemory(nn.Module):
         shape: Sequence[int] | None = None,
         patterns: Values | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__((layer.in_features,) if shape is None else shape)
         if not isinstance(layer, MaskedLayer | CompactLayer):
             raise ValueError(f"layer must be one of hamtorch's layers, got {type(layer).__name__}")
         if layer.networks is not None:
             raise ValueError("a memory takes one network; pick one with layer.select(index)")
         device = layer.centre.device
         self.layer = layer
-        self.fan_in_budget: int | None = None
         self.threshold = MultilevelThreshold(device=device) if threshold is None else threshold
-        self.shape = (layer.in_features,) if shape is None else tuple(shape)
         if math.prod(self.shape) != layer.in_features:
             raise ValueError(f"shape {self.shape} does not have the layer's {self.size} positions")
         dtype = torch.uint8 if len(self.threshold.levels) <= 256 else torch.int32
@@ -76,7 +75,7 @@ class AssociativeMemory(nn.Module):
             "pattern_indices", torch.empty(0, self.size, dtype=dtype, device=device)
         )
         if patterns is not None:
-            indices = self.threshold.stairs.indices(self.patterns_or(patterns), "patterns")
+            indices = self.threshold.stairs.indices(self.pattern_rows(patterns), "patterns")
             self.pattern_indices = indices.to(dtype)
 
     @classmethod
@@ -128,9 +127,9 @@ class AssociativeMemory(nn.Module):
         return cls(layer, threshold, shape=patterns.shape[1:], patterns=patterns)
 
     @property
-    def size(self) -> int:
-        """The number of positions in a pattern."""
-        return self.layer.in_features
+    def levels(self) -> Levels:
+        """The values that a position can take."""
+        return self.threshold.stairs
 
     @property
     def connections(self) -> int:
@@ -141,15 +140,6 @@ class AssociativeMemory(nn.Module):
     def patterns(self) -> Tensor:
         """The patterns that the memory is meant to hold, (count, *shape); none if not known."""
         return self.threshold.levels[self.pattern_indices.long()].reshape(-1, *self.shape)
-
-    def patterns_or(self, patterns: Values | None) -> Tensor:
-        """`patterns` if given, else the memory's own, as rows of levels (count, size)."""
-        if patterns is None and len(self.pattern_indices) == 0:
-            raise ValueError("this memory does not know its patterns, so pass them as patterns=")
-        levels = self.threshold.levels
-        given = self.patterns if patterns is None else as_patterns(patterns).to(levels.device)
-        rows = flatten(given, self.shape, "patterns").reshape(-1, self.size)
-        return levels[self.threshold.stairs.indices(rows, "patterns")]
 
     def forward(self, probes: Tensor) -> Tensor:
         """One differentiable, synchronous step.
@@ -228,13 +218,13 @@ class AssociativeMemory(nn.Module):
         else:
             listed, exact = listed.rounded(bits, self.layer.centre)
         knows_patterns = patterns is not None or len(self.pattern_indices)
-        held = self.patterns_or(patterns) if knows_patterns else None
+        held = self.pattern_rows(patterns) if knows_patterns else None
         threshold = MultilevelThreshold(
             self.threshold.levels, self.threshold.thresholds, scale=self.threshold.scale
         )
         layer = CompactLayer.from_connections(listed, self.layer.centre, bits)
         small = type(self)(layer, threshold, shape=self.shape, patterns=held)
-        small.fan_in_budget = self.fan_in_budget
+        small.settings = dict(self.settings)
         if not exact and held is None:
             warnings.warn(
                 f"the weights were rounded to {bits} bits unchecked, because this memory does not "
@@ -304,6 +294,6 @@ def _is_autoassociative(layer: MaskedLayer | CompactLayer) -> bool:
     if layer.in_features != layer.out_features:
         return False
     if isinstance(layer, MaskedLayer):
-        return layer.order == 2 or layer.inputs_each < layer.in_features
-    listed = layer.listed()
+        return layer.order == 2 or layer.possible_inputs < layer.in_features
+    listed = layer.connection_list()
     return not (listed.sources == listed.targets()).any()

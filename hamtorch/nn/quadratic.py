@@ -56,7 +56,7 @@ class QuadraticLayer(MaskedLayer):
             "out_features", in_features if out_features is None else out_features, 1
         )
         check_dense_fits(neurons * pairs)
-        super().__init__(in_features, inputs_each=pairs)
+        super().__init__(in_features, possible_inputs=pairs)
         weight = torch.zeros(neurons, pairs, device=device, dtype=dtype)
         self._start_randomly(weight, torch.ones_like(weight, dtype=torch.bool), bias, generator)
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from hamtorch.maths.fields import linear_field
 from hamtorch.maths.margin import margin_loss, noise_moments
 from hamtorch.maths.masks import other_neurons
-from hamtorch.maths.solver import Neuron
+from hamtorch.maths.solver import NeuronProblem
 from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.storing.discrete import Coded
 from hamtorch.storing.task import Task, at_unit_gain
@@ -79,11 +79,11 @@ class Block:
             torch.minimum(field - self._low, self._high - field).amin(0) < _CLEARANCE * self._step
         )
 
-    def neuron(self, row: int, kept: Tensor) -> Neuron:
+    def neuron(self, row: int, kept: Tensor) -> NeuronProblem:
         """The exact problem of one neuron, on its `kept` inputs."""
         inputs = self.task.states[:, self.columns[row, kept]].double()
         low, high = (edges[:, row].cpu().numpy() for edges in (self._low, self._high))
-        return Neuron(inputs.cpu().numpy(), low, high, unit=self._step / 2, bias=True)
+        return NeuronProblem(inputs.cpu().numpy(), low, high, unit=self._step / 2, bias=True)
 
     @torch.enable_grad()
     def judge(

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from hamtorch.evaluation import measure_recall
 from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.patterns.coercion import Values, as_patterns
-from hamtorch.storing.store import StorageError, store
+from hamtorch.storing.request import StorageError
+from hamtorch.storing.store import store
 from hamtorch.support.checks import check_number
 from hamtorch.support.intervals import Share
 from hamtorch.support.search import first_that

@@ -30,7 +30,7 @@ class Case:
         check_whole("flips", self.flips, 0, self.size)
 
     @property
-    def inputs_each(self) -> int:
+    def possible_inputs(self) -> int:
         """The connections of an unpruned neuron: the other neurons, or every pair of neurons."""
         return self.size - 1 if self.order == 1 else self.size * (self.size - 1) // 2
 

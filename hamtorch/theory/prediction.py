@@ -69,4 +69,4 @@ def connections(size: int, count: int, min_weight: float = 0, method: str = "ref
     if method == "thesis":
         return size * thesis.kept_inputs_and_signal(case)[0]
     values, shares = weight_distribution(count)
-    return size * case.inputs_each * float(shares[abs(values) >= min_weight].sum())
+    return size * case.possible_inputs * float(shares[abs(values) >= min_weight].sum())

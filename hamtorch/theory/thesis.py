@@ -31,7 +31,7 @@ def weight_signal(size: int, count: int) -> WeightSignal:
     """Signal, noise and C for each weight magnitude."""
     case = Case(size, count)
     values, shares = weight_distribution(count, "gaussian")
-    magnitude, inputs = values[values > 0], 2 * case.inputs_each * shares[values > 0]
+    magnitude, inputs = values[values > 0], 2 * case.possible_inputs * shares[values > 0]
     signal = inputs * magnitude**2 / count
     noise = magnitude * np.sqrt(inputs * (1 - (magnitude / count) ** 2))
     ratio = np.divide(signal, noise, out=np.where(signal > 0, np.inf, 0), where=noise > 0)
@@ -40,14 +40,14 @@ def weight_signal(size: int, count: int) -> WeightSignal:
 
 def largest_weight(size: int, count: int) -> float:
     """D_T (Eq. 2.12): the magnitude past which a neuron expects less than one such weight."""
-    inputs = Case(size, count).inputs_each
+    inputs = Case(size, count).possible_inputs
     return math.sqrt(count * max(0.0, math.log(8 * inputs**2 / (math.pi * count))))
 
 
 def kept_inputs_and_signal(case: Case) -> tuple[float, float]:
     """A neuron's connections (Eq. 2.16) and mean field, from the magnitudes D0 to D_T."""
     if case.min_weight == 0:
-        return case.inputs_each, case.inputs_each
+        return case.possible_inputs, case.possible_inputs
     each = weight_signal(case.size, case.count)
     top = largest_weight(case.size, case.count)
     kept = (case.min_weight <= each.magnitude) & (each.magnitude <= top)

@@ -37,5 +37,7 @@ class GradualPruning(Callback):
 
     def _prune(self, pl_module: LightningModule, remaining: float) -> None:
         layer = cast(MaskedLayer, pl_module.layer)
-        if self.fan_in < layer.inputs_each:
-            layer.prune(fan_in=round(self.fan_in * (layer.inputs_each / self.fan_in) ** remaining))
+        if self.fan_in < layer.possible_inputs:
+            layer.prune(
+                fan_in=round(self.fan_in * (layer.possible_inputs / self.fan_in) ** remaining)
+            )

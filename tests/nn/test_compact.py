@@ -120,7 +120,7 @@ def test_a_common_factor_fits_exactly():
 def test_building_in_blocks_equals_the_dense_layer(generator, monkeypatch):
     monkeypatch.setattr("hamtorch.nn.compact._BLOCK_WEIGHTS", 350)
     patterns = ham.random_patterns(6, 50, generator=generator)
-    weight, mask = ham.CompactLayer.from_patterns(patterns, fan_in=7).listed().dense(50)
+    weight, mask = ham.CompactLayer.from_patterns(patterns, fan_in=7).connection_list().dense(50)
     dense = ham.HebbianLayer.from_patterns(patterns, fan_in=7)
     assert torch.equal(weight, dense.weight)
     assert torch.equal(mask, dense.mask)

@@ -1,0 +1,149 @@
+"""What every kind of memory offers. Callers use this interface, and never ask for the kind."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from hamtorch.nn.module import ExactModule
+from hamtorch.nn.probes import flatten
+from hamtorch.nn.result import Recall
+from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
+from hamtorch.patterns.levels import Levels
+
+
+class Record(NamedTuple):
+    """A memory as data: values that JSON can hold, and tensors."""
+
+    header: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+
+class Memory(ExactModule):
+    """Recalls whole patterns, or the values of keys, from damaged probes.
+
+    Args:
+        shape: The shape of one pattern. Flat probes always work too.
+        output_shape: The shape of what it recalls; by default the same, and () for labels.
+
+    Attributes:
+        names: A name for each pattern, or None.
+        rounds_probes: Whether `recall` moves probes to the nearest level, or refuses other values.
+        settings: What `store` was asked for and a warm start keeps, such as `fan_in`. Its values
+            are tensors, or anything that JSON can hold.
+
+    A saved file holds these three attributes; a `state_dict` does not.
+    """
+
+    kind: ClassVar[str]
+
+    def __init__(self, shape: Sequence[int], output_shape: Sequence[int] | None = None) -> None:
+        super().__init__()
+        self.shape = tuple(map(int, shape))
+        self.output_shape = self.shape if output_shape is None else tuple(map(int, output_shape))
+        self.names: tuple[str, ...] | None = None
+        self.rounds_probes = False
+        self.settings: dict[str, Any] = {}
+
+    @property
+    def size(self) -> int:
+        """The number of positions in a pattern."""
+        return math.prod(self.shape)
+
+    @property
+    def levels(self) -> Levels | None:
+        """The values that a position of a pattern can take, or None if it can take any."""
+        raise NotImplementedError
+
+    @property
+    def autoassociative(self) -> bool:
+        """Whether each pattern is meant to recall itself."""
+        raise NotImplementedError
+
+    @property
+    def count(self) -> int:
+        """The number of patterns that it can name; 0 if it does not know them."""
+        raise NotImplementedError
+
+    @property
+    def patterns(self) -> Tensor:
+        """The patterns or keys that it is meant to hold, (count, *shape); none if not known."""
+        raise NotImplementedError
+
+    @property
+    def targets(self) -> Tensor | None:
+        """The value of each key, (count, *output_shape); None unless it was given `targets`."""
+        raise NotImplementedError
+
+    @property
+    def connections(self) -> int:
+        """The number of connections kept."""
+        raise NotImplementedError
+
+    def recall(
+        self,
+        probes: Values,
+        max_steps: int = 50,
+        known: Values | None = None,
+        *,
+        asynchronous: bool = False,
+        temperature: float = 0,
+        generator: torch.Generator | None = None,
+    ) -> Recall:
+        """What each of `probes` (*, *shape) recalls, and which pattern that is."""
+        raise NotImplementedError
+
+    def trajectory(
+        self,
+        probe: Values,
+        max_steps: int = 50,
+        known: Values | None = None,
+        *,
+        asynchronous: bool = False,
+        by_step: bool = False,
+        temperature: float = 0,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """The states (moments, *shape) that one `probe` passes through, from itself to its end."""
+        raise NotImplementedError
+
+    def facts(self) -> dict[str, Any]:
+        """What `inspect` says of this kind: at least `layer`, `fan_in` and `bits`."""
+        raise NotImplementedError
+
+    def to_record(self) -> Record:
+        """What `save` writes, but for `names`, `rounds_probes` and `settings`."""
+        raise NotImplementedError
+
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        """The memory of a `to_record`. It checks every size before it allocates by one."""
+        raise NotImplementedError
+
+    def pattern_rows(self, patterns: Values | None = None) -> Tensor:
+        """`patterns` if given, else the memory's own, as checked rows (count, size)."""
+        own, levels = self.patterns, self.levels
+        if patterns is None and len(own) == 0:
+            raise ValueError("this memory does not know its patterns, so pass them as patterns=")
+        given = own if patterns is None else as_patterns(patterns).to(own.device)
+        rows = flatten(given, self.shape, "patterns").reshape(-1, self.size)
+        if patterns is None or levels is None:
+            return rows
+        if self.rounds_probes:
+            return levels.nearest(rows)
+        return levels.values[levels.indices(rows, "patterns")]
+
+    def overlaps(self, states: Values, patterns: Values | None = None) -> Tensor:
+        """How much of each pattern is in each state: (*, *shape) gives (*, count).
+
+        For ±1 this is x·v / N. Other values are measured from the middle of their range, so that
+        a pattern's overlap with itself is 1, and with its inverse -1.
+        """
+        rows, levels = self.pattern_rows(patterns), self.levels
+        rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        middle = (rows.min() + rows.max()) / 2 if levels is None else levels.middle
+        swings = flatten(as_tensor(states, "states"), self.shape, "states").to(rows) - middle
+        rows = rows - middle
+        return swings @ rows.T / rows.square().sum(1).clamp_min(torch.finfo(rows.dtype).tiny)
