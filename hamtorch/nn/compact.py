@@ -11,7 +11,8 @@ from hamtorch.maths.priors import hebb
 from hamtorch.nn.masked import FieldFunction, MaskedLayer, check_input, inputs_and_targets
 from hamtorch.patterns.coercion import Values
 from hamtorch.patterns.precision import field_dtype, holding_dtype
-from hamtorch.sparse.connections import Connections, sparse_sums
+from hamtorch.sparse.connections import Connections
+from hamtorch.sparse.products import plain_product, sparse_product
 from hamtorch.sparse.rounding import code_range
 from hamtorch.support.checks import check_whole
 from hamtorch.support.progress import progress_bar
@@ -196,15 +197,11 @@ class CompactLayer(nn.Module):
         if neurons.start is not None:
             offsets = self.offsets[neurons.start : neurons.stop + 1]
             own = slice(int(offsets[0]), int(offsets[-1]))
-            sums = sparse_sums(
+            sums = plain_product(
                 states, offsets - own.start, _unsigned(self.sources[own]), self.weights[own]
             )
-        elif runs_compiled(states):
-            from hamtorch.nn.fast import compiled_sums
-
-            sums = compiled_sums(self, states)
         else:
-            sums = sparse_sums(states, self.offsets, _unsigned(self.sources), self.weights)
+            sums = sparse_product(states, self.offsets, self.sources, self.weights)
         return sums * self.scale[neurons].to(sums.dtype) + self.bias[neurons].to(sums.dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -47,14 +47,6 @@ def _arrays(layer: CompactLayer) -> tuple[np.ndarray, ...]:
     return _cached(layer, "arrays", list(layer._buffers.values()), build)
 
 
-def compiled_sums(layer: CompactLayer, states: Tensor) -> Tensor:
-    """Each neuron's sum of weight × input, for float64 states (*, in)."""
-    rows = states.detach().reshape(-1, layer.in_features).contiguous().numpy()
-    return torch.from_numpy(sparse.sums(rows, *_arrays(layer))).view(
-        *states.shape[:-1], layer.out_features
-    )
-
-
 def byte_network(layer: CompactLayer, threshold: MultilevelThreshold) -> ByteNetwork | None:
     """The whole-number form of this layer and threshold, if they have one."""
 

@@ -9,8 +9,6 @@ from torch import Tensor
 from hamtorch.patterns.precision import holding_dtype
 from hamtorch.sparse.rounding import exact_or_rounded_rows
 
-_CHUNK = 2**16
-
 
 class Connections(NamedTuple):
     """Neurons whose field is scale × (sum of weight × input) + bias, over their own connections.
@@ -135,22 +133,3 @@ class Connections(NamedTuple):
         return Connections.from_rows(
             codes.to(torch.int8), kept, bias, scale[:, 0], columns
         ), not error.any()
-
-
-def sparse_sums(states: Tensor, offsets: Tensor, sources: Tensor, weights: Tensor) -> Tensor:
-    """Each neuron's sum of weight × input: states (*, in) give (*, len(offsets) - 1).
-
-    This is the portable, differentiable form. `offsets` start at 0 and mark where each neuron's
-    connections begin.
-    """
-    total = sources.shape[0]
-    starts = offsets.new_zeros(total + 1).scatter_add(
-        0, offsets[1:-1], torch.ones_like(offsets[1:-1])
-    )
-    targets = starts.cumsum(0)
-    sums = states.new_zeros(*states.shape[:-1], offsets.shape[0] - 1)
-    for first in range(0, total, _CHUNK):
-        chunk = slice(first, min(first + _CHUNK, total))
-        terms = states.index_select(-1, sources[chunk].long()) * weights[chunk].to(states.dtype)
-        sums = sums.scatter_add(-1, targets[chunk].expand_as(terms), terms)
-    return sums

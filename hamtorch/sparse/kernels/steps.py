@@ -15,9 +15,7 @@ from numba import njit, prange
 from hamtorch.sparse.kernels.vectors import (
     BLOCK,
     BYTE_LANES,
-    FLOAT_LANES,
     fire_neuron,
-    sum_neuron,
     transpose_block,
 )
 
@@ -141,41 +139,6 @@ def _step_tiles(
                 )
 
 
-@_job
-def _sums(
-    part: int,
-    parts: int,
-    states: np.ndarray,
-    offsets: np.ndarray,
-    sources: np.ndarray,
-    weights: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    (rows, size), neurons = states.shape, out.shape[1]
-    if rows < _FEW_FLOAT_PROBES:
-        for neuron in range(*_share(neurons, part, parts)):
-            for row in range(rows):
-                inputs, total = states[row], 0.0
-                for k in range(np.uint64(offsets[neuron]), np.uint64(offsets[neuron + 1])):
-                    total += weights[k] * inputs[sources[k]]
-                out[row, neuron] = total
-        return
-    tiles = -(-rows // FLOAT_LANES)
-    tile, sums = _aligned_bytes(8 * size * FLOAT_LANES).view(np.float64), np.empty(FLOAT_LANES)
-    tile[:] = 0
-    for number in range(tiles):
-        first, last = _tile_work(tiles, neurons, part, parts, number)
-        top = number * FLOAT_LANES
-        lanes = range(min(FLOAT_LANES, rows - top))
-        for j in range(size * (first < last)):
-            for lane in lanes:
-                tile[j * FLOAT_LANES + lane] = states[top + lane, j]
-        for neuron in range(first, last):
-            sum_neuron(tile, sources, weights, offsets[neuron], offsets[neuron + 1], sums)
-            for lane in lanes:
-                out[top + lane, neuron] = sums[lane]
-
-
 # numba caches only named functions, so each job has its own threaded form.
 @_threaded
 def _encode_all(parts: int, arrays: tuple) -> None:
@@ -199,12 +162,6 @@ def _step_each_all(parts: int, arrays: tuple) -> None:
 def _step_tiles_all(parts: int, arrays: tuple) -> None:
     for part in prange(parts):
         _step_tiles(np.int64(part), parts, *arrays)
-
-
-@_threaded
-def _sums_all(parts: int, arrays: tuple) -> None:
-    for part in prange(parts):
-        _sums(np.int64(part), parts, *arrays)
 
 
 def _run(alone: Callable, together: Callable, work: int, *arrays: Any) -> None:
@@ -262,12 +219,3 @@ def step(codes: np.ndarray, *layer: np.ndarray) -> np.ndarray:
     out = np.empty((len(codes), width), np.uint8)
     _run(_step_tiles, _step_tiles_all, work, codes, *layer, out)
     return out[:rows]
-
-
-def sums(
-    states: np.ndarray, offsets: np.ndarray, sources: np.ndarray, weights: np.ndarray
-) -> np.ndarray:
-    """Each neuron's weighted sum of float64 `states`."""
-    out = np.empty((len(states), len(offsets) - 1))
-    _run(_sums, _sums_all, len(states) * len(sources), states, offsets, sources, weights, out)
-    return out

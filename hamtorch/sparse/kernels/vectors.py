@@ -4,6 +4,7 @@ Left to itself, the compiler keeps a tile's sums in memory. These keep them in r
 lowers them to whatever instructions the processor has, with the same results on all.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -11,9 +12,12 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-# Probes side by side in a tile: one cache line of bytes, or two of float64.
+from hamtorch.sparse.products import TILE_BYTES
+
+# Probes side by side in a tile: one cache line of bytes, or half a line of bits.
 BYTE_LANES = 64
-FLOAT_LANES = 16
+BIT_LANES = 256
+COUNT_DIGITS = 11
 BLOCK = 16
 
 _BYTE, _INDEX, _LANE = ir.IntType(8), ir.IntType(64), ir.IntType(32)
@@ -73,22 +77,28 @@ class _Emitter:
                 self.builder.store(total, slot)
         return [self.builder.load(slot) for slot in slots]
 
+    def multiply_add(self, first: Any, second: Any, total: Any) -> Any:
+        product = self.builder.fmul(first, second, flags=("contract",))
+        return self.builder.fadd(product, total, flags=("contract",))
+
+    def tile_place(self, tile: Any, sources: Any, connection: Any, kind: Any) -> Any:
+        source = self.builder.zext(self.item(sources, connection), _INDEX)
+        return self.vector_at(tile, self.builder.mul(source, _INDEX(kind.count)), kind)
+
     def tile_row(self, tile: Any, sources: Any, connection: Any, kind: Any) -> Any:
         """The inputs that one connection reads, for every probe of the tile."""
-        source = self.builder.zext(self.item(sources, connection), _INDEX)
-        row = self.vector_at(tile, self.builder.mul(source, _INDEX(kind.count)), kind)
-        return self.builder.load(row, align=1)
+        return self.builder.load(self.tile_place(tile, sources, connection, kind), align=1)
 
 
 @intrinsic
 def transpose_block(
     _: Any, source: Any, start: Any, stride: Any, out: Any, out_start: Any, out_stride: Any
 ) -> Any:
-    """Copy a 16 × 16 block of bytes between flat arrays, transposed."""
+    """Copy a 16 × 16 block between contiguous arrays, transposed."""
 
     def emit(*context: Any) -> None:
         code = _Emitter(*context)
-        build, kind = code.builder, ir.VectorType(_BYTE, BLOCK)
+        build, kind = code.builder, ir.VectorType(code.arguments[0].type.pointee, BLOCK)
 
         def rows_of(array: Any, first: Any, step: Any) -> list[Any]:
             places = (build.add(first, build.mul(step, _INDEX(row))) for row in range(BLOCK))
@@ -181,24 +191,130 @@ def fire_neuron(
     return types.void(tile, offsets, sources, weights, cuts, rises, neuron, out, out_start), emit
 
 
+def _tile_intrinsic(tile: Any, arguments: tuple, body: Callable[..., None]) -> Any:
+    """An operation on one neuron, with the arguments (tile, sources, values, start, stop, rows, row).
+
+    `body` gets the emitter, the type of a tile's row, and a pointer to that `row` of `rows`.
+    """
+
+    def emit(context: Any, build: Any, signature: Any, given: Any) -> None:
+        code = _Emitter(context, build, signature, given)
+        kind = ir.VectorType(
+            context.get_value_type(tile.dtype), 8 * TILE_BYTES // tile.dtype.bitwidth
+        )
+        rows, row = code.arguments[5:]
+
+        def weight(connection: Any) -> Any:
+            value = code.item(code.arguments[2], connection)
+            return code.splat(
+                context.cast(build, value, arguments[2].dtype, tile.dtype), kind.count
+            )
+
+        body(code, kind, code.vector_at(rows, build.mul(row, _INDEX(kind.count)), kind), weight)
+
+    return types.void(*arguments), emit
+
+
 @intrinsic
 def sum_neuron(
-    _: Any, tile: Any, sources: Any, weights: Any, start: Any, stop: Any, out: Any
+    _: Any, tile: Any, sources: Any, weights: Any, start: Any, stop: Any, out: Any, row: Any
 ) -> Any:
-    """One neuron's weighted sums for a tile of float64 inputs."""
-    kind = ir.VectorType(ir.DoubleType(), FLOAT_LANES)
+    """out[row] = the sum of weights[k] × tile[sources[k]], for k from `start` to `stop`."""
 
-    def emit(context: Any, build: Any, signature: Any, arguments: Any) -> None:
-        code = _Emitter(context, build, signature, arguments)
-        tile, sources, weights, start, stop, out = code.arguments
+    def body(code: _Emitter, kind: Any, own: Any, weight: Callable) -> None:
+        tile, sources, _, start, stop = code.arguments[:5]
 
-        def add_input(sums: list[Any], connection: Any) -> list[Any]:
-            weight = code.item(weights, connection)
-            weight = context.cast(build, weight, signature.args[2].dtype, types.float64)
-            inputs = code.tile_row(tile, sources, connection, kind)
-            return [build.fadd(sums[0], build.fmul(inputs, code.splat(weight, FLOAT_LANES)))]
+        def add_input(sums: list[Any], k: Any) -> list[Any]:
+            return [code.multiply_add(code.tile_row(tile, sources, k, kind), weight(k), sums[0])]
 
-        (sums,) = code.fold(start, stop, [kind(None)], add_input)
-        build.store(sums, code.vector_at(out, _INDEX(0), kind), align=1)
+        code.builder.store(code.fold(start, stop, [kind(None)], add_input)[0], own, align=1)
 
-    return types.void(tile, sources, weights, start, stop, out), emit
+    return _tile_intrinsic(tile, (tile, sources, weights, start, stop, out, row), body)
+
+
+@intrinsic
+def spread_neuron(
+    _: Any, tile: Any, sources: Any, weights: Any, start: Any, stop: Any, errors: Any, row: Any
+) -> Any:
+    """tile[sources[k]] += weights[k] × errors[row], for k from `start` to `stop`."""
+
+    def body(code: _Emitter, kind: Any, own: Any, weight: Callable) -> None:
+        build, (tile, sources, _, start, stop) = code.builder, code.arguments[:5]
+        error = build.load(own, align=1)
+        with cgutils.for_range(build, stop, start=start) as loop:
+            place = code.tile_place(tile, sources, loop.index, kind)
+            total = code.multiply_add(error, weight(loop.index), build.load(place, align=1))
+            build.store(total, place, align=1)
+
+    return _tile_intrinsic(tile, (tile, sources, weights, start, stop, errors, row), body)
+
+
+@intrinsic
+def correlate_neuron(
+    _: Any, tile: Any, sources: Any, out: Any, start: Any, stop: Any, errors: Any, row: Any
+) -> Any:
+    """out[k] += tile[sources[k]] · errors[row], for k from `start` to `stop`."""
+
+    def body(code: _Emitter, kind: Any, own: Any, weight: Callable) -> None:
+        build, (tile, sources, out, start, stop) = code.builder, code.arguments[:5]
+        error, fused = build.load(own, align=1), ("contract",)
+        with cgutils.for_range(build, stop, start=start) as loop:
+            terms = build.fmul(code.tile_row(tile, sources, loop.index, kind), error, flags=fused)
+            while (half := terms.type.count // 2) >= 1:
+                low, high = (
+                    code.shuffle(terms, terms, [*range(at, at + half)]) for at in (0, half)
+                )
+                terms = build.fadd(low, high, flags=fused)
+            place = build.gep(out, [loop.index])
+            build.store(
+                build.fadd(build.load(place), build.extract_element(terms, _LANE(0))), place
+            )
+
+    return _tile_intrinsic(tile, (tile, sources, out, start, stop, errors, row), body)
+
+
+@intrinsic
+def count_neuron(
+    _: Any, tile: Any, places: Any, start: Any, stop: Any, head_start: Any, out: Any, row: Any
+) -> Any:
+    """out[row] = for each bit, whether `head_start` + the ones in tile[places[k]] reach 2¹¹.
+
+    A row holds one bit for each of 256 probes, and k runs from `start` to `stop` in sixteens.
+    Counters are kept one binary digit to a register, and added to by a tree of full adders.
+    """
+    kind = ir.VectorType(_INDEX, BIT_LANES // 64)
+
+    def emit(*context: Any) -> None:
+        code = _Emitter(*context)
+        build = code.builder
+        tile, places, start, stop, head_start, out, row = code.arguments
+
+        def add_sixteen(digits: list[Any], group: Any) -> list[Any]:
+            first = build.add(start, build.shl(group, _INDEX(4)))
+            reads = (build.add(first, _INDEX(k)) for k in range(16))
+
+            def carry_into(digit: int) -> Any:
+                if digit == 0:
+                    return code.tile_row(tile, places, next(reads), kind)
+                a, b, c = carry_into(digit - 1), carry_into(digit - 1), digits[digit - 1]
+                odd = build.xor(a, b)
+                digits[digit - 1] = build.xor(odd, c)
+                return build.or_(build.and_(a, b), build.and_(odd, c))
+
+            carry = carry_into(4)
+            for digit in range(4, len(digits)):
+                old = digits[digit]
+                digits[digit], carry = build.xor(old, carry), build.and_(old, carry)
+            return digits
+
+        digits = [
+            code.splat(
+                build.ashr(build.shl(head_start, _INDEX(63 - digit)), _INDEX(63)), kind.count
+            )
+            for digit in range(COUNT_DIGITS + 1)
+        ]
+        groups = build.lshr(build.sub(stop, start), _INDEX(4))
+        top = code.fold(_INDEX(0), groups, digits, add_sixteen)[-1]
+        build.store(top, code.vector_at(out, build.mul(row, _INDEX(kind.count)), kind), align=1)
+
+    return types.void(tile, places, start, stop, head_start, out, row), emit
