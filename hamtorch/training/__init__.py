@@ -6,10 +6,12 @@ from hamtorch.training.data import PatternData
 from hamtorch.training.module import MemoryModule
 from hamtorch.training.pictures import MemoryPictures
 from hamtorch.training.pruning import GradualPruning
+from hamtorch.training.rule import Batch, Rule
 from hamtorch.training.rules import DeltaRule, MarginRule
 
 __all__ = [
     "AtomicCheckpointIO",
+    "Batch",
     "DeltaRule",
     "GradualPruning",
     "MarginRule",
@@ -17,4 +19,5 @@ __all__ = [
     "MemoryPictures",
     "PatternData",
     "RecallCurves",
+    "Rule",
 ]

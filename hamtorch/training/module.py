@@ -10,7 +10,8 @@ from torch import Tensor
 from hamtorch.nn.masked import MaskedLayer
 from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.training.data import PatternData
-from hamtorch.training.rules import DeltaRule, MarginRule
+from hamtorch.training.rule import Batch, Rule
+from hamtorch.training.rules import DeltaRule
 
 
 class MemoryModule(LightningModule):
@@ -21,7 +22,7 @@ class MemoryModule(LightningModule):
     Args:
         layer: A `HebbianLayer` or `QuadraticLayer`, single or an ensemble.
         threshold: The neurons; the sign by default. The rules leave it as it is.
-        rule: A `DeltaRule` (the default) or a `MarginRule`.
+        rule: A `DeltaRule` (the default), a `MarginRule` or any other `Rule`.
 
     Shape:
         A batch is (probes, targets): (count, in) and (count, out), or both with a leading
@@ -32,7 +33,7 @@ class MemoryModule(LightningModule):
         self,
         layer: MaskedLayer,
         threshold: MultilevelThreshold | None = None,
-        rule: DeltaRule | MarginRule | None = None,
+        rule: Rule | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(layer, MaskedLayer):
@@ -72,7 +73,7 @@ class MemoryModule(LightningModule):
         self.layer.zero_grad()
         with torch.autocast(self.device.type, enabled=False):
             losses = self.rule.learn(
-                self.layer, self.threshold, (probes, targets), optimizer, self.global_step
+                self.layer, self.threshold, Batch(probes, targets), optimizer, self.global_step
             )
             optimizer.step()
         return {"losses": losses}

@@ -12,10 +12,11 @@ from hamtorch.nn.masked import MaskedLayer
 from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.support.checks import check_number, check_whole
 from hamtorch.training.optimizer import NeuronDescent
+from hamtorch.training.rule import Batch, Rule
 
 
 @dataclass(frozen=True)
-class DeltaRule:
+class DeltaRule(Rule):
     """The thesis's rule, with an update after each pattern: dT_ij = rate × (v_i - y_i) × x_j.
 
     Here y = tanh(h/2). With more than two levels, the step is normalised so that it removes the
@@ -43,12 +44,12 @@ class DeltaRule:
         self,
         layer: MaskedLayer,
         threshold: MultilevelThreshold,
-        batch: tuple[Tensor, Tensor],
+        batch: Batch,
         optimizer: torch.optim.Optimizer,
         step: int,
     ) -> Tensor:
         """Update on each (probe, target) of `batch` in turn. Return each network's loss."""
-        probes, targets = batch
+        probes, targets = batch.probes, batch.targets
         errors = delta_pass(
             layer.weight,
             layer.bias,
@@ -63,7 +64,7 @@ class DeltaRule:
 
 
 @dataclass(frozen=True)
-class MarginRule:
+class MarginRule(Rule):
     """The rule behind `store`: widen each neuron's worst margin against noise.
 
     It works the noise out in closed form, so give it clean patterns. Its steps are relative to
@@ -110,7 +111,7 @@ class MarginRule:
         self,
         layer: MaskedLayer,
         threshold: MultilevelThreshold,
-        batch: tuple[Tensor, Tensor],
+        batch: Batch,
         optimizer: torch.optim.Optimizer,
         step: int,
     ) -> Tensor:
