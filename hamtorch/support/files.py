@@ -1,15 +1,18 @@
 """Writes that never damage what is already on disk."""
 
 import errno
+import io
 import itertools
 import json
 import os
 import secrets
+import stat
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 StrPath = str | os.PathLike[str]
 
@@ -19,41 +22,66 @@ def check_writable(path: StrPath, *, overwrite: bool, sources: Iterable[StrPath]
 
     It may never replace one of the `sources` that the result is made from.
     """
-    path = Path(path)
-    if path.is_dir():
-        raise IsADirectoryError(errno.EISDIR, "is a folder, where a file is needed", str(path))
-    if any(path.resolve() == Path(source).resolve() for source in sources):
-        raise FileExistsError(errno.EEXIST, "is an input, so it cannot be the output", str(path))
-    if os.path.lexists(path) and not overwrite:
-        raise FileExistsError(errno.EEXIST, "already exists; --overwrite replaces it", str(path))
-    try:
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise OSError(error.errno, f"cannot write there ({error.strerror})", str(path)) from None
-    return path
+    check_all_writable([Path(path)], overwrite=overwrite, sources=sources)
+    return Path(path)
+
+
+def check_all_writable(
+    paths: Iterable[Path], *, overwrite: bool, sources: Iterable[StrPath] = ()
+) -> None:
+    """`check_writable` for each of `paths`, in time that grows with the paths plus the sources."""
+    # Inodes see through links, and through file systems that ignore case.
+    inputs = {_inode(source) for source in sources} - {None}
+    folders = set()
+    for path in paths:
+        folder = _file_behind(path).parent
+        if _inode(path) in inputs:
+            raise FileExistsError(
+                errno.EEXIST, "is an input, so it cannot be the output", str(path)
+            )
+        if os.path.lexists(path) and not overwrite:
+            raise FileExistsError(
+                errno.EEXIST, "already exists; overwrite=True replaces it", str(path)
+            )
+        if folder not in folders:
+            folders.add(folder)
+            try:
+                tempfile.TemporaryFile(dir=folder).close()
+            except OSError as error:
+                reason = f"cannot write there ({error.strerror})"
+                raise OSError(error.errno, reason, str(path)) from None
 
 
 @contextmanager
 def atomic_path(path: StrPath) -> Iterator[Path]:
     """Yield a scratch path that becomes `path`, whole, when the block ends without an error.
 
-    The scratch path is beside the target, because a rename is atomic only within a file system.
+    A symbolic link stays a link, and a replaced file keeps its permissions and owner. The writer
+    must report its own errors: `np.save` and Pillow can lose the last one, so give their bytes to
+    `write_files` instead.
     """
-    path = Path(path)
-    scratch = path.with_name(f".partial-{secrets.token_hex(4)}{path.suffix}")
-    try:
+    with _replacing([Path(path)]) as (scratch,), _errors_naming(path):
         yield scratch
-        with scratch.open("r+b") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+
+
+def write_files(contents: Mapping[Path, bytes]) -> None:
+    """Write every file whole. If any cannot be written, none is replaced."""
+    with _replacing(list(contents)) as scratches:
+        for scratch, (path, data) in zip(scratches, contents.items(), strict=True):
+            with _errors_naming(path):
+                scratch.write_bytes(data)
+
+
+def bytes_of(write: Callable[[BinaryIO], object]) -> bytes:
+    """What `write(file)` writes, such as `lambda file: np.save(file, array)`."""
+    buffer = io.BytesIO()
+    write(buffer)
+    return buffer.getvalue()
 
 
 def write_json(path: StrPath, data: object) -> None:
     """Write `data` whole, as JSON."""
-    with atomic_path(path) as scratch:
-        scratch.write_text(json.dumps(data, indent=1), encoding="utf-8")
+    write_files({Path(path): json.dumps(data, indent=1).encode()})
 
 
 def new_run_folder(logdir: StrPath, name: str) -> Path:
@@ -69,3 +97,68 @@ def new_run_folder(logdir: StrPath, name: str) -> Path:
             folder = Path(logdir, f"{stem}-{next(attempts)}")
         else:
             return folder
+
+
+@contextmanager
+def _replacing(paths: list[Path]) -> Iterator[list[Path]]:
+    """Yield empty files beside `paths`, since a rename is atomic only within a file system."""
+    targets = [_file_behind(path) for path in paths]
+    scratches, originals = [], []
+    try:
+        for path, target in zip(paths, targets, strict=True):
+            scratch = target.with_name(f".partial-{secrets.token_hex(8)}{path.suffix}")
+            scratches.append(scratch)
+            with _errors_naming(path):
+                # A private file's next version must be private while it is written, too.
+                scratch.touch(0o600 if target.exists() else 0o666)
+                originals.append((target if target.exists() else scratch).stat())
+        yield scratches
+        for path, scratch, original in zip(paths, scratches, originals, strict=True):
+            with _errors_naming(path):
+                with scratch.open("r+b") as file:
+                    os.fsync(file.fileno())
+                _give_access_of(original, scratch)
+        for path, scratch, target in zip(paths, scratches, targets, strict=True):
+            with _errors_naming(path):
+                scratch.replace(target)
+    finally:
+        for scratch in scratches:
+            with suppress(OSError):
+                scratch.unlink()
+
+
+def _give_access_of(original: os.stat_result, path: Path) -> None:
+    # Only root can give a file away, and some file systems have no owners or permissions.
+    if hasattr(os, "chown"):
+        with suppress(OSError):
+            os.chown(path, -1, original.st_gid)
+            os.chown(path, original.st_uid, -1)
+    with suppress(PermissionError):
+        path.chmod(stat.S_IMODE(original.st_mode))
+
+
+@contextmanager
+def _errors_naming(path: StrPath) -> Iterator[None]:
+    """Blame `path` for errors that name a scratch file, or no file at all."""
+    try:
+        yield
+    except OSError as error:
+        if error.strerror and (error.filename is None or ".partial-" in str(error.filename)):
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
+
+
+def _file_behind(path: Path) -> Path:
+    if path.is_dir():
+        raise IsADirectoryError(errno.EISDIR, "is a folder, where a file is needed", str(path))
+    if path.exists() and not path.is_file():
+        raise OSError(errno.EINVAL, "is a device or a pipe, where a file is needed", str(path))
+    return Path(os.path.realpath(path))
+
+
+def _inode(path: StrPath) -> tuple[int, int] | None:
+    try:
+        found = Path(path).stat()
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino
