@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from hamtorch.cli.launch import follow_launcher, launch
 from hamtorch.cli.signals import Stopped, stopping_on_signals
+from hamtorch.cli.wording import with_options
 from hamtorch.support import processes
 
 COMMANDS = {
@@ -47,9 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + stopped.args[0]
     except OSError as error:
         place = f"{error.filename}: {error.strerror}" if error.filename else error
-        _complain(args.command, f"error: {place}")
+        _complain(args.command, f"error: {with_options(str(place), args.options, argv)}")
     except ValueError as error:
-        _complain(args.command, f"error: {error}")
+        _complain(args.command, f"error: {with_options(str(error), args.options, argv)}")
     return 1
 
 
@@ -62,7 +63,7 @@ def _parser(argv: list[str]) -> argparse.ArgumentParser:
             module = importlib.import_module(f"hamtorch.cli.{name}")
             module.add_arguments(command)
             command.add_argument("--json", action="store_true", help="print the result as JSON")
-            command.set_defaults(run=module.run)
+            command.set_defaults(run=module.run, options=set(command._option_string_actions))
     return parser
 
 
