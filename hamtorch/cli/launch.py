@@ -9,21 +9,33 @@ import threading
 import time
 from contextlib import suppress
 
-from hamtorch.support.checks import check_whole
+import psutil
 
-_LAUNCHED = "HAMTORCH_LAUNCHED"
+from hamtorch.support.checks import check_whole
+from hamtorch.support.machine import core_count
+
+_LAUNCHER = "HAMTORCH_LAUNCHER"
+
+
+def keep_to_own_cores() -> None:
+    """Have torch, not yet imported, start no more threads than a container's quota of cores."""
+    if (cores := core_count()) < (psutil.cpu_count(logical=False) or 1):
+        os.environ.setdefault("OMP_NUM_THREADS", str(cores))
 
 
 def follow_launcher() -> None:
     """In a process that `launch` started, stop if the launcher is killed."""
 
-    def wait() -> None:
-        # The launcher holds the other end of stdin, which closes however it ends.
-        os.read(0, 1)
+    def watch(pid: int) -> None:
+        # Waiting on a pipe instead would deadlock Windows, if a library is loaded meanwhile.
+        with suppress(psutil.NoSuchProcess):
+            launcher = psutil.Process(pid)
+            while launcher.is_running() and launcher.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.25)
         signal.raise_signal(signal.SIGTERM)
 
-    if _LAUNCHED in os.environ:
-        threading.Thread(target=wait, daemon=True).start()
+    if _LAUNCHER in os.environ:
+        threading.Thread(target=watch, args=[int(os.environ[_LAUNCHER])], daemon=True).start()
 
 
 def launch(argv: list[str], devices: int) -> int:
@@ -36,29 +48,33 @@ def launch(argv: list[str], devices: int) -> int:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     shared = {
-        "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // devices)),
+        "OMP_NUM_THREADS": str(max(1, core_count() // devices)),
         **os.environ,
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
         "WORLD_SIZE": str(devices),
-        _LAUNCHED: "1",
+        _LAUNCHER: str(os.getpid()),
     }
     workers = [
         subprocess.Popen(
             [sys.executable, "-m", "hamtorch", *argv],
             env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-            stdin=subprocess.PIPE,
+            stdin=subprocess.DEVNULL,
         )
         for rank in range(devices)
     ]
     try:
         while None in (codes := [worker.poll() for worker in workers]) and not any(codes):
             time.sleep(0.05)
+        if killed := {rank: -code for rank, code in enumerate(codes) if code and code < 0}:
+            rank, number = killed.popitem()
+            hint = "; it may have run out of memory" if number == signal.SIGKILL else ""
+            raise ChildProcessError(f"process {rank} ended by {signal.Signals(number).name}{hint}")
         if any(codes):
             # The main process may be about to say why.
             with suppress(subprocess.TimeoutExpired):
                 workers[0].wait(timeout=5)
-        return next((code if code > 0 else 128 - code for code in codes if code), 0)
+        return next((code for code in codes if code), 0)
     finally:
         for worker in workers:
             worker.terminate()

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from numbers import Integral, Real
 
-import psutil
+from hamtorch.support.machine import memory_bytes
 
 
 def check_whole(name: str, value: object, minimum: int = 0, maximum: int | None = None) -> int:
@@ -35,6 +35,11 @@ def check_number(
     raise ValueError(f"{name} must be a number {expected}, got {value!r}")
 
 
+def plain(number: float) -> float:
+    """A NumPy scalar as Python's int or float."""
+    return int(number) if isinstance(number, Integral) else float(number)
+
+
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     """Raise if `value` is not one of `choices`."""
     if value not in choices:
@@ -42,10 +47,10 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
 
 
 def check_fits(job: str, needed_bytes: int, advice: str) -> None:
-    """Refuse, before anything is allocated, a job that needs more memory than the machine has."""
-    total = psutil.virtual_memory().total
+    """Refuse, before anything is allocated, a job that needs more memory than there is for it."""
+    total = memory_bytes()
     if needed_bytes > total:
         raise ValueError(
-            f"{job} needs about {needed_bytes / 1e9:,.0f} GB, past this machine's limit of "
-            f"{total / 1e9:,.0f} GB; {advice}"
+            f"{job} needs about {needed_bytes / 1e9:,.1f} GB, past this machine's limit of "
+            f"{total / 1e9:,.1f} GB; {advice}"
         )
