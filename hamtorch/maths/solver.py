@@ -9,10 +9,15 @@ from fractions import Fraction
 
 import numpy as np
 from scipy import sparse
-from scipy.optimize import Bounds, LinearConstraint, milp
+from scipy.optimize import Bounds, LinearConstraint, OptimizeResult, milp
 
 # In units of the widest margin. Anything narrower is within the solver's own tolerance.
 _LEAST_MARGIN = 1e-6
+_SOLVED, _INFEASIBLE = 0, 2
+
+
+class SolverError(ValueError):
+    """HiGHS gave no answer, so it is not known whether the patterns can be stored."""
 
 
 class NeuronProblem:
@@ -73,7 +78,14 @@ class NeuronProblem:
         rows = np.block([[self._scaled, -ones], [-self._scaled, -ones * from_above]])
         least = np.concatenate([self._low, -self._high]) / self._unit
         found = _optimise_last(-1, rows, least, np.append(np.full(unknowns, np.inf), 1))
-        return (np.zeros(unknowns), -math.inf) if found is None else (found[:-1], float(found[-1]))
+        if found.status == _SOLVED:
+            return found.x[:-1], float(found.x[-1])
+        # A margin on both sides may be negative, so that problem always has a solution.
+        if found.status == _INFEASIBLE and not from_above:
+            return np.zeros(unknowns), -math.inf
+        raise SolverError(
+            f"the HiGHS solver failed, so whether the patterns fit is not known: {found.message}"
+        )
 
     def _smallest(self, margin: float) -> np.ndarray | None:
         inputs, ones = sparse.coo_array(self._scaled), sparse.coo_array(np.ones((self._fan_in, 1)))
@@ -81,7 +93,8 @@ class NeuronProblem:
         rows = sparse.block_array([[inputs, None], [-inputs, None], [picks, ones], [-picks, ones]])
         inside = np.concatenate([self._low, -self._high]) / self._unit + margin
         least = np.append(inside, np.zeros(2 * self._fan_in))
-        return _optimise_last(1, rows, least, np.full(rows.shape[1], np.inf))
+        found = _optimise_last(1, rows, least, np.full(rows.shape[1], np.inf))
+        return found.x if found.status == _SOLVED else None
 
     def _with_exact_ties(self, weights: np.ndarray) -> np.ndarray | None:
         """Rounded or scaled-up `weights` whose ties hold exactly in floating point, if any do."""
@@ -93,10 +106,8 @@ class NeuronProblem:
         return None
 
 
-def _optimise_last(
-    sign: int, rows: object, least: np.ndarray, most: np.ndarray
-) -> np.ndarray | None:
-    """The x <= `most` with rows @ x >= `least` whose last entry, times `sign`, is least."""
+def _optimise_last(sign: int, rows: object, least: np.ndarray, most: np.ndarray) -> OptimizeResult:
+    """Seek the x <= `most` with rows @ x >= `least` whose last entry, times `sign`, is least."""
     cost = np.append(np.zeros(len(most) - 1), sign)
     # With no whole-number variables this is HiGHS's linear program, at half of linprog's overhead.
-    return milp(cost, constraints=LinearConstraint(rows, least), bounds=Bounds(-np.inf, most)).x
+    return milp(cost, constraints=LinearConstraint(rows, least), bounds=Bounds(-np.inf, most))

@@ -3,13 +3,21 @@
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hamtorch.maths.masks import other_neurons
-from hamtorch.multilevel.retry import Limits, adjusted, retry
-from hamtorch.multilevel.sets import distinct_patterns, even_thresholds, neurons_for
+from hamtorch.multilevel.retry import Limits, adjusted, check_exact, checked_limits, retry
+from hamtorch.multilevel.sets import (
+    check_distinct_exist,
+    distinct_patterns,
+    even_thresholds,
+    neurons_for,
+)
 from hamtorch.multilevel.storage import check_method, neuron_problems
 from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.coercion import Values
@@ -19,7 +27,7 @@ from hamtorch.support.intervals import wilson_interval
 from hamtorch.support.progress import progress_bar
 from hamtorch.support.seeds import seeded
 
-MAX_SIZE = 2000
+MAX_SIZE, MAX_COUNT = 2000, 4000
 # Sets in a batch: enough to keep the threads busy, few enough to answer Ctrl-C soon.
 _BATCH_WORK, _LARGEST_BATCH = 2**20, 250
 
@@ -49,6 +57,25 @@ class StorageRate:
     ceiling: float | None = None
 
 
+class _Study(NamedTuple):
+    """The checked description of some random sets."""
+
+    size: int
+    count: int  # type: ignore[assignment]
+    threshold: MultilevelThreshold
+    trials: int
+    seed: int
+
+
+class _Procedure(NamedTuple):
+    """The checked description of how to store them."""
+
+    method: str
+    bias: bool
+    limits: Limits
+    adjustments: int
+
+
 def storage_rate(
     size: int,
     count: int,
@@ -69,38 +96,17 @@ def storage_rate(
     that any matrix could store. A seed draws the same sets for every method. The other arguments
     are those of `store`.
     """
-    bias = check_method(method, bias, adjustments)
-    check_whole("size", size, 2, MAX_SIZE)
-    check_whole("count", count, 1, 2 * MAX_SIZE)
-    check_whole("trials", trials, 1)
-    threshold = neurons_for(size, levels, thresholds)
-    batch = max(2, min(_LARGEST_BATCH, _BATCH_WORK // (size * count**2)))
-
-    stored = 0
-    with progress_bar(trials, "capacity", "set", progress) as bar:
-        for done in range(0, trials, batch):
-            generator = seeded(seed, "sets", done)
-            sets = distinct_patterns(
-                count, size, threshold.levels, networks=batch, generator=generator
-            )
-            sets = sets[: trials - done]
-            if method == "solver":
-                stored += sum(_solvable(patterns, threshold, bias) for patterns in sets)
-            else:
-                stored += _stored_by_rule(
-                    sets, threshold, method, Limits(*limits), adjustments, seed
-                )
-            bar.update(len(sets))
-    rate = stored / trials
-    stairs = tuple(threshold.levels.tolist()), tuple(threshold.thresholds.tolist())
-    return StorageRate(size, count, *stairs, trials, rate, wilson_interval(rate, trials))
+    procedure = _procedure(method, bias, limits, adjustments)
+    return _measure(
+        _study(size, count, levels, thresholds, trials, seed, method), procedure, progress
+    )
 
 
 def sweep(
-    size: Iterable[int],
-    count: Iterable[int],
-    levels: Iterable[int | Sequence[float]],
-    thresholds: Iterable[float | Sequence[float] | None] = (None,),
+    size: int | Iterable[int],
+    count: int | Iterable[int],
+    levels: int | Iterable[int | Sequence[float]],
+    thresholds: float | Iterable[float | Sequence[float] | None] | None = None,
     trials: int = 1000,
     seed: int = 0,
     *,
@@ -113,30 +119,81 @@ def sweep(
 ) -> list[StorageRate]:
     """`storage_rate` for every combination, with the `ceiling` of each unless that is False.
 
-    An item of `levels` is the levels or how many there are. An item of `thresholds` is the
-    thresholds, their even spacing, or None for the default. The ceiling holds for those
+    Each of the first four arguments is one value or a list of them. Every case is checked before
+    any is run. An item of `levels` is the levels or how many there are. An item of `thresholds`
+    is the thresholds, their even spacing, or None for the default. The ceiling holds for those
     thresholds, with a bias only if the method uses one.
     """
+    procedure = _procedure(method, bias, limits, adjustments)
+    axes = {"size": size, "count": count, "levels": levels, "thresholds": thresholds}
+    studies = []
+    for neurons, patterns, steps, edges in itertools.product(*map(_axis, axes, axes.values())):
+        values = signed_levels(steps) if isinstance(steps, Real) else steps
+        stairs = even_thresholds(len(values), edges) if isinstance(edges, Real) else edges
+        studies.append(_study(neurons, patterns, values, stairs, trials, seed, method))
+
     results = []
-    for neurons, patterns, steps, edges in itertools.product(size, count, levels, thresholds):
-        values = signed_levels(steps) if isinstance(steps, int) else steps
-        stairs = even_thresholds(len(values), edges) if isinstance(edges, int | float) else edges
-        case = neurons, patterns, values, stairs, trials, seed
-        found = storage_rate(
-            *case,
-            method=method,
-            bias=bias,
-            limits=limits,
-            adjustments=adjustments,
-            progress=progress,
-        )
-        if ceiling:
-            best = found
-            if method != "solver" and found.rate < 1:
-                best = storage_rate(*case, method="solver", bias=False, progress=progress)
-            found = replace(found, ceiling=best.rate)
-        results.append(found)
+    for study in studies:
+        best = found = _measure(study, procedure, progress)
+        if ceiling and method != "solver" and found.rate < 1:
+            best = _measure(study, procedure._replace(method="solver"), progress)
+        results.append(replace(found, ceiling=best.rate) if ceiling else found)
     return results
+
+
+def _axis(name: str, values: Any) -> list[Any]:
+    axis = list(values) if np.iterable(values) else [values]
+    if name == "levels" and len(axis) > 1 and all(isinstance(each, Real) for each in axis):
+        # -2, -1, 1, 2 cannot be numbers of levels, so it is one case.
+        return [axis] if min(axis) < 2 else axis
+    return axis
+
+
+def _procedure(
+    method: str, bias: bool | None, limits: tuple[int, int, int], adjustments: int
+) -> _Procedure:
+    bias = check_method(method, bias, adjustments)
+    return _Procedure(method, bias, checked_limits(limits), adjustments)
+
+
+def _study(
+    size: int,
+    count: int,
+    levels: Values,
+    thresholds: Values | None,
+    trials: int,
+    seed: int,
+    method: str,
+) -> _Study:
+    size, count = check_whole("size", size, 2, MAX_SIZE), check_whole("count", count, 1, MAX_COUNT)
+    threshold = neurons_for(size, levels, thresholds)
+    check_distinct_exist(count, size, len(threshold.levels))
+    if method != "solver":
+        check_exact(threshold.stairs, count, size)
+    return _Study(
+        size, count, threshold, check_whole("trials", trials, 1), check_whole("seed", seed)
+    )
+
+
+def _measure(study: _Study, procedure: _Procedure, progress: bool | None) -> StorageRate:
+    size, count, threshold, trials, seed = study
+    batch = max(2, min(_LARGEST_BATCH, _BATCH_WORK // (size * count**2)))
+    stored = 0
+    with progress_bar(trials, "capacity", "set", progress) as bar:
+        for done in range(0, trials, batch):
+            generator = seeded(seed, "sets", done)
+            sets = distinct_patterns(
+                count, size, threshold.levels, networks=batch, generator=generator
+            )
+            sets = sets[: trials - done]
+            if procedure.method == "solver":
+                stored += sum(_solvable(patterns, threshold, procedure.bias) for patterns in sets)
+            else:
+                stored += _stored_by_rule(sets, threshold, procedure, seed)
+            bar.update(len(sets))
+    rate = stored / trials
+    stairs = tuple(threshold.levels.tolist()), tuple(threshold.thresholds.tolist())
+    return StorageRate(size, count, *stairs, trials, rate, wilson_interval(rate, trials))
 
 
 def _solvable(patterns: Tensor, threshold: MultilevelThreshold, bias: bool) -> bool:
@@ -145,13 +202,9 @@ def _solvable(patterns: Tensor, threshold: MultilevelThreshold, bias: bool) -> b
 
 
 def _stored_by_rule(
-    sets: Tensor,
-    threshold: MultilevelThreshold,
-    method: str,
-    limits: Limits,
-    adjustments: int,
-    seed: int,
+    sets: Tensor, threshold: MultilevelThreshold, procedure: _Procedure, seed: int
 ) -> int:
+    method, _, limits, adjustments = procedure
     missing = sets
     for stairs in adjusted(threshold.stairs, adjustments):
         options = {"normalised": method == "normalised", "give_up_early": True}

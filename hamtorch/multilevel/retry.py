@@ -5,7 +5,7 @@ whole numbers small enough for float64 too, so no rounding decides a level, here
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +35,12 @@ class Limits(NamedTuple):
     orderings: int = 100
 
 
+def checked_limits(limits: Iterable[int]) -> Limits:
+    """`limits` as `Limits` of Python's numbers."""
+    given = Limits(*limits)._asdict()
+    return Limits(*(check_whole(name, limit, 1, 100_000) for name, limit in given.items()))
+
+
 class Attempt(NamedTuple):
     """The end of the retry loop on several sets of patterns."""
 
@@ -45,8 +51,6 @@ class Attempt(NamedTuple):
 
 def orderings(count: int, limits: Limits, seed: int) -> Tensor:
     """The orders to try, (orderings, count): the given one, then random ones."""
-    for name, limit in limits._asdict().items():
-        check_whole(name, limit, 1, 100_000)
     orders = torch.rand(limits.orderings, count, generator=seeded(seed, "orderings")).argsort(-1)
     orders[0] = torch.arange(count)
     return orders
@@ -54,9 +58,29 @@ def orderings(count: int, limits: Limits, seed: int) -> Tensor:
 
 def adjusted(levels: Levels, adjustments: int) -> Iterator[Levels]:
     """`levels`, then with ever wider and narrower thresholds: the variable-threshold search."""
-    for attempt in range(check_whole("adjustments", adjustments, 0, 100) + 1):
+    for attempt in range(adjustments + 1):
         factor = 1.25 ** ((attempt + 1) // 2 * (1 if attempt % 2 else -1))
         yield Levels(levels.values, levels.thresholds.double() * factor)
+
+
+def check_exact(
+    levels: Levels, count: int, size: int, scale: int = 1, largest_rate: float = 1
+) -> int:
+    """Raise unless the rule is exact in units of 1 / `scale`. Return the most an amount may be."""
+    if not levels.whole:
+        raise ValueError(
+            f"the delta rule needs whole levels, got {describe(levels.values)}; use the solver"
+        )
+    top = int(levels.values.abs().max())
+    largest = _EXACT_IN_FLOAT64 // (count * size * top**2)
+    if (
+        scale * top * max(1, 2 * largest_rate) > largest
+        or scale * float(levels.thresholds.abs().max()) >= _SENTINEL
+    ):
+        raise ValueError(
+            "these levels and thresholds are too large for exact arithmetic; scale them down"
+        )
+    return largest
 
 
 def retry(
@@ -76,11 +100,7 @@ def retry(
     from hamtorch.multilevel import retry_kernel
 
     levels, thresholds = stairs.values, stairs.thresholds
-    if not stairs.whole:
-        raise ValueError(
-            f"the delta rule needs whole levels, got {describe(levels)}; use the solver"
-        )
-    _, count, size = patterns.shape
+    sets, count, size = patterns.shape
     values, thresholds = patterns.double().mT, thresholds.double()
     rates = torch.ones_like(values)
     if normalised and len(levels) > 2:
@@ -89,18 +109,12 @@ def retry(
     # Fixed point keeps a fractional step whole. A power of two divides out again exactly.
     scale = 1 if (rates == 1).all() else 2 ** max(0, math.ceil(math.log2(64 / rates.min())))
 
-    top = int(levels.abs().max())
-    largest = _EXACT_IN_FLOAT64 // (count * size * top**2)
-    if (
-        max(scale * top, scale * rates.max() * 2 * top) > largest
-        or scale * thresholds.abs().max() >= _SENTINEL
-    ):
-        raise ValueError(
-            "these levels and thresholds are too large for exact arithmetic; scale them down"
-        )
+    largest = check_exact(stairs, count, size, scale, float(rates.max()))
     edges = np.concatenate([[-_SENTINEL], (scale * thresholds).floor().long().numpy(), [_SENTINEL]])
     amounts = (scale * values).long().contiguous()
-    outcomes = retry_kernel.train_sets(
+    outcomes = np.full((sets, size), retry_kernel.SKIPPED, np.int8)
+    retry_kernel.train_sets(
+        (sets - 1) * size * count**2 * limits.per_group,
         stairs.indices(patterns, "patterns").numpy(),
         amounts.numpy(),
         (scale * rates).round().long().contiguous().numpy(),
@@ -111,6 +125,7 @@ def retry(
         limits.per_group,
         largest,
         give_up_early,
+        outcomes,
     )
     failed, too_large = outcomes != retry_kernel.STORED, outcomes == retry_kernel.TOO_LARGE
     return Attempt(amounts.double() / scale, torch.from_numpy(failed), torch.from_numpy(too_large))

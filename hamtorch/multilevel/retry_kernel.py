@@ -1,14 +1,13 @@
 """The retry loop of Stowe & Kak's storage procedure."""
 
 import numpy as np
-from numba import njit, prange
 
-import hamtorch.sparse.kernels  # noqa: F401
+from hamtorch.sparse.kernels.threads import job, shared
 
 STORED, OUT_OF_RETRIES, TOO_LARGE, SKIPPED = range(4)
 
 
-@njit(cache=True)
+@job
 def _train_neuron(
     gram: np.ndarray,
     wanted: np.ndarray,
@@ -57,8 +56,10 @@ def _train_neuron(
     return STORED if ((low < fields) & (fields <= high)).all() else OUT_OF_RETRIES
 
 
-@njit(cache=True, parallel=True)
+@shared
 def train_sets(
+    part: int,
+    parts: int,
     indices: np.ndarray,
     amounts: np.ndarray,
     rates: np.ndarray,
@@ -69,16 +70,16 @@ def train_sets(
     per_group: int,
     largest: int,
     give_up_early: bool,
-) -> np.ndarray:
-    """Train every neuron of every set, in int64. Return the outcomes, (sets, size).
+    outcomes: np.ndarray,
+) -> None:
+    """Train every neuron of every set, in int64, and fill in `outcomes`, (sets, size).
 
     `indices` (sets, count, size) are the patterns' places in `levels`. `amounts` and `rates` are
     (sets, size, count); `amounts` is updated in place. `edges` are the thresholds between two
     sentinels. With `give_up_early`, a set stops at its first failing neuron.
     """
     sets, count, size = indices.shape
-    outcomes = np.full((sets, size), SKIPPED, np.int8)
-    for trial in prange(sets):
+    for trial in range(part, sets, parts):
         values = levels[indices[trial].ravel()].reshape(count, size)
         whole = np.zeros((count, count), np.int64)
         for p in range(count):

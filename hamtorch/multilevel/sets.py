@@ -29,9 +29,10 @@ def distinct_patterns(
     Shape:
         Output: (count, size), or (networks, count, size).
     """
+    check_distinct_exist(count, size, len(levels))
     patterns = random_patterns(count, size, levels, networks=networks or 1, generator=generator)
-    unchecked = torch.arange(len(patterns))
-    for _ in range(_REDRAWS if (size - 1) * math.log(len(levels)) + 1e-9 >= math.log(count) else 0):
+    unchecked = torch.arange(len(patterns), device=patterns.device)
+    for _ in range(_REDRAWS):
         sets = patterns[unchecked]
         too_close = (torch.cdist(sets, sets, p=0) < 2).tril(-1).any(-1)
         if not too_close.any():
@@ -39,22 +40,33 @@ def distinct_patterns(
         sets[too_close] = random_patterns(int(too_close.sum()), size, levels, generator=generator)
         patterns[unchecked] = sets
         unchecked = unchecked[too_close.any(-1)]
-    raise ValueError(
-        f"cannot draw {count} patterns of size {size} and {len(levels)} levels that all differ in "
+    raise _too_many(count, size, len(levels))
+
+
+def check_distinct_exist(count: int, size: int, levels: int) -> None:
+    """Raise if there are not `count` patterns that all differ in two neurons."""
+    count, size = check_whole("count", count, 1), check_whole("size", size, 1)
+    if levels ** min(size - 1, count.bit_length()) < count:
+        raise _too_many(count, size, levels)
+
+
+def _too_many(count: int, size: int, levels: int) -> ValueError:
+    return ValueError(
+        f"cannot draw {count} patterns of size {size} and {levels} levels that all differ in "
         "two neurons; use fewer patterns"
     )
 
 
 def even_thresholds(levels: int, spacing: float) -> tuple[float, ...]:
     """The thresholds for that many `levels`, `spacing` apart and balanced about 0."""
-    check_whole("the number of levels", levels, 2)
-    check_number("spacing", spacing, strict=True)
+    levels = check_whole("the number of levels", levels, 2)
+    spacing = check_number("spacing", spacing, strict=True)
     return tuple(spacing * (place - (levels - 2) / 2) for place in range(levels - 1))
 
 
 def bits_stored(count: int, size: int, levels: int) -> float:
     """The information in `count` patterns of `size` neurons with that many `levels`."""
-    return count * size * math.log2(levels)
+    return int(count) * int(size) * math.log2(levels)
 
 
 def neurons_for(size: int, levels: Values, thresholds: Values | None) -> MultilevelThreshold:

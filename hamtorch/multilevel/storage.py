@@ -10,7 +10,7 @@ from torch import Tensor
 from hamtorch.maths.masks import other_neurons
 from hamtorch.maths.measures import exact
 from hamtorch.maths.solver import NeuronProblem
-from hamtorch.multilevel.retry import Limits, adjusted, retry
+from hamtorch.multilevel.retry import Limits, adjusted, checked_limits, retry
 from hamtorch.multilevel.sets import bits_stored, neurons_for
 from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.masked import check_dense_fits
@@ -19,7 +19,7 @@ from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
 from hamtorch.patterns.levels import Levels
 from hamtorch.patterns.precision import survives
-from hamtorch.support.checks import check_choice
+from hamtorch.support.checks import check_choice, check_whole
 from hamtorch.support.progress import progress_bar
 from hamtorch.support.tables import describe
 
@@ -97,7 +97,7 @@ def store(
     else:
         for stairs in adjusted(threshold.stairs, adjustments):
             options = {"normalised": method == "normalised", "give_up_early": False}
-            attempt = retry(flat[None], stairs, Limits(*limits), seed, **options)
+            attempt = retry(flat[None], stairs, checked_limits(limits), seed, **options)
             if not attempt.failed.any():
                 break
         weight, offset = attempt.amounts[0] @ flat, None
@@ -127,9 +127,9 @@ def check_method(method: str, bias: bool | None, adjustments: int) -> bool:
     check_choice("method", method, METHODS)
     if bias and method != "solver":
         raise ValueError(f"only the solver takes a bias, got method {method!r}")
-    if adjustments and method == "solver":
+    if check_whole("adjustments", adjustments, 0, 100) and method == "solver":
         raise ValueError("adjustments are for the delta rule; the solver needs none")
-    return method == "solver" if bias is None else bias
+    return method == "solver" if bias is None else bool(bias)
 
 
 def neuron_problems(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hamtorch.support.checks import check_choice, check_number, check_whole
+from hamtorch.support.checks import check_choice, check_number, check_whole, plain
 
 MAX_SIZE = 1_000_000
 # A second-order memory holds of the order of size² patterns.
@@ -24,10 +24,17 @@ class Case:
 
     def __post_init__(self) -> None:
         check_choice("order", self.order, (1, 2))
-        check_whole("size", self.size, 2, MAX_SIZE)
-        check_whole("count", self.count, 1, MAX_COUNT[self.order])
+        order = check_whole("order", self.order)
+        size = check_whole("size", self.size, 2, MAX_SIZE)
         check_number("min_weight", self.min_weight)
-        check_whole("flips", self.flips, 0, self.size)
+        # NumPy's numbers become Python's, whose products cannot overflow.
+        vars(self).update(
+            order=order,
+            size=size,
+            count=check_whole("count", self.count, 1, MAX_COUNT[order]),
+            min_weight=plain(self.min_weight),
+            flips=check_whole("flips", self.flips, 0, size),
+        )
 
     @property
     def possible_inputs(self) -> int:
