@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -15,29 +16,69 @@ T = TypeVar("T")
 
 # Sharing is opt-in: inside a user's own distributed job, one rank may call hamtorch alone.
 _rank_and_total: ContextVar[tuple[int, int]] = ContextVar("rank_and_total", default=(0, 1))
+_blocks = itertools.count()
+
+
+class OtherProcessError(OSError):
+    """Another of the processes that share the work has failed."""
 
 
 @contextmanager
 def distributed() -> Iterator[None]:
     """Spread `compare`, `simulate` and `store` over the processes that `torchrun` started.
 
-    Every process makes the same calls inside the block and gets the whole result. Without
-    `torchrun`, the block runs as usual.
+    Every process makes the same calls inside the block and gets the whole result. If one fails
+    alone, the others raise an OSError that gives its error. Without `torchrun`, the block runs as
+    usual.
     """
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         yield
         return
     import torch.distributed as dist
 
-    ours = not dist.is_initialized()
-    if ours:
-        dist.init_process_group("gloo")
+    group = nullcontext() if dist.is_initialized() else _own_group()
+    with group, _placed(dist.get_rank(), dist.get_world_size()):
+        yield
+
+
+@contextmanager
+def _own_group() -> Iterator[None]:
+    import torch.distributed as dist
+
+    store, rank, total = next(dist.rendezvous("env://"))
+    # torchrun's store outlives both a block and a restart of the processes.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    store = dist.PrefixStore(f"hamtorch/{attempt}/{next(_blocks)}", store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=total)
     try:
-        with _placed(dist.get_rank(), dist.get_world_size()):
+        with _sharing_failures(store, rank):
             yield
+            with _placed(rank, total):
+                gather(None)
     finally:
-        if ours:
-            dist.destroy_process_group()
+        dist.destroy_process_group()
+
+
+@contextmanager
+def _sharing_failures(store: Any, rank: int) -> Iterator[None]:
+    """Leave an error in `store`, for the others to give as the cause of their own end.
+
+    They learn of it by a broken connection or by their launcher's signal, and neither says why.
+    """
+    try:
+        yield
+    except BaseException as stop:
+        cause = None
+        # The store may have ended with the main process, which reports its own error.
+        with suppress(RuntimeError):
+            if isinstance(stop, Exception) and not isinstance(stop, OtherProcessError):
+                report = f"process {rank} failed with {type(stop).__name__}: {stop}"
+                store.compare_set("failure", "", report.encode(errors="replace"))
+            elif store.check(["failure"]):
+                cause = store.get("failure").decode()
+        if cause is None:
+            raise
+        raise OtherProcessError("; ".join([cause, *getattr(stop, "__notes__", [])])) from None
 
 
 def alone() -> AbstractContextManager[None]:
@@ -77,7 +118,10 @@ def gather(value: T) -> list[T]:
     import torch.distributed as dist
 
     values: list[Any] = [None] * process_count()
-    dist.all_gather_object(values, value)
+    try:
+        dist.all_gather_object(values, value)
+    except RuntimeError as error:
+        raise OtherProcessError("another process stopped before the work was done") from error
     return values
 
 

@@ -12,7 +12,9 @@ def progress_bar(total: int, label: str, unit: str, show: bool | None) -> tqdm:
 
     With `show=None`, it appears only on a terminal and only once the work has taken 2 seconds.
     """
-    on_terminal = sys.stderr.isatty()
+    # Under pythonw there is no stderr.
+    can_draw = sys.stderr is not None and is_main()
+    on_terminal = can_draw and sys.stderr.isatty()
     return tqdm(
         total=total,
         desc=label,
@@ -20,5 +22,5 @@ def progress_bar(total: int, label: str, unit: str, show: bool | None) -> tqdm:
         leave=False,
         delay=2 if show is None else 0,
         mininterval=0.1 if on_terminal else 2,
-        disable=not ((on_terminal if show is None else show) and is_main()),
+        disable=not ((on_terminal if show is None else show) and can_draw),
     )

@@ -1,10 +1,13 @@
 """Checkpoints that survive an interrupt."""
 
+import io
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
+from fsspec import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
@@ -24,9 +27,19 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        with atomic_path(path) as scratch:
-            torch.save(checkpoint, scratch)
+        files, name = url_to_fs(str(path))
+        if not isinstance(files, LocalFileSystem):
+            # Lightning writes to a URL in one transaction.
+            super().save_checkpoint(checkpoint, path, storage_options)
+            return
+        # Given a file, torch.save would turn a full disk into an error with no cause.
+        torch.save(checkpoint, whole := io.BytesIO())
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with atomic_path(name) as scratch:
+                scratch.write_bytes(whole.getbuffer())
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 class TimedCheckpoint(Checkpoint):

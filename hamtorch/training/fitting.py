@@ -5,20 +5,21 @@ import signal
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.tensorboard.summary import hparams
 from tqdm import tqdm
 
+from hamtorch.support.events import EventWriter
 from hamtorch.training.checkpoints import AtomicCheckpointIO
 from hamtorch.training.data import PatternData
+from hamtorch.training.logger import RunLogger
 from hamtorch.training.module import MemoryModule
 
 
@@ -33,7 +34,7 @@ class Advance(Callback):
 
 
 class LogSettings(Callback):
-    """Logs hyperparameters into the run itself; `add_hparams` would start a stray one."""
+    """Logs hyperparameters into the run itself."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self.settings = {
@@ -41,10 +42,9 @@ class LogSettings(Callback):
         }
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if isinstance(trainer.logger, TensorBoardLogger):
-            trainer.logger.hparams.update(self.settings)
+        if isinstance(trainer.logger, RunLogger):
             for summary in hparams(self.settings, {"recall/one_step": 0, "recall/tolerance": 0}):
-                trainer.logger.experiment.file_writer.add_summary(summary)
+                trainer.logger.experiment.add_summary(summary)
 
 
 def fit(
@@ -59,16 +59,14 @@ def fit(
 ) -> None:
     """Train `module` on one device, logging into `run_folder` and resuming from `checkpoint`."""
     device = device or torch.device("cpu")
-    logger: Any = run_folder is not None and TensorBoardLogger(
-        run_folder, name="", version="", default_hp_metric=False
-    )
-    with _quiet(), _honest_exits(), torch.enable_grad():
+    run = nullcontext() if run_folder is None else EventWriter(run_folder)
+    with run as events, _quiet(), _honest_exits(), torch.enable_grad():
         trainer = Trainer(
             accelerator=device.type,
             devices=1 if device.index is None or device.type == "cpu" else [device.index],
             max_epochs=epochs,
             callbacks=list(callbacks),
-            logger=logger,
+            logger=False if events is None else RunLogger(events),
             # Networks and neurons are independent, so each process trains its share alone.
             plugins=[LightningEnvironment(), AtomicCheckpointIO()],
             enable_checkpointing=checkpoint is not None,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hamtorch.plots.sheets import contact_sheet, enlarge
 from hamtorch.training.curves import module_and_data
+from hamtorch.training.logger import RunLogger
 
 _HISTOGRAMS = 10
 
@@ -39,7 +40,7 @@ class MemoryPictures(Callback):
 
     @torch.no_grad()
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not isinstance(trainer.logger, TensorBoardLogger):
+        if not isinstance(trainer.logger, TensorBoardLogger | RunLogger):
             return
         module, data = module_and_data(trainer)
         images = {"mask": enlarge(_first(module.layer.mask).float().unsqueeze(-1))}
@@ -56,7 +57,7 @@ class MemoryPictures(Callback):
 
     def _histogram(self, trainer: Trainer, epoch: int) -> None:
         layer = module_and_data(trainer)[0].layer
-        if isinstance(trainer.logger, TensorBoardLogger) and layer.mask.any():
+        if isinstance(trainer.logger, TensorBoardLogger | RunLogger) and layer.mask.any():
             kept = layer.weight.detach()[layer.mask].cpu().float().numpy()
             trainer.logger.experiment.add_histogram("weights", kept, epoch, bins=64)
 
