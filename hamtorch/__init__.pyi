@@ -15,6 +15,7 @@ from .nn.memory import AssociativeMemory as AssociativeMemory
 from .nn.quadratic import QuadraticLayer as QuadraticLayer
 from .nn.result import Recall as Recall
 from .nn.threshold import MultilevelThreshold as MultilevelThreshold
+from .patterns import damage as damage
 from .patterns.damage import corrupt as corrupt
 from .patterns.quantizing import quantize as quantize
 from .patterns.sampling import random_patterns as random_patterns
@@ -23,4 +24,5 @@ from .simulation import sweep as sweep
 from .storing.request import StorageError as StorageError
 from .storing.sizing import smallest_fan_in as smallest_fan_in
 from .storing.store import store as store
+from .storing.wiring import Wiring as Wiring
 from .support.processes import distributed as distributed

@@ -1,14 +1,17 @@
 """Measures any memory on fresh probes."""
 
+import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from hamtorch.maths.measures import exact
-from hamtorch.nn.memory import AssociativeMemory
-from hamtorch.patterns.coercion import Values
-from hamtorch.patterns.damage import corrupt
+from hamtorch.nn.base import Memory
+from hamtorch.nn.result import Recall
+from hamtorch.patterns.coercion import Values, as_tensor
+from hamtorch.patterns.damage import Damage, change_positions, damaged
+from hamtorch.patterns.levels import Levels
 from hamtorch.support.checks import check_whole
 from hamtorch.support.intervals import Share, wilson_interval
 from hamtorch.support.seeds import seeded
@@ -16,41 +19,87 @@ from hamtorch.support.seeds import seeded
 _BATCH_VALUES = 2**22
 
 
+def _recalls(
+    memory: Memory,
+    rows: Tensor,
+    flips: int,
+    damage: Damage | None,
+    repeats: int,
+    max_steps: int,
+    seed: int,
+) -> Iterator[Recall]:
+    """The recall of `repeats` probes of each of `rows`, in flat batches of whole repeats."""
+    check_whole("flips", flips, 0, memory.size)
+    levels, batch = memory.levels, max(1, _BATCH_VALUES // rows.numel())
+    choices = (levels or Levels.of(rows)) if flips else None
+    for done in range(0, check_whole("repeats", repeats, 1), batch):
+        probes, generator = rows.repeat(min(batch, repeats - done), 1), seeded(seed, "probes", done)
+        if damage is not None:
+            probes = damaged(probes.view(-1, *memory.shape), damage, levels, generator).flatten(1)
+        elif choices is not None:
+            probes = change_positions(probes, flips, choices, generator)
+        yield memory.recall(probes, max_steps)
+
+
 def recalled_states(
-    memory: AssociativeMemory, patterns: Tensor, flips: int, repeats: int, max_steps: int, seed: int
+    memory: Memory, patterns: Tensor, flips: int, repeats: int, max_steps: int, seed: int
 ) -> Iterator[Tensor]:
     """What `repeats` probes of each pattern recall, in batches (*, count, size)."""
-    batch = max(1, _BATCH_VALUES // patterns.numel())
-    for done in range(0, check_whole("repeats", repeats, 1), batch):
-        clean = patterns.expand(min(batch, repeats - done), -1, -1)
-        probes = corrupt(
-            clean, flips, memory.threshold.levels, generator=seeded(seed, "probes", done)
-        )
-        yield memory.recall(probes, max_steps).state
+    for end in _recalls(memory, patterns, flips, None, repeats, max_steps, seed):
+        yield end.state.reshape(-1, *patterns.shape)
 
 
 @torch.no_grad()
 def measure_recall(
-    memory: AssociativeMemory,
+    memory: Memory,
     patterns: Values | None = None,
     *,
+    targets: Values | None = None,
     flips: int = 0,
+    damage: Damage | None = None,
     probes: int = 1000,
     max_steps: int = 50,
     seed: int = 0,
 ) -> Share:
-    """The share of damaged probes that end exactly on their pattern, with its 95% interval.
+    """The share of damaged probes that settle exactly on their pattern, with its 95% interval.
 
     Args:
-        memory: Any auto-associative memory.
-        patterns: The patterns to probe, (count, ...); by default `memory.patterns`.
-        flips: The positions changed in each probe. With none, the result is exact.
+        memory: Any memory.
+        patterns: The patterns or keys to probe, (count, ...); by default `memory.patterns`.
+        targets: What those keys should recall; by default `memory.targets`.
+        flips: The positions changed in each probe. With no damage at all, the result is exact.
+        damage: A function such as `hamtorch.damage.square(12)`, in place of `flips`. What it
+            returns is rounded to the memory's levels.
         probes: The least number of probes. Every pattern gets as many as the others.
         max_steps: The steps of recall; 1 gives the `one_step` measure.
         seed: Fixes the probes.
     """
-    stored = memory.pattern_rows(patterns)
-    repeats = -(-check_whole("probes", probes, 1) // len(stored)) if flips else 1
-    ends = recalled_states(memory, stored, flips, repeats, max_steps, seed)
-    share = sum(int(exact(states, stored).sum()) for states in ends) / (repeats * len(stored))
-    return Share(share, wilson_interval(share, repeats * len(stored)) if flips else (share, share))
+    if flips and damage is not None:
+        raise ValueError("give only one of flips= and damage=")
+    rows = memory.pattern_rows(patterns)
+    wanted = _wanted(memory, rows, patterns is None, targets)
+    sampled = bool(flips) or damage is not None
+    repeats, hits = -(-check_whole("probes", probes, 1) // len(rows)) if sampled else 1, 0
+    for end in _recalls(memory, rows, flips, damage, repeats, max_steps, seed):
+        right = exact(end.state.reshape(-1, *wanted.shape), wanted).flatten()
+        # A cycle may pass through the pattern just as the steps run out.
+        hits += int((right if max_steps == 1 else right & end.converged).sum())
+    share = hits / (repeats * len(rows))
+    return Share(share, wilson_interval(share, repeats * len(rows)) if sampled else (share, share))
+
+
+def _wanted(memory: Memory, rows: Tensor, own: bool, targets: Values | None) -> Tensor:
+    """What each of `rows` should recall, as rows."""
+    if targets is None and own:
+        targets = memory.targets
+    if targets is None:
+        if not memory.autoassociative:
+            raise ValueError("this memory maps keys to values, so pass the values as targets=")
+        return rows
+    values = as_tensor(targets, "targets").to(rows.device)
+    if values.shape[:1] != rows.shape[:1] or values[0].numel() != math.prod(memory.output_shape):
+        raise ValueError(
+            f"targets must have shape {(len(rows), *memory.output_shape)}, "
+            f"got {tuple(values.shape)}"
+        )
+    return values.reshape(len(rows), -1)

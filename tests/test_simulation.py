@@ -14,7 +14,7 @@ def test_the_simulator_computes_what_the_layers_do(
 ):
     monkeypatch.setattr("hamtorch.simulation._BATCH_VALUES", batch_values)
     patterns = ham.random_patterns(4, 11, networks=3, generator=generator)
-    probes = ham.corrupt(patterns, 2, generator=generator)
+    probes = ham.corrupt(patterns, 2, ensemble=True, generator=generator)
     layers = layer.from_patterns(patterns, min_weight=min_weight, ensemble=True)
     field, connections = hebbian_fields(
         Case(11, 4, min_weight, 2, order), patterns, probes, patterns.new_empty(0)

@@ -13,7 +13,7 @@ from hamtorch.support.intervals import share_across, wilson_interval
 def test_corrupt_changes_exactly_that_many_positions(flips, levels, seed):
     generator = torch.Generator().manual_seed(seed)
     patterns = ham.random_patterns(3, 12, levels, networks=2, generator=generator)
-    probes = ham.corrupt(patterns, flips, levels, generator=generator)
+    probes = ham.corrupt(patterns, flips, levels, ensemble=True, generator=generator)
     assert ((probes != patterns).sum(-1) == flips).all()
     assert set(probes.unique().tolist()) <= set(levels)
 

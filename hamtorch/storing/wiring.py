@@ -1,0 +1,95 @@
+"""The limits that hardware puts on a memory's connections."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hamtorch.patterns.coercion import as_tensor
+from hamtorch.sparse.connections import Connections
+from hamtorch.support.checks import check_number, check_whole
+
+
+@dataclass(frozen=True, eq=False)
+class Wiring:
+    """What may connect to what, for `store(..., wiring=)`.
+
+    Args:
+        fan_out: The most neurons that one position may feed.
+        symmetric: Whether w_ij must equal w_ji, so that asynchronous recall never gains energy.
+        allowed: Boolean (out, in), over flat positions. Neuron i may read position j only where
+            `allowed[i, j]`.
+        weight_noise: The deviation of the error in each weight, as a share of its neuron's
+            largest weight. Training draws such errors afresh at every step.
+
+    Example:
+        >>> Wiring(fan_out=64, symmetric=True).settings()
+        {'fan_out': 64, 'symmetric': True}
+    """
+
+    fan_out: int | None = None
+    symmetric: bool = False
+    allowed: Any = None
+    weight_noise: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.symmetric, bool | np.bool_):
+            raise ValueError(f"symmetric must be True or False, got {self.symmetric!r}")
+        checked = {
+            "fan_out": None if self.fan_out is None else check_whole("fan_out", self.fan_out, 1),
+            "symmetric": bool(self.symmetric),
+            "allowed": None if self.allowed is None else _as_mask(self.allowed),
+            "weight_noise": check_number("weight_noise", self.weight_noise, 0, 1),
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Wiring):
+            return NotImplemented
+        mine, theirs = self.settings(), other.settings()
+        return mine.keys() == theirs.keys() and all(
+            np.array_equal(value, theirs[name]) for name, value in mine.items()
+        )
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> Self:
+        """The wiring that a memory was stored with, from its `settings`."""
+        return cls(**{each.name: settings.get(each.name, each.default) for each in fields(cls)})
+
+    def settings(self) -> dict[str, Any]:
+        """The limits that are set, as a memory keeps them."""
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {name: value for name, value in values.items() if torch.is_tensor(value) or value}
+
+    def breaches(self, connections: Connections, inputs: int) -> list[str]:
+        """The names of the limits that `connections`, over this many `inputs`, break."""
+        targets, sources = connections.targets().cpu(), connections.sources.long().cpu()
+        found = []
+        if self.fan_out is not None and sources.bincount(minlength=1).max() > self.fan_out:
+            found.append("fan_out")
+        if self.allowed is not None and not self.allowed[targets, sources].all():
+            found.append("allowed")
+        if self.symmetric:
+            forward, backward = (
+                (targets * inputs + sources).sort(),
+                (sources * inputs + targets).sort(),
+            )
+            values = connections.values().cpu()
+            if not (
+                torch.equal(forward.values, backward.values)
+                and torch.equal(values[forward.indices], values[backward.indices])
+            ):
+                found.append("symmetric")
+        return found
+
+
+def _as_mask(allowed: Any) -> Tensor:
+    mask = as_tensor(allowed, "allowed")
+    if mask.ndim != 2:
+        raise ValueError(f"allowed must have shape (out, in), got {tuple(mask.shape)}")
+    if mask.dtype != torch.bool and not ((mask == 0) | (mask == 1)).all():
+        raise ValueError("allowed must hold only True and False, or 1 and 0")
+    return mask.to("cpu", torch.bool, copy=True).contiguous()
