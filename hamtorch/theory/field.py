@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.fft import irfft, next_fast_len, rfft
+from scipy.fft import next_fast_len, rfft
 from scipy.optimize import brentq
 from scipy.special import erfcx
 
@@ -19,6 +19,7 @@ from hamtorch.theory.weights import signed_sum
 # A field with more possible values than this is so fine-grained that a normal curve fits it.
 _LONGEST_TRANSFORM = 2**20
 _STRONGEST_TILT = 40.0
+_VANISHING = 1e-25
 
 
 class Term(NamedTuple):
@@ -68,6 +69,9 @@ def _lower_tail(terms: Sequence[Term]) -> float:
     exp(-tilt × value) moves the middle to zero, and the tilt is undone afterwards.
     """
     terms = [term for term in terms if term.copies > 0]
+    # Only the sum's sign matters, so a common factor can go. That shortens the transform.
+    factor = max(1, math.gcd(*(int(np.gcd.reduce(term.values)) for term in terms)))
+    terms = [term._replace(values=term.values // factor) for term in terms]
     tilt = _tilt_to_zero(terms)
     mean, deviation, log_scale = _moments(terms, tilt)
     if log_scale < -700:
@@ -86,14 +90,38 @@ def _lower_tail(terms: Sequence[Term]) -> float:
         )
 
     length = next_fast_len(int(length), real=True)
-    spectrum = np.ones(length // 2 + 1, dtype=complex)
-    for term, shares in zip(terms, tilted, strict=True):
-        spectrum *= rfft(np.bincount(term.values % length, shares, length)) ** term.copies
     start = round(mean) - length // 2
-    sums = np.arange(start, min(start + length, 1))
-    untilt = np.exp(tilt * sums) * np.where(sums == 0, 0.5, 1)
-    tail = float(irfft(spectrum, length)[sums % length] @ untilt)
+    stop = min(start + length, 1)
+    if stop <= start:
+        return 0.0
+    frequencies, spectrum = _spectrum(terms, tilted, length)
+    # Undoing the tilt and adding up the sums from start to stop is a geometric series.
+    rates = tilt + 2j * np.pi * frequencies / length
+    series = np.full_like(rates, stop - start)
+    np.divide(np.expm1(rates * (start - stop)), np.expm1(-rates), out=series, where=rates != 0)
+    series = series * np.exp(rates * (stop - 1)) - (stop == 1) / 2
+    mirrored = np.where(2 * frequencies % length == 0, 1, 2)
+    tail = float((spectrum * series).real @ mirrored) / length
     return min(1.0, max(0.0, math.exp(log_scale) * tail))
+
+
+def _spectrum(
+    terms: Sequence[Term], tilted: Sequence[np.ndarray], length: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The frequencies at which the sum's transform does not vanish, and its values there.
+
+    Many copies leave only a few dozen, however long the transform is.
+    """
+    transforms = [
+        rfft(np.bincount(term.values % length, shares, length))
+        for term, shares in zip(terms, tilted, strict=True)
+    ]
+    most = max(range(len(terms)), key=lambda place: terms[place].copies)
+    frequencies = np.flatnonzero(abs(transforms[most]) > _VANISHING ** (1 / terms[most].copies))
+    powers = [
+        each[frequencies] ** term.copies for term, each in zip(terms, transforms, strict=True)
+    ]
+    return frequencies, np.prod(powers, axis=0)
 
 
 def _tilt_to_zero(terms: Sequence[Term]) -> float:

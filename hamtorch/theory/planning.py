@@ -67,8 +67,8 @@ def design(
     Raises:
         ValueError: If `size` is too small. The message gives the least size that would do.
     """
-    check_whole("count", count, 1, MAX_COUNT[1])
-    check_whole("flips", flips, 0, MAX_SIZE)
+    count = check_whole("count", count, 1, MAX_COUNT[1])
+    flips = check_whole("flips", flips, 0, MAX_SIZE)
     check_choice("method", method, METHODS)
     search = _Search(count, check_number("recall", recall, 0, 1, strict=True), flips, method)
     step = check_whole("size_step", size_step, 1, MAX_SIZE)
@@ -128,7 +128,7 @@ class _Search:
         return replace(best, alternatives=tuple(near[:_MOST_ALTERNATIVES]))
 
     def at_size(self, size: int, step: int) -> Plan:
-        check_whole("size", size, 2, MAX_SIZE)
+        size = check_whole("size", size, 2, MAX_SIZE)
         cutoffs = self.cutoffs
 
         def too_sparse(place: int) -> bool:

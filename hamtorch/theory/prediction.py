@@ -27,9 +27,9 @@ def neuron_error(
     case = thesis.predictable_case(size, count, min_weight, flips, order)
     if method == "thesis":
         return float(ndtr(-thesis.signal_to_noise(size, count, min_weight, flips, order)))
-    groups = {False: size - flips, True: flips}
+    groups = {False: case.size - case.flips, True: case.flips}
     errors = (n * field.error_probability(case, flipped) for flipped, n in groups.items() if n)
-    return sum(errors) / size
+    return sum(errors) / case.size
 
 
 def recall_probability(
@@ -57,7 +57,7 @@ def recall_probability(
     """
     if method == "thesis":
         ratio = thesis.signal_to_noise(size, count, min_weight, flips, order)
-        return math.exp(size * log_ndtr(ratio))
+        return math.exp(int(size) * log_ndtr(ratio))
     error = neuron_error(size, count, min_weight, flips, order, method)
     return overlaps.all_right(thesis.predictable_case(size, count, min_weight, flips, order), error)
 
@@ -67,6 +67,6 @@ def connections(size: int, count: int, min_weight: float = 0, method: str = "ref
     check_choice("method", method, METHODS)
     case = thesis.predictable_case(size, count, min_weight, 0, 1)
     if method == "thesis":
-        return size * thesis.kept_inputs_and_signal(case)[0]
+        return case.size * thesis.kept_inputs_and_signal(case)[0]
     values, shares = weight_distribution(count)
-    return size * case.possible_inputs * float(shares[abs(values) >= min_weight].sum())
+    return case.size * case.possible_inputs * float(shares[abs(values) >= case.min_weight].sum())

@@ -32,16 +32,17 @@ def weight_signal(size: int, count: int) -> WeightSignal:
     case = Case(size, count)
     values, shares = weight_distribution(count, "gaussian")
     magnitude, inputs = values[values > 0], 2 * case.possible_inputs * shares[values > 0]
-    signal = inputs * magnitude**2 / count
-    noise = magnitude * np.sqrt(inputs * (1 - (magnitude / count) ** 2))
+    signal = inputs * magnitude**2 / case.count
+    noise = magnitude * np.sqrt(inputs * (1 - (magnitude / case.count) ** 2))
     ratio = np.divide(signal, noise, out=np.where(signal > 0, np.inf, 0), where=noise > 0)
     return WeightSignal(magnitude, inputs, signal, noise, ratio)
 
 
 def largest_weight(size: int, count: int) -> float:
     """D_T (Eq. 2.12): the magnitude past which a neuron expects less than one such weight."""
-    inputs = Case(size, count).possible_inputs
-    return math.sqrt(count * max(0.0, math.log(8 * inputs**2 / (math.pi * count))))
+    case = Case(size, count)
+    expected = 8 * case.possible_inputs**2 / (math.pi * case.count)
+    return math.sqrt(case.count * max(0.0, math.log(expected)))
 
 
 def kept_inputs_and_signal(case: Case) -> tuple[float, float]:
@@ -63,6 +64,7 @@ def signal_to_noise(
     pruning, scaled down for flipped inputs (section 4.4). Second order: Eq. 4.26.
     """
     case = predictable_case(size, count, min_weight, flips, order)
+    size, count, flips = case.size, case.count, case.flips
     agreement = size - 2 * flips
     if order == 2:
         signal, variance = float(agreement**2), float((3 * size**2 - 2 * size) * (count - 1))

@@ -25,7 +25,8 @@ def weight_distribution(count: int, method: str = "exact") -> tuple[np.ndarray, 
         Both arrays are (count + 1,).
     """
     check_choice("method", method, ("exact", "gaussian"))
-    values, log_shares = signed_sum(check_whole("count", count, 1, MAX_COUNT[1]))
+    count = check_whole("count", count, 1, MAX_COUNT[1])
+    values, log_shares = signed_sum(count)
     if method == "exact":
         return values, np.exp(log_shares)
     return values, 2 / np.sqrt(2 * np.pi * count) * np.exp(-(values**2) / (2 * count))

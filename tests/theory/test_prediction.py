@@ -1,5 +1,6 @@
 import itertools
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -124,3 +125,19 @@ def test_edges():
     assert theory.recall_probability(10, 1, flips=10) == 0
     with pytest.raises(ValueError, match="use simulate"):
         theory.recall_probability(10, 3, min_weight=2, order=2)
+
+
+@pytest.mark.parametrize("method", ["refined", "thesis"])
+def test_numpy_numbers_work_as_python_numbers_do(method):
+    assert theory.recall_probability(np.int32(100000), np.int32(100), method=method) == 1
+    calls = [
+        (partial(theory.recall_probability, method=method), (120, 9, 3, 5)),
+        (partial(theory.neuron_error, method=method), (100, 120, 0, 9, 2)),
+        (partial(theory.connections, method=method), (120, 9, 3)),
+        (theory.largest_weight, (120, 100)),
+        (lambda count: theory.weight_distribution(count, "gaussian")[1].tolist(), (127,)),
+        (lambda count, flips: theory.design(count, 0.9, None, flips, method), (4, 100)),
+        (lambda size: repr(theory.design(4, 0.9, size, method=method)), (120,)),
+    ]
+    for call, numbers in calls:
+        assert call(*map(np.int8, numbers)) == call(*numbers)
