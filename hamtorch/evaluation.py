@@ -8,7 +8,6 @@ from torch import Tensor
 
 from hamtorch.maths.measures import exact
 from hamtorch.nn.base import Memory
-from hamtorch.nn.result import Recall
 from hamtorch.patterns.coercion import Values, as_tensor
 from hamtorch.patterns.damage import Damage, change_positions, damaged
 from hamtorch.patterns.levels import Levels
@@ -19,16 +18,10 @@ from hamtorch.support.seeds import seeded
 _BATCH_VALUES = 2**22
 
 
-def _recalls(
-    memory: Memory,
-    rows: Tensor,
-    flips: int,
-    damage: Damage | None,
-    repeats: int,
-    max_steps: int,
-    seed: int,
-) -> Iterator[Recall]:
-    """The recall of `repeats` probes of each of `rows`, in flat batches of whole repeats."""
+def probe_batches(
+    memory: Memory, rows: Tensor, flips: int, damage: Damage | None, repeats: int, seed: int
+) -> Iterator[Tensor]:
+    """`repeats` probes of each of `rows`, in flat batches of whole repeats."""
     check_whole("flips", flips, 0, memory.size)
     levels, batch = memory.levels, max(1, _BATCH_VALUES // rows.numel())
     choices = (levels or Levels.of(rows)) if flips else None
@@ -38,15 +31,15 @@ def _recalls(
             probes = damaged(probes.view(-1, *memory.shape), damage, levels, generator).flatten(1)
         elif choices is not None:
             probes = change_positions(probes, flips, choices, generator)
-        yield memory.recall(probes, max_steps)
+        yield probes
 
 
 def recalled_states(
     memory: Memory, patterns: Tensor, flips: int, repeats: int, max_steps: int, seed: int
 ) -> Iterator[Tensor]:
     """What `repeats` probes of each pattern recall, in batches (*, count, size)."""
-    for end in _recalls(memory, patterns, flips, None, repeats, max_steps, seed):
-        yield end.state.reshape(-1, *patterns.shape)
+    for probes in probe_batches(memory, patterns, flips, None, repeats, seed):
+        yield memory.recall(probes, max_steps).state.reshape(-1, *patterns.shape)
 
 
 @torch.no_grad()
@@ -80,7 +73,8 @@ def measure_recall(
     wanted = _wanted(memory, rows, patterns is None, targets)
     sampled = bool(flips) or damage is not None
     repeats, hits = -(-check_whole("probes", probes, 1) // len(rows)) if sampled else 1, 0
-    for end in _recalls(memory, rows, flips, damage, repeats, max_steps, seed):
+    for batch in probe_batches(memory, rows, flips, damage, repeats, seed):
+        end = memory.recall(batch, max_steps)
         right = exact(end.state.reshape(-1, *wanted.shape), wanted).flatten()
         # A cycle may pass through the pattern just as the steps run out.
         hits += int((right if max_steps == 1 else right & end.converged).sum())
