@@ -6,18 +6,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_GUTTER = (0.35, 0.5, 0.7)
+GUTTER = (0.35, 0.5, 0.7)
 
 
 def contact_sheet(rows: Sequence[Tensor], levels: Tensor, shape: Sequence[int] | None) -> Tensor:
     """A grid with one row for each of `rows`, which are (count, ...). NaN shows as the gutter."""
-    height, width, channels = _picture_shape(rows[0][0].numel(), tuple(shape or ()))
+    shape = tuple(shape or (rows[0][0].numel(),))
     low, high = float(levels[0]), float(levels[-1])
-    tiles = torch.stack([row.double().reshape(-1, height, width, channels) for row in rows])
+    tiles = torch.stack([as_pictures(row.cpu().double().reshape(-1, *shape)) for row in rows])
     tiles = ((tiles - low) / (high - low)).float().expand(-1, -1, -1, -1, 3)
     framed = torch.nn.functional.pad(tiles, (0, 0, 1, 1, 1, 1), value=torch.nan)
     sheet = framed.permute(0, 2, 1, 3, 4).flatten(0, 1).flatten(1, 2)
-    return enlarge(torch.where(sheet.isnan(), torch.tensor(_GUTTER), sheet))
+    return enlarge(torch.where(sheet.isnan(), sheet.new_tensor(GUTTER), sheet))
 
 
 def enlarge(image: Tensor, least: int = 600) -> Tensor:
@@ -26,10 +26,18 @@ def enlarge(image: Tensor, least: int = 600) -> Tensor:
     return image.repeat_interleave(times, 0).repeat_interleave(times, 1)
 
 
-def _picture_shape(size: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+def channel_axis(shape: Sequence[int]) -> int | None:
+    """Where a picture of `shape` has its 1 or 3 channels: 2 or 0. None if it has no such axis."""
+    return next((axis for axis in (2, 0) if len(shape) == 3 and shape[axis] in (1, 3)), None)
+
+
+def as_pictures(patterns: Tensor) -> Tensor:
+    """Patterns (count, ...) as (count, height, width, channels), folded if they are no pictures."""
+    shape = patterns.shape[1:]
     if len(shape) == 2:
-        return (*shape, 1)
-    if len(shape) == 3 and shape[-1] in (1, 3):
-        return shape
+        return patterns[..., None]
+    if (axis := channel_axis(shape)) is not None:
+        return patterns.movedim(axis + 1, -1)
+    size = math.prod(shape)
     height = max(side for side in range(1, math.isqrt(size) + 1) if size % side == 0)
-    return height, size // height, 1
+    return patterns.reshape(len(patterns), height, size // height, 1)
