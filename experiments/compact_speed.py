@@ -10,7 +10,6 @@ from torch import Tensor
 import hamtorch as ham
 from experiments import data
 from experiments.common import best_times, report, start
-from hamtorch.nn.compact import connections_of
 from hamtorch.support.seeds import seeded
 
 _SIZE = 4096
@@ -18,7 +17,7 @@ _SIZE = 4096
 
 def _steps(memory: ham.AssociativeMemory) -> dict[str, Callable[[Tensor], Tensor]]:
     """The same step by each method, from float32 probes (batch, N) to float32 states."""
-    weight = connections_of(memory.layer).dense(_SIZE)[0]
+    weight = memory.layer.connection_list().dense(_SIZE)[0]
     linear, hopfield = torch.nn.Linear(_SIZE, _SIZE, bias=False), torchhd.memory.Hopfield(_SIZE)
     linear.weight.copy_(weight)
     hopfield.memory.copy_(weight)

@@ -11,6 +11,7 @@ from .io.memories import save as save
 from .nn.base import Memory as Memory
 from .nn.compact import CompactLayer as CompactLayer
 from .nn.hebbian import HebbianLayer as HebbianLayer
+from .nn.layer import Layer as Layer
 from .nn.memory import AssociativeMemory as AssociativeMemory
 from .nn.quadratic import QuadraticLayer as QuadraticLayer
 from .nn.result import Recall as Recall
@@ -21,6 +22,7 @@ from .patterns.quantizing import quantize as quantize
 from .patterns.sampling import random_patterns as random_patterns
 from .simulation import simulate as simulate
 from .simulation import sweep as sweep
+from .sparse.connections import Connections as Connections
 from .storing.request import StorageError as StorageError
 from .storing.sizing import smallest_fan_in as smallest_fan_in
 from .storing.store import store as store

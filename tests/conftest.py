@@ -6,6 +6,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def kernels_for_small_memories(monkeypatch):
+    """Otherwise the engine that a test covers would depend on the tests before it."""
+    monkeypatch.setattr("hamtorch.nn.choosing._PATIENCE", 0)
+
+
 @pytest.fixture
 def generator():
     return torch.Generator().manual_seed(0)

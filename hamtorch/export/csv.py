@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hamtorch.nn.compact import connections_of
 from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.support.files import StrPath, atomic_path, check_writable
 
@@ -21,7 +20,7 @@ def export_csv(
     and scales are folded into the thresholds. For few-bit weights and whole levels, every number
     is whole and the tables reproduce the memory exactly.
     """
-    listed = connections_of(memory.layer).to("cpu")
+    listed = memory.layer.connection_list().to("cpu")
     levels, thresholds = (
         each.cpu().double() for each in (memory.threshold.levels, memory.threshold.thresholds)
     )

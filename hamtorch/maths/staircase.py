@@ -17,6 +17,14 @@ def staircase(field: Tensor, levels: Levels) -> Tensor:
     return output.masked_fill(field.isnan(), torch.nan)
 
 
+def least_width(thresholds: Tensor) -> Tensor:
+    """The narrowest that the surrogate's step becomes, however small the fields."""
+    edges = thresholds.detach()
+    if edges.shape[0] == 1:
+        return edges.new_ones(())
+    return ((edges[-1] - edges[0]) / (4 * (edges.shape[0] - 1))).clamp_min(1e-12)
+
+
 def surrogate(field: Tensor, stairs: Levels, scale: float | None) -> Tensor:
     """A smooth step at the nearest threshold, whose gradient stands in for the staircase's.
 
@@ -26,16 +34,17 @@ def surrogate(field: Tensor, stairs: Levels, scale: float | None) -> Tensor:
     levels, thresholds = stairs.values, stairs.thresholds
     limit = torch.finfo(field.dtype).max / 2
     if thresholds.shape[0] == 1:
-        distance, gap, floor = field - thresholds[0], levels[1] - levels[0], levels.new_ones(())
+        distance, gap = field - thresholds[0], levels[1] - levels[0]
     else:
         edges = thresholds.detach().to(field.dtype)
         nearest = torch.bucketize(field.detach().contiguous(), midpoints(edges))
         distance, gap = field - thresholds[nearest], (levels[1:] - levels[:-1])[nearest]
-        floor = ((edges[-1] - edges[0]) / (4 * (edges.shape[0] - 1))).clamp_min(1e-12)
     distance = distance.clamp(-limit, limit)
     if scale is None:
         typical = torch.atleast_1d(distance.detach().abs()).nan_to_num(0).mean(-1, keepdim=True)
-        width = torch.maximum(typical, floor).expand_as(torch.atleast_1d(distance))
+        width = torch.maximum(typical, least_width(thresholds)).expand_as(
+            torch.atleast_1d(distance)
+        )
         return gap / 2 * (distance / (width.reshape(distance.shape) + distance.abs()))
     return gap / 2 * (distance / (scale + distance.abs()))
 
@@ -72,3 +81,25 @@ def level_cost(states: Tensor, levels: Levels) -> Tensor:
         return areas[step] + (points - values[step]) * thresholds[step]
 
     return from_lowest_level(states) - from_lowest_level(values.new_zeros(1))
+
+
+def coldness(levels: Levels, gain: float, temperature: float) -> float:
+    """1 / (`temperature` in units of energy), for fields of about `gain` times a level.
+
+    On this scale, one pattern in Hebbian weights melts at a temperature of 1. More than two
+    levels show their gain in the spacing of their thresholds.
+    """
+    gap = (float(levels.values[-1]) - float(levels.values[0])) / (len(levels) - 1)
+    if len(levels) > 2:
+        gain = float(levels.thresholds.diff().mean()) / gap
+    return 4 / (temperature * gain * gap**2)
+
+
+def sampled_staircase(field: Tensor, levels: Levels, cold: float, draws: Tensor) -> Tensor:
+    """A level for each field, with the Boltzmann weight exp(-cold × its energy).
+
+    `draws` are uniform from 0 to 1. For ±1 this is Glauber's rule, P(1) = 1 / (1 + exp(-2 cold h)).
+    """
+    energies = level_cost(levels.values, levels) - field.unsqueeze(-1) * levels.values
+    below = (-cold * energies).softmax(-1).cumsum(-1)[..., :-1]
+    return levels.values[(below <= draws.unsqueeze(-1)).sum(-1)]

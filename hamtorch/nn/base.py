@@ -2,23 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from hamtorch.nn.module import ExactModule
 from hamtorch.nn.probes import flatten
+from hamtorch.nn.record import Record
 from hamtorch.nn.result import Recall
 from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
 from hamtorch.patterns.levels import Levels
-
-
-class Record(NamedTuple):
-    """A memory as data: values that JSON can hold, and tensors."""
-
-    header: dict[str, Any]
-    tensors: dict[str, Tensor]
 
 
 class Memory(ExactModule):
@@ -82,6 +76,15 @@ class Memory(ExactModule):
         """The number of connections kept."""
         raise NotImplementedError
 
+    @property
+    @torch.no_grad()
+    def stored(self) -> Tensor:
+        """Whether each of `patterns` really comes back, unchanged or as its target: (count,)."""
+        patterns, targets = self.patterns, self.targets
+        wanted = patterns if targets is None else targets
+        found = self.recall(patterns, 1).state
+        return (found == wanted).reshape(len(wanted), math.prod(wanted.shape[1:])).all(1)
+
     def recall(
         self,
         probes: Values,
@@ -112,6 +115,15 @@ class Memory(ExactModule):
     def facts(self) -> dict[str, Any]:
         """What `inspect` says of this kind: at least `layer`, `fan_in` and `bits`."""
         raise NotImplementedError
+
+    def check_plain(self, action: str) -> None:
+        """Raise if part of this memory is the user's own code, which `action` cannot carry."""
+        for part in self.modules():
+            if isinstance(part, ExactModule) and part.overrides(*part._defining):
+                raise ValueError(
+                    f"cannot {action} a memory with a {type(part).__name__}, whose code would be "
+                    "left behind; keep its state_dict, or compact() a linear layer first"
+                )
 
     def to_record(self) -> Record:
         """What `save` writes, but for `names`, `rounds_probes` and `settings`."""

@@ -1,100 +1,148 @@
-"""The frozen layer that holds only its kept connections."""
+"""The layer that holds only its kept connections."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from hamtorch.maths.masks import other_neurons, strongest
 from hamtorch.maths.priors import hebb
-from hamtorch.nn.masked import FieldFunction, MaskedLayer, check_input, inputs_and_targets
+from hamtorch.nn.layer import Layer
+from hamtorch.nn.masked import check_dense_fits, inputs_and_targets
+from hamtorch.nn.record import Record
 from hamtorch.patterns.coercion import Values
 from hamtorch.patterns.precision import field_dtype, holding_dtype
 from hamtorch.sparse.connections import Connections
+from hamtorch.sparse.engines import FieldFunction
 from hamtorch.sparse.products import plain_product, sparse_product
 from hamtorch.sparse.rounding import code_range
 from hamtorch.support.checks import check_whole
 from hamtorch.support.progress import progress_bar
 
+if TYPE_CHECKING:
+    from hamtorch.nn.hebbian import HebbianLayer
+
 _BLOCK_WEIGHTS = 2**21
 
 
-def runs_compiled(input: Tensor) -> bool:
-    """Whether the CPU kernels may take `input`: nothing is tracing it or needs its gradient."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(input) is not Tensor:
-        return False
-    needs_gradient = input.requires_grad and torch.is_grad_enabled()
-    return input.is_cpu and not needs_gradient and torch.func.debug_unwrap(input) is input
+class CompactLayer(Layer):
+    """A sparse layer: h_i = scale_i × (sum of weight × input over i's connections) + bias_i.
 
-
-class CompactLayer(nn.Module):
-    """A frozen sparse layer: h_i = scale_i × (sum of weight × input over i's connections) + bias_i.
-
-    `memory.compact()`, `store(..., bits=)` and `from_patterns` build one. The constructor gives a
-    layer with no connections, which can load any state dict of its size. Gradients pass through
-    to the input. Casts such as `.half()` leave it as it is.
+    `layer.compact()`, `memory.compact()`, `store(..., bits=)` and `from_patterns` build one. The
+    constructor gives a layer with no connections, which can load any state dict of its size.
+    Gradients pass through to the input. Casts such as `.half()` change only its parameters.
 
     Args:
         in_features: The size of an input.
-        out_features: The number of neurons; by default, the same.
+        out_features: The number of neurons; by default the same, and auto-associative.
+        trainable: Whether `weights` is a parameter.
+        bias: Whether `bias` is one too, in a trainable layer.
+        device: Where the tensors live.
 
     Attributes:
         offsets: (out + 1,). Neuron i owns the connections offsets[i] to offsets[i + 1].
-        sources: (connections,), the input that each reads. `connection_list()` gives plain indices.
+        sources: (connections,), the input that each reads.
         weights: (connections,), int8 codes, or floating-point if `bits` is None.
         scale: (out,).
         bias: (out,).
-        centre: (in,), the input that carries no evidence.
 
     Shape:
         Input: (*, in_features). Output: the raw field, (*, out_features).
+
+    Example:
+        >>> from hamtorch import HebbianLayer
+        >>> small = HebbianLayer.from_linear(nn.Linear(100, 10), fan_in=5).compact(trainable=True)
+        >>> [tuple(each.shape) for each in small.parameters()]
+        [(50,), (10,)]
     """
 
-    order = 1
-    networks = None
+    kind = "compact"
+    saves_patterns = False
     offsets: Tensor
     sources: Tensor
     weights: Tensor
     scale: Tensor
     bias: Tensor
-    centre: Tensor
     bit_width: Tensor
 
-    def __init__(self, in_features: int, out_features: int | None = None) -> None:
-        super().__init__()
-        self.in_features = check_whole("in_features", in_features, 1, 2**31 - 1)
-        self.out_features = check_whole(
-            "out_features", in_features if out_features is None else out_features, 1
-        )
-        self.register_buffer("offsets", torch.zeros(self.out_features + 1, dtype=torch.long))
-        # Up to 65,536 inputs, 16 bits number them. They are signed, as torch cannot pickle uint16.
-        index_dtype = torch.int16 if in_features <= 2**16 else torch.int32
-        self.register_buffer("sources", torch.zeros(0, dtype=index_dtype))
-        self.register_buffer("weights", torch.zeros(0, dtype=torch.int8))
-        self.register_buffer("scale", torch.ones(self.out_features))
-        self.register_buffer("bias", torch.zeros(self.out_features))
-        self.register_buffer("centre", torch.zeros(in_features))
-        self.register_buffer("bit_width", torch.tensor(8))
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int | None = None,
+        *,
+        trainable: bool = False,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, device)
+        new = self.centre.new_zeros
+        self.register_buffer("offsets", new(self.out_features + 1, dtype=torch.long))
+        self.register_buffer("sources", new(0, dtype=torch.int32))
+        self.register_buffer("weights", new(0, dtype=torch.int8))
+        self.register_buffer("scale", new(self.out_features) + 1)
+        self.register_buffer("bias", new(self.out_features))
+        self.register_buffer("bit_width", new((), dtype=torch.long) + 8 * (not trainable))
+        if trainable:
+            self.weights = nn.Parameter(new(0))
+            self.bias = nn.Parameter(self.bias) if bias else self.bias
 
     @classmethod
-    def from_connections(cls, connections: Connections, centre: Tensor, bits: int | None) -> Self:
-        """A layer of copies of `connections`, whose weights are `bits`-bit codes unless None."""
-        if not ((connections.sources >= 0) & (connections.sources < len(centre))).all():
-            raise ValueError(f"sources must be from 0 to {len(centre) - 1}")
-        layer = cls(len(centre), len(connections.counts)).to(centre.device)
+    def from_connections(
+        cls,
+        connections: Connections,
+        centre: Tensor,
+        bits: int | None,
+        *,
+        autoassociative: bool | None = None,
+        trainable: bool = False,
+        bias: bool = True,
+    ) -> Self:
+        """A layer of copies of `connections`, whose weights are `bits`-bit codes unless None.
+
+        By default it is `autoassociative` if it is square and no neuron reads its own input.
+        """
+        size, neurons = len(centre), len(connections.counts)
+        connections.check(size)
+        if bits is not None:
+            (low, high), codes = code_range(bits), connections.weights
+            if trainable or not ((low <= codes) & (codes <= high)).all():
+                raise ValueError(f"bits={bits} needs frozen weights from {low} to {high}")
+        if autoassociative is None:
+            autoassociative = size == neurons and not _reads_itself(connections)
+        outputs = None if autoassociative and size == neurons else neurons
+        layer = cls(size, outputs, trainable=trainable, bias=bias, device=centre.device)
         layer.offsets[1:] = connections.counts.cumsum(0)
         layer.sources = connections.sources.to(layer.sources.dtype, copy=True)
         layer.bit_width.fill_(bits or 0)
-        floats = {"scale": connections.scale, "bias": connections.bias, "centre": centre}
-        if bits is None:
-            floats["weights"] = connections.weights
-        else:
-            layer.weights = connections.weights.to(torch.int8, copy=True)
-        for name, values in floats.items():
-            setattr(layer, name, values.detach().to(holding_dtype(values, values.dtype), copy=True))
-        layer.check()
+        given = {"scale": connections.scale, "bias": connections.bias, "centre": centre}
+        for name, values in (given | {"weights": connections.weights}).items():
+            dtype = (
+                torch.int8 if bits and name == "weights" else holding_dtype(values, values.dtype)
+            )
+            copy = values.detach().to(dtype, copy=True)
+            setattr(layer, name, nn.Parameter(copy) if name in layer._parameters else copy)
         return layer
+
+    @classmethod
+    def from_layer(cls, layer: Layer, bits: int | None, trainable: bool) -> tuple[Self, bool]:
+        """What `layer.compact` gives, and whether rounding left every weight as it was."""
+        if trainable and bits is not None:
+            raise ValueError("trainable weights are floating-point, so leave out bits=")
+        listed, exact = layer.connection_list().nonzero(), True
+        if bits is not None:
+            listed, exact = listed.rounded(bits, layer.centre)
+        elif trainable:
+            dtype = torch.promote_types(listed.weights.dtype, listed.bias.dtype)
+            listed = listed._replace(
+                weights=listed.values().to(dtype), scale=torch.ones_like(listed.scale)
+            )
+        has_bias = isinstance(getattr(layer, "bias", None), nn.Parameter) or bool(listed.bias.any())
+        options = {
+            "autoassociative": layer.autoassociative,
+            "trainable": trainable,
+            "bias": has_bias,
+        }
+        return cls.from_connections(listed, layer.centre, bits, **options), exact
 
     @classmethod
     def from_patterns(
@@ -111,14 +159,16 @@ class CompactLayer(nn.Module):
             ValueError: If the weights do not fit `bits` exactly.
         """
         given, _ = inputs_and_targets(patterns, None, ensemble=False)
-        size = given.shape[1]
-        check_whole("fan_in", fan_in, 1, size - 1)
-        inputs = given.to(holding_dtype(len(given) * given.double().square(), given.dtype))
+        size, device = given.shape[1], given.device
+        fan_in = check_whole("fan_in", fan_in, 1, size - 1)
+        largest = given.to(field_dtype(device)).abs().max()
+        inputs = given.to(holding_dtype(len(given) * largest.square(), given.dtype))
         blocks = []
-        with progress_bar(size, "build", "neuron", progress) as bar:
-            for neurons in torch.arange(size, device=given.device).split(
-                max(1, _BLOCK_WEIGHTS // size)
-            ):
+        with (
+            progress_bar(size, "build", "neuron", progress) as bar,
+            torch.autocast(device.type, enabled=False),
+        ):
+            for neurons in torch.arange(size, device=device).split(max(1, _BLOCK_WEIGHTS // size)):
                 weight = hebb(inputs, inputs[:, neurons])
                 block = Connections.from_rows(
                     weight, strongest(weight, other_neurons(neurons, size), fan_in, neurons)
@@ -135,102 +185,152 @@ class CompactLayer(nn.Module):
         return cls.from_connections(Connections.join(blocks), inputs.new_zeros(size), bits)
 
     @property
+    def trainable(self) -> bool:
+        """Whether the weights are a parameter."""
+        return "weights" in self._parameters
+
+    @property
     def bits(self) -> int | None:
         """The bits of a weight, or None for floating-point weights."""
-        return int(self.bit_width) or None
+        return None if self.weights.is_floating_point() else int(self.bit_width)
 
     @property
     def connections(self) -> int:
         """The number of connections."""
         return self.sources.shape[0]
 
+    @property
+    def weight(self) -> Tensor:
+        """A sparse copy (out, in) of the weights, for code that expects an `nn.Linear`'s."""
+        listed = self.connection_list()
+        places = torch.stack([listed.targets(), listed.sources.long()])
+        shape = self.out_features, self.in_features
+        return torch.sparse_coo_tensor(
+            places, listed.values().to(self.bias), shape, check_invariants=True
+        )
+
     def connection_list(self) -> Connections:
         """The connections, sharing this layer's tensors."""
-        return Connections(
-            self.offsets.diff(), _unsigned(self.sources), self.weights, self.scale, self.bias
-        )
+        if self.overrides(*self._defining):
+            return super().connection_list()
+        return self._listed()
+
+    def fan_ins(self) -> Tensor:
+        """The number of connections into each neuron, (out,)."""
+        return self.offsets.diff()
 
     def weight_norms(self) -> Tensor:
         """The length of each neuron's weights, (out,)."""
-        listed = self.connection_list()
-        return listed.row_sums(listed.values().square()).sqrt()
+        return self._listed().norms()
 
-    def check(self) -> None:
-        """Raise unless the tensors fit together. The kernels index without checking."""
-        counts, sources, total = self.offsets.diff(), _unsigned(self.sources), self.connections
-        shapes = self.scale.shape, self.bias.shape, counts.shape
-        sound = (
-            set(shapes) == {(self.out_features,)}
-            and self.centre.shape == (self.in_features,)
-            and self.weights.shape == sources.shape == (total,)
-            and (self.offsets[0], self.offsets[-1]) == (0, total)
-            and (counts >= 0).all()
-            and ((sources >= 0) & (sources < self.in_features)).all()
-            and (self.scale > 0).all()
-            and all(
-                part.isfinite().all() for part in (self.weights, self.scale, self.bias, self.centre)
-            )
-        )
-        if sound and self.bits is not None:
-            low, high = code_range(self.bits)
-            sound = ((low <= self.weights) & (self.weights <= high)).all()
-        if not sound:
-            raise ValueError("the layer's connections do not fit its size, or are not finite")
+    def field_tensors(self) -> list[Tensor]:
+        """Every parameter and buffer."""
+        return [*self._parameters.values(), *self._buffers.values()]  # type: ignore[list-item]
 
     def field_function(self) -> FieldFunction:
-        """The field as a function of states and a slice of neurons."""
-        return self._field
+        """`field` for a slice of the neurons, which reads only their connections."""
+        every = super().field_function()
+
+        def field(states: Tensor, neurons: slice) -> Tensor:
+            if neurons.start is None:
+                return every(states, neurons)
+            offsets = self.offsets[neurons.start : neurons.stop + 1]
+            own = slice(int(offsets[0]), int(offsets[-1]))
+            sums = plain_product(states, offsets - own.start, self.sources[own], self.weights[own])
+            return sums * self.scale[neurons].to(sums) + self.bias[neurons].to(sums)
+
+        return field if self.is_plain else every
+
+    @torch.no_grad()
+    def dense(self) -> "HebbianLayer":
+        """A `HebbianLayer` with the same connections and field."""
+        from hamtorch.nn.hebbian import HebbianLayer
+
+        check_dense_fits(self.in_features * self.out_features)
+        weight, mask = self.connection_list().dense(self.in_features)
+        bias = self.bias if "bias" in self._parameters or self.bias.any() else None
+        return HebbianLayer.from_weight(
+            weight, mask=mask, bias=bias, centre=self.centre, autoassociative=self.autoassociative
+        )
 
     def forward(self, input: Tensor) -> Tensor:
         """The field (*, out) of `input` (*, in)."""
-        check_input(input, self.in_features)
-        field = self._field(input.to(field_dtype(input.device)), slice(None))
-        return field.to(input.dtype if input.is_floating_point() else self.bias.dtype)
+        if input.is_nested:
+            return torch.nested.as_nested_tensor(
+                [*map(self.forward, input.unbind())], layout=input.layout
+            )
+        self._check_input(input)
+        dtype = input.dtype if input.is_floating_point() else self.bias.dtype
+        states = input.to(
+            torch.promote_types(torch.promote_types(dtype, self.bias.dtype), torch.float32)
+        )
+        sums = sparse_product(states, self.offsets, self.sources, self.weights)
+        return (sums * self.scale.to(sums.dtype)).add_(self.bias).to(dtype)
 
-    def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"connections={self.connections}, bits={self.bits}"
+    def to_record(self) -> Record:
+        """The connections, with few-bit weights packed."""
+        listed = self.connection_list()
+        header, tensors = Record.of_connections(listed, self.centre, self.bits)
+        tensors.update(scale=listed.scale, bias=listed.bias)
+        return Record(header | {"parameters": list(self._parameters)}, tensors)
+
+    @classmethod
+    def from_record(cls, record: Record, size: int) -> Self:
+        """The layer of a `to_record`, which must have `size` inputs."""
+        header, tensors = record
+        listed = record.connections(size)._replace(scale=tensors["scale"], bias=tensors["bias"])
+        return cls.from_connections(
+            listed,
+            tensors["centre"],
+            header["bits"],
+            autoassociative=header["autoassociative"],
+            trainable="weights" in header["parameters"],
+            bias="bias" in header["parameters"],
         )
 
-    def _field(self, states: Tensor, neurons: slice) -> Tensor:
-        if neurons.start is not None:
-            offsets = self.offsets[neurons.start : neurons.stop + 1]
-            own = slice(int(offsets[0]), int(offsets[-1]))
-            sums = plain_product(
-                states, offsets - own.start, _unsigned(self.sources[own]), self.weights[own]
-            )
-        else:
-            sums = sparse_product(states, self.offsets, self.sources, self.weights)
-        return sums * self.scale[neurons].to(sums.dtype) + self.bias[neurons].to(sums.dtype)
+    def extra_repr(self) -> str:
+        weights = (
+            "trainable=True"
+            if self.trainable
+            else ""
+            if self.bit_width.is_meta
+            else f"bits={self.bits}"
+        )
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"connections={self.connections}, {weights}"
+        )
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def move_only(tensor: Tensor) -> Tensor:
-            moved = fn(tensor)
-            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
+    def _listed(self) -> Connections:
+        parts = self.weights.detach(), self.scale, self.bias.detach()
+        return Connections(self.offsets.diff(), self.sources, *parts)
 
-        return super()._apply(move_only, recurse)
+    def _restore_buffers(self) -> None:
+        super()._restore_buffers()
+        self.scale.fill_(1)
+        self.bias.zero_()
+        self.bit_width.fill_(8 * (not self.weights.is_floating_point()))
+
+    def _was_autoassociative(self, state: dict[str, Tensor], prefix: str) -> bool:
+        offsets, sources = (state.get(prefix + name) for name in ("offsets", "sources"))
+        if offsets is None or sources is None or self.in_features != self.out_features:
+            return self.autoassociative
+        return not _reads_itself(Connections(offsets.diff(), sources, *[sources] * 3))
+
+    def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        # Sixteen bits number these inputs, but DDP cannot broadcast a buffer that narrow.
+        # They are signed, as torch cannot pickle uint16.
+        if self.in_features <= 2**16 and not keep_vars:
+            state[prefix + "sources"] = self.sources.short()
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        for name in ("sources", "weights", "scale", "bias", "centre"):
-            if (incoming := state.get(prefix + name)) is not None:
-                shape = (
-                    incoming.shape if name in ("sources", "weights") else getattr(self, name).shape
-                )
-                setattr(
-                    self, name, torch.empty(shape, dtype=incoming.dtype, device=self.offsets.device)
-                )
+        if (sources := state.get(prefix + "sources")) is not None and sources.dtype == torch.int16:
+            state[prefix + "sources"] = sources.int() % 2**16
+        self._make_room(("sources", "weights"), state, prefix)
+        self._make_room(("scale", "bias", "centre"), state, prefix, resize=False)
         super()._load_from_state_dict(state, prefix, *args)
 
 
-def _unsigned(sources: Tensor) -> Tensor:
-    return sources.int() % 2**16 if sources.dtype == torch.int16 else sources
-
-
-def connections_of(layer: MaskedLayer | CompactLayer) -> Connections:
-    """The kept connections of a first-order layer, dense or compact."""
-    if isinstance(layer, CompactLayer):
-        return layer.connection_list()
-    if layer.order != 1:
-        raise ValueError(f"only first-order layers have a compact form, got {type(layer).__name__}")
-    return Connections.from_rows(layer.weight, layer.mask, layer.bias)
+def _reads_itself(connections: Connections) -> bool:
+    return bool((connections.sources == connections.targets()).any())

@@ -3,20 +3,26 @@
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from hamtorch.maths.fields import linear_field
 from hamtorch.maths.masks import other_neurons, prune_mask
 from hamtorch.maths.priors import centred_bias, prior_weight
 from hamtorch.nn.masked import MaskedLayer, check_dense_fits, inputs_and_targets
 from hamtorch.patterns.coercion import Values, as_tensor
 from hamtorch.patterns.precision import field_dtype, holding_dtype
-from hamtorch.support.checks import check_whole
+from hamtorch.sparse.connections import Connections
+from hamtorch.support.checks import check_number
+
+# From this density on, a float32 matrix product beats the float64 kernels on a list.
+_DENSE_FROM = 0.2
 
 
 class HebbianLayer(MaskedLayer):
     """A pruned linear layer that can start from Hebbian weights: h = (weight × mask) x + bias.
 
-    The constructor gives small random weights, as `nn.Linear` does. `from_patterns` gives a prior.
+    The constructor starts as `nn.Linear` does, and the layer loads an `nn.Linear`'s state.
+    `from_linear` converts a trained one, and `from_patterns` gives a prior.
 
     Args:
         in_features: The size of an input.
@@ -36,23 +42,32 @@ class HebbianLayer(MaskedLayer):
         [2.0, 0.0, -2.0]
     """
 
-    def __init__(
-        self,
-        in_features: int,
-        out_features: int | None = None,
-        bias: bool = False,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
+    kind = "hebbian"
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: nn.Linear,
         *,
-        generator: torch.Generator | None = None,
-    ) -> None:
-        size = check_whole("in_features", in_features, 1)
-        neurons = size if out_features is None else check_whole("out_features", out_features, 1)
-        check_dense_fits(neurons * size)
-        super().__init__(size, possible_inputs=size - (out_features is None))
-        weight = torch.zeros(neurons, size, device=device, dtype=dtype)
-        mask = _possible_connections(weight, auto=out_features is None)
-        self._start_randomly(weight, mask, bias, generator)
+        min_weight: float | None = None,
+        fan_in: int | None = None,
+        density: float | None = None,
+    ) -> Self:
+        """A copy of a trained `nn.Linear`, pruned by at most one criterion of `prune`.
+
+        It has the same device, dtype and mode, and what was frozen stays frozen. Connections that
+        `torch.nn.utils.prune` removed stay removed.
+        """
+        if not isinstance(linear, nn.Linear):
+            raise ValueError(f"linear must be an nn.Linear, got {type(linear).__name__}")
+        weight = getattr(linear, "weight_orig", linear.weight)
+        mask = getattr(linear, "weight_mask", weight.new_ones(())) != 0
+        layer = cls._from_tensors(linear.in_features, False, weight, mask, linear.bias)
+        layer.weight.requires_grad_(weight.requires_grad)
+        if layer.bias is not None:
+            layer.bias.requires_grad_(linear.bias.requires_grad)
+        layer.train(linear.training)
+        return layer.prune(min_weight=min_weight, fan_in=fan_in, density=density)
 
     @classmethod
     def from_patterns(
@@ -65,6 +80,7 @@ class HebbianLayer(MaskedLayer):
         fan_in: int | None = None,
         density: float | None = None,
         bias: bool = False,
+        field_std: float | None = None,
         ensemble: bool = False,
     ) -> Self:
         """Build a layer from a prior, pruned by at most one of the three criteria.
@@ -80,6 +96,8 @@ class HebbianLayer(MaskedLayer):
             fan_in: Keep each neuron's strongest inputs, this many.
             density: Keep the strongest connections, this share of the possible ones.
             bias: Whether to add a bias, starting at zero.
+            field_std: Scale the pruned prior so that its fields on `patterns` have this standard
+                deviation. 1 suits a softmax and Adam; Hebbian units can reach thousands.
             ensemble: Build one network for each set in patterns (networks, count, in_features).
         """
         given, wanted = inputs_and_targets(patterns, targets, ensemble)
@@ -102,10 +120,13 @@ class HebbianLayer(MaskedLayer):
         offset, centre = weight.new_zeros(weight.shape[:-1]) if bias else None, None
         if prior == "covariance":
             offset, centre = centred_bias(weight, inputs, outputs), inputs.mean(-2)
+        if field_std is not None:
+            spread = linear_field(inputs, weight, offset).flatten(-2).std(-1, correction=0)
+            factor = check_number("field_std", field_std, strict=True) / spread.where(spread > 0, 1)
+            weight *= factor[..., None, None]
+            offset = None if offset is None else offset * factor[..., None]
         weight = weight.to(holding_dtype(weight, given.dtype))
-        return cls._empty(size := weight.shape[-1], size - auto)._start_from(
-            weight, mask, offset, centre
-        )
+        return cls._from_tensors(weight.shape[-1], auto, weight, mask, offset, centre)
 
     @classmethod
     def from_weight(
@@ -115,6 +136,7 @@ class HebbianLayer(MaskedLayer):
         mask: Tensor | None = None,
         bias: Tensor | None = None,
         centre: Tensor | None = None,
+        autoassociative: bool | None = None,
     ) -> Self:
         """Build a layer from copies of given values, which also become its prior.
 
@@ -124,6 +146,8 @@ class HebbianLayer(MaskedLayer):
                 diagonal of a square matrix that is zero there.
             bias: Shape (out,).
             centre: Shape (in,), the input that carries no evidence; zero by default.
+            autoassociative: Whether patterns are meant to recall themselves; by default, whether
+                the matrix is square and no neuron reads its own input.
         """
         values = as_tensor(weight, "weight").detach()
         if values.ndim not in (2, 3) or not values.isfinite().all():
@@ -141,11 +165,49 @@ class HebbianLayer(MaskedLayer):
             )
         values = values.to(holding_dtype(values, values.dtype))
         own_input = (values if mask is None else mask).diagonal(dim1=-2, dim2=-1).any()
-        auto = values.shape[-2] == values.shape[-1] and not own_input
-        mask = _possible_connections(values, auto) if mask is None else mask
-        return cls._empty(size := values.shape[-1], size - auto)._start_from(
-            values, mask, bias, centre
-        )
+        square = values.shape[-2] == values.shape[-1]
+        auto = (square and not own_input) if autoassociative is None else autoassociative
+        if auto and not square:
+            raise ValueError(
+                f"an auto-associative weight must be square, got {tuple(values.shape)}"
+            )
+        mask = _possible_connections(values, auto and not own_input) if mask is None else mask
+        return cls._from_tensors(values.shape[-1], auto, values, mask, bias, centre)
+
+    @property
+    def possible_inputs(self) -> int:
+        """The connections of an unpruned neuron."""
+        return self.in_features - self.autoassociative
+
+    def connection_list(self) -> Connections:
+        """The kept connections."""
+        if self.networks is not None:
+            raise ValueError("this needs one network; pick one with layer.select(index)")
+        if self.overrides("forward", "features", "field"):
+            return super().connection_list()
+        self._refresh_weight()
+        weight = self.masked_weight if self.overrides("masked_weight") else self.weight
+        return Connections.from_rows(weight, self.mask, self.bias)
+
+    def field_tensors(self) -> list[Tensor]:
+        """The weight, mask, centre and bias."""
+        tensors = [self.weight, self.mask, self.centre]
+        return tensors if (bias := self.bias) is None else [*tensors, bias]
+
+    @torch.no_grad()
+    def matrix(self) -> tuple[Tensor, Tensor] | None:
+        """The weight and bias, unless the layer is so sparse that its list is quicker."""
+        if self.connections < _DENSE_FROM * self.mask.numel():
+            return None
+        weight = self.masked_weight
+        return weight, torch.zeros_like(weight[:, 0]) if self.bias is None else self.bias.clone()
+
+    def _possible(self, weight: Tensor) -> Tensor:
+        return _possible_connections(weight, self.autoassociative)
+
+    def _was_autoassociative(self, state: dict[str, Tensor], prefix: str) -> bool:
+        mask = state.get(prefix + "mask", self.mask)
+        return self.autoassociative and not mask.diagonal(dim1=-2, dim2=-1).any()
 
 
 def _possible_connections(weight: Tensor, auto: bool) -> Tensor:

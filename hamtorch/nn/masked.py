@@ -1,21 +1,26 @@
 """What the trainable layers share: a weight, a mask, a bias and the prior they started from."""
 
 import copy
+import gc
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
 
 from hamtorch.maths.fields import linear_field
 from hamtorch.maths.masks import prune_mask
+from hamtorch.nn.layer import Layer
+from hamtorch.nn.record import Record
 from hamtorch.patterns.coercion import Values, as_patterns, as_targets
 from hamtorch.patterns.precision import field_dtype
+from hamtorch.sparse.connections import Connections
+from hamtorch.sparse.engines import FieldFunction
+from hamtorch.sparse.masking import masked, masked_for_product
 from hamtorch.support.checks import check_fits, check_number
 from hamtorch.support.seeds import drawing_device
-
-# Takes states (*, in) in the field dtype and a slice of neurons; gives those neurons' fields.
-FieldFunction = Callable[[Tensor, slice], Tensor]
 
 # The weight, its prior, the mask, and the float64 copies that building and recall make.
 _BYTES_PER_WEIGHT = 40
@@ -30,12 +35,6 @@ def check_dense_fits(weights: int) -> None:
     )
 
 
-def check_input(input: Tensor, in_features: int) -> None:
-    """Raise unless `input` has shape (*, in_features)."""
-    if input.ndim == 0 or input.shape[-1] != in_features:
-        raise ValueError(f"input must have shape (*, {in_features}), got {tuple(input.shape)}")
-
-
 def inputs_and_targets(
     patterns: Values, targets: Values | None, ensemble: bool
 ) -> tuple[Tensor, Tensor]:
@@ -47,7 +46,7 @@ def inputs_and_targets(
     return inputs, inputs if targets is None else as_targets(targets, inputs)
 
 
-class MaskedLayer(nn.Module):
+class MaskedLayer(Layer):
     """A linear map over `features(input)` in which only the connections in `mask` count.
 
     Attributes:
@@ -56,71 +55,89 @@ class MaskedLayer(nn.Module):
         bias: Parameter (out,), or None.
         centre: Buffer (features,), the input that carries no evidence. Pruning holds the field
             there steady through the bias, and recall starts unknown positions from it.
-        order: 1 for a field that is linear in the input, 2 for a quadratic one.
 
     In an ensemble, every tensor has a leading `networks` dimension, and so does the input.
     """
 
-    order = 1
     weight: nn.Parameter
     bias: nn.Parameter | None
     mask: Tensor
-    centre: Tensor
     prior_weight: Tensor
     prior_bias: Tensor | None
 
-    def __init__(self, in_features: int, possible_inputs: int) -> None:
-        super().__init__()
-        self.in_features = in_features
-        self.possible_inputs = possible_inputs
-        self.register_parameter("weight", None)
-        self.register_parameter("bias", None)
-        for name in ("mask", "centre", "prior_weight", "prior_bias"):
-            self.register_buffer(name, None)
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int | None = None,
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, device)
+        shape = self.out_features, self._feature_count(self.in_features)
+        if not self.centre.is_meta:
+            check_dense_fits(math.prod(shape))
+        zeros = torch.zeros(shape, device=device, dtype=dtype)
+        self._start_from(zeros, self._possible(zeros), zeros[:, 0] if bias else None)
+        self.reset_parameters(generator=generator)
 
     @classmethod
-    def _empty(cls, in_features: int, possible_inputs: int) -> Self:
-        """A layer with no tensors yet, made without drawing random numbers."""
+    def _from_tensors(
+        cls,
+        size: int,
+        autoassociative: bool,
+        weight: Tensor,
+        mask: Tensor,
+        bias: Tensor | None = None,
+        centre: Tensor | None = None,
+    ) -> Self:
+        """A layer of copies of these tensors, made without drawing random numbers."""
         layer = cls.__new__(cls)
-        MaskedLayer.__init__(layer, in_features, possible_inputs)
-        return layer
+        Layer.__init__(layer, size, None if autoassociative else weight.shape[-2], weight.device)
+        return layer._start_from(weight, mask, bias, centre)
 
-    def _start_randomly(
-        self, zeros: Tensor, mask: Tensor, bias: bool, generator: torch.Generator | None
-    ) -> None:
-        self._start_from(zeros, mask, zeros[:, 0] if bias else None)
-        self.reset_to_random(generator=generator)
-        self.prior_weight.copy_(self.weight.detach())
+    @staticmethod
+    def _feature_count(size: int) -> int:
+        return size
+
+    def _possible(self, weight: Tensor) -> Tensor:
+        """The mask (out, features) of an unpruned layer."""
+        return torch.ones(weight.shape[-2:], dtype=torch.bool, device=weight.device)
 
     def _start_from(
         self, weight: Tensor, mask: Tensor, bias: Tensor | None, centre: Tensor | None = None
     ) -> Self:
         """Take copies of these tensors as both the present values and the prior."""
-        self.mask = mask.expand_as(weight).clone(memory_format=torch.contiguous_format)
-        self.prior_weight = torch.where(self.mask, weight.detach(), 0).contiguous()
-        self.weight = nn.Parameter(self.prior_weight.clone())
-        self.prior_bias = None if bias is None else bias.detach().to(weight, copy=True)
-        self.bias = None if self.prior_bias is None else nn.Parameter(self.prior_bias.clone())
+        kept = mask.expand_as(weight).clone(memory_format=torch.contiguous_format)
+        prior = masked(weight.detach(), kept).contiguous()
+        prior_bias = None if bias is None else bias.detach().to(weight, copy=True)
+        self.weight = nn.Parameter(prior.clone())
+        self.register_parameter(
+            "bias", None if prior_bias is None else nn.Parameter(prior_bias.clone())
+        )
+        for name, buffer in {"mask": kept, "prior_weight": prior, "prior_bias": prior_bias}.items():
+            self.register_buffer(name, buffer)
         self.centre = weight.new_zeros(*weight.shape[:-2], weight.shape[-1])
         if centre is not None:
             self.centre.copy_(centre.detach())
         return self
 
     @property
-    def out_features(self) -> int:
-        """The number of neurons."""
-        return self.weight.shape[-2]
+    def possible_inputs(self) -> int:
+        """The connections of an unpruned neuron."""
+        return self.mask.shape[-1]
 
     @property
     def networks(self) -> int | None:
         """The number of networks in an ensemble, or None for a single network."""
-        return self.weight.shape[0] if self.weight.ndim == 3 else None
+        return self.mask.shape[0] if self.mask.ndim == 3 else None
 
     @property
     def masked_weight(self) -> Tensor:
         """The weights in use, (out, features): zero wherever a connection is pruned."""
-        # With a plain 0, torch 2.11 cannot export this to ONNX.
-        return torch.where(self.mask, self.weight, self.weight.new_zeros(()))
+        return masked(self.weight, self.mask)
 
     @property
     def connections(self) -> int:
@@ -132,6 +149,10 @@ class MaskedLayer(nn.Module):
         """The share of the possible connections that is kept."""
         return self.connections / max(1, self.possible_inputs * self.mask[..., 0].numel())
 
+    def fan_ins(self) -> Tensor:
+        """The number of connections into each neuron, (out,)."""
+        return self.mask.sum(-1)
+
     def weight_norms(self) -> Tensor:
         """The length of each neuron's weights, (out,)."""
         return self.masked_weight.detach().to(field_dtype(self.weight.device)).norm(dim=-1)
@@ -142,6 +163,8 @@ class MaskedLayer(nn.Module):
 
     def field_function(self) -> FieldFunction:
         """The field as a function, with the mask applied once for any number of calls."""
+        if not self.is_plain:
+            return super().field_function()
         dtype = field_dtype(self.weight.device)
         weight = self.masked_weight.to(dtype)
         bias = None if self.bias is None else self.bias.to(dtype)
@@ -154,14 +177,58 @@ class MaskedLayer(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         """The field (*, out) of `input` (*, in)."""
-        check_input(input, self.in_features)
-        if self.networks is not None and (input.ndim < 2 or input.shape[0] != self.networks):
+        self._check_input(input)
+        weight: Tensor = self.weight
+        bias: Tensor | None = self.bias
+        mask = self.mask
+        if mask.ndim == 3 and (input.ndim < 2 or input.shape[0] != mask.shape[0]):
             raise ValueError(
                 f"input to this ensemble must have shape ({self.networks}, *, {self.in_features}), "
                 f"got {tuple(input.shape)}"
             )
-        field = self.field_function()(input.to(field_dtype(input.device)), slice(None))
-        return field.to(torch.promote_types(input.dtype, self.weight.dtype))
+        own = "masked_weight" in self._users_attributes
+        weight = self.masked_weight if own else masked_for_product(weight, mask)
+        if input.dtype != weight.dtype:
+            dtype = torch.promote_types(input.dtype, weight.dtype)
+            input, weight = input.to(dtype), weight.to(dtype)
+            bias = None if bias is None else bias.to(dtype)
+        if self.autoassociative and torch._C._is_any_autocast_enabled():
+            # Half precision changes a quarter of a memory's fields.
+            with torch.autocast(input.device.type, enabled=False):
+                return linear_field(self.features(input), weight, bias)
+        return linear_field(self.features(input), weight, bias)
+
+    @torch.no_grad()
+    def reset_parameters(self, *, generator: torch.Generator | None = None) -> None:
+        """Draw the kept weights and the bias as `nn.Linear` does. They become the prior."""
+        bound = 1 / math.sqrt(self.mask.shape[-1])
+        for values, prior in ((self.weight, self.prior_weight), (self.bias, self.prior_bias)):
+            if values is not None and prior is not None and not values.is_meta:
+                draws = values.to(values.device if generator is None else generator.device)
+                values.copy_(draws.uniform_(-bound, bound, generator=generator))
+                prior.copy_(values.masked_fill_(~self.mask, 0) if values is self.weight else values)
+
+    def to_record(self) -> Record:
+        """The kept weights and the bias. The prior is left out."""
+        self._refresh_weight()
+        record = Record.of_connections(
+            Connections.from_rows(self.weight, self.mask), self.centre, None
+        )
+        if self.bias is not None:
+            record.tensors["bias"] = self.bias
+        return record
+
+    @classmethod
+    def from_record(cls, record: Record, size: int) -> Self:
+        """The layer of a `to_record`, which must have `size` inputs."""
+        header, tensors = record
+        listed = record.connections(features := cls._feature_count(size))
+        if header["autoassociative"] and len(listed.counts) != size:
+            raise ValueError(f"its shape needs {size:,} neurons, but it has {len(listed.counts):,}")
+        check_dense_fits(len(listed.counts) * features)
+        weight, mask = listed.dense(features)
+        parts = weight.to(listed.weights.dtype), mask, tensors.get("bias"), tensors["centre"]
+        return cls._from_tensors(size, header["autoassociative"], *parts)
 
     @torch.no_grad()
     def prune(
@@ -205,7 +272,7 @@ class MaskedLayer(nn.Module):
         self, bound: float = 0.1, *, generator: torch.Generator | None = None
     ) -> Self:
         """Draw the kept weights uniformly from ±`bound`, and zero the bias."""
-        check_number("bound", bound)
+        bound = check_number("bound", bound)
         draws = torch.empty(self.weight.shape, device=drawing_device(generator))
         self.weight.copy_(draws.uniform_(-bound, bound, generator=generator))
         self.weight.masked_fill_(~self.mask, 0)
@@ -219,7 +286,7 @@ class MaskedLayer(nn.Module):
             raise ValueError("select needs an ensemble, but this layer is a single network")
         chosen: dict[int, Any] = {}
         for tensor in (*self.parameters(), *self.buffers()):
-            part = tensor.detach()[networks].clone()
+            part = (tensor.detach()[networks] if tensor.ndim else tensor).clone()
             chosen[id(tensor)] = nn.Parameter(part) if isinstance(tensor, nn.Parameter) else part
         return copy.deepcopy(self, chosen)
 
@@ -239,8 +306,42 @@ class MaskedLayer(nn.Module):
                 raise ValueError(f"{dtype} cannot hold this layer, whose values reach {largest:g}")
         return super()._apply(fn, recurse)
 
+    def _refresh_weight(self) -> None:
+        """`torch.nn.utils.prune` recomputes `weight` only in a forward hook."""
+        for hook in self._forward_pre_hooks.values():
+            if isinstance(hook, BasePruningMethod):
+                hook(self, ())
+
+    def _cast(self, name: str, tensor: Tensor, cast: Tensor) -> Tensor:
+        return cast if tensor.is_floating_point() else super()._cast(name, tensor, cast)
+
+    def _restore_buffers(self) -> None:
+        super()._restore_buffers()
+        self.mask.copy_(self._possible(self.mask))
+
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        if self.bias is None and prefix + "bias" in state:
-            self.prior_bias = self.weight.new_zeros(self.weight.shape[:-1])
-            self.bias = nn.Parameter(self.prior_bias.clone())
+        weight, bias = (state.get(prefix + name) for name in ("weight", "bias"))
+        if weight is not None and prefix + "mask" not in state:
+            # The state of an `nn.Linear`, which has every connection and is its own prior.
+            state[prefix + "mask"] = torch.ones_like(weight, dtype=torch.bool)
+            state[prefix + "centre"] = torch.zeros_like(weight[..., 0, :])
+            state[prefix + "is_auto"] = weight.new_zeros((), dtype=torch.bool)
+            state[prefix + "prior_weight"] = weight.clone()
+            if bias is not None:
+                state[prefix + "prior_bias"] = bias.clone()
+        if self.bias is None and bias is not None:
+            self._add_bias()
         super()._load_from_state_dict(state, prefix, *args)
+
+    def _add_bias(self) -> None:
+        self.prior_bias = self.weight.new_zeros(self.weight.shape[:-1])
+        self.bias = nn.Parameter(self.prior_bias.clone(), self.weight.requires_grad)
+        # An optimiser that was made before the load would never train the new parameter.
+        for each in gc.get_objects():
+            if issubclass(type(each), torch.optim.Optimizer):
+                for group in getattr(each, "param_groups", ()):
+                    places = [at for at, held in enumerate(group["params"]) if held is self.weight]
+                    for at in places:
+                        group["params"].insert(at + 1, self.bias)
+                        if names := group.get("param_names"):
+                            names.insert(at + 1, names[at].removesuffix("weight") + "bias")

@@ -10,21 +10,30 @@ import torch
 from torch import Tensor
 
 from hamtorch.maths import measures
-from hamtorch.maths.dynamics import Recall
-from hamtorch.maths.staircase import level_cost, matched
-from hamtorch.nn import recalling
+from hamtorch.maths.staircase import level_cost
+from hamtorch.nn import naming
 from hamtorch.nn.base import Memory
-from hamtorch.nn.compact import CompactLayer, connections_of
+from hamtorch.nn.choosing import fast_engine
+from hamtorch.nn.compact import CompactLayer
 from hamtorch.nn.hebbian import HebbianLayer
-from hamtorch.nn.loading import make_room
-from hamtorch.nn.masked import MaskedLayer
-from hamtorch.nn.probes import Probes, flatten
+from hamtorch.nn.layer import Layer
+from hamtorch.nn.probes import flatten, known_rows
+from hamtorch.nn.quadratic import QuadraticLayer
+from hamtorch.nn.recalling import Run
+from hamtorch.nn.record import Record, pack, unpack
+from hamtorch.nn.result import Recall
 from hamtorch.nn.threshold import MultilevelThreshold
+from hamtorch.nn.untrained import untrained_parts
 from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
 from hamtorch.patterns.levels import Levels
-from hamtorch.patterns.precision import field_dtype, holding_dtype
-from hamtorch.support.checks import check_whole
+from hamtorch.patterns.precision import field_dtype
+from hamtorch.sparse.dispatch import needs_gradient
 from hamtorch.support.tables import describe
+
+_LAYERS: dict[str, type[Layer]] = {
+    each.kind: each for each in (HebbianLayer, QuadraticLayer, CompactLayer)
+}
+_HELD = ("fingerprints", "keys", "key_targets")
 
 
 class AssociativeMemory(Memory):
@@ -34,11 +43,10 @@ class AssociativeMemory(Memory):
         layer: The connections.
         threshold: The neurons; the sign by default.
         shape: The shape of one pattern, such as (28, 28). Flat probes always work too.
-        patterns: The patterns that the memory is meant to hold, (count, *shape). Recall never
-            reads them. They let `compact` check its rounding and `store` add to the memory.
-
-    Attributes:
-        fan_in_budget: The `fan_in` that `store` was given, which a warm start keeps; or None.
+        patterns: The patterns that the memory is meant to hold, (count, *shape). No state depends
+            on them. They name results, let `compact` check its rounding and `store` add more.
+        targets: What each should recall, (count, ...), in the threshold's levels. The patterns
+            are then keys of any values, and `recall` is one step.
 
     Shape:
         Input and output: (*, size) or (*, *shape).
@@ -50,33 +58,51 @@ class AssociativeMemory(Memory):
         [1, 1, 1, 1, 0, 0, 0, 0]
     """
 
+    kind = "associative"
     pattern_indices: Tensor
+    # What a compact memory's file keeps in place of its patterns.
+    fingerprints: Tensor | None
+    keys: Tensor | None
+    key_targets: Tensor | None
 
     def __init__(
         self,
-        layer: MaskedLayer | CompactLayer,
+        layer: Layer,
         threshold: MultilevelThreshold | None = None,
         *,
         shape: Sequence[int] | None = None,
         patterns: Values | None = None,
+        targets: Values | None = None,
     ) -> None:
-        super().__init__((layer.in_features,) if shape is None else shape)
-        if not isinstance(layer, MaskedLayer | CompactLayer):
-            raise ValueError(f"layer must be one of hamtorch's layers, got {type(layer).__name__}")
+        if not isinstance(layer, Layer):
+            raise ValueError(
+                f"layer must be a hamtorch.Layer, got {type(layer).__name__}; subclass that, or "
+                "convert an nn.Linear with HebbianLayer.from_linear"
+            )
+        if not isinstance(threshold, MultilevelThreshold | None):
+            raise ValueError(
+                f"threshold must be a MultilevelThreshold, got {type(threshold).__name__}"
+            )
         if layer.networks is not None:
             raise ValueError("a memory takes one network; pick one with layer.select(index)")
-        device = layer.centre.device
+        size, neurons, device = layer.in_features, layer.out_features, layer.centre.device
+        super().__init__(
+            (size,) if shape is None else shape, None if size == neurons else (neurons,)
+        )
+        if self.size != size or min(self.shape, default=0) < 1:
+            raise ValueError(f"shape {self.shape} does not have the layer's {size} positions")
         self.layer = layer
         self.threshold = MultilevelThreshold(device=device) if threshold is None else threshold
-        if math.prod(self.shape) != layer.in_features:
-            raise ValueError(f"shape {self.shape} does not have the layer's {self.size} positions")
         dtype = torch.uint8 if len(self.threshold.levels) <= 256 else torch.int32
-        self.register_buffer(
-            "pattern_indices", torch.empty(0, self.size, dtype=dtype, device=device)
-        )
-        if patterns is not None:
-            indices = self.threshold.stairs.indices(self.pattern_rows(patterns), "patterns")
-            self.pattern_indices = indices.to(dtype)
+        self.register_buffer("pattern_indices", torch.empty(0, size, dtype=dtype, device=device))
+        for name in _HELD:
+            self.register_buffer(name, None)
+        if targets is not None:
+            self._hold_pairs(patterns, as_tensor(targets, "targets").detach())
+        elif patterns is not None:
+            self.pattern_indices = self.threshold.stairs.indices(
+                self.pattern_rows(patterns), "patterns"
+            ).to(dtype)
 
     @classmethod
     def from_patterns(
@@ -93,6 +119,7 @@ class AssociativeMemory(Memory):
         """Build an untrained memory whose thresholds match the size of the prior's fields.
 
         Levels that are not balanced about zero, such as 0 and 1, are centred through a bias.
+        An overloaded prior loses patterns; `stored` says which it holds.
 
         Args:
             patterns: Shape (count, ...).
@@ -104,32 +131,30 @@ class AssociativeMemory(Memory):
             bias: Whether to add a bias even where none is needed.
         """
         patterns = as_patterns(patterns)
-        found = Levels.of(patterns, levels)
-        states = found.balance(patterns.flatten(1))
-        layer = HebbianLayer.from_patterns(
-            states.to(holding_dtype(states, patterns.dtype)),
-            prior=prior,
-            min_weight=min_weight,
-            fan_in=fan_in,
-            density=density,
-            bias=bias or found.middle != 0,
-        )
-        with torch.no_grad():
-            edges = matched(found.balanced(), layer(states), states).thresholds
-            sums = layer.weight.to(states).sum(-1)
-            own_bias = 0 * sums if layer.bias is None else layer.bias.to(states)
-            stairs, offset, centre = found.unbalance(edges, own_bias, sums, layer.centre)
-        if layer.bias is not None:
-            weight = layer.weight.to(holding_dtype(offset, layer.weight.dtype))
-            layer = HebbianLayer.from_weight(weight, mask=layer.mask, bias=offset, centre=centre)
-        edges = stairs.thresholds.to(holding_dtype(stairs.thresholds, layer.weight.dtype))
-        threshold = MultilevelThreshold(found.values, edges)
+        pruning: dict[str, Any] = {"min_weight": min_weight, "fan_in": fan_in, "density": density}
+        layer, threshold = untrained_parts(patterns, levels, prior, bias, **pruning)
         return cls(layer, threshold, shape=patterns.shape[1:], patterns=patterns)
 
     @property
-    def levels(self) -> Levels:
-        """The values that a position can take."""
-        return self.threshold.stairs
+    def levels(self) -> Levels | None:
+        """The values that a position can take; None for continuous keys."""
+        return self.threshold.stairs if self.keys is None else Levels.for_neurons(self.keys)
+
+    @property
+    def autoassociative(self) -> bool:
+        """Whether each pattern is meant to recall itself."""
+        return self.layer.autoassociative and self.keys is None
+
+    @property
+    def count(self) -> int:
+        """The number of patterns that it can name; 0 if it does not know them."""
+        held = self.fingerprints if self.keys is None else self.keys
+        return len(self.pattern_indices if held is None else held)
+
+    @property
+    def targets(self) -> Tensor | None:
+        """The value of each key, (count, *output_shape); None unless it was given `targets`."""
+        return self.key_targets
 
     @property
     def connections(self) -> int:
@@ -139,7 +164,10 @@ class AssociativeMemory(Memory):
     @property
     def patterns(self) -> Tensor:
         """The patterns that the memory is meant to hold, (count, *shape); none if not known."""
-        return self.threshold.levels[self.pattern_indices.long()].reshape(-1, *self.shape)
+        if self.keys is not None:
+            return self.keys.view(-1, *self.shape)
+        levels = self.threshold.levels.to(self.pattern_indices.device)
+        return levels[self.pattern_indices.long()].reshape(-1, *self.shape)
 
     def forward(self, probes: Tensor) -> Tensor:
         """One differentiable, synchronous step.
@@ -148,15 +176,17 @@ class AssociativeMemory(Memory):
         The output is floating-point, even for integer probes.
         """
         probes = as_tensor(probes, "probes")
-        flat, neurons = flatten(probes, self.shape, "probes"), self.layer.out_features
-        shape = probes.shape if neurons == self.size else (*flat.shape[:-1], neurons)
-        dtype = torch.promote_types(probes.dtype, self.threshold.levels.dtype)
-        network = recalling.byte_network_for(self.layer, self.threshold, flat)
-        output = None if network is None else network.forward(flat.reshape(-1, self.size), dtype)
+        layer, threshold = self.layer, self.threshold
+        flat = flatten(probes, self.shape, "probes")
+        same = self.output_shape == self.shape
+        shape = probes.shape if same else (*flat.shape[:-1], *self.output_shape)
+        dtype = torch.promote_types(probes.dtype, threshold.levels.dtype)
+        learning = torch.is_grad_enabled() and needs_gradient(probes, *self.parameters())
+        engine = None if learning else fast_engine(layer, threshold, flat)
+        output = None if engine is None else engine.forward(flat.reshape(-1, self.size), dtype)
         if output is None:
-            flat = flat.to(field_dtype(probes.device))
-            poison = 0 * flat.detach().sum(-1, keepdim=True)
-            output = self.threshold(self.layer(flat) + poison).to(dtype)
+            poison = 0 * flat.detach().to(field_dtype(flat.device)).sum(-1, keepdim=True)
+            output = threshold(layer.field(flat) + poison).to(dtype)
         return output.reshape(shape)
 
     @torch.no_grad()
@@ -167,6 +197,7 @@ class AssociativeMemory(Memory):
         known: Values | None = None,
         *,
         asynchronous: bool = False,
+        temperature: float = 0,
         generator: torch.Generator | None = None,
     ) -> Recall:
         """Update each probe until it stops changing.
@@ -178,27 +209,67 @@ class AssociativeMemory(Memory):
                 stay clamped; the probes' values elsewhere are ignored, and are first filled in
                 by soft updates, which do not count as steps.
             asynchronous: Update one neuron at a time. A step is then one pass over the neurons.
-            generator: Shuffles the order of that pass, which is otherwise by index.
+            temperature: Draw each level by its Boltzmann weight, for exactly `max_steps` steps.
+                One pattern in unpruned Hebbian weights melts at 1.
+            generator: Makes those draws, and shuffles the order of a pass, which is otherwise
+                by index.
 
         Returns:
-            The `state` of each probe, its `steps`, and whether it `converged`.
+            The `state` of each probe, its `steps`, whether it `converged`, and the `pattern`
+            that it reached, with its `distance`.
         """
-        self._check_square("recall")
-        check_whole("max_steps", max_steps, 1)
-        given = Probes(probes, known, self.shape, self.threshold.stairs)
-        if asynchronous:
-            end = recalling.neuron_by_neuron(
-                self.layer, self.threshold, given, max_steps, generator
-            )
-        else:
-            end = recalling.all_at_once(self.layer, self.threshold, given, max_steps)
-        return Recall(
-            given.restore(end.state), end.steps.view(given.batch), end.converged.view(given.batch)
+        if self.keys is not None:
+            return self._recall_values(probes, known, asynchronous or temperature != 0)
+        run = self._run("recall", probes, known, asynchronous, temperature, generator)
+        (end, steps, converged), engine, given = run.finish(max_steps), run.engine, run.given
+        start, batch, indices, prints = (
+            run.start,
+            given.batch,
+            self.pattern_indices,
+            self.fingerprints,
         )
+        mask = None if given.known is None else given.known.clone()
+
+        def identify() -> tuple[Tensor, Tensor]:
+            before, after = (
+                engine.decode(each, engine.levels.values.dtype) for each in (start, end)
+            )
+            held = naming.fingerprints(indices) if prints is None else prints
+            pattern, far = naming.name_states(before, mask, after, engine.levels, held)
+            pattern = pattern.where(converged.view(-1) | bool(temperature), -1)
+            return pattern.view(batch), far.where((pattern >= 0) | (len(held) == 0), 1).view(batch)
+
+        state = given.restore(engine.decode(end, given.dtype))
+        if not (state.is_cpu and len(batch) == 1):
+            steps, converged = (each.to(state.device).view(batch) for each in (steps, converged))
+        return Recall.of(state, steps, converged, identify)
 
     @torch.no_grad()
-    def compact(self, bits: int | None = 8, *, patterns: Values | None = None) -> Self:
-        """A copy over a frozen `CompactLayer`, which holds only the kept connections.
+    def trajectory(
+        self,
+        probe: Values,
+        max_steps: int = 50,
+        known: Values | None = None,
+        *,
+        asynchronous: bool = False,
+        by_step: bool = False,
+        temperature: float = 0,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """The states (moments, *shape) that one `probe` passes through, from itself to its end.
+
+        There is a moment for each step; or, if `asynchronous` and not `by_step`, for each neuron
+        that changes. Unknown positions are already filled in at the first. The other arguments
+        are those of `recall`. `overlaps` and `energy` take the result whole.
+        """
+        run = self._run("trajectory", probe, known, asynchronous, temperature, generator)
+        return run.moments(max_steps, by_step).view(-1, *self.shape)
+
+    @torch.no_grad()
+    def compact(
+        self, bits: int | None = 8, *, patterns: Values | None = None, trainable: bool = False
+    ) -> Self:
+        """A copy over a `CompactLayer`, which holds only the kept connections.
 
         With `bits=None`, or whole weights that fit, it recalls exactly as this memory does. Other
         weights are rounded neuron by neuron, and the result is checked on the stored patterns.
@@ -206,25 +277,19 @@ class AssociativeMemory(Memory):
         Args:
             bits: 8, 4, 2 or 1 bits a weight, or None to keep the weights as they are.
             patterns: The patterns to check; by default `self.patterns`.
+            trainable: Keep the weights as they are, whatever `bits` is, and as parameters.
 
         Raises:
             ValueError: If rounding would lose a pattern that this memory stores.
         """
-        listed, exact = connections_of(self.layer), True
-        if bits is None:
-            listed = listed._replace(
-                weights=listed.weights.to(holding_dtype(listed.weights, listed.weights.dtype))
+        layer, exact = CompactLayer.from_layer(self.layer, None if trainable else bits, trainable)
+        small = self._over(layer, copy.deepcopy(self.threshold).requires_grad_(trainable))
+        held = self.pattern_rows(patterns) if patterns is not None or len(self.patterns) else None
+        if held is not None and patterns is not None and self.keys is None:
+            small.pattern_indices = self.threshold.stairs.indices(held, "patterns").to(
+                self.pattern_indices
             )
-        else:
-            listed, exact = listed.rounded(bits, self.layer.centre)
-        knows_patterns = patterns is not None or len(self.pattern_indices)
-        held = self.pattern_rows(patterns) if knows_patterns else None
-        threshold = MultilevelThreshold(
-            self.threshold.levels, self.threshold.thresholds, scale=self.threshold.scale
-        )
-        layer = CompactLayer.from_connections(listed, self.layer.centre, bits)
-        small = type(self)(layer, threshold, shape=self.shape, patterns=held)
-        small.settings = dict(self.settings)
+            small.fingerprints, small.names = None, None
         if not exact and held is None:
             warnings.warn(
                 f"the weights were rounded to {bits} bits unchecked, because this memory does not "
@@ -240,27 +305,129 @@ class AssociativeMemory(Memory):
         """The energy (*,) of states (*, size): -½ x·Wx - bias·x, plus a term for the thresholds.
 
         That term is zero for the sign. Asynchronous recall never raises the energy of a symmetric
-        layer. Training and `fan_in` make a layer asymmetric, and then it may.
+        layer. Training and `fan_in` make a layer asymmetric, and then it may. The result has a
+        gradient only if `states` need one.
         """
-        self._check_square("energy")
-        states = as_tensor(states, "states")
+        self._check_iterates("energy")
+        states = as_tensor(states, "states").to(self.layer.centre.device)
         flat = flatten(states, self.shape, "states").to(field_dtype(states.device))
-        bias = 0 if self.layer.bias is None else self.layer.bias
-        drive = (self.layer(flat) - bias) / (self.layer.order + 1) + bias
-        cost = level_cost(flat, self.threshold.stairs.to(flat))
-        dtype = torch.promote_types(states.dtype, self.layer.centre.dtype)
-        return (cost - flat * drive).sum(-1).to(dtype)
+        with torch.set_grad_enabled(needs_gradient(states)):
+            bias = self.layer.field(flat.new_zeros(self.size))
+            drive = (self.layer.field(flat) - bias) / (self.layer.order + 1) + bias
+            energy = (level_cost(flat, self.threshold.stairs.to(flat)) - flat * drive).sum(-1)
+        return energy.to(torch.promote_types(states.dtype, self.layer.centre.dtype))
+
+    def facts(self) -> dict[str, Any]:
+        """The kind of layer, its largest fan-in and the bits of its weights."""
+        layer = self.layer
+        return {
+            "layer": type(layer).__name__,
+            "fan_in": int(layer.fan_ins().max()),
+            "bits": layer.bits,
+        }
+
+    def to_record(self) -> Record:
+        """The layer, the threshold, and the patterns or their fingerprints."""
+        header, tensors = self.layer.to_record()
+        threshold, indices = self.threshold, self.pattern_indices
+        header.update(
+            layer=self.layer.kind,
+            autoassociative=self.layer.autoassociative,
+            shape=list(self.shape),
+            threshold={"scale": threshold.scale, "learnable": threshold.learnable},
+        )
+        tensors.update(levels=threshold.levels, thresholds=threshold.thresholds)
+        tensors.update((name, held) for name in _HELD if (held := getattr(self, name)) is not None)
+        if len(indices) and self.layer.saves_patterns:
+            header["count"], tensors["patterns"] = (
+                len(indices),
+                pack(indices, _level_bits(threshold)),
+            )
+        elif len(indices):
+            tensors["fingerprints"] = naming.fingerprints(indices)
+        return Record(header, tensors)
+
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        """The memory of a `to_record`."""
+        header, tensors = record
+        shape, options = header["shape"], header["threshold"]
+        layer = _LAYERS[header["layer"]].from_record(record, size := math.prod(shape))
+        threshold = MultilevelThreshold(tensors["levels"], tensors["thresholds"], **options)
+        patterns = tensors.get("keys")
+        if count := header.get("count", 0):
+            indices = unpack(tensors["patterns"], _level_bits(threshold), count * size)
+            patterns = threshold.levels[indices].view(count, size)
+        memory = cls(
+            layer, threshold, shape=shape, patterns=patterns, targets=tensors.get("key_targets")
+        )
+        memory.fingerprints = tensors.get("fingerprints")
+        return memory
 
     def extra_repr(self) -> str:
         return f"shape={self.shape}"
 
+    def _run(self, method: str, *arguments: Any) -> Run:
+        self._check_iterates(method)
+        return Run(self.layer, self.threshold, self.shape, self.rounds_probes, *arguments)
+
+    def _hold_pairs(self, keys: Values | None, targets: Tensor) -> None:
+        if keys is None:
+            raise ValueError("targets= needs the keys too, as patterns=")
+        device = self.pattern_indices.device
+        rows = flatten(as_patterns(keys), self.shape, "patterns").reshape(-1, self.size)
+        if targets.ndim == 0 or (len(targets), targets[0].numel()) != (
+            len(rows),
+            self.layer.out_features,
+        ):
+            raise ValueError(
+                f"targets must have {self.layer.out_features} values for each of the {len(rows)} "
+                f"patterns, got shape {tuple(targets.shape)}"
+            )
+        self.threshold.stairs.indices(targets, "targets")
+        self.keys, self.key_targets = rows.to(device, copy=True), targets.to(device, copy=True)
+        self.output_shape = tuple(targets.shape[1:])
+
+    def _recall_values(self, probes: Values, known: Values | None, dynamics: bool) -> Recall:
+        keys, targets = self.keys, self.key_targets
+        assert keys is not None and targets is not None
+        if dynamics:
+            raise ValueError(
+                "keys recall their values in one step, without asynchronous= or temperature="
+            )
+        flat = flatten(as_tensor(probes, "probes").to(keys.device), self.shape, "probes")
+        rows, mask = flat.reshape(-1, self.size).clone(), known_rows(known, flat, self.shape)
+        if self.rounds_probes and (levels := self.levels) is not None:
+            rows = levels.nearest(rows)
+        if mask is not None:
+            rows, mask = torch.where(mask, rows, self.layer.centre), mask.clone()
+        if not rows.isfinite().all():
+            raise ValueError("probes must be finite wherever they are known, got NaN or infinity")
+        values, batch = (
+            self(rows).to(targets.dtype).view(len(rows), self.layer.out_features),
+            flat.shape[:-1],
+        )
+
+        def identify() -> tuple[Tensor, Tensor]:
+            pattern, far = naming.name_values(rows, mask, values, keys, targets.view(len(keys), -1))
+            return pattern.view(batch), far.view(batch)
+
+        steps = torch.ones(batch, dtype=torch.long, device=keys.device)
+        return Recall.of(
+            values.view((*batch, *self.output_shape)).clone(), steps, steps.bool(), identify
+        )
+
+    def _over(self, layer: Layer, threshold: MultilevelThreshold) -> Self:
+        """A copy of this memory, over another layer and threshold."""
+        return copy.deepcopy(self, {id(self.layer): layer, id(self.threshold): threshold})
+
     @torch.no_grad()
     def _check_rounding(self, rounded: Self, patterns: Tensor, precision: str, advice: str) -> None:
         """Raise if `rounded` loses one of the `patterns` that this memory stores."""
-        before = self(patterns)
+        before, after = (each(patterns).view(len(patterns), -1) for each in (self, rounded))
         # A hetero-associative memory has no fixed points, so all of its answers must stay.
-        stored = not _is_autoassociative(self.layer) or measures.exact(before, patterns)
-        lost = (stored & ~measures.exact(rounded(patterns), before)).nonzero()[:, 0]
+        stored = not self.autoassociative or measures.exact(before, patterns)
+        lost = (stored & ~measures.exact(after, before)).nonzero()[:, 0]
         if len(lost):
             raise ValueError(
                 f"rounding to {precision} would lose {len(lost)} stored patterns "
@@ -268,32 +435,31 @@ class AssociativeMemory(Memory):
             )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        centre = self.layer.centre
-        dtype = fn(centre.new_empty(0)).dtype
-        narrows = isinstance(self.layer, MaskedLayer) and dtype.itemsize < centre.dtype.itemsize
-        if narrows and len(self.pattern_indices) and not centre.is_meta:
-            cast = type(self)(copy.deepcopy(self.layer).to(dtype), self.threshold)
-            advice = "leave the memory as it is, since autocast does not change what it recalls"
-            self._check_rounding(cast, self.patterns.flatten(1), str(dtype), advice)
+        weight = next(self.layer.parameters(), None)
+        if weight is not None and not weight.is_meta and len(self.patterns):
+            dtype = fn(weight.new_empty(0)).dtype
+            if dtype.itemsize < weight.dtype.itemsize:
+                cast = self._over(copy.deepcopy(self.layer).to(dtype), self.threshold)
+                advice = "leave the memory as it is, since autocast does not change what it recalls"
+                self._check_rounding(cast, self.pattern_rows(), str(dtype), advice)
         return super()._apply(fn, recurse)
 
-    def _check_square(self, method: str) -> None:
-        if self.layer.out_features != self.size:
+    def _check_iterates(self, method: str) -> None:
+        if self.output_shape != self.shape or self.keys is not None:
             raise ValueError(
-                f"{method} needs as many outputs as inputs, got {self.layer.out_features} and "
-                f"{self.size}; call a hetero-associative memory directly, for one step"
+                f"{method} needs as many outputs as inputs, and no targets=; this memory maps "
+                f"{self.size} values to {self.layer.out_features}, so call it for one step"
             )
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        make_room(self, "pattern_indices", state, prefix, self.pattern_indices.device)
+        if prefix + "pattern_indices" in state:
+            for name in _HELD:
+                setattr(self, name, None)
+        self._make_room(("pattern_indices", *_HELD), state, prefix)
+        if self.key_targets is not None:
+            self.output_shape = tuple(self.key_targets.shape[1:])
         super()._load_from_state_dict(state, prefix, *args)
 
 
-def _is_autoassociative(layer: MaskedLayer | CompactLayer) -> bool:
-    """Whether `layer` is square and, if of the first order, hides each neuron's own input."""
-    if layer.in_features != layer.out_features:
-        return False
-    if isinstance(layer, MaskedLayer):
-        return layer.order == 2 or layer.possible_inputs < layer.in_features
-    listed = layer.connection_list()
-    return not (listed.sources == listed.targets()).any()
+def _level_bits(threshold: MultilevelThreshold) -> int:
+    return (len(threshold.levels) - 1).bit_length()

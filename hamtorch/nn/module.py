@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,29 @@ class ExactModule(nn.Module):
 
     Weight averaging copies them instead of averaging them, and `to_empty` does not wipe them.
     """
+
+    # The attributes that say what the module computes.
+    _defining: tuple[str, ...] = ("forward",)
+    _users_attributes: ClassVar[frozenset[str]] = frozenset()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        libraries = ("hamtorch.", "torch.", "builtins")
+        own = (each for each in cls.__mro__ if not each.__module__.startswith(libraries))
+        cls._users_attributes = frozenset(name for each in own for name in vars(each))
+
+    def overrides(self, *names: str) -> bool:
+        """Whether one of these attributes is the user's own, and not the library's."""
+        return any(name in self._users_attributes or name in self.__dict__ for name in names)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether no subclass or hook alters what it computes, so that a kernel may stand in."""
+        hooked = self._forward_hooks or tuple(self._forward_pre_hooks.values()) != self._own_hooks()
+        return not (hooked or self.overrides(*self._defining))
+
+    def _own_hooks(self) -> tuple[Callable, ...]:
+        return ()
 
     def _cast(self, name: str, tensor: Tensor, cast: Tensor) -> Tensor:
         """What the buffer `name` becomes in a move or a cast. By default it keeps its dtype."""
@@ -42,12 +65,19 @@ class ExactModule(nn.Module):
         return self
 
     def _make_room(
-        self, names: Iterable[str], state: Mapping[str, Tensor], prefix: str, *, widen: bool = False
+        self,
+        names: Iterable[str],
+        state: Mapping[str, Tensor],
+        prefix: str,
+        *,
+        widen: bool = False,
+        resize: bool = True,
     ) -> None:
         """Give these tensors the shapes and dtypes of those in `state`, before it is loaded.
 
         So a module built from its size alone loads any state of that size. With `widen`, a dtype
-        never becomes less precise. A parameter stays the object that optimisers hold.
+        never becomes less precise. Without `resize`, shapes stay, so that a wrong one is refused.
+        A parameter stays the object that optimisers hold.
         """
         device = next(each for each in (*self.parameters(), *self.buffers())).device
         for name in names:
@@ -57,8 +87,9 @@ class ExactModule(nn.Module):
             dtype = incoming.dtype
             if current is not None and (widen or name in self._parameters):
                 dtype = torch.promote_types(dtype, current.dtype)
-            if current is None or (current.shape, current.dtype) != (incoming.shape, dtype):
-                empty = torch.empty(incoming.shape, dtype=dtype, device=device)
+            shape = incoming.shape if resize else current.shape
+            if current is None or (current.shape, current.dtype) != (shape, dtype):
+                empty = torch.empty(shape, dtype=dtype, device=device)
                 if name in self._parameters:
                     current.data, current.grad = empty, None
                 else:

@@ -24,7 +24,7 @@ class QuadraticLayer(MaskedLayer):
 
     Args:
         in_features: The size of an input.
-        out_features: The number of neurons; by default, the same.
+        out_features: The number of neurons; by default the same, and auto-associative.
         bias: Whether to learn a bias.
         device: Where the tensors live.
         dtype: The dtype of the weights.
@@ -39,26 +39,12 @@ class QuadraticLayer(MaskedLayer):
         [6.0, 6.0, -6.0]
     """
 
+    kind = "quadratic"
     order = 2
 
-    def __init__(
-        self,
-        in_features: int,
-        out_features: int | None = None,
-        bias: bool = False,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-        *,
-        generator: torch.Generator | None = None,
-    ) -> None:
-        pairs = math.comb(check_whole("in_features", in_features, 2), 2)
-        neurons = check_whole(
-            "out_features", in_features if out_features is None else out_features, 1
-        )
-        check_dense_fits(neurons * pairs)
-        super().__init__(in_features, possible_inputs=pairs)
-        weight = torch.zeros(neurons, pairs, device=device, dtype=dtype)
-        self._start_randomly(weight, torch.ones_like(weight, dtype=torch.bool), bias, generator)
+    @staticmethod
+    def _feature_count(size: int) -> int:
+        return math.comb(check_whole("in_features", size, 2), 2)
 
     @classmethod
     def from_patterns(
@@ -88,7 +74,7 @@ class QuadraticLayer(MaskedLayer):
             weight, every, pairs, min_weight=min_weight, fan_in=fan_in, density=density
         )
         weight = weight.to(holding_dtype(weight, given.dtype))
-        return cls._empty(given.shape[-1], pairs)._start_from(weight, mask, None)
+        return cls._from_tensors(given.shape[-1], targets is None, weight, mask)
 
     def features(self, input: Tensor) -> Tensor:
         """Each pair's product, doubled to stand for both of its orders: (*, in) to (*, pairs)."""

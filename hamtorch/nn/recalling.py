@@ -1,103 +1,118 @@
-"""Iterated recall for a layer and its threshold. Results are in rows, (rows, size)."""
+"""One run of recall: probes into an engine, through the loop, and out again."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from hamtorch.maths.dynamics import Recall, anneal, settle
-from hamtorch.maths.staircase import staircase
-from hamtorch.nn.compact import CompactLayer, runs_compiled
-from hamtorch.nn.masked import MaskedLayer
+from hamtorch.maths.dynamics import FIXED, End, settle
+from hamtorch.maths.staircase import coldness
+from hamtorch.nn.choosing import fast_engine, reference_engine
+from hamtorch.nn.layer import Layer
 from hamtorch.nn.probes import Probes
 from hamtorch.nn.threshold import MultilevelThreshold
+from hamtorch.patterns.coercion import Values, as_tensor
+from hamtorch.sparse.engines import Heat, States
+from hamtorch.support.checks import check_fits, check_number, check_whole
 from hamtorch.support.seeds import drawing_device
 
-if TYPE_CHECKING:
-    from hamtorch.nn.fast import ByteNetwork
 
-Layer = MaskedLayer | CompactLayer
-_EVERY_NEURON = slice(None)
+class Run:
+    """Checked probes on the engine that suits them. The arguments are those of `recall`.
+
+    Attributes:
+        given: The probes as the user gave them.
+        start: Their states, with a level at every unknown position.
+    """
+
+    def __init__(
+        self,
+        layer: Layer,
+        threshold: MultilevelThreshold,
+        shape: tuple[int, ...],
+        rounds: bool,
+        probes: Values,
+        known: Values | None,
+        asynchronous: bool,
+        temperature: float,
+        generator: torch.Generator | None,
+    ) -> None:
+        probes, self._size = as_tensor(probes, "probes"), layer.in_features
+        hot = temperature != 0 and check_number("temperature", temperature)
+        if hot and threshold.overrides(*threshold._defining):
+            raise ValueError(
+                f"temperature= needs a plain threshold, got {type(threshold).__name__}"
+            )
+        engine = fast_engine(layer, threshold, probes, bool(asynchronous or hot))
+        self.engine = engine = engine or reference_engine(layer, threshold)
+        self.given = given = Probes(probes, known, shape, engine.levels, rounds=rounds)
+        start = engine.encode(given.rows, given.known)
+        self.start = engine.from_indices(given.indices()) if start is None else start
+        self._free = None if given.known is None else engine.free(given.known)
+        if self._free is not None:
+            self.start = engine.complete(self.start, self._free)
+        self._generator, self._order = generator, None
+        if asynchronous and generator is None:
+            self._order = np.arange(self._size)
+        elif asynchronous:
+            order = torch.randperm(
+                self._size, generator=generator, device=drawing_device(generator)
+            )
+            self._order = order.cpu().numpy()
+        self._cold = coldness(engine.levels, self._size**layer.order, hot) if hot else 0
+
+    def finish(self, max_steps: int, watch: Callable[[States], None] | None = None) -> End:
+        """Update the probes until they rest. `watch` is shown the states after each step."""
+        max_steps, engine = check_whole("max_steps", max_steps, 1), self.engine
+
+        def update(states: States, rows: np.ndarray, heat: Heat | None = None) -> States:
+            free = self._free
+            if free is not None and len(rows) < len(free):
+                free = free[rows]
+            states = engine.step(states, free, self._order, heat)
+            if watch is not None:
+                watch(states)
+            return states
+
+        if not self._cold:
+            return settle(update, self.start, max_steps, engine.compare)
+        states, rows = self.start, np.arange(len(self.start))
+        for _ in range(max_steps):
+            states = update(states, rows, self._heat(len(rows)))
+        resting = engine.compare(engine.step(states, self._free), states, states) == FIXED
+        return End(
+            states, torch.from_numpy(np.full(len(rows), max_steps)), torch.from_numpy(resting)
+        )
+
+    def moments(self, max_steps: int, by_step: bool) -> Tensor:
+        """The states (moments, size) of the only probe, from its start to its end."""
+        if len(self.start) != 1:
+            raise ValueError(f"a trajectory follows one probe, got {len(self.start)}")
+        seen = [self.start]
+        end = self.finish(max_steps, seen.append)
+        # The loop makes one more update to see that it has finished.
+        if not self._cold and self.engine.compare(seen[-1], end.state, end.state)[0] != FIXED:
+            seen[-1:] = [] if len(seen) > max_steps + 1 else [seen[-1], end.state]
+        elif not self._cold and end.converged:
+            seen.pop()
+        states = torch.cat([self.engine.decode(each, self.given.dtype) for each in seen])
+        if by_step or self._order is None:
+            return states
+        return _neuron_by_neuron(states, torch.from_numpy(self._order).to(states.device))
+
+    def _heat(self, rows: int) -> Heat:
+        where = drawing_device(self._generator)
+        draws = torch.rand(
+            rows, self._size, generator=self._generator, device=where, dtype=torch.float32
+        )
+        return Heat(self._cold, draws.to(self.given.rows.device))
 
 
-def byte_network_for(
-    layer: Layer, threshold: MultilevelThreshold, probes: Tensor
-) -> "ByteNetwork | None":
-    """The whole-number form of this memory, if it has one and may use it on `probes`."""
-    learning = threshold.learnable and torch.is_grad_enabled()
-    if not isinstance(layer, CompactLayer) or learning or not runs_compiled(probes):
-        return None
-    from hamtorch.nn.fast import byte_network
-
-    return byte_network(layer, threshold)
-
-
-def all_at_once(
-    layer: Layer, threshold: MultilevelThreshold, probes: Probes, max_steps: int
-) -> Recall:
-    """Synchronous recall."""
-    network = byte_network_for(layer, threshold, probes.rows)
-    # Without gaps between the levels, turning the probes into bytes also checks them.
-    unchecked = network is not None and network.gapless and probes.known is None
-    if network and unchecked and (end := network.recall(probes.rows, None, max_steps)):
-        return end
-    start = _start(layer, threshold, probes)
-    if network and (end := network.recall(start, probes.known, max_steps)):
-        return end
-    return _in_turns(layer, threshold, start, probes.known, [_EVERY_NEURON], max_steps)
-
-
-def neuron_by_neuron(
-    layer: Layer,
-    threshold: MultilevelThreshold,
-    probes: Probes,
-    max_steps: int,
-    generator: torch.Generator | None,
-) -> Recall:
-    """Asynchronous recall, by index or in an order that `generator` shuffles."""
-    order: Sequence[int] = range(layer.out_features)
-    if generator is not None:
-        device = drawing_device(generator)
-        order = torch.randperm(len(order), generator=generator, device=device).tolist()
-    turns = [slice(neuron, neuron + 1) for neuron in order]
-    start = _start(layer, threshold, probes)
-    return _in_turns(layer, threshold, start, probes.known, turns, max_steps)
-
-
-def _start(layer: Layer, threshold: MultilevelThreshold, probes: Probes) -> Tensor:
-    """The checked probes, with a level at every unknown position."""
-    state = probes.start(layer.centre if layer.order == 1 else 0)
-    if probes.known is None:
-        return state
-    levels = threshold.stairs.to(state)
-    by_neuron = layer.field_function()
-
-    def field(states: Tensor) -> Tensor:
-        return by_neuron(states, _EVERY_NEURON)
-
-    soft = anneal(field, state, probes.known, levels, layer.weight_norms())
-    return torch.where(probes.known, state, staircase(field(soft), levels))
-
-
-def _in_turns(
-    layer: Layer,
-    threshold: MultilevelThreshold,
-    start: Tensor,
-    clamped: Tensor | None,
-    turns: list[slice],
-    max_steps: int,
-) -> Recall:
-    """Recall in which each slice of neurons takes its turn in every step."""
-    field, levels = layer.field_function(), threshold.stairs
-
-    def update(state: Tensor, rows: Tensor) -> Tensor:
-        state = state.clone()
-        for neurons in turns:
-            output = staircase(field(state, neurons), levels)
-            if clamped is not None:
-                output = torch.where(clamped[rows, neurons], state[:, neurons], output)
-            state[:, neurons] = output
-        return state
-
-    return settle(update, start, max_steps)
+def _neuron_by_neuron(sweeps: Tensor, order: Tensor) -> Tensor:
+    """The first of `sweeps`, then the state after each change of one neuron within them."""
+    sweep, turn = (sweeps[1:] != sweeps[:-1])[:, order].nonzero().T
+    needed = 4 * sweeps.element_size() * len(turn) * len(order)
+    check_fits(f"a trajectory of {len(turn):,} moments", needed, "use by_step=True")
+    updated = order.argsort() <= turn.unsqueeze(1)
+    return torch.cat([sweeps[:1], torch.where(updated, sweeps[sweep + 1], sweeps[sweep])])

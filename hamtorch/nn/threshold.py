@@ -6,15 +6,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from hamtorch.maths.staircase import staircase, surrogate
-from hamtorch.nn.loading import make_room
+from hamtorch.nn.module import ExactModule
 from hamtorch.patterns.coercion import Values
 from hamtorch.patterns.levels import BINARY, Levels
 from hamtorch.patterns.precision import survives
+from hamtorch.sparse.firing import fire
 from hamtorch.support.checks import check_number
 
 
-class MultilevelThreshold(nn.Module):
+class MultilevelThreshold(ExactModule):
     """Turns each field into a level: y = levels[number of thresholds below the field].
 
     A field on a threshold takes the lower level, and NaN stays NaN. The output is the same in
@@ -39,6 +39,7 @@ class MultilevelThreshold(nn.Module):
         [-4.0, -1.0, 1.0, 4.0]
     """
 
+    _defining = ("forward", "thresholds", "stairs")
     levels: Tensor
     unsorted_thresholds: Tensor
 
@@ -56,12 +57,14 @@ class MultilevelThreshold(nn.Module):
         stairs = Levels.listed(levels, thresholds)
         values, edges = stairs.values, stairs.thresholds
         self.scale = None if scale is None else check_number("scale", scale, strict=True)
-        self.learnable = learnable
+        self.learnable = bool(learnable)
         self.register_buffer("levels", values)
         if learnable:
             self.unsorted_thresholds = nn.Parameter(edges.to(values.device))
         else:
             self.register_buffer("unsorted_thresholds", edges.to(values.device))
+        if device is None and not isinstance(levels, Tensor):
+            device = torch.get_default_device()
         self.to(device=device, dtype=dtype)
 
     @classmethod
@@ -83,15 +86,10 @@ class MultilevelThreshold(nn.Module):
 
     def forward(self, field: Tensor) -> Tensor:
         """The level of each `field`, in the field's dtype if that holds the levels."""
-        levels, stairs = self.levels, self.stairs
-        output = staircase(field, stairs)
-        # The levels are half precision only after a cast that changed none of them.
-        output = output.to(torch.promote_types(field.dtype, levels.dtype))
-        if not torch.is_grad_enabled():
-            return output
-        wide = field.to(torch.promote_types(output.dtype, torch.float32))
-        smooth = surrogate(wide, stairs, self.scale)
-        return output + (smooth - smooth.detach()).to(output.dtype)
+        stairs = self.stairs
+        if stairs.values.device != field.device:
+            stairs = Levels(stairs.values.to(field.device), stairs.thresholds.to(field.device))
+        return fire(field, stairs, self.scale)
 
     def extra_repr(self) -> str:
         if len(self.levels) > 8 or self.levels.is_meta:
@@ -105,14 +103,25 @@ class MultilevelThreshold(nn.Module):
         def keep_exact(tensor: Tensor) -> Tensor:
             moved = fn(tensor)
             is_gradient = tensor is self.unsorted_thresholds.grad
-            judged = self.unsorted_thresholds if is_gradient else tensor
-            if moved.dtype == tensor.dtype or tensor.is_meta or survives(judged, moved.dtype):
+            judged = self._values[is_gradient or tensor is self.unsorted_thresholds]
+            if moved.dtype == tensor.dtype or survives(judged, moved.dtype):
                 return moved
             return tensor.to(moved.device)
 
-        return super()._apply(keep_exact, recurse)
+        # The meta device and `to_empty` both lose values, which nothing could draw again.
+        if not self.levels.is_meta:
+            self._values = self.levels.clone(), self.unsorted_thresholds.detach().clone()
+        super()._apply(keep_exact, recurse)
+        if not self.levels.is_meta:
+            for own, values in zip(
+                (self.levels, self.unsorted_thresholds), self._values, strict=True
+            ):
+                own.data.copy_(values)
+        return self
+
+    def _cast(self, name: str, tensor: Tensor, cast: Tensor) -> Tensor:
+        return cast
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        for name in ("levels", "unsorted_thresholds"):
-            make_room(self, name, state, prefix, self.levels.device)
+        self._make_room(("levels", "unsorted_thresholds"), state, prefix, widen=True)
         super()._load_from_state_dict(state, prefix, *args)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -92,6 +93,18 @@ class Levels:
     def whole(self) -> bool:
         """Whether every value is a whole number."""
         return torch.equal(self.values, self.values.round())
+
+    def dtype_for(self, wanted: torch.dtype) -> torch.dtype:
+        """`wanted` if it holds these levels, else their own dtype."""
+        if wanted not in self._dtypes:
+            near_enough = wanted == holding_dtype(self.values)
+            holds = near_enough or survives(self.values, wanted)
+            self._dtypes[wanted] = wanted if holds else self.values.dtype
+        return self._dtypes[wanted]
+
+    @cached_property
+    def _dtypes(self) -> dict[torch.dtype, torch.dtype]:
+        return {}
 
     def indices(self, states: Tensor, name: str) -> Tensor:
         """The place of each value of `states` among the levels. Any other value is an error."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hamtorch.maths.dynamics import settle
+from hamtorch.maths.dynamics import settle_networks
 from hamtorch.maths.measures import exact
 from hamtorch.maths.priors import PRIORS
 from hamtorch.simulation.bits import draw
@@ -183,9 +183,9 @@ def _tally(networks: Networks, packed_probes: Tensor, max_steps: int | None) -> 
     scores = {"recall": exact(networks.step(probes, slice(None)), patterns).sum(-1)}
     totals = {"connections": int(networks.connections)}
     if max_steps is not None:
-        end = settle(networks.step, probes, max_steps)
-        scores["settled"] = (exact(end.state, patterns) & end.converged).sum(-1)
-        scores["right"] = (networks.decode(end.state) == networks.decode(patterns)).sum((1, 2))
+        end, resting = settle_networks(networks.step, probes, max_steps)
+        scores["settled"] = (exact(end, patterns) & resting).sum(-1)
+        scores["right"] = (networks.decode(end) == networks.decode(patterns)).sum((1, 2))
     for name, score in scores.items():
         totals |= {name: int(score.sum()), f"{name} squared": int(score.square().sum())}
     return totals

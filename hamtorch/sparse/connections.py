@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from hamtorch.patterns.precision import holding_dtype
+from hamtorch.patterns.precision import field_dtype, holding_dtype
 from hamtorch.sparse.rounding import exact_or_rounded_rows
 
 
@@ -80,12 +80,44 @@ class Connections(NamedTuple):
         return torch.repeat_interleave(self.counts, output_size=len(self.sources))
 
     def values(self) -> Tensor:
-        """Each connection's weight times its neuron's scale, in float64."""
-        return self.weights.double() * self.scale.double()[self.targets()]
+        """Each connection's weight times its neuron's scale, in the dtype of fields."""
+        wide = field_dtype(self.weights.device)
+        return self.weights.to(wide) * self.scale.to(wide)[self.targets()]
 
     def row_sums(self, each: Tensor) -> Tensor:
         """The sum of `each` (connections,) over every neuron's connections, (out,)."""
         return each.new_zeros(len(self.counts)).index_add_(0, self.targets(), each)
+
+    def norms(self) -> Tensor:
+        """The length of each neuron's weights, (out,)."""
+        return self.row_sums(self.values().square()).sqrt()
+
+    def nonzero(self) -> "Connections":
+        """These connections, but for those whose weight is zero."""
+        kept = self.weights != 0
+        counts = self.row_sums(kept.long())
+        return self._replace(counts=counts, sources=self.sources[kept], weights=self.weights[kept])
+
+    def is_symmetric(self) -> bool:
+        """Whether each connection has one of the same value that runs the other way."""
+        ends, size = (self.targets(), self.sources.long()), len(self.counts)
+        (there, ours), (back, theirs) = ((a * size + b).sort() for a, b in (ends, ends[::-1]))
+        return torch.equal(there, back) and torch.equal(self.values()[ours], self.values()[theirs])
+
+    def check(self, size: int) -> None:
+        """Raise unless these are finite connections from `size` inputs."""
+        sound = (
+            self.counts.ndim == self.sources.ndim == 1
+            and self.scale.shape == self.bias.shape == self.counts.shape
+            and self.weights.shape == self.sources.shape
+            and (self.counts >= 0).all()
+            and self.counts.sum() == len(self.sources)
+            and ((self.sources >= 0) & (self.sources < size)).all()
+            and (self.scale > 0).all()
+            and all(part.isfinite().all() for part in (self.weights, self.scale, self.bias))
+        )
+        if not sound:
+            raise ValueError("the layer's connections do not fit its size, or are not finite")
 
     def dense(self, size: int) -> tuple[Tensor, Tensor]:
         """The scaled weights and the mask, as matrices (out, size)."""
@@ -116,8 +148,13 @@ class Connections(NamedTuple):
     def rounded(self, bits: int, centre: Tensor) -> tuple["Connections", bool]:
         """These connections with `bits`-bit weights, and whether that changed no weight.
 
-        The bias makes up for the rounding at the input `centre`.
+        The bias makes up for the rounding at the input `centre`. Each neuron has its own scale,
+        unless that would break a symmetry, on which falling energy depends.
         """
+        if not centre.is_cpu:
+            # Exact rounding needs float64 and NumPy.
+            rounded, exact = self.to("cpu").rounded(bits, centre.cpu())
+            return rounded.to(centre.device), exact
         width = max(1, int(self.counts.max()))
         mask = torch.arange(width, device=self.counts.device) < self.counts.unsqueeze(1)
         weight = torch.zeros_like(mask, dtype=torch.float64).masked_scatter_(mask, self.values())
@@ -125,6 +162,9 @@ class Connections(NamedTuple):
             mask, self.sources.long()
         )
         codes, scale = exact_or_rounded_rows(weight, bits)
+        if len(centre) == len(weight) and (weight != codes * scale).any() and self.is_symmetric():
+            codes, scale = exact_or_rounded_rows(weight.view(1, -1), bits)
+            codes, scale = codes.view_as(weight), scale.expand(len(weight), 1)
         scale = scale.to(holding_dtype(scale, self.bias.dtype))
         error = weight - codes * scale
         bias = (self.bias + (error * centre[columns]).sum(1)).to(scale)

@@ -1,8 +1,11 @@
 """When a compiled CPU kernel may stand in for plain torch."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+
+_WORTH_A_KERNEL = 2**13
 
 
 def is_traced() -> bool:
@@ -27,8 +30,20 @@ def runs_compiled(*tensors: Tensor) -> bool:
     return True
 
 
+def as_array(tensor: Tensor) -> np.ndarray:
+    """What a kernel takes: the same memory if it is contiguous, else a copy that is."""
+    return tensor.detach().contiguous().numpy()
+
+
 def needs_gradient(*tensors: Tensor | None) -> bool:
     """Whether autograd is recording for one of `tensors`."""
     return torch.is_grad_enabled() and any(
         each is not None and each.requires_grad for each in tensors
     )
+
+
+def worth_compiling(values: Tensor, *others: Tensor) -> bool:
+    """`runs_compiled`, for float32 or float64 `values` that are many enough to gain by it."""
+    if is_traced() or values.dtype not in (torch.float32, torch.float64):
+        return False
+    return values.numel() >= _WORTH_A_KERNEL and runs_compiled(values, *others)

@@ -10,18 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hamtorch.sparse.dispatch import needs_gradient, runs_compiled
+from hamtorch.sparse.dispatch import as_array, needs_gradient, runs_compiled
 
 # A row of a tile is four cache lines, whose sums fit the registers of any processor.
 TILE_BYTES = 256
 # Below this many rows, a tile's empty lanes cost more than going through the rows one by one.
 FEW_ROWS = 6
 _CHUNK = 2**16
-
-
-def unsigned(sources: Tensor) -> Tensor:
-    """Plain indices, from sources that may be 16 unsigned bits held in an int16."""
-    return sources.int() % 2**16 if sources.dtype == torch.int16 else sources
 
 
 def plain_product(states: Tensor, offsets: Tensor, sources: Tensor, weights: Tensor) -> Tensor:
@@ -31,7 +26,7 @@ def plain_product(states: Tensor, offsets: Tensor, sources: Tensor, weights: Ten
     """
     total, inner = sources.shape[0], offsets[1:-1]
     targets = offsets.new_zeros(total + 1).scatter_add(0, inner, torch.ones_like(inner)).cumsum(0)
-    sums, sources = states.new_zeros(*states.shape[:-1], offsets.shape[0] - 1), unsigned(sources)
+    sums = states.new_zeros(*states.shape[:-1], offsets.shape[0] - 1)
     for first in range(0, total, _CHUNK):
         chunk = slice(first, min(first + _CHUNK, total))
         terms = states.index_select(-1, sources[chunk].long()) * weights[chunk].to(states.dtype)
@@ -60,14 +55,14 @@ def to_tiles(rows: Tensor) -> Tensor:
     """
     lanes = TILE_BYTES // rows.dtype.itemsize
     tiles = rows.new_empty(math.ceil(len(rows) / lanes), rows.shape[1], lanes)
-    _kernels().to_tiles(rows.numel(), _array(rows), tiles.numpy())
+    _kernels().to_tiles(rows.numel(), as_array(rows), tiles.numpy())
     return tiles
 
 
 def from_tiles(tiles: Tensor, batch: int) -> Tensor:
     """The first `batch` rows (batch, size) of `tiles`."""
     rows = tiles.new_empty(batch, tiles.shape[1])
-    _kernels().from_tiles(rows.numel(), _array(tiles), rows.numpy())
+    _kernels().from_tiles(rows.numel(), as_array(tiles), rows.numpy())
     return rows
 
 
@@ -79,8 +74,8 @@ class TiledMatrix:
     """
 
     def __init__(self, offsets: Tensor, sources: Tensor, in_features: int) -> None:
-        indices = _array(sources)
-        self._lists = _array(offsets), indices.view(f"u{indices.itemsize}")
+        indices = as_array(sources)
+        self._lists = as_array(offsets), indices.view(f"u{indices.itemsize}")
         self.in_features, self.out_features = in_features, len(offsets) - 1
         self._connections = len(indices)
         # The kernels index without checking.
@@ -104,7 +99,7 @@ class TiledMatrix:
         if (len(inputs), inputs.dtype) != (len(gradients), gradients.dtype):
             raise ValueError("inputs and gradients must have the same tiles and dtype")
         out = inputs.new_zeros(self._connections)
-        arrays = *self._lists, _array(inputs), _array(gradients), out.numpy()
+        arrays = *self._lists, as_array(inputs), as_array(gradients), out.numpy()
         _kernels().weight_gradient(8 * len(inputs) * self._connections, *arrays)
         return out
 
@@ -113,20 +108,20 @@ class TiledMatrix:
         if len(rows) >= FEW_ROWS:
             return from_tiles(self.product(weights, to_tiles(rows)), len(rows))
         out = rows.new_empty(len(rows), self.out_features)
-        arrays = *self._lists, self._weights(weights), _array(rows), out.numpy()
+        arrays = *self._lists, self._weights(weights), as_array(rows), out.numpy()
         _kernels().product_of_rows(len(rows) * self._connections, *arrays)
         return out
 
     def _run(self, kernel: Any, weights: Tensor, tiles: Tensor, size: int, out: Tensor) -> Tensor:
         self._check(tiles, size)
-        arrays = *self._lists, self._weights(weights), _array(tiles), out.numpy()
+        arrays = *self._lists, self._weights(weights), as_array(tiles), out.numpy()
         kernel(8 * len(tiles) * self._connections, *arrays)
         return out
 
     def _weights(self, weights: Tensor) -> np.ndarray:
         if weights.shape != (self._connections,):
             raise ValueError("the layer's weights do not fit its connections")
-        return _array(weights)
+        return as_array(weights)
 
     def _check(self, tiles: Tensor, size: int) -> None:
         if tiles.shape[1:] != (expected := (size, TILE_BYTES // tiles.dtype.itemsize)):
@@ -157,10 +152,6 @@ class _Product(torch.autograd.Function):
         if ctx.needs_input_grad[3]:
             to_weights = matrix.weight_gradient(inputs, tiles)
         return to_rows, None, None, to_weights
-
-
-def _array(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().contiguous().numpy()
 
 
 def _kernels() -> Any:

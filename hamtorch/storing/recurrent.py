@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from hamtorch.evaluation import measure_recall
-from hamtorch.nn.compact import CompactLayer, connections_of
+from hamtorch.nn.compact import CompactLayer
 from hamtorch.nn.masked import check_dense_fits
 from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.sparse.connections import Connections
@@ -30,7 +30,7 @@ def store_recurrent(request: Request) -> AssociativeMemory:
     assert request.levels is not None
     if start is not None:
         assert isinstance(start, AssociativeMemory)
-        old = connections_of(start.layer).to(rows.device)
+        old = start.layer.connection_list().to(rows.device)
         fan_in = _old_fan_in(start, old) if fan_in is None else fan_in
         if bits is None and isinstance(start.layer, CompactLayer):
             bits = start.layer.bits

@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from hamtorch.maths import measures
-from hamtorch.maths.dynamics import settle
+from hamtorch.maths.dynamics import settle_networks
 from hamtorch.maths.fields import linear_field
 from hamtorch.maths.staircase import staircase
 from hamtorch.support.checks import check_whole
@@ -139,6 +139,6 @@ def recalled(
         "tolerance": measures.tolerance(first, targets, stairs),
     }
     if iterate:
-        end = settle(lambda *state: staircase(field(*state), stairs), probes, max_steps=50)
-        hits["settled"] = measures.exact(end.state, targets) & end.converged
+        end, resting = settle_networks(lambda *state: staircase(field(*state), stairs), probes, 50)
+        hits["settled"] = measures.exact(end, targets) & resting
     return hits

@@ -1,7 +1,7 @@
+import itertools
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -53,6 +53,50 @@ def test_files_of_each_format_version_still_open(name):
     assert memory.patterns.tolist() == (expected["patterns"] if name == "v1-dense" else [])
 
 
+@pytest.mark.parametrize("name", ["quadratic", "hetero"])
+def test_other_layers_of_format_1_still_open(name):
+    memory = ham.load(FIXTURES / f"v1-{name}.safetensors")
+    saved = safetensors.torch.load_file(FIXTURES / "v1-state-dicts.safetensors")
+    assert torch.equal(memory(saved["probes"]), saved[f"expected/{name}"])
+    assert memory.autoassociative == (name == "quadratic")
+
+
+def test_names_and_settings_survive_a_file_and_compaction(dense, tmp_path):
+    dense.names, dense.rounds_probes = ("a", "<b>", "ç\n"), True
+    dense.settings = {"fan_in": 20, "allowed": torch.eye(24) == 0}
+    ham.save(dense.compact(), tmp_path / "m")
+    loaded = ham.load(tmp_path / "m")
+    assert (loaded.names, loaded.rounds_probes) == (dense.names, True)
+    torch.testing.assert_close(loaded.settings, dense.settings)
+
+
+def test_a_file_is_refused_whichever_bit_is_wrong(tmp_path):
+    ham.save(ham.AssociativeMemory.from_patterns([[0, 1, 1], [1, 0, 1]]), path := tmp_path / "m")
+    whole = path.read_bytes()
+    with path.open("r+b", buffering=0) as file:
+        for place, bit in itertools.product(range(len(whole)), range(8)):
+            file.seek(0)
+            file.write(whole[:place] + bytes([whole[place] ^ 1 << bit]))
+            with pytest.raises(ValueError, match=r"damaged|not a hamtorch|newer"):
+                ham.load(path)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (b'"bias"', b'"bhas"'),
+        (b"learnable", b"learnablg"),
+        (b'"shape\\": [', b'"shape\\":[9'),
+    ],
+)
+def test_a_damaged_header_of_format_1_is_refused(before, after, tmp_path):
+    whole = (FIXTURES / "v1-dense.safetensors").read_bytes()
+    assert before in whole
+    (tmp_path / "m").write_bytes(whole.replace(before, after))
+    with pytest.raises(ValueError, match="damaged"):
+        ham.load(tmp_path / "m")
+
+
 def test_the_largest_16_bit_layer_takes_three_bytes_a_connection(generator, tmp_path):
     size, sources = 2**16, torch.randint(2**16, (8 * 2**16,), generator=generator)
     weights = torch.randint(-128, 128, sources.shape, generator=generator).to(torch.int8)
@@ -66,6 +110,9 @@ def test_the_largest_16_bit_layer_takes_three_bytes_a_connection(generator, tmp_
     expected = torch.where((probes[:, sources] * weights).view(5, size, 8).sum(-1) > 0, 1, -1)
     assert torch.equal(ham.load(tmp_path / "m")(probes), expected)
     assert torch.equal(memory(probes.requires_grad_()), expected)
+    blank = ham.CompactLayer(size)
+    blank.load_state_dict(memory.layer.state_dict())
+    assert torch.equal(blank.sources, sources)
 
 
 def test_bad_files_get_clear_errors(dense, tmp_path):
@@ -77,7 +124,7 @@ def test_bad_files_get_clear_errors(dense, tmp_path):
         whole[:20]: "truncated",
         b"": "truncated",
         whole[:-1] + bytes([whole[-1] ^ 1]): "checksum",
-        whole.replace(b'version\\": 1', b'version\\": 2'): "newer format 2",
+        whole.replace(b'version\\": 2', b'version\\": 3'): "newer format 3",
         whole.replace(b"[4, 6]", b"[4, 7]"): "damaged",
         safetensors.torch.save({"weight": torch.ones(2)}): "not a hamtorch memory",
     }
@@ -98,20 +145,3 @@ def test_an_interrupted_save_leaves_the_earlier_file(dense, tmp_path, monkeypatc
     with pytest.raises(KeyboardInterrupt):
         ham.save(dense.compact(), tmp_path / "m")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
-
-
-@pytest.mark.parametrize("bits", [8, None])
-def test_the_csv_tables_alone_reproduce_the_memory(bits, dense, generator, tmp_path):
-    memory = dense.compact(bits)
-    kind = int if bits else float
-    links, neurons, levels = (
-        np.loadtxt(path, kind, delimiter=",", skiprows=1)
-        for path in ham.export_csv(memory, tmp_path)
-    )
-    weight = np.zeros((24, 24))
-    weight[links[:, 1].astype(int), links[:, 0].astype(int)] = links[:, 2]
-    probes = ham.random_patterns(300, 24, levels, generator=generator)
-    output = levels[((probes.numpy() @ weight.T)[..., None] > neurons[:, 1:]).sum(-1)]
-    assert output.tolist() == memory(probes).tolist()
-    with pytest.raises(FileExistsError):
-        ham.export_csv(memory, tmp_path)

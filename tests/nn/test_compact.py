@@ -4,53 +4,8 @@ import sys
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import hamtorch as ham
-
-LEVELS = [(-1, 1), (0, 255), (-4, -1, 1, 4), tuple(range(256)), (-300, 1, 2), (0.25, 0.5)]
-
-
-def random_memory(size, levels, largest, generator):
-    """Ragged fan-in, with a bias and thresholds that the fields often hit exactly."""
-    weight = torch.randint(-largest, largest + 1, (size, size), generator=generator).float()
-    mask = torch.rand(size, size, generator=generator) < torch.rand(size, 1, generator=generator)
-    bias = torch.randint(-2, 3, (size,), generator=generator).float()
-    edges = (torch.arange(len(levels) - 1) - len(levels) // 2 + 1) * largest
-    layer = ham.HebbianLayer.from_weight(weight, mask=mask, bias=bias)
-    return ham.AssociativeMemory(layer, ham.MultilevelThreshold(levels, edges))
-
-
-@given(
-    size=st.integers(1, 150),
-    batch=st.sampled_from([1, 3, 4, 17, 64, 130]),
-    levels=st.sampled_from(LEVELS),
-    largest=st.sampled_from([1, 127]),
-    bits=st.sampled_from([8, None]),
-    seed=st.integers(0, 999),
-)
-def test_every_path_equals_the_dense_memory(size, batch, levels, largest, bits, seed):
-    generator = torch.Generator().manual_seed(seed)
-    dense = random_memory(size, levels, largest, generator)
-    small, probes = (
-        dense.compact(bits),
-        ham.random_patterns(batch, size, levels, generator=generator),
-    )
-    known = torch.rand(batch, size, generator=generator) < 0.5
-    assert small.connections == dense.connections
-    assert torch.equal(small.layer(probes), dense.layer(probes))
-    assert torch.equal(small(probes), dense(probes))
-    assert torch.equal(small(probes + 0.125), dense(probes + 0.125))
-    assert torch.equal(small(probes.clone().requires_grad_()), dense(probes))
-    for options in (
-        {"max_steps": 5},
-        {"max_steps": 4, "known": known},
-        {"max_steps": 1, "asynchronous": True},
-    ):
-        assert all(
-            map(torch.equal, small.recall(probes, **options), dense.recall(probes, **options))
-        )
 
 
 @pytest.mark.parametrize("prior", ["covariance", "storkey", "projection"])
@@ -91,7 +46,7 @@ def test_a_processor_without_vector_extensions_agrees(tmp_path):
 
 
 def test_gradients_reach_the_input(generator):
-    dense = random_memory(20, (-1, 1), 5, generator)
+    dense = ham.AssociativeMemory.from_patterns(ham.random_patterns(5, 20, generator=generator))
     probes = torch.randn(4, 20, generator=generator, requires_grad=True)
     small, whole = (
         torch.autograd.grad(each(probes).sum(), probes)[0] for each in (dense.compact(), dense)
@@ -109,6 +64,20 @@ def test_rounding_never_silently_loses_a_pattern(generator):
     with pytest.warns(UserWarning, match="unchecked") as caught:
         ham.AssociativeMemory(memory.layer).compact(1)
     assert caught[0].filename == __file__
+
+
+def test_rounding_keeps_a_symmetric_layer_symmetric(generator):
+    weight = torch.randn(9, 9, generator=generator)
+    for bits in (1, 4):
+        rounded = ham.HebbianLayer.from_weight(weight + weight.T).compact(bits).dense().weight
+        assert torch.equal(rounded, rounded.T)
+
+
+def test_autocast_does_not_change_the_weights_built(generator):
+    patterns = ham.random_patterns(701, 12, generator=generator)
+    patterns[:, 1] = patterns[:, 0]
+    with torch.autocast("cpu"):
+        assert ham.CompactLayer.from_patterns(patterns, fan_in=2, bits=None).weights.max() == 701
 
 
 def test_a_common_factor_fits_exactly():

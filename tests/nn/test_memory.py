@@ -120,11 +120,11 @@ def test_a_cast_that_would_lose_a_pattern_is_refused_and_changes_nothing(generat
     assert torch.equal(memory(patterns), patterns)
 
 
-def test_soft_sweeps_complete_what_a_hard_first_guess_would_not(digits):
-    patterns, known = (digits[:14] > 7).flatten(1), torch.arange(64) < 32
-    memory = ham.AssociativeMemory.from_patterns(patterns, prior="projection", fan_in=30)
-    hard = torch.where(known, patterns, memory.layer.centre)
+def test_soft_sweeps_complete_what_a_hard_first_guess_would_not(generator):
+    patterns, known = ham.random_patterns(20, 300, generator=generator), torch.arange(300) < 40
+    memory = ham.AssociativeMemory.from_patterns(patterns, prior="projection", fan_in=100)
+    hard = patterns * known
     for _ in range(50):
         hard = torch.where(known, patterns, memory(hard))
     soft = memory.recall(patterns, known=known).state
-    assert (soft == patterns).all(1).sum() > (hard == patterns).all(1).sum()
+    assert (soft == patterns).all(1).sum() >= (hard == patterns).all(1).sum() + 3

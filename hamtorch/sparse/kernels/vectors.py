@@ -23,7 +23,7 @@ BLOCK = 16
 _BYTE, _INDEX, _LANE = ir.IntType(8), ir.IntType(64), ir.IntType(32)
 
 
-class _Emitter:
+class Emitter:
     """Shorthand for building the body of one intrinsic."""
 
     def __init__(self, context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -97,7 +97,7 @@ def transpose_block(
     """Copy a 16 × 16 block between contiguous arrays, transposed."""
 
     def emit(*context: Any) -> None:
-        code = _Emitter(*context)
+        code = Emitter(*context)
         build, kind = code.builder, ir.VectorType(code.arguments[0].type.pointee, BLOCK)
 
         def rows_of(array: Any, first: Any, step: Any) -> list[Any]:
@@ -145,7 +145,7 @@ def fire_neuron(
     ]
 
     def emit(context: Any, build: Any, signature: Any, arguments: Any) -> None:
-        code = _Emitter(context, build, signature, arguments)
+        code = Emitter(context, build, signature, arguments)
         tile, offsets, sources, weights, cuts, rises, neuron, out, out_start = code.arguments
         start, stop = (code.item(offsets, build.add(neuron, _INDEX(end))) for end in (0, 1))
 
@@ -192,13 +192,13 @@ def fire_neuron(
 
 
 def _tile_intrinsic(tile: Any, arguments: tuple, body: Callable[..., None]) -> Any:
-    """An operation on one neuron, with the arguments (tile, sources, values, start, stop, rows, row).
+    """An operation on one neuron, which takes (tile, sources, values, start, stop, rows, row).
 
     `body` gets the emitter, the type of a tile's row, and a pointer to that `row` of `rows`.
     """
 
     def emit(context: Any, build: Any, signature: Any, given: Any) -> None:
-        code = _Emitter(context, build, signature, given)
+        code = Emitter(context, build, signature, given)
         kind = ir.VectorType(
             context.get_value_type(tile.dtype), 8 * TILE_BYTES // tile.dtype.bitwidth
         )
@@ -221,7 +221,7 @@ def sum_neuron(
 ) -> Any:
     """out[row] = the sum of weights[k] × tile[sources[k]], for k from `start` to `stop`."""
 
-    def body(code: _Emitter, kind: Any, own: Any, weight: Callable) -> None:
+    def body(code: Emitter, kind: Any, own: Any, weight: Callable) -> None:
         tile, sources, _, start, stop = code.arguments[:5]
 
         def add_input(sums: list[Any], k: Any) -> list[Any]:
@@ -238,7 +238,7 @@ def spread_neuron(
 ) -> Any:
     """tile[sources[k]] += weights[k] × errors[row], for k from `start` to `stop`."""
 
-    def body(code: _Emitter, kind: Any, own: Any, weight: Callable) -> None:
+    def body(code: Emitter, kind: Any, own: Any, weight: Callable) -> None:
         build, (tile, sources, _, start, stop) = code.builder, code.arguments[:5]
         error = build.load(own, align=1)
         with cgutils.for_range(build, stop, start=start) as loop:
@@ -255,7 +255,7 @@ def correlate_neuron(
 ) -> Any:
     """out[k] += tile[sources[k]] · errors[row], for k from `start` to `stop`."""
 
-    def body(code: _Emitter, kind: Any, own: Any, weight: Callable) -> None:
+    def body(code: Emitter, kind: Any, own: Any, weight: Callable) -> None:
         build, (tile, sources, out, start, stop) = code.builder, code.arguments[:5]
         error, fused = build.load(own, align=1), ("contract",)
         with cgutils.for_range(build, stop, start=start) as loop:
@@ -285,7 +285,7 @@ def count_neuron(
     kind = ir.VectorType(_INDEX, BIT_LANES // 64)
 
     def emit(*context: Any) -> None:
-        code = _Emitter(*context)
+        code = Emitter(*context)
         build = code.builder
         tile, places, start, stop, head_start, out, row = code.arguments
 

@@ -1,0 +1,90 @@
+"""Picks the engine that runs a layer and its threshold soonest."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hamtorch.nn.layer import Layer
+from hamtorch.nn.threshold import MultilevelThreshold
+from hamtorch.patterns.levels import Levels
+from hamtorch.sparse.dispatch import runs_compiled
+from hamtorch.sparse.engines import DenseEngine, Engine, TorchEngine
+from hamtorch.sparse.snapshots import remembered
+
+# Loading the kernels takes as long as many small jobs, so the first few do without them.
+_SMALL_WEIGHTS, _PATIENCE = 2**12, 10
+_small_jobs = itertools.count()
+# Up to this many connections in a step, torch's calls cost more than the kernels' sums.
+_FEW_SUMS = 2**18
+
+
+def reference_engine(layer: Layer, threshold: MultilevelThreshold) -> TorchEngine:
+    """The engine for any layer, threshold and device."""
+    levels = threshold.stairs.to(layer.centre.device)
+    neutral = layer.centre if layer.order == 1 else layer.centre.new_zeros(())
+    fire = None if threshold.is_plain else threshold
+    return TorchEngine(layer.field_function(), levels, neutral, layer.weight_norms, fire)
+
+
+def fast_engine(
+    layer: Layer, threshold: MultilevelThreshold, probes: Tensor, one_by_one: bool = False
+) -> Engine | None:
+    """A quicker engine that gives the same states for `probes`, if there is one.
+
+    `one_by_one` says that neurons will update in turn, or at random.
+    """
+    if not (runs_compiled(probes) and layer.is_plain and threshold.is_plain):
+        return None
+    tensors = layer.field_tensors()
+    if not tensors or not runs_compiled(tensors[0]):
+        return None
+    weights = layer.in_features * layer.out_features
+    if (
+        weights <= _SMALL_WEIGHTS
+        and probes.numel() <= _SMALL_WEIGHTS
+        and next(_small_jobs) < _PATIENCE
+    ):
+        return None
+    tensors += threshold.levels, threshold.unsorted_thresholds
+    if not tensors[-1].is_cpu:
+        return None
+    engines: dict[str, Any] = remembered(layer, "engines", tensors, dict)
+    if not engines:
+        floats = [each for each in tensors if each.is_floating_point()]
+        engines["finite"] = all(each.isfinite().all() for each in floats)
+        engines["connections"] = layer.connections
+    if not engines["finite"]:
+        return None
+    sums = probes.numel() // layer.in_features * engines["connections"]
+    if not one_by_one and sums > _FEW_SUMS and _float32_is_ieee():
+        if "dense" not in engines:
+            engines["dense"] = _dense_engine(layer, threshold)
+        if engines["dense"] is not None:
+            return engines["dense"]
+    if "compiled" not in engines:
+        from hamtorch.sparse.compiled import CompiledEngine
+
+        listed = layer.connection_list()
+        listed.check(layer.in_features)
+        engines["compiled"] = CompiledEngine(listed, _copy(threshold), layer.centre.clone())
+    return engines["compiled"]
+
+
+def _dense_engine(layer: Layer, threshold: MultilevelThreshold) -> Engine | None:
+    if (matrix := layer.matrix()) is None:
+        return None
+    levels = _copy(threshold)
+    if torch.float64 in (matrix[0].dtype, levels.values.dtype):
+        return TorchEngine.of_matrix(*matrix, levels, layer.centre.clone())
+    return DenseEngine(matrix[0].float(), matrix[1].float(), levels, layer.centre.clone())
+
+
+def _copy(threshold: MultilevelThreshold) -> Levels:
+    return Levels(threshold.levels.clone(), threshold.thresholds.detach().clone())
+
+
+def _float32_is_ieee() -> bool:
+    """Whether float32 products keep all their bits, as `DenseEngine`'s bound assumes."""
+    return torch.backends.mkldnn.matmul.fp32_precision in ("ieee", "none")  # type: ignore[attr-defined]

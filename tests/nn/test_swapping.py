@@ -1,0 +1,189 @@
+"""The layers in place of `nn.Linear`, and a user's own in place of ours."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn.utils import prune
+
+import hamtorch as ham
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+M, H = ham.AssociativeMemory, ham.HebbianLayer
+
+
+@pytest.fixture
+def linear():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return nn.Linear(12, 7)
+
+
+@pytest.fixture
+def rows(generator):
+    return torch.randn(9, 12, generator=generator)
+
+
+def test_it_starts_and_resets_as_a_linear_layer_does(linear):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        layer = H(12, 7, bias=True)
+        torch.testing.assert_close([*layer.parameters()], [*linear.parameters()])
+        torch.manual_seed(0)
+        layer.prune(fan_in=2).reset_parameters()
+    assert layer.connections == 14
+    torch.testing.assert_close(layer.reset_to_prior().weight, linear.weight * layer.mask)
+
+
+def test_it_loads_a_linear_layers_state_and_the_optimiser_trains_the_new_bias(linear, rows):
+    layer = H(12, 7).prune(fan_in=2)
+    optimizer = torch.optim.SGD(layer.named_parameters(), 1)
+    layer.load_state_dict(linear.state_dict())
+    assert torch.equal(layer(rows), linear(rows))
+    layer(rows).sum().backward()
+    optimizer.step()
+    torch.testing.assert_close(layer.bias, linear.bias - 9)
+    assert optimizer.param_groups[0]["param_names"] == ["weight", "bias"]
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        H(12, 8).load_state_dict(linear.state_dict())
+
+
+def test_from_linear_keeps_the_strongest_and_leaves_the_original(linear, rows):
+    layer = H.from_linear(linear.double().requires_grad_(False), fan_in=3)
+    kept = linear.weight.abs() >= linear.weight.abs().topk(3).values[:, -1:]
+    torch.testing.assert_close(layer(rows), rows.double() @ (linear.weight * kept).T + linear.bias)
+    assert linear.weight.all() and not layer.weight.requires_grad
+    assert H.from_linear(linear, density=0.25).connections == 21
+    assert H.from_linear(prune.l1_unstructured(linear, "weight", 80)).connections == 4
+    with pytest.raises(ValueError, match=r"nn\.Linear, got Conv1d"):
+        H.from_linear(nn.Conv1d(1, 1, 1))
+
+
+def test_a_stand_in_follows_autocast_but_a_memorys_layer_does_not(rows):
+    with torch.autocast("cpu"):
+        assert (H(12, 12)(rows).dtype, H(12)(rows).dtype) == (torch.bfloat16, torch.float32)
+
+
+def test_a_scaled_prior_learns_under_default_adam(digits):
+    from sklearn.datasets import load_digits
+
+    pixels, labels = digits.flatten(1) / 16, torch.from_numpy(load_digits().target)
+    head = H.from_patterns(pixels, targets=torch.eye(10)[labels], prior="covariance", field_std=1)
+    assert head(pixels).std().item() == pytest.approx(1, abs=1e-3)
+    before, optimizer = (
+        (head(pixels).argmax(1) == labels).float().mean(),
+        torch.optim.Adam(head.parameters()),
+    )
+    for _ in range(300):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(head(pixels), labels).backward()
+        optimizer.step()
+    assert (head(pixels).argmax(1) == labels).float().mean() > before + 0.03
+
+
+def test_a_trainable_compact_layer_trains_as_the_dense_one(linear, rows, tmp_path):
+    dense = H.from_linear(linear, fan_in=4)
+    small, blank = dense.compact(trainable=True), ham.CompactLayer(12, 7, trainable=True)
+    optimizers = [torch.optim.Adam(each.parameters(), 0.1) for each in (dense, small, blank)]
+    blank.load_state_dict(small.state_dict())
+    for layer, optimizer in zip((dense, small, blank), optimizers, strict=True):
+        for _ in range(3):
+            optimizer.zero_grad()
+            layer(rows).square().sum().backward()
+            optimizer.step()
+    ham.save(M(small), tmp_path / "m")
+    loaded = ham.load(tmp_path / "m").layer
+    assert [each.shape for each in loaded.parameters()] == [(28,), (7,)]
+    for other in (small, blank, loaded, small.dense()):
+        torch.testing.assert_close(other(rows), dense(rows))
+    torch.testing.assert_close(small.compact(8)(rows), dense(rows), atol=0.05, rtol=0)
+    assert torch.equal(small.dense().mask, dense.mask)
+    assert [*dict(H(12, 7).compact(trainable=True).named_parameters())] == ["weights"]
+
+
+@pytest.mark.parametrize("permanent", [False, True])
+def test_what_torch_pruned_is_dropped(permanent, rows):
+    layer = prune.l1_unstructured(H(12, 7), "weight", 80)
+    layer.weight_orig.data *= 2
+    layer = prune.remove(layer, "weight") if permanent else layer
+    small = layer.compact()
+    assert small.connections == 4
+    torch.testing.assert_close(small(rows), layer(rows))
+
+
+def test_a_loaded_hetero_associative_layer_is_still_one(generator):
+    patterns = ham.random_patterns(30, 60, generator=generator)
+    layer = H.from_patterns(patterns, targets=patterns.roll(1, 0), prior="projection")
+    blank = M(H(60))
+    blank.load_state_dict(M(layer, patterns=patterns).state_dict())
+    assert (blank.autoassociative, blank.layer.density) == (False, 1)
+    with pytest.raises(ValueError, match="would lose 30"):
+        blank.compact(1)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("dense", H), ("hetero", H), ("compact", ham.CompactLayer), ("quadratic", ham.QuadraticLayer)],
+)
+def test_state_dicts_of_format_1_still_load(name, kind):
+    saved, memory = load_file(FIXTURES / "v1-state-dicts.safetensors"), M(kind(12))
+    memory.load_state_dict(
+        {key.split("/")[1]: each for key, each in saved.items() if key.startswith(f"{name}/")}
+    )
+    assert torch.equal(memory(saved["probes"]), saved[f"expected/{name}"])
+    assert memory.autoassociative == (name != "hetero")
+
+
+class Negated(H):
+    def features(self, input):
+        return -input
+
+
+class Flipped(ham.MultilevelThreshold):
+    def forward(self, field):
+        return -super().forward(field)
+
+
+class Shift(ham.Layer):
+    """Each neuron copies the one before it."""
+
+    def forward(self, input):
+        return input.roll(1, -1)
+
+
+class ListedShift(Shift):
+    def connection_list(self):
+        weight = torch.eye(self.in_features).roll(1, 0)
+        return ham.Connections.from_rows(weight, weight > 0)
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_users_code_is_honoured_or_refused(asynchronous, tmp_path):
+    weight, probe = torch.eye(4), torch.tensor([1.0, 1, -1, 1])
+    hooked = M(H.from_weight(weight))
+    hooked.layer.register_forward_hook(lambda layer, inputs, field: -field)
+    layered, fired = M(Negated.from_weight(weight)), M(H.from_weight(weight), Flipped())
+    for memory in (layered, fired, fired.compact(), hooked):
+        assert torch.equal(memory.recall(probe, 1, asynchronous=asynchronous).state, -probe)
+        with torch.no_grad():
+            assert torch.equal(memory(probe), -probe)
+    for memory, culprit in ((layered, "Negated"), (fired, "Flipped"), (M(Shift(4)), "Shift")):
+        with pytest.raises(ValueError, match=f"cannot save a memory with a {culprit}"):
+            ham.save(memory, tmp_path / "m")
+    for memory in (layered, M(Shift(4))):
+        with pytest.raises(ValueError, match="not a plain sum"):
+            memory.compact()
+
+
+def test_a_layer_of_ones_own_recalls_and_compacts(tmp_path):
+    memory, probe = M(ListedShift(4)), torch.tensor([1.0, -1, -1, -1])
+    ham.save(memory.compact(), tmp_path / "m")
+    for each in (memory, ham.load(tmp_path / "m")):
+        assert each.recall(probe, 2).state.tolist() == [-1, -1, 1, -1]
+        assert each.recall(probe, known=probe > 0).state.tolist() == [1] * 4
+    with pytest.raises(ValueError, match=r"hamtorch\.Layer, got Linear"):
+        M(nn.Linear(4, 4))
+    with pytest.raises(ValueError, match="MultilevelThreshold, got Tanh"):
+        M(H(4), nn.Tanh())
