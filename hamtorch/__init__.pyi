@@ -11,6 +11,7 @@ from .io.memories import save as save
 from .nn.base import Memory as Memory
 from .nn.compact import CompactLayer as CompactLayer
 from .nn.hebbian import HebbianLayer as HebbianLayer
+from .nn.hidden import HiddenMemory as HiddenMemory
 from .nn.layer import Layer as Layer
 from .nn.memory import AssociativeMemory as AssociativeMemory
 from .nn.quadratic import QuadraticLayer as QuadraticLayer

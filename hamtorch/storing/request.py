@@ -1,15 +1,15 @@
 """What `store` was asked for, checked and ready for either kind of memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from hamtorch.nn.base import Memory
+from hamtorch.patterns.damage import Damage
 from hamtorch.patterns.levels import Levels
+from hamtorch.storing.wiring import Wiring
 
 
 class StorageError(ValueError):
@@ -29,6 +29,7 @@ class Request:
         levels: Their levels, or None if they are continuous.
         targets: (count, *output_shape), or None.
         start: The memory whose weights give a warm start.
+        kept: The indices in `start` of the first patterns. Its others are to be forgotten.
         folder: The run's own folder for TensorBoard logs.
     """
 
@@ -37,12 +38,18 @@ class Request:
     targets: Tensor | None = None
     fan_in: int | None = None
     connections: int | None = None
-    wiring: Any = None
+    wiring: Wiring | None = None
     bits: int | None = None
     noise: float = 0.05
-    damage: Callable[[Tensor, torch.Generator], Tensor] | None = None
+    damage: Damage | None = None
     seed: int = 0
     start: Memory | None = None
+    kept: tuple[int, ...] = ()
     best_effort: bool = False
     folder: Path | None = None
     progress: bool | None = None
+
+    @property
+    def forgets(self) -> bool:
+        """Whether some of `start`'s patterns are to go, so that its weights must not be used."""
+        return self.start is not None and len(self.kept) < len(self.start.patterns)

@@ -88,16 +88,16 @@ def test_failures_say_which_patterns_and_what_to_change(generator):
     with pytest.raises(
         ham.StorageError, match=r"patterns 1 and 3 differ in only one position \(7\)"
     ):
-        ham.store(patterns[:5])
+        ham.store(patterns[:5], hidden=False)
     with pytest.raises(ham.StorageError, match="differ in only one position"):
-        ham.store(patterns[[1, 3]])
+        ham.store(patterns[[1, 3]], hidden=False)
 
 
 def test_continuous_data_is_told_how_to_quantise(generator):
     data = torch.rand(4, 30, generator=generator)
-    with pytest.raises(ValueError, match=r"hamtorch\.quantize"):
-        ham.store(data)
-    assert ham.store(ham.quantize(data, 4)).threshold.levels.tolist() == [0, 1, 2, 3]
+    with pytest.raises(ValueError, match="hidden=True"):
+        ham.store(data, fan_in=8)
+    assert ham.store(ham.quantize(data, 4), hidden=False).threshold.levels.tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,37 @@
+"""A quick proof that a neuron is overloaded, where a linear program would take minutes."""
+
+import torch
+from torch import Tensor
+
+_NEWTON_STEPS = 15
+
+
+def is_unlearnable(inputs: Tensor, low: Tensor, high: Tensor) -> bool:
+    """Whether no weights and bias put each row of `inputs` strictly between `low` and `high`.
+
+    Newton's method minimises the squared shortfall of the fields. If that ends above zero, the
+    shortfalls weight the rows so that their fields cancel and their bounds do not, which is
+    Farkas's certificate. False means only that no proof was found.
+    """
+    inputs, low, high = inputs.double(), low.double(), high.double()
+    swings = inputs - inputs.mean(0)
+    rows = torch.cat([swings / swings.abs().max(), torch.ones_like(inputs[:, :1])], 1)
+    widths = (high - low)[(high - low).isfinite()]
+    margin = float(widths.min()) / 100 if len(widths) else 1.0
+    goals = torch.where(low.isfinite(), low + margin, high - margin)
+    short = torch.ones_like(low, dtype=torch.bool)
+    for _ in range(_NEWTON_STEPS):
+        some = rows[short]
+        gram = some.T @ some
+        gram.diagonal().add_(1e-10)
+        fields = rows @ torch.linalg.solve(gram, some.T @ goals[short])
+        earlier, goals = goals, fields.clamp(low + margin, high - margin)
+        shortfalls = goals - fields
+        if shortfalls.abs().max() < margin / 1000:
+            return False
+        settled = torch.equal(short, shortfalls != 0) and torch.equal(goals[short], earlier[short])
+        if settled:
+            bounds = torch.where(shortfalls > 0, low, high)[short]
+            return bool(shortfalls[short] @ bounds >= -1e-6 * margin * shortfalls.abs().sum())
+        short = shortfalls != 0
+    return False

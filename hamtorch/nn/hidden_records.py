@@ -1,0 +1,85 @@
+"""A hidden memory as the contents of a file."""
+
+import math
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hamtorch.maths.matching import Coding
+from hamtorch.nn.base import Record
+from hamtorch.patterns.levels import Levels
+
+if TYPE_CHECKING:
+    from hamtorch.nn.hidden import HiddenMemory
+
+M = TypeVar("M", bound="HiddenMemory")
+
+
+def to_record(memory: "HiddenMemory") -> Record:
+    """Patterns of few levels are kept as bits or bytes, and weights only if they were trained."""
+    places = torch.uint16 if memory.size <= 2**16 else torch.int32
+    tensors = {
+        "sources": memory.sources.to(places),
+        "low": memory.low,
+        "gain": memory.gain,
+        "levels": memory.level_values,
+        **_packed(memory.patterns.cpu(), memory.levels),
+    }
+    if memory.targets is not None:
+        tensors["targets"] = memory.targets
+    if not torch.equal(memory.weight, memory.prior_weight):
+        tensors["weight"] = memory.weight.detach()
+    return Record({"shape": list(memory.shape), "shortlist": memory.shortlist}, tensors)
+
+
+def from_record(kind: type[M], record: Record) -> M:
+    """The memory of a `to_record`. Nothing is allocated beyond 64 times what the file holds."""
+    header, tensors = record
+    shape, sources = tuple(header["shape"]), tensors["sources"].int()
+    low, gain, size = tensors["low"].double(), tensors["gain"].double(), math.prod(shape)
+    if sources.ndim != 2 or sources.numel() == 0 or sources.min() < 0 or sources.max() >= size:
+        raise ValueError(f"its sources are not rows of positions below {size}")
+    if low.shape != gain.shape or low.shape not in ((1,), (size,)):
+        raise ValueError("its ranges do not fit its shape")
+    patterns = _unpacked(tensors, len(sources) * size).view(len(sources), *shape)
+    targets, weight = tensors.get("targets"), tensors.get("weight")
+    if targets is not None and targets.shape[:1] != sources.shape[:1]:
+        raise ValueError("its targets do not fit its patterns")
+    levels = Levels.listed(tensors["levels"]) if len(tensors["levels"]) else None
+    coding = Coding(low, gain, Coding.top_for(len(tensors["levels"]) == 2))
+    memory = kind.wired(
+        patterns, sources, coding, targets=targets, levels=levels, shortlist=header["shortlist"]
+    )
+    if weight is not None:
+        if weight.shape != sources.shape:
+            raise ValueError("its weights do not fit its sources")
+        memory.weight = nn.Parameter(weight)
+    return memory
+
+
+def _packed(patterns: Tensor, levels: Levels | None) -> dict[str, Tensor]:
+    if levels is not None and len(levels) <= (2 if patterns.itemsize == 1 else 256):
+        palette = levels.values.cpu().to(patterns.dtype)
+        pieces = patterns.flatten().split(2**22)
+        indices = torch.cat([levels.indices(each, "patterns").byte() for each in pieces])
+        if len(levels) == 2:
+            indices = torch.from_numpy(np.packbits(indices.numpy(), bitorder="little"))
+        packed = {"palette": palette, "indices": indices}
+        # Compared as bytes, because -0.0 equals 0.0.
+        back = _unpacked(packed, patterns.numel())
+        if torch.equal(back.view(torch.uint8), patterns.flatten().view(torch.uint8)):
+            return packed
+    return {"patterns": patterns}
+
+
+def _unpacked(tensors: dict[str, Tensor], count: int) -> Tensor:
+    if "patterns" in tensors:
+        return tensors["patterns"].flatten()
+    palette, indices = tensors["palette"], tensors["indices"]
+    if len(indices) != (-(-count // 8) if len(palette) == 2 else count):
+        raise ValueError(f"{len(indices):,} bytes do not hold its {count:,} values")
+    if len(palette) == 2:
+        indices = torch.from_numpy(np.unpackbits(indices.numpy(), count=count, bitorder="little"))
+    return palette.index_select(0, indices.int())

@@ -1,0 +1,59 @@
+"""Patterns from a torch `Dataset` or `DataLoader`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler
+
+from hamtorch.patterns.coercion import as_tensor
+
+
+class Loaded(NamedTuple):
+    """The patterns, and what stood beside each: a label gives `names`, and an array `targets`."""
+
+    patterns: Tensor
+    targets: Tensor | None
+    names: list[str] | None
+
+
+def is_shuffled(data: object) -> bool:
+    """Whether `data` is a loader that does not keep its dataset's order."""
+    if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
+        return False
+    return not isinstance(getattr(data.batch_sampler, "sampler", data.sampler), SequentialSampler)
+
+
+def load_all(data: Dataset | DataLoader) -> Loaded:
+    """Every item of `data`, in one pass. An item is a pattern, or a pair that starts with one."""
+    batched = isinstance(data, DataLoader) and data.batch_sampler is not None
+    patterns: list[Tensor] = []
+    beside: list[Any] = []
+    for item in _items(data):
+        parts = item if isinstance(item, Sequence) and np.ndim(item[0]) > batched else [item]
+        if isinstance(item, Mapping) or len(parts) > 2:
+            raise ValueError(
+                "each item of a dataset must be a pattern, (pattern, label) or (key, value), got "
+                f"a {type(item).__name__} of {len(item)}"
+            )
+        first = as_tensor(parts[0], "patterns").detach()
+        patterns.append(first if batched else first.unsqueeze(0))
+        for second in parts[1:]:
+            beside.extend(second if batched else [second])
+    shapes = {tuple(each.shape[1:]) for each in patterns}
+    if len(shapes) != 1:
+        raise ValueError(f"a dataset must hold patterns of one shape, got {sorted(shapes)[:4]}")
+    joined = torch.cat(patterns)
+    if not beside or np.ndim(beside[0]) == 0:
+        names = [str(each.item() if hasattr(each, "item") else each) for each in beside]
+        return Loaded(joined, None, names or None)
+    values = torch.stack([as_tensor(each, "targets") for each in beside])
+    return Loaded(joined, None if torch.equal(values, joined) else values, None)
+
+
+def _items(data: Any) -> Iterator[Any]:
+    if isinstance(data, DataLoader | IterableDataset):
+        return iter(data)
+    return (data[index] for index in range(len(data)))

@@ -1,0 +1,124 @@
+"""Chooses the positions that each hidden neuron reads. The search runs on the CPU."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hamtorch.maths.matching import Coding
+from hamtorch.support.processes import gather, shard
+from hamtorch.support.progress import progress_bar
+from hamtorch.support.seeds import seeded
+
+# Longer patterns are searched on about this many of their positions.
+_POOL = 4096
+_REGIONS_A_SIDE = 4
+# Noise hides small differences, so the search values them up to half the range.
+_SEARCH_CAP = 128
+_BLOCK_WORK = 2**33
+
+
+def codes_of(rows: Tensor, coding: Coding) -> np.ndarray:
+    """`coding.encode(rows)`, without a wide copy of them."""
+    from hamtorch.sparse.kernels.matching import encode
+
+    return encode(rows, coding)[: len(rows), : rows.shape[1]]
+
+
+def distinct_rows(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first place of each distinct row of bytes, and each row's index among those."""
+    whole = np.ascontiguousarray(codes).view(np.dtype((np.void, codes.shape[1])))[:, 0]
+    return np.unique(whole, return_index=True, return_inverse=True)[1:]
+
+
+def choose_positions(
+    codes: np.ndarray,
+    shape: tuple[int, ...],
+    fan_in: int,
+    neurons: np.ndarray,
+    seed: int,
+    progress: bool | None,
+) -> Tensor:
+    """The `fan_in` ascending positions that best tell each of `neurons` from the other patterns.
+
+    They are spread over the pattern's `shape`, so that a covered region spares most of them.
+    Processes share the neurons, and the result does not depend on how many there are.
+    """
+    from hamtorch.sparse.kernels.positions import RIVALS, choose
+
+    if fan_in == codes.shape[1] or len(neurons) == 0:
+        return torch.arange(fan_in, dtype=torch.int32, device="cpu").repeat(len(neurons), 1)
+    random = np.random.default_rng(seeded(seed, "positions").initial_seed())
+    firsts, groups = distinct_rows(codes)
+    pool = _pool(codes[firsts], fan_in, random)
+    regions = _regions(pool, shape)
+    pool = pool[regions.argsort(kind="stable")]
+    edges = np.concatenate([[0], np.bincount(regions).cumsum()])
+    rows = np.ascontiguousarray(codes.take(pool, 1)[firsts])
+    appeal = random.uniform(1, 1.001, len(pool)).astype(np.float32)
+    cap = min(max(int(rows.max()), 1), _SEARCH_CAP)
+    arrays = rows, np.ascontiguousarray(rows.T), edges, appeal, cap
+
+    wanted, places = np.unique(groups[neurons], return_inverse=True)
+    mine, work = shard(len(wanted)), fan_in * (RIVALS * len(pool) + len(rows))
+    own = wanted[mine.start : mine.stop]
+    chosen, twins = np.empty((len(own), fan_in), np.int32), np.empty((len(own), 2), np.int64)
+    step = max(torch.get_num_threads(), _BLOCK_WORK // work)
+    with progress_bar(len(own), "store", "pattern", progress) as bar:
+        for first in range(0, len(own), step):
+            block = slice(first, first + step)
+            choose(work * len(own[block]), *arrays, own[block], chosen[block], twins[block])
+            bar.update(len(own[block]))
+    chosen, twins = map(np.concatenate, zip(*gather((chosen, twins)), strict=True))
+    _share_with_twins(rows, wanted, chosen, twins, cap)
+    return torch.from_numpy(np.sort(pool[chosen], 1)[places].astype(np.int32))
+
+
+def _share_with_twins(
+    rows: np.ndarray, neurons: np.ndarray, chosen: np.ndarray, twins: np.ndarray, cap: int
+) -> None:
+    """Let nearly equal patterns read the same positions, where noise then costs both the same."""
+    leaders = np.searchsorted(neurons, twins[:, 0])
+    for slot in np.flatnonzero(
+        (leaders < np.arange(len(neurons))) & (neurons[leaders] == twins[:, 0])
+    ):
+        leader = leaders[slot] = leaders[leaders[slot]]
+        differences = np.flatnonzero(rows[neurons[slot]] != rows[neurons[leader]])
+        safe = 3 * cap * len(differences) < twins[leader, 1]
+        if safe and np.isin(differences, chosen[leader]).all():
+            chosen[slot] = chosen[leader]
+        else:
+            leaders[slot] = slot
+
+
+def _pool(rows: np.ndarray, fan_in: int, random: np.random.Generator) -> np.ndarray:
+    """The positions to choose from, on which the distinct `rows` are still distinct."""
+    varies, wanted = rows.min(0) != rows.max(0), max(_POOL, 4 * fan_in)
+    varying = np.flatnonzero(varies)
+    if len(varying) <= wanted:
+        return np.concatenate([varying, np.flatnonzero(~varies)[: max(fan_in - len(varying), 0)]])
+    varying = random.permutation(varying)
+    pool = varying[:wanted]
+    # Chance would miss the few positions that make a sparse pattern what it is.
+    if each := min(2 * wanted // len(rows), fan_in // 4):
+        usual = rows.mean(0, dtype=np.float32)[varying]
+        odd = [np.argpartition(abs(row[varying] - usual), -each)[-each:] for row in rows]
+        pool = np.union1d(pool, varying[np.concatenate(odd)])
+    while True:
+        firsts, groups = distinct_rows(rows.take(pool, 1))
+        if len(firsts) == len(rows):
+            return pool
+        for row in np.flatnonzero(firsts[groups] != np.arange(len(rows))):
+            differences = np.flatnonzero(rows[row] != rows[firsts[groups[row]]])
+            pool = np.union1d(pool, random.permutation(differences)[:16])
+
+
+def _regions(positions: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """The region of each position: a grid on the two longest axes, or runs of a flat pattern."""
+    axes = [axis for axis in np.argsort(shape)[-2:] if shape[axis] >= _REGIONS_A_SIDE]
+    if len(axes) < 2:
+        return positions * _REGIONS_A_SIDE**2 // math.prod(shape)
+    places = np.unravel_index(positions, shape)
+    down, across = (places[axis] * _REGIONS_A_SIDE // shape[axis] for axis in axes)
+    return down * _REGIONS_A_SIDE + across
