@@ -13,12 +13,13 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from hamtorch.nn.base import Memory
+from hamtorch.nn.hidden import HiddenMemory
 from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.nn.record import Record
 from hamtorch.support.files import StrPath, atomic_path, check_writable
 
 FORMAT_VERSION = 2
-_KINDS: dict[str, type[Memory]] = {each.kind: each for each in (AssociativeMemory,)}
+_KINDS: dict[str, type[Memory]] = {each.kind: each for each in (AssociativeMemory, HiddenMemory)}
 _SETTING = "settings."
 
 

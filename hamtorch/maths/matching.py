@@ -18,6 +18,7 @@ from hamtorch.patterns.precision import field_dtype
 # With the codes 0 to 255, an error counts in full from 72. Less loses Gaussian noise, and more
 # loses covered regions.
 _BYTE_TOP, _BYTE_CAP = 255, 72
+FULL_ERROR = _BYTE_CAP / _BYTE_TOP
 # The last comparison counts in these parts of a code, to tell close continuous patterns apart.
 FINE = 256
 # In it, a position counts this many times as much as one in a flat run.
@@ -165,5 +166,4 @@ def soft_output(
     squares = (seen - (weight[candidates].to(dtype) + 1) * (coding.top / 2)).square()
     costs = (squares / (squares + (coding.cap / 2) ** 2)).mean(-1)
     shares = (-_SHARPNESS * costs).softmax(-1)
-    with torch.autocast(probes.device.type, enabled=False):
-        return (shares.unsqueeze(1) @ outputs[candidates].to(dtype))[:, 0]
+    return (shares.unsqueeze(-1) * outputs[candidates]).sum(1)

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from hamtorch.maths.matching import FINE, Coding, Match, soft_output
 from hamtorch.nn import hidden_records
-from hamtorch.nn.base import Memory, Record
-from hamtorch.nn.probes import Probes, flatten
+from hamtorch.nn.base import Memory
+from hamtorch.nn.probes import flatten, known_rows
+from hamtorch.nn.record import Record
 from hamtorch.nn.result import Recall
 from hamtorch.patterns.coercion import Values, as_tensor
 from hamtorch.patterns.levels import Levels, midpoints
@@ -58,8 +59,9 @@ class HiddenMemory(Memory):
     """
 
     kind = "hidden"
+    _defining = ("forward", "recall")
     sources: Tensor
-    stored: Tensor
+    held: Tensor
     readout: Tensor | None
     low: Tensor
     gain: Tensor
@@ -72,16 +74,16 @@ class HiddenMemory(Memory):
         sides: Any = [shape] if isinstance(shape, Integral) else shape
         super().__init__([check_whole("shape", side, 1) for side in sides])
         self.weight = nn.Parameter(torch.zeros(1, 1, device=device))
+        self.register_buffer("readout", None)
         for name, dtype, form in (
             ("sources", torch.int32, (1, 1)),
-            ("stored", torch.float32, (1, *self.shape)),
+            ("held", torch.float32, (1, *self.shape)),
             ("low", torch.float64, (1,)),
             ("gain", torch.float64, (1,)),
             ("level_values", torch.float32, (0,)),
             ("checked", torch.long, ()),
         ):
             self.register_buffer(name, torch.zeros(form, dtype=dtype, device=device))
-        self.register_buffer("readout", None)
         # A trace needs this as a number, and a state dict needs it as the tensor `checked`.
         self._shortlist = 1
 
@@ -98,7 +100,7 @@ class HiddenMemory(Memory):
     ) -> Self:
         """The memory whose neurons expect their `patterns` (count, *shape) at these `sources`."""
         memory = cls(patterns.shape[1:], device=patterns.device)
-        memory.stored, memory.readout = patterns.contiguous(), targets
+        memory.held, memory.readout = patterns.contiguous(), targets
         memory.sources = sources.to(patterns.device, torch.int32)
         memory.low, memory.gain = coding.low.to(patterns.device), coding.gain.to(patterns.device)
         # The dtype of the levels is also the narrowest that `forward` may give.
@@ -119,7 +121,7 @@ class HiddenMemory(Memory):
         """The weights before any training: each pattern's values at its neuron's sources."""
         coding, places = self.coding, self.sources.long()
         low, gain = (each.expand(self.size)[places] for each in coding[:2])
-        values = self.stored.flatten(1).gather(1, places)
+        values = self.held.flatten(1).gather(1, places)
         return coding.weights(Coding(low, gain, coding.top).encode(values))
 
     @property
@@ -145,7 +147,7 @@ class HiddenMemory(Memory):
     @property
     def hidden_layer(self) -> HiddenLayer:
         """The neurons, as plain tensors."""
-        return HiddenLayer(self.sources, self.weight, self.stored.flatten(1), self.coding)
+        return HiddenLayer(self.sources, self.weight, self.held.flatten(1), self.coding)
 
     @property
     def levels(self) -> Levels | None:
@@ -162,7 +164,7 @@ class HiddenMemory(Memory):
 
     @property
     def patterns(self) -> Tensor:
-        return self.stored
+        return self.held
 
     @property
     def targets(self) -> Tensor | None:
@@ -171,7 +173,7 @@ class HiddenMemory(Memory):
     @property
     def outputs(self) -> Tensor:
         """What each neuron gives when it wins, (count, *output_shape): its target or pattern."""
-        return self.stored if self.readout is None else self.readout
+        return self.held if self.readout is None else self.readout
 
     @property
     def fan_in(self) -> int:
@@ -254,12 +256,9 @@ class HiddenMemory(Memory):
                 f"a hidden memory always takes the best neuron, so it has no temperature=, got "
                 f"{temperature!r}; store with hidden=False to study noisy dynamics"
             )
-        given = as_tensor(probes, "probes").detach().to(self.stored.device)
+        given = as_tensor(probes, "probes").detach().to(self.held.device)
         flat = flatten(given, self.shape, "probes")
-        batch, mask = (
-            flat.shape[:-1],
-            Probes(given, known, self.shape, Levels(self.low, self.low)).known,
-        )
+        batch, mask = flat.shape[:-1], known_rows(known, flat, self.shape)
         rows = self._checked(flat.reshape(-1, self.size), mask)
         found = self.hidden_layer.match(rows, mask, self.shortlist)
         state, moved = self.outputs.index_select(0, found.winner), found.errors > 0
@@ -295,11 +294,11 @@ class HiddenMemory(Memory):
         """
         if not self.autoassociative:
             raise ValueError("a memory of keys and values has no trajectory; call recall")
-        given = as_tensor(probe, "probe").detach().to(self.stored.device)
+        given = as_tensor(probe, "probe").detach().to(self.held.device)
         if given.numel() != self.size:
             raise ValueError(f"probe must be one pattern of {self.shape}, got {tuple(given.shape)}")
         end = self.recall(given, max_steps, known, temperature=temperature).state.flatten()
-        start = torch.where(given.flatten().isfinite(), given.flatten(), self.stored.min())
+        start = torch.where(given.flatten().isfinite(), given.flatten(), self.held.min())
         changes = (start != end).nonzero()[:, 0]
         if not asynchronous or by_step:
             moments = min(len(changes), 1)
@@ -360,12 +359,20 @@ class HiddenMemory(Memory):
     def _result_shape(self, probes: Tensor, flat: Tensor) -> Sequence[int]:
         return probes.shape if self.autoassociative else (*flat.shape[:-1], *self.output_shape)
 
+    def _cast(self, name: str, tensor: Tensor, cast: Tensor) -> Tensor:
+        """A cast reaches the output of `forward` only if that stays exact."""
+        if name == "level_values" and all(
+            survives(each, cast.dtype) for each in (tensor, self.outputs)
+        ):
+            return cast
+        return super()._cast(name, tensor, cast)
+
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        stored = state.get(prefix + "stored", self.stored)
+        stored = state.get(prefix + "held", self.held)
         if stored.shape[1:].numel() == self.size:
             self._make_room(["weight", *self._buffers], state, prefix)
         super()._load_from_state_dict(state, prefix, *args)
-        self.shape, self.output_shape = tuple(self.stored.shape[1:]), tuple(self.outputs.shape[1:])
+        self.shape, self.output_shape = tuple(self.held.shape[1:]), tuple(self.outputs.shape[1:])
         if not self.checked.is_meta:
             self._shortlist = max(int(self.checked), 1)
 

@@ -3,12 +3,11 @@
 import math
 from typing import TYPE_CHECKING, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hamtorch.maths.matching import Coding
-from hamtorch.nn.base import Record
+from hamtorch.nn.record import Record, pack, unpack
 from hamtorch.patterns.levels import Levels
 
 if TYPE_CHECKING:
@@ -18,7 +17,7 @@ M = TypeVar("M", bound="HiddenMemory")
 
 
 def to_record(memory: "HiddenMemory") -> Record:
-    """Patterns of few levels are kept as bits or bytes, and weights only if they were trained."""
+    """Patterns of few levels are kept in few bits, and weights only if they were trained."""
     places = torch.uint16 if memory.size <= 2**16 else torch.int32
     tensors = {
         "sources": memory.sources.to(places),
@@ -43,6 +42,8 @@ def from_record(kind: type[M], record: Record) -> M:
         raise ValueError(f"its sources are not rows of positions below {size}")
     if low.shape != gain.shape or low.shape not in ((1,), (size,)):
         raise ValueError("its ranges do not fit its shape")
+    if not (low.isfinite().all() and gain.isfinite().all() and (gain > 0).all()):
+        raise ValueError("its ranges are not finite and positive")
     patterns = _unpacked(tensors, len(sources) * size).view(len(sources), *shape)
     targets, weight = tensors.get("targets"), tensors.get("weight")
     if targets is not None and targets.shape[:1] != sources.shape[:1]:
@@ -60,13 +61,11 @@ def from_record(kind: type[M], record: Record) -> M:
 
 
 def _packed(patterns: Tensor, levels: Levels | None) -> dict[str, Tensor]:
-    if levels is not None and len(levels) <= (2 if patterns.itemsize == 1 else 256):
+    if levels is not None and len(levels) <= (16 if patterns.itemsize == 1 else 256):
         palette = levels.values.cpu().to(patterns.dtype)
         pieces = patterns.flatten().split(2**22)
         indices = torch.cat([levels.indices(each, "patterns").byte() for each in pieces])
-        if len(levels) == 2:
-            indices = torch.from_numpy(np.packbits(indices.numpy(), bitorder="little"))
-        packed = {"palette": palette, "indices": indices}
+        packed = {"palette": palette, "indices": pack(indices, (len(palette) - 1).bit_length())}
         # Compared as bytes, because -0.0 equals 0.0.
         back = _unpacked(packed, patterns.numel())
         if torch.equal(back.view(torch.uint8), patterns.flatten().view(torch.uint8)):
@@ -77,9 +76,6 @@ def _packed(patterns: Tensor, levels: Levels | None) -> dict[str, Tensor]:
 def _unpacked(tensors: dict[str, Tensor], count: int) -> Tensor:
     if "patterns" in tensors:
         return tensors["patterns"].flatten()
-    palette, indices = tensors["palette"], tensors["indices"]
-    if len(indices) != (-(-count // 8) if len(palette) == 2 else count):
-        raise ValueError(f"{len(indices):,} bytes do not hold its {count:,} values")
-    if len(palette) == 2:
-        indices = torch.from_numpy(np.unpackbits(indices.numpy(), count=count, bitorder="little"))
-    return palette.index_select(0, indices.int())
+    palette = tensors["palette"]
+    bits = max((len(palette) - 1).bit_length(), 1)
+    return palette.index_select(0, unpack(tensors["indices"], bits, count))

@@ -52,7 +52,7 @@ def _is_wired(request: Request) -> bool:
     limits = [request.fan_in, request.connections, request.wiring, request.bits]
     if (start := request.start) is not None:
         pruned = (start.settings.get("fan_in") or start.size) < start.size
-        limits += [pruned, start.settings.get("connections"), getattr(start.layer, "bits", None)]
+        limits += [pruned, start.settings.get("connections"), start.facts()["bits"]]
         limits += Wiring.from_settings(start.settings).settings()
     return any(limits)
 

@@ -42,6 +42,10 @@ def keyed_memory(generator):
     return ham.AssociativeMemory(layer, patterns=keys, targets=values)
 
 
+def hidden_memory(generator):
+    return ham.store(ham.random_patterns(20, SIZE, LEVELS, generator=generator), 6, hidden=True)
+
+
 def over(layer):
     return lambda **where: ham.AssociativeMemory(layer(SIZE, **where))
 
@@ -68,6 +72,7 @@ MODULES = {
     "quadratic memory": (lambda g: ham.AssociativeMemory(quadratic(g)), over(ham.QuadraticLayer)),
     "compact memory": (lambda g: dense_memory(g).compact(), over(ham.CompactLayer)),
     "keyed memory": (keyed_memory, over(ham.HebbianLayer)),
+    "hidden memory": (hidden_memory, sized(ham.HiddenMemory, SIZE)),
 }
 MEMORIES = [name for name in MODULES if name.endswith("memory")]
 only_memories = pytest.mark.parametrize("name", MEMORIES)
@@ -226,7 +231,8 @@ def test_tracing_and_add_graph(module, probes, tmp_path, events):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "name", ["dense memory", "quadratic memory", "compact memory", "trainable layer"]
+    "name",
+    ["dense memory", "quadratic memory", "compact memory", "trainable layer", "hidden memory"],
 )
 def test_onnxruntime_gives_the_same(name, module, probes, tmp_path):
     shapes = ({0: torch.export.Dim("batch")},)

@@ -7,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from hamtorch.sparse.kernels.vectors import BYTE_LANES, _Emitter
+from hamtorch.sparse.kernels.vectors import BYTE_LANES, Emitter
 
 _INDEX = ir.IntType(64)
 _BYTES, _SUMS, _SCORES = (
@@ -17,7 +17,7 @@ _BYTES, _SUMS, _SCORES = (
 
 def _scorer(*, two_levels: bool = False, masked: bool = False) -> Any:
     def emit(context: Any, build: Any, signature: Any, arguments: Any) -> Any:
-        code = _Emitter(context, build, signature, arguments)
+        code = Emitter(context, build, signature, arguments)
         tile, limits, sources, expected, start, stop, cap, run, bars, out = code.arguments
         caps = code.splat(build.trunc(cap, _BYTES.element), BYTE_LANES)
 
