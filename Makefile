@@ -7,7 +7,7 @@ run: .venv/installed
 	$(BIN)/hamtorch compare $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -rfEs $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -6,6 +6,9 @@ from .comparison.run import compare as compare
 from .comparison.run import resume_comparison as resume_comparison
 from .evaluation import measure_recall as measure_recall
 from .export.csv import export_csv as export_csv
+from .export.nir import export_nir as export_nir
+from .export.onnx import export_onnx as export_onnx
+from .export.verilog import export_verilog as export_verilog
 from .io.memories import load as load
 from .io.memories import save as save
 from .nn.base import Memory as Memory

@@ -1,0 +1,51 @@
+"""`hamtorch export`."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+import hamtorch as ham
+from hamtorch.cli.common import Report, add_overwrite
+from hamtorch.cli.wording import with_options
+from hamtorch.support.files import check_writable
+
+# Each format, and the arguments of its `export_` function that the command offers.
+_FORMATS = {"csv": (), "onnx": ("max_steps",), "nir": ("dt",), "verilog": ("max_steps",)}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("memory", help="a memory file")
+    parser.add_argument("--format", required=True, choices=_FORMATS, help="what to write")
+    parser.add_argument(
+        "--out", required=True, help="a file for onnx and nir; a folder for csv and verilog"
+    )
+    parser.add_argument(
+        "--max-steps",
+        type=int,
+        help="the most steps in the ONNX graph, where 1 leaves out the loop, or in the Verilog "
+        "test bench (default: 50)",
+    )
+    parser.add_argument(
+        "--dt", type=float, help="the NIR simulator's time step in seconds (default: 0.0001)"
+    )
+    add_overwrite(parser)
+
+
+def run(args: Namespace) -> Report:
+    options: dict[str, Any] = {
+        name: value for name in ("max_steps", "dt") if (value := getattr(args, name)) is not None
+    }
+    if stray := [name for name in options if name not in _FORMATS[args.format]]:
+        raise ValueError(f"{stray[0]}= does not apply to --format {args.format}")
+    if Path(args.out).is_file():
+        check_writable(args.out, overwrite=True, sources=[args.memory])
+    memory, export = ham.load(args.memory), getattr(ham, f"export_{args.format}")
+    try:
+        written = export(memory, args.out, overwrite=args.overwrite, **options)
+    except (ModuleNotFoundError, ValueError) as error:
+        # What a format needs of a memory is set by options of `store`.
+        raise ValueError(with_options(str(error), ("--bits", "--levels"))) from None
+    paths = [str(path) for path in ([written] if isinstance(written, Path) else written)]
+    return Report(
+        {"format": args.format, "exported": paths}, "\n".join(f"wrote {path}" for path in paths)
+    )

@@ -1,0 +1,191 @@
+"""One step of each kind of circuit, as ONNX operators on rows (batch, size)."""
+
+from functools import singledispatch
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hamtorch.export.circuit import Circuit, Lookup, Network
+from hamtorch.export.onnx_graph import Graph
+from hamtorch.maths.matching import DETAIL, FINE
+from hamtorch.patterns.levels import Levels, midpoints
+from hamtorch.sparse.connections import Connections
+
+_FLOAT32_WHOLE = 2**24
+# From this share of the possible connections, one dense product is quicker than gathering.
+_DENSE_SHARE = 1 / 40
+# Gathering this many connections at a time keeps the work in the cache.
+_BLOCK_CONNECTIONS = 2**11
+_MOST_BLOCKS = 256
+
+
+class Step(NamedTuple):
+    """The next state (batch, output size), and the index of the pattern if the step finds one."""
+
+    state: str
+    pattern: str | None = None
+
+
+@singledispatch
+def step(circuit: Circuit, graph: Graph, rows: str) -> Step:
+    """Add one step on `rows`, which are in the circuit's `probe_dtype`."""
+    raise NotImplementedError
+
+
+def nearest_levels(graph: Graph, rows: str, levels: Levels, dtype: torch.dtype) -> str:
+    """Each of `rows` at its nearest level."""
+    values = levels.values.double()
+    return _staircase(graph, rows, midpoints(values)[None], dtype, values, dtype)
+
+
+@step.register
+def _network_step(network: Network, graph: Graph, rows: str) -> Step:
+    narrow = network.reach < _FLOAT32_WHOLE and network.probe_dtype == torch.float32
+    dtype, edges = torch.float32 if narrow else torch.float64, network.edges
+    if (cuts := network.cuts) is not None:
+        # An edge moves only if rounding has put it on the wrong side of a sum.
+        low = torch.where(cuts < -network.reach, -torch.inf, cuts * network.grain)
+        high = torch.where(cuts < network.reach, (cuts + 1) * network.grain, torch.inf)
+        edges = edges.clamp(low, high.nextafter(low))
+    inputs, width = graph.cast(rows, dtype), network.size
+    if network.pairs is not None:
+        both = (graph("Gather", inputs, graph.constant(each), axis=1) for each in network.pairs)
+        inputs, width = graph("Mul", *both), network.pairs.shape[1]
+    sums = _sums(graph, inputs, width, network.links, dtype)
+    return Step(_staircase(graph, sums, edges, dtype, network.outputs, network.state_dtype))
+
+
+@step.register
+def _lookup_step(lookup: Lookup, graph: Graph, rows: str) -> Step:
+    if lookup.shortlist == 1:
+        winner = graph("ArgMin", _scores(graph, rows, lookup), axis=1, keepdims=0)
+    else:
+        # Among equals, ArgMin and TopK take the lower index.
+        length = graph.constant([lookup.shortlist])
+        few = graph.several("TopK", 2, _scores(graph, rows, lookup), length, largest=0)[1]
+        winner = _nearest(graph, rows, few, lookup)
+    return Step(graph("Gather", graph.constant(lookup.readout, lookup.state_dtype), winner), winner)
+
+
+def _sums(graph: Graph, rows: str, width: int, links: Connections, dtype: torch.dtype) -> str:
+    """Each neuron's sum of weight × input, (batch, neurons)."""
+    neurons = len(links.counts)
+    if len(links.sources) >= _DENSE_SHARE * neurons * width:
+        matrix = links.weights.new_zeros(width, neurons, dtype=dtype)
+        matrix.index_put_((links.sources.long(), links.targets()), links.weights.to(dtype), True)
+        return graph("MatMul", rows, graph.constant(matrix, dtype))
+    # Neurons of like fan-in share a block, so that padding them to one length costs little.
+    order, columns, parts = links.counts.argsort(stable=True), graph("Transpose", rows), []
+    for some in _blocks(order, links.counts[order].clamp_min(1)):
+        block = links.of_neurons(some)
+        kept = torch.arange(max(1, int(block.counts.max())), device="cpu") < block.counts[:, None]
+        sources, weights = (
+            each.new_zeros(kept.shape).masked_scatter_(kept, each)
+            for each in (block.sources, block.weights)
+        )
+        inputs = graph("Gather", columns, graph.constant(sources))
+        parts.append(graph("MatMul", graph.constant(weights[:, None], dtype), inputs))
+    sums = graph("Squeeze", graph("Concat", *parts, axis=0), graph.constant([1]))
+    return graph("Transpose", graph("Gather", sums, graph.constant(order.argsort())))
+
+
+def _blocks(neurons: Tensor, fan_ins: Tensor) -> tuple[Tensor, ...]:
+    """`neurons` in runs of about equally many connections."""
+    length = max(_BLOCK_CONNECTIONS, int(fan_ins.sum()) // _MOST_BLOCKS)
+    return neurons.split((fan_ins.cumsum(0) // length).unique(return_counts=True)[1].tolist())
+
+
+def _staircase(
+    graph: Graph,
+    sums: str,
+    edges: Tensor,
+    dtype: torch.dtype,
+    outputs: Tensor,
+    output_dtype: torch.dtype,
+) -> str:
+    """outputs[the number of `edges` (columns or 1, few) below each of `sums`], by bisection."""
+    # Rounded down, an edge is passed by the same values of `dtype` as before.
+    rounded = edges.to(dtype)
+    edges = torch.where(rounded > edges, rounded.nextafter(rounded.new_tensor(-torch.inf)), rounded)
+    table = graph.constant(outputs, output_dtype)
+    if edges.shape[1] == 1:
+        above = graph("Greater", sums, graph.constant(edges[:, 0], dtype))
+        if output_dtype != torch.float32:
+            return graph("Gather", table, graph.cast(above, torch.long))
+        return graph(
+            "Where", above, *(graph.constant(each, output_dtype) for each in outputs.flip(0))
+        )
+    rounds = edges.shape[1].bit_length()
+    padded = torch.nn.functional.pad(edges, (1, 2**rounds - edges.shape[1] - 1), value=torch.inf)
+    flat = graph.constant(padded.flatten(), dtype)
+    place = first = graph.constant(2**rounds * torch.arange(len(edges), device="cpu"))
+    for power in reversed(range(rounds)):
+        trial = graph("Add", place, graph.constant(2**power))
+        place = graph("Where", graph("Greater", sums, graph("Gather", flat, trial)), trial, place)
+    return graph("Gather", table, graph("Sub", place, first))
+
+
+def _scores(graph: Graph, rows: str, lookup: Lookup) -> str:
+    """Each hidden neuron's score, (batch, neurons)."""
+    coding, (count, fan_in) = lookup.coding, lookup.sources.shape
+    dtype = torch.float32 if fan_in * coding.cap < _FLOAT32_WHOLE else torch.float64
+    if lookup.levels is not None and coding.top == 1:
+        links, middle = lookup.mismatches(), midpoints(lookup.levels.values.double())[None]
+        bits = middle.new_tensor([0, 1])
+        codes = _staircase(graph, rows, middle, lookup.probe_dtype, bits, dtype)
+        sums = _sums(graph, codes, lookup.size, links, dtype)
+        return graph("Add", sums, graph.constant(links.bias, dtype))
+    wide = _comparing_dtype(lookup)
+    low, gain, half = (graph.constant(each, wide) for each in (coding.low, coding.gain, 0.5))
+    scaled = graph("Mul", graph("Sub", graph.cast(rows, wide), low), gain)
+    codes = graph.cast(graph("Ceil", graph("Sub", scaled, half)), dtype)
+    zero, top, cap = (graph.constant(each, dtype) for each in (0, coding.top, coding.cap))
+    columns, parts = graph("Transpose", graph("Clip", codes, zero, top)), []
+    ones, neurons = graph.constant([1] * fan_in, dtype), torch.arange(count, device="cpu")
+    for some in _blocks(neurons, torch.full_like(neurons, fan_in)):
+        seen = graph("Gather", columns, graph.constant(lookup.sources[some]))
+        gaps = graph("Abs", graph("Sub", seen, graph.constant(lookup.codes[some, :, None], dtype)))
+        parts.append(graph("MatMul", ones, graph("Clip", gaps, zero, cap)))
+    return graph("Transpose", graph("Concat", *parts, axis=0))
+
+
+def _nearest(graph: Graph, rows: str, few: str, lookup: Lookup) -> str:
+    """Of each probe's `few` neurons, the one whose key is nearest at all positions, (batch,)."""
+    dtype, coding = _comparing_dtype(lookup), lookup.coding
+    values = graph("Unsqueeze", graph.cast(rows, dtype), graph.constant([1]))
+    keys = graph("Gather", graph.constant(lookup.keys, dtype), few)
+    zero, fine, most = (graph.constant(each, dtype) for each in (0, FINE, FINE * coding.cap))
+    if dtype == torch.float32:
+        # A probe minus a key could round. Whole numbers on either side of the probe cannot.
+        scaled, whole = graph("Mul", values, fine), graph("Mul", keys, fine)
+        over = graph("Sub", graph("Ceil", scaled), whole)
+        errors = graph("Max", over, graph("Sub", whole, graph("Floor", scaled)))
+    else:
+        gaps = graph("Abs", graph("Sub", values, keys))
+        errors = graph("Ceil", graph("Mul", gaps, graph.constant(FINE * coding.gain, dtype)))
+    errors = graph("Clip", errors, zero, most)
+    if coding.top > 1:
+        errors = graph("Mul", errors, _detail(graph, values, lookup.size, dtype))
+    distances = graph("ReduceSum", graph.cast(errors, torch.long), graph.constant([2]), keepdims=0)
+    count = graph.constant(len(lookup.keys))
+    ranks = graph("Add", graph("Mul", distances, count), few)
+    return graph("Mod", graph("ReduceMin", ranks, axes=[1], keepdims=0), count)
+
+
+def _detail(graph: Graph, values: str, size: int, dtype: torch.dtype) -> str:
+    """The weight of each of `values` (batch, 1, size): less if it equals the two before it."""
+    padded = graph(
+        "Pad", values, graph.constant([0, 0, 2, 0, 0, 0]), graph.constant(torch.nan, dtype)
+    )
+    spans = ([graph.constant([each]) for each in (first, first + size, 2)] for first in (0, 1))
+    flat = graph("And", *(graph("Equal", values, graph("Slice", padded, *span)) for span in spans))
+    return graph("Where", flat, graph.constant(1, dtype), graph.constant(DETAIL, dtype))
+
+
+def _comparing_dtype(lookup: Lookup) -> torch.dtype:
+    """float32 if the keys are their own codes, as bytes are; else float64, as the memory uses."""
+    low, gain, _ = lookup.coding
+    whole = not lookup.keys.is_floating_point() or torch.equal(lookup.keys, lookup.keys.round())
+    plain = whole and (low == 0).all() and (gain == 1).all() and lookup.probe_dtype == torch.float32
+    return torch.float32 if plain else torch.float64

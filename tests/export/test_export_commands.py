@@ -1,0 +1,148 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import hamtorch as ham
+from hamtorch.sparse.connections import Connections
+
+FORMATS = ["csv", "onnx", "nir", "verilog"]
+
+
+@pytest.fixture
+def facts(command):
+    def inspect(memory, options=""):
+        ham.save(memory, "m")
+        code, out, err = command(f"inspect m --json {options}")
+        assert code == 0, err
+        return json.loads(out)
+
+    return inspect
+
+
+def contents():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("memory", ["pictures", "hidden"], indirect=True)
+@pytest.mark.parametrize("form", FORMATS)
+def test_export_writes_each_format_and_replaces_nothing_unasked(form, memory, command, package):
+    if form in ("onnx", "nir"):
+        package(form)
+    ham.save(memory, "m")
+    code, out, _ = command(f"export m --format {form} --out there --json")
+    before = contents()
+    assert (code, set(map(Path, json.loads(out)["exported"]))) == (0, before.keys() - {Path("m")})
+    for target, cause in (("there", "--overwrite replaces it"), ("m --overwrite", "is an input")):
+        code, _, err = command(f"export m --format {form} --out {target}")
+        assert (code, cause in err, contents()) == (1, True, before)
+    assert command(f"export m --format {form} --out there --overwrite")[0] == 0
+
+
+def test_the_bench_of_a_file_without_patterns_passes(named, command, icarus):
+    ham.save(named("pictures"), "m")
+    assert command("export m --format verilog --out chip --max-steps 9")[0] == 0
+    assert "MAX_STEPS = 9" in Path("chip/memory_tb.v").read_text()
+    assert icarus("chip").stdout == "PASS: all 200 probes match\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--format verilog", "--bits"),
+        ("--format csv --max-steps 3", "--max-steps does not apply"),
+        ("--format verilog --max-steps 0", "--max-steps must be"),
+        ("--format onnx", "needs the package onnx: pip install onnx"),
+        ("--format nir", "needs the package nir: pip install nir"),
+    ],
+)
+def test_a_fault_is_one_line(options, cause, named, command, monkeypatch):
+    for name in ("onnx", "nir"):
+        monkeypatch.setitem(sys.modules, name, None)
+    ham.save(named("float"), "m")
+    code, out, err = command(f"export m --out there {options}")
+    assert (code, out, err.count("\n"), cause in err) == (1, "", 1, True)
+    assert not Path("there").exists()
+
+
+def test_names_reach_neither_code_nor_tables_nor_the_terminal(named, command):
+    memory = named("hidden pairs")
+    memory.names = ("*/ $finish; MARK", "=MARK()", "\x1b[2J\n", "d", "e", "f")
+    ham.save(memory, "MARK")
+    for form in ("csv", "verilog"):
+        assert command(f"export MARK --format {form} --out {form}")[0] == 0
+        assert all("MARK" not in path.read_text() for path in Path(form).iterdir())
+    assert r"'=MARK()', '\x1b[2J\n', ..." in command("inspect MARK")[1]
+
+
+def test_a_users_own_threshold_is_refused(named, tmp_path):
+    class Inverted(ham.MultilevelThreshold):
+        def forward(self, field):
+            return -super().forward(field)
+
+    with pytest.raises(ValueError, match="Inverted"):
+        ham.export_csv(ham.AssociativeMemory(named("hebb").layer, Inverted()), tmp_path)
+
+
+@pytest.mark.parametrize(("scale", "symmetric"), [(1.0, True), (2.0, False)])
+def test_inspect_on_a_star_worked_by_hand(scale, symmetric, facts, command):
+    weight = torch.zeros(5, 5)
+    weight[0, 1:] = weight[1:, 0] = torch.tensor([7.0, -7, 1, 1])
+    links = Connections.from_rows(weight, weight != 0, scale=torch.tensor([scale, 1, 1, 1, 1]))
+    found = facts(
+        ham.AssociativeMemory(ham.CompactLayer.from_connections(links, torch.zeros(5), 4))
+    )
+    # The centre's sum runs from 0 to 16, which takes 5 bits.
+    expected = {
+        "fan_in": 4,
+        "mean_fan_in": 1.6,
+        "fan_out": 4,
+        "symmetric": symmetric,
+        "weight_bits": 4,
+        "accumulator_bits": 5,
+        "bits_by_part": {"weights": 8 * 4, "addresses": 8 * 3, "thresholds": 5 * 6},
+        "total_bits": 86,
+    }
+    assert {key: found[key] for key in expected} == expected
+    rows = [line.split() for line in command("inspect m")[1].splitlines()]
+    assert ["accumulator", "5-bit"] in rows and ["total", "bits", "86"] in rows
+
+
+def test_inspect_tells_fan_out_from_fan_in_and_shows_the_wiring(facts, command):
+    mask = torch.zeros(4, 4, dtype=torch.bool)
+    mask[1:, 0] = True
+    memory = ham.AssociativeMemory(ham.HebbianLayer.from_weight(0.3 * mask, mask=mask))
+    memory.settings = {"fan_in": 2, **ham.Wiring(fan_out=3, allowed=mask).settings()}
+    found = facts(memory)
+    assert (found["fan_in"], found["fan_out"], found["accumulator_bits"]) == (1, 3, None)
+    assert found["wiring"] == {"fan_in": 2, "fan_out": 3, "allowed": 3 / 16}
+    assert "18.8%" in command("inspect m")[1]
+
+
+def test_inspect_counts_a_hidden_memorys_inputs_and_readout_apart(facts, command):
+    found = facts(ham.store(torch.eye(3, 8), fan_in=2, hidden=True))
+    assert (found["input_connections"], found["readout_connections"]) == (6, 3)
+    assert found["bits_by_part"] == {"weights": 6, "addresses": 6 * 3, "readout": 3 * 4 + 8}
+    assert found["accumulator_bits"] == 2
+    assert "in the readout" in command("inspect m")[1]
+
+
+@pytest.mark.parametrize(
+    "memory",
+    ["quadratic", "keys", "continuous keys", "labels", "greys", "continuous"],
+    indirect=True,
+)
+def test_inspect_describes_every_kind(memory, facts, command):
+    found = facts(memory)
+    assert found["connections"] == memory.connections
+    assert f"{found['total_bits']:,}" in command("inspect m")[1]
+
+
+def test_inspect_reports_the_attractors(facts, command):
+    # One pattern of odd size draws every start to itself or to its inverse.
+    memory = ham.AssociativeMemory.from_patterns([[1, -1, 1, 1, -1, 1, 1]])
+    shares = facts(memory, "--attractors")["attractors"]["shares"]
+    assert shares["stored"] + shares["inverted"] == pytest.approx(1)
+    assert "inverted" in command("inspect m --attractors")[1]

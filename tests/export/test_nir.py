@@ -1,0 +1,73 @@
+import pytest
+import torch
+
+import hamtorch as ham
+
+
+@pytest.fixture
+def simulated(package, tmp_path):
+    """Exports a memory, and gives the spikes of each time step in snnTorch."""
+    nir, importer = package("nir"), package("snntorch.import_nir")
+    package("nirtorch")
+
+    def simulate(memory, probes, steps):
+        graph = nir.read(ham.export_nir(memory, tmp_path / "m.nir"))
+        kinds = {type(node) for node in graph.nodes.values()}
+        assert kinds == {nir.Input, nir.Affine, nir.LIF, nir.Output}
+        network, state = importer.import_from_nir(graph), None
+        spikes = (probes.flatten(1) == memory.levels.values[1]).float()
+        for step in range(steps):
+            output, state = network(spikes * (step == 0), state)
+            yield output.bool()
+
+    return simulate
+
+
+@pytest.mark.parametrize(
+    "memory",
+    ["1 bit", "2 bits", "4 bits", "8 bits", "pictures", "hebb", "float", "hidden", "one hidden"],
+    indirect=True,
+)
+def test_snntorch_matches_recall_step_for_step(memory, probes_for, simulated):
+    probes = probes_for(memory)
+    for step, spikes in enumerate(simulated(memory, probes, 8), 1):
+        state = memory.recall(probes, step).state.flatten(1)
+        assert torch.equal(spikes, state == memory.levels.values[1])
+    assert step == 8
+
+
+@pytest.mark.parametrize("memory", ["rectangular", "hidden pairs"], indirect=True)
+def test_a_key_gives_the_spikes_of_its_value(memory, probes_for, simulated):
+    probes = probes_for(memory)
+    assert torch.equal(next(simulated(memory, probes, 1)), memory(probes) > 0)
+
+
+@pytest.mark.parametrize("memory", ["labels"], indirect=True)
+def test_with_other_values_the_winner_spikes(memory, probes_for, simulated):
+    probes = probes_for(memory)
+    winners = memory.recall(probes).pattern[:, None] == torch.arange(6)
+    assert torch.equal(next(simulated(memory, probes, 1)), winners)
+
+
+def test_the_time_constant_is_the_time_step(named, package, tmp_path):
+    nir = package("nir")
+    graph = nir.read(ham.export_nir(named("hebb"), tmp_path / "m.nir", dt=0.001))
+    assert graph.nodes["lif0"].tau.tolist() == pytest.approx([0.001] * 20)
+
+
+@pytest.mark.parametrize(
+    ("memory", "cause"),
+    [("4 levels", "has 4"), ("keys", "has 3"), ("quadratic", "quadratic"), ("bytes", "256 levels")],
+    indirect=["memory"],
+)
+def test_what_spikes_cannot_carry_is_refused(memory, cause, package, tmp_path):
+    package("nir")
+    with pytest.raises(ValueError, match=cause):
+        ham.export_nir(memory, tmp_path / "m.nir")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_huge_matrix_is_refused_before_it_is_built(package, tmp_path):
+    package("nir")
+    with pytest.raises(ValueError, match="10,000,000,000 weights"):
+        ham.export_nir(ham.AssociativeMemory(ham.CompactLayer(100_000)), tmp_path / "m.nir")
