@@ -20,6 +20,9 @@ def test_verdicts_can_go_either_way():
         True,
     ]
     assert [claims.at_least("", "", 0.27, share).holds for share in (low, middle)] == [False, True]
+    ours = Share(0.933, (0.922, 0.944))
+    verdicts = [claims.at_least("", "", 0.95, ours, sets).holds for sets in (100, 10_000, None)]
+    assert verdicts == [True, False, False]
     assert [claims.near("", "", 100, ours).holds for ours in (106, 96)] == [False, True]
     pairs = (high, low), (low, high), (middle, low)
     assert [claims.above("", "", *pair).holds for pair in pairs] == [True, False, None]

@@ -28,10 +28,16 @@ def sampled(source: str, statement: str, paper: float, trials: int, ours: Share)
     return Claim(source, statement, f"{100 * paper:g}%", format_share(*ours), overlap)
 
 
-def at_least(source: str, statement: str, least: float, ours: Share) -> Claim:
-    """A lower bound. It holds unless our whole interval is below it."""
+def at_least(
+    source: str, statement: str, least: float, ours: Share, trials: int | None = None
+) -> Claim:
+    """A lower bound. It holds unless our whole interval is below it.
+
+    If the paper met it on a known number of `trials`, the bound has an interval of its own.
+    """
+    lowest = least if trials is None else wilson_interval(least, trials)[0]
     paper = f"{100 * least:g}% or more"
-    return Claim(source, statement, paper, format_share(*ours), ours.interval[1] >= least)
+    return Claim(source, statement, paper, format_share(*ours), ours.interval[1] >= lowest)
 
 
 def above(source: str, statement: str, higher: Share, lower: Share) -> Claim:

@@ -142,7 +142,7 @@ def _rates(trials: int) -> Iterator[Claim]:
     for name, outer, spacing in (("4.1", 2, 50), ("4.2", 3, 300), ("4.3", 4, 100)):
         best[outer] = _rate(7, 6, (-outer, -1, 1, outer), spacing, trials)
         statement = f"6 patterns, outer level {outer}, t={spacing}"
-        yield at_least(f"Fig. {name}", statement, 0.9, best[outer])
+        yield at_least(f"Fig. {name}", statement, 0.9, best[outer], _PAPER_SETS)
     yield above("Chapter IV", "Outer level 4 stores more often than 3", best[4], best[3])
     rare = _rate(10, 14, (-4, -1, 1, 4), 300, trials, limits=(10, 100, 10))
     statement = "14 patterns in 10 neurons store only rarely"
@@ -181,14 +181,14 @@ def _rates(trials: int) -> Iterator[Claim]:
         ("4.15", 1100, 10**6),
     ):
         statement = f"One pattern of {levels:,} levels, spacing {spacing:,}"
-        yield at_least(f"Fig. {name}", statement, 0.9, _rate(7, 1, levels, spacing, trials))
+        alone = _rate(7, 1, levels, spacing, trials)
+        yield at_least(f"Fig. {name}", statement, 0.9, alone, _PAPER_SETS)
     yield near("Chapter VII", "Bits in that pattern", 70, multilevel.bits_stored(1, 7, 1100))
 
     larger, smaller = (_rate(size, size, 4, 10_000, trials // 2) for size in (10, 7))
     yield above("Fig. 6.1", "10 patterns in 10 store more often than 7 in 7", larger, smaller)
-    yield at_least(
-        "Fig. 6.2", "36 patterns in 35 neurons, t=100", 0.95, _rate(35, 36, 4, 100, trials)
-    )
+    fullest = _rate(35, 36, 4, 100, trials)
+    yield at_least("Fig. 6.2", "36 patterns in 35 neurons, t=100", 0.95, fullest, _PAPER_SETS)
     yield near("Fig. 6.2", "Bits in them", 2520, multilevel.bits_stored(36, 35, 4), 0)
     lone = _rate(50, 1, 4, 100, trials)
     statement = "At N=50, even one pattern stores under 95% of the time"
