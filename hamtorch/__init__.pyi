@@ -1,9 +1,11 @@
 from . import information as information
 from . import multilevel as multilevel
+from . import plots as plots
 from . import theory as theory
 from . import training as training
 from .comparison.run import compare as compare
 from .comparison.run import resume_comparison as resume_comparison
+from .diagnosis import attractors as attractors
 from .evaluation import measure_recall as measure_recall
 from .export.csv import export_csv as export_csv
 from .export.nir import export_nir as export_nir

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from hamtorch.evaluation import probe_batches
-from hamtorch.maths.row_index import RowIndex
 from hamtorch.maths.measures import exact
+from hamtorch.maths.row_index import RowIndex
 from hamtorch.nn.base import Memory
 from hamtorch.nn.probes import flatten
 from hamtorch.nn.result import Recall

@@ -15,7 +15,13 @@ def test_every_state_of_a_pair_of_neurons():
     memory = M.from_patterns([[1, 1]])
     states = list(itertools.product((1, -1), repeat=2))
     found = ham.attractors(memory, states)
-    assert found.shares == {"stored": 0.25, "inverted": 0.25, "mixture": 0, "other": 0, "cycle": 0.5}
+    assert found.shares == {
+        "stored": 0.25,
+        "inverted": 0.25,
+        "mixture": 0,
+        "other": 0,
+        "cycle": 0.5,
+    }
     assert found.examples["inverted"].tolist() == [[-1, -1]]
     assert found.examples["mixture"].shape == (0, 2)
     assert ham.attractors(memory, states, asynchronous=True).shares["cycle"] == 0
@@ -108,4 +114,6 @@ def test_bad_requests_are_refused(options, cause):
 
 def test_rows_are_found_by_value():
     index = RowIndex(torch.tensor([[2.0, 1], [0, 1], [2, 1]]))
-    assert index.find(torch.tensor([[[-0.0, 1], [2, 1], [1, 2], [9, 9]]])).tolist() == [[1, 0, 3, 3]]
+    assert index.find(torch.tensor([[[-0.0, 1], [2, 1], [1, 2], [9, 9]]])).tolist() == [
+        [1, 0, 3, 3]
+    ]
