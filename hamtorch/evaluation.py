@@ -34,14 +34,6 @@ def probe_batches(
         yield probes
 
 
-def recalled_states(
-    memory: Memory, patterns: Tensor, flips: int, repeats: int, max_steps: int, seed: int
-) -> Iterator[Tensor]:
-    """What `repeats` probes of each pattern recall, in batches (*, count, size)."""
-    for probes in probe_batches(memory, patterns, flips, None, repeats, seed):
-        yield memory.recall(probes, max_steps).state.reshape(-1, *patterns.shape)
-
-
 @torch.no_grad()
 def measure_recall(
     memory: Memory,
