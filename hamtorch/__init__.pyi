@@ -13,6 +13,7 @@ from .export.onnx import export_onnx as export_onnx
 from .export.verilog import export_verilog as export_verilog
 from .io.memories import load as load
 from .io.memories import save as save
+from .io.patterns import read_patterns as read_patterns
 from .nn.base import Memory as Memory
 from .nn.compact import CompactLayer as CompactLayer
 from .nn.hebbian import HebbianLayer as HebbianLayer

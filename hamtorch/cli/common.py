@@ -1,8 +1,14 @@
 """What the commands share. A command module has `add_arguments(parser)` and `run(args)`."""
 
 import re
-from argparse import ArgumentParser, ArgumentTypeError
-from typing import Any, NamedTuple
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import hamtorch as ham
+
+if TYPE_CHECKING:
+    from hamtorch.io.source import PatternFile
 
 
 class Report(NamedTuple):
@@ -37,6 +43,46 @@ def add_devices(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--devices", type=int, default=1, help="processes to share the work among (default: 1)"
     )
+
+
+def add_reading(parser: ArgumentParser, pictures: bool = True) -> None:
+    """The arguments of `read_patterns`; without `pictures`, all but `--size`."""
+    group = parser.add_argument_group("reading the input, where it could mean two things")
+    add = group.add_argument
+    add("--shape", type=_shape, help="the shape of one pattern, such as 25 or 7x5 (rows x columns)")
+    add("--label-column", metavar="COLUMN", help="first, last, a heading, a number from 1, or none")
+    add("--rows", metavar="FIRST:LAST", help="the lines of a table that hold the patterns")
+    add("--array", metavar="NAME", help="the array or sheet to read from a file of several")
+    add("--decimal", choices=["point", "comma"], help="the mark that starts a number's decimals")
+    add("--grey", action="store_true", help="make colour pictures grey")
+    add("--depth", type=int, choices=[8], help="scale pictures of 16 bits to 8")
+    if pictures:
+        add(
+            "--size",
+            dest="picture_size",
+            metavar="SIZE",
+            help="resize pictures, to such as 32 or 48x32 (width x height)",
+        )
+
+
+def read_input(path: str, args: Namespace, **more: Any) -> "PatternFile":
+    """Read `path` with the options of `add_reading`. Two levels make pictures black and white."""
+    from hamtorch.io.folders import holds_pictures
+
+    names = ("shape", "label_column", "rows", "array", "decimal", "depth")
+    options = {name: getattr(args, name) for name in names}
+    levels = getattr(args, "levels", None)
+    two = levels == 2 or (isinstance(levels, list) and len(levels) == 2)
+    grey = args.grey or (two and holds_pictures(Path(path)))
+    size = getattr(args, "picture_size", None)
+    return ham.read_patterns(path, grey=grey, size=size, **options, **more)
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sides = re.split("[x×,]", text.lower())
+    if not all(side.isdecimal() and int(side) > 0 for side in sides):
+        raise ArgumentTypeError(f"expected a shape such as 25 or 7x5, got {text!r}")
+    return tuple(map(int, sides))
 
 
 def numbers(text: str) -> list[float]:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from hamtorch.cli.launch import follow_launcher, launch
+from hamtorch.cli.launch import follow_launcher, keep_to_own_cores, launch
 from hamtorch.cli.signals import Stopped, stopping_on_signals
 from hamtorch.cli.wording import with_options
 from hamtorch.support import processes
@@ -49,6 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         place = f"{error.filename}: {error.strerror}" if error.filename else error
         _complain(args.command, f"error: {with_options(str(place), args.options, argv)}")
+    except MemoryError:
+        _complain(args.command, "error: there is not enough memory for this job")
     except ValueError as error:
         _complain(args.command, f"error: {with_options(str(error), args.options, argv)}")
     return 1
@@ -70,12 +72,24 @@ def _parser(argv: list[str]) -> argparse.ArgumentParser:
 def _run(args: argparse.Namespace, argv: list[str]) -> int:
     if getattr(args, "devices", 1) != 1 and "WORLD_SIZE" not in os.environ:
         return launch(argv, args.devices)
+    keep_to_own_cores()
     follow_launcher()
     with processes.distributed():
         report = args.run(args)
         if processes.is_main():
-            print(json.dumps(report.data, indent=2, allow_nan=False) if args.json else report.text)
+            _show(json.dumps(report.data, indent=2, allow_nan=False) if args.json else report.text)
     return 0
+
+
+def _show(text: str) -> None:
+    # A console that cannot show a pattern's name must not fail the command.
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except OSError as error:
+        # Python would flush again as it exits, and report the same fault with a traceback.
+        sys.stdout = None
+        raise OSError(error.errno, error.strerror, "standard output") from None
 
 
 def _complain(command: str, message: str) -> None:

@@ -3,105 +3,179 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import hamtorch as ham
-from hamtorch.cli.common import Report, add_device, add_overwrite
-from hamtorch.support.files import check_writable
-from hamtorch.support.tables import describe, format_table
+from hamtorch.cli.common import Report, add_device, add_overwrite, add_reading, add_seed, read_input
+from hamtorch.support.files import check_all_writable, write_files
+from hamtorch.support.tables import format_table
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_SHEET_COLUMNS = 12
+    from hamtorch.cli.verdicts import Verdict
+    from hamtorch.io.results import Results
+    from hamtorch.io.source import PatternFile
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("memory", help="a memory file")
-    parser.add_argument(
-        "probes", help="a .npy or text file of probes, an image, or a folder of images"
-    )
-    parser.add_argument(
-        "--out", required=True, help="where to write the results, in the probes' format"
-    )
-    parser.add_argument("--sheet", help="the before / after picture (default: OUT-sheet.png)")
-    parser.add_argument(
-        "--known", metavar="FILE", help="a mask that is 1 or white where probes are known"
-    )
-    parser.add_argument(
-        "--round", action="store_true", help="move the probes' values to the nearest level"
-    )
-    parser.add_argument("--max-steps", type=int, default=50, help="the most updates (default: 50)")
+    add = parser.add_argument
+    add("memory", help="a memory file")
+    add("probes", help="a table or array file of probes, a picture, or a folder of pictures")
+    add("--out", required=True, help="where to write the results; its suffix sets their format")
+    add("--sheet", help="the before / after picture (default: OUT-sheet.png)")
+    add("--known", metavar="FILE", help="a mask that is 1 or white where probes are known")
+    add("--gaps", action="store_true", help="take blank cells, NaN and ? as unknown")
+    add("--round", action="store_true", help="move the probes' values to the nearest level")
+    add("--max-distance", type=float, help="mark results from farther than this as doubtful")
+    add("--max-steps", type=int, default=50, help="the most updates (default: 50)")
+    add("--asynchronous", action="store_true", help="update one neuron at a time")
+    add("--temperature", type=float, default=0, help="the noise in each update (default: 0)")
+    add_reading(parser, pictures=False)
     add_overwrite(parser)
+    add_seed(parser)
     add_device(parser)
 
 
 def run(args: Namespace) -> Report:
-    from hamtorch.information import classify
-    from hamtorch.io.images import write_image
-    from hamtorch.io.probes import greys_of, read_probes
-    from hamtorch.plots.sheets import contact_sheet
+    from hamtorch.cli.pictures import recalled_sheet
+    from hamtorch.cli.verdicts import verdicts_of
+    from hamtorch.io.results import Results
+    from hamtorch.support.checks import check_number, check_whole
     from hamtorch.support.processes import local_device
+    from hamtorch.support.seeds import seeded
 
-    memory, out = ham.load(args.memory), Path(args.out)
-    levels = memory.threshold.levels
-    source, probes = read_probes(args.probes, memory, rounded=args.round, gaps=bool(args.known))
-    known = None if args.known is None else _read_known(args.known, memory)
-    sheet = Path(args.sheet or out.resolve().with_name(f"{out.resolve().stem}-sheet.png"))
-    outputs = source.outputs(out)
-    if sheet.resolve() in [path.resolve() for path in outputs]:
-        raise ValueError(f"the sheet and a result would both be {sheet}")
-    inputs = [args.memory, args.probes, *filter(None, [args.known])]
+    if args.max_distance is not None:
+        check_number("max_distance", args.max_distance, 0, 1)
+    memory = ham.load(args.memory)
+    source = read_input(args.probes, args, like=memory, gaps=args.gaps or bool(args.known))
+    probes, known = _rounded(source, memory, args.round), _known(source, memory, args)
+    results = Results(Path(args.out), source, memory)
+    sheet = _checked_outputs(results, args)
+
+    result = memory.to(local_device(args.device)).recall(
+        probes,
+        args.max_steps,
+        known,
+        asynchronous=args.asynchronous,
+        temperature=args.temperature,
+        generator=seeded(check_whole("seed", args.seed), "recall"),
+    )
+    verdicts = verdicts_of(memory, probes, known, result, source.names, args.max_distance)
+    states, memory = result.state.cpu(), memory.cpu()
+    contents = results.contents(states)
+    contents[sheet] = recalled_sheet(memory, source, known, states, verdicts)
+    _write(contents, results)
+
+    data = {
+        "input": source.facts(),
+        "probes": len(probes),
+        "converged": result.converged.tolist(),
+        "steps": result.steps.tolist(),
+        "marks": [verdict.mark for verdict in verdicts],
+        "out": args.out,
+        "sheet": str(sheet),
+    }
+    totals: list[list[object]] = [
+        ["converged", int(result.converged.sum())],
+        ["mean steps", f"{result.steps.cpu().double().mean():.1f}"],
+    ]
+    if memory.count:
+        data["patterns"] = [verdict.pattern for verdict in verdicts]
+        data["names"] = [verdict.name for verdict in verdicts]
+        data["distances"] = [verdict.distance for verdict in verdicts]
+        totals.append(["on a stored pattern", sum(each.pattern is not None for each in verdicts)])
+    for mark in ("doubtful", "spurious", "unsettled"):
+        marked = sum(verdict.mark == mark for verdict in verdicts)
+        totals += [[mark, marked]] if marked else []
+    totals += [["results", args.out], ["sheet", sheet]]
+    tables = [_listing(verdicts, states), format_table(["probes", str(len(probes))], totals)]
+    return Report(data, "\n\n".join([source.summary(), *tables]))
+
+
+def _rounded(source: PatternFile, memory: ham.Memory, asked: bool) -> Tensor:
+    """Pictures always move to the nearest levels, and other probes if that was `asked`."""
+    from hamtorch.io.source import nearest_levels
+
+    if memory.levels is None or not (asked or source.pictures):
+        return source.values
+    return nearest_levels(source.values, memory.levels)
+
+
+def _known(source: PatternFile, memory: ham.Memory, args: Namespace) -> Tensor | None:
+    """Where the probes are known, (1 or count, *shape); None if everywhere."""
+    from hamtorch.io.companions import read_mask
+
+    gaps = source.values.isnan() if source.values.is_floating_point() else None
+    gaps = gaps if gaps is not None and gaps.any() else None
+    if args.known is None:
+        return None if gaps is None else ~gaps
+    known = read_mask(Path(args.known), memory.shape).values
+    if len(known) not in (1, len(source.values)):
+        raise ValueError(
+            f"{args.known} has {len(known):,} masks, but it needs one for all the probes, "
+            f"or one for each of {len(source.values):,}"
+        )
+    if gaps is not None and not args.gaps and (gaps & known).any():
+        probe = source.name_of(int((gaps & known).nonzero()[0, 0]))
+        raise ValueError(
+            f"{probe} of {args.probes} is blank or NaN where {args.known} says it is known; "
+            "gaps=True takes those as unknown too"
+        )
+    return known if gaps is None else known & ~gaps
+
+
+def _checked_outputs(results: Results, args: Namespace) -> Path:
+    """The path of the sheet, once it is certain that it and the results can be written."""
+    from hamtorch.cli.pictures import sheet_path
+
+    out, paths = results.out, results.paths()
+    sheet = sheet_path(args.sheet, out, "sheet", [out, *paths])
     if out.exists() and out.samefile(args.probes):
         raise ValueError(f"{out} is an input, so it cannot be the output")
-    for path in [sheet, *(outputs if out.exists() else [out])]:
-        check_writable(path, overwrite=args.overwrite, sources=inputs)
+    if results.in_folder and out.is_file():
+        raise ValueError(f"the results are a folder of pictures, and {out} is a file")
+    masks = [] if args.known is None else [Path(args.known), *Path(args.known).glob("**/*")]
+    new_folder = results.in_folder and not out.exists()
+    # What goes into a folder that does not exist yet can replace nothing.
+    paths = [out] if new_folder else [path for path in paths if path == out or path.parent.exists()]
+    paths += [] if new_folder and sheet.parent == out else [sheet]
+    inputs = [args.memory, *results.probes.files, *masks]
+    check_all_writable(paths, overwrite=args.overwrite, sources=inputs)
+    return sheet
 
-    patterns = memory.patterns.flatten(1)
-    recalled = memory.to(local_device(args.device)).recall(probes, args.max_steps, known)
-    state, steps, converged = (part.cpu() for part in recalled)
-    if source.folder:
-        out.mkdir(exist_ok=True)
-    values = (
-        greys_of(levels)[memory.threshold.stairs.indices(state, "states")]
-        if source.images
-        else state
+
+def _write(contents: dict[Path, bytes], results: Results) -> None:
+    parents = {folder for path in contents for folder in path.parents} if results.in_folder else ()
+    folders = sorted(folder for folder in parents if not folder.exists())
+    try:
+        for folder in folders:
+            folder.mkdir()
+        write_files(contents)
+    except BaseException:
+        for folder in reversed(folders):
+            with suppress(OSError):
+                folder.rmdir()
+        raise
+
+
+def _listing(verdicts: list[Verdict], states: Tensor) -> str:
+    from hamtorch.io.source import printable
+
+    labels = states[0].numel() == 1
+    values = [f"{value:.8g}" for value in states.flatten().tolist()] if labels else []
+    return format_table(
+        ["probe", "pattern", *["value"] * labels, "distance", ""],
+        (
+            [
+                printable(verdict.probe),
+                verdict.reached,
+                *values[index : index + 1],
+                "-" if verdict.distance is None else f"{verdict.distance:.3f}",
+                verdict.mark or "",
+            ]
+            for index, verdict in enumerate(verdicts)
+        ),
     )
-    source.write(out, values.reshape(source.values.shape))
-    before = probes.double() if known is None else probes.double().masked_fill(~known, float("nan"))
-    picture = contact_sheet([before[:_SHEET_COLUMNS], state[:_SHEET_COLUMNS]], levels, memory.shape)
-    write_image(sheet, 255 * picture.numpy())
-
-    unsettled = (~converged).nonzero()[:, 0].tolist()
-    rows: list[list[object]] = [
-        ["converged", int(converged.sum())],
-        ["mean steps", f"{steps.double().mean():.1f}"],
-    ]
-    data = {"probes": len(probes), "converged": converged.tolist(), "steps": steps.tolist()}
-    if len(patterns):
-        found = [
-            place if place < len(patterns) else None
-            for place in classify(state.to(patterns), patterns).tolist()
-        ]
-        rows.append(["on a stored pattern", sum(place is not None for place in found)])
-        data["patterns"] = found
-    if unsettled:
-        rows.append(["not converged", describe(unsettled)])
-    rows += [["results", out], ["sheet", sheet]]
-    return Report(
-        data | {"out": str(out), "sheet": str(sheet)},
-        format_table(["probes", str(len(probes))], rows),
-    )
-
-
-def _read_known(path: str, memory: ham.AssociativeMemory) -> Tensor:
-    from hamtorch.io.probes import read_like
-
-    source = read_like(path, memory)
-    values = source.values.double()
-    if values.numel() % memory.size or not (
-        source.images or set(values.unique().tolist()) <= {0, 1, 255}
-    ):
-        raise ValueError(f"{path} must be a mask of 0 and 1, shaped as the probes or one pattern")
-    return values.reshape(-1, memory.size) > (values.max() / 2 if source.images else 0)

@@ -2,135 +2,296 @@
 
 from __future__ import annotations
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import hamtorch as ham
-from hamtorch.cli.common import Report, add_devices, add_overwrite, add_seed, count_or_numbers
+from hamtorch.cli.common import (
+    Report,
+    add_devices,
+    add_overwrite,
+    add_reading,
+    add_seed,
+    count_or_numbers,
+    read_input,
+)
 from hamtorch.cli.inspect import facts_of, facts_table
-from hamtorch.support.files import check_writable
-from hamtorch.support.processes import on_main
+from hamtorch.support.files import check_writable, write_files
+from hamtorch.support.processes import local_device, on_main
 from hamtorch.support.tables import format_share
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from hamtorch.io.source import PatternFile
 
-    from hamtorch.io.patterns import PatternFile
-
-# Images with more greys than this are photographs or smoothed drawings, and are binarised.
+# Large patterns get fewer than 500 test probes, but at least one each.
+_PROBES, _PROBE_VALUES = 500, 2**23
+# Pictures with more greys than this are photographs, scans or smoothed drawings.
 _DRAWN_GREYS = 16
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("input", help="a .npy or text file of patterns, or a folder of images")
-    parser.add_argument("--out", required=True, help="the memory file to write")
-    budget = parser.add_mutually_exclusive_group()
-    budget.add_argument(
-        "--fan-in", type=int, help="the most inputs a neuron may have (default: all)"
-    )
-    budget.add_argument("--recall", type=float, help="find the least fan-in with this recall")
-    parser.add_argument(
-        "--noise",
-        type=float,
-        default=0.05,
-        help="share of wrong positions to expect (default: 0.05)",
-    )
-    parser.add_argument("--bits", type=int, help="8, 4, 2 or 1 bits a weight, for a compact memory")
-    parser.add_argument(
+    add = parser.add_argument
+    add("input", nargs="?", help="a table or array file of patterns, or a folder of pictures")
+    add("--out", required=True, help="the memory file to write")
+    add("--sheet", help="the picture of what was stored (default: OUT-stored.png)")
+    add("--targets", metavar="FILE", help="a label or pattern for each pattern to recall instead")
+    add(
         "--levels",
         type=count_or_numbers,
-        help="round to this many even levels, or to a list of them "
-        "(default: the data's own; 2 for images of over 16 greys)",
+        help="round to this many even levels, or to a list of them; "
+        "2 makes pictures black and white (default: the data's own)",
     )
-    parser.add_argument(
-        "--size", type=_image_shape, help="resize images, to such as 32 or 48x32 (width x height)"
+    add(
+        "--hidden",
+        action=BooleanOptionalAction,
+        help="use hidden neurons (default: if a memory without them would recall too little)",
     )
-    parser.add_argument("--start", metavar="FILE", help="a memory file to add the patterns to")
-    parser.add_argument(
-        "--best-effort", action="store_true", help="write it even if patterns are lost"
+    add("--noise", type=float, default=0.05, help="share of wrong positions (default: 0.05)")
+    add("--damage", help="expect this instead: changed:0.1, square:12 or gaussian:0.2")
+    add("--start", metavar="FILE", help="a memory file to add the patterns to")
+    add("--forget", nargs="+", metavar="NAME", help="patterns of --start, by name or as index:N")
+    add("--best-effort", action="store_true", help="write it even if patterns are lost")
+    add("--logdir", help="gets a new folder of TensorBoard logs")
+
+    add = parser.add_argument_group("the budget and the wiring").add_argument
+    add("--fan-in", type=int, help="the most inputs a neuron may have")
+    add("--connections", type=int, help="the most connections in the whole memory")
+    add("--recall", type=float, help="find the least budget with this recall, such as 0.99")
+    add(
+        "--fewest",
+        choices=["fan-in", "connections"],
+        help="the budget that --recall looks for (default: fan-in)",
     )
-    parser.add_argument("--logdir", help="gets a new folder of TensorBoard logs")
+    add("--bits", type=int, help="8, 4, 2 or 1 bits a weight, for a compact memory")
+    add("--fan-out", type=int, help="the most neurons that one may feed")
+    add("--symmetric", action="store_true", help="give each connection an equal one back")
+    add("--allowed", metavar="FILE", help="a matrix (to, from) that is 1 where they may connect")
+    add("--weight-noise", type=float, help="the weights' error, as a share of a neuron's largest")
+    add_reading(parser)
     add_overwrite(parser)
     add_seed(parser)
     add_devices(parser)
 
 
 def run(args: Namespace) -> Report:
-    out = on_main(lambda: check_writable(args.out, overwrite=args.overwrite, sources=[args.input]))
-    if args.recall is not None and (args.start or args.best_effort or args.logdir):
-        raise ValueError("--recall cannot go with --start, --best-effort or --logdir")
-    from hamtorch.io.patterns import holds_images, read_patterns
-    from hamtorch.io.probes import read_probes
-    from hamtorch.support.processes import local_device
+    _check_together(args)
+    out, sheet = on_main(_outputs, args)
+    from hamtorch.cli.pictures import stored_sheet
+    from hamtorch.io.companions import read_targets
+    from hamtorch.io.scales import READING, reading_settings
 
-    if args.size and not holds_images(args.input):
-        raise ValueError(f"--size resizes images, and {args.input} is not a folder of them")
     start = None if args.start is None else ham.load(args.start)
-    if start is None:
-        patterns, levels = _with_levels(read_patterns(args.input, args.size), args.levels)
-    elif args.size or args.levels:
-        raise ValueError("--start fixes the size and the levels, so leave out --size and --levels")
-    else:
-        patterns, levels = read_probes(args.input, start, rounded=False)[1], None
+    given = None if args.input is None else read_input(args.input, args, like=start)
+    source, levels = (None, None) if given is None else _on_levels(given, args.levels, start)
+    targets = None
+    if source is not None and args.targets is not None:
+        targets = read_targets(Path(args.targets), len(source.values), args.picture_size)
+    read = {"input": source, "targets": targets}
+    files = [file for each in read.values() if each for file in each.files]
+    for path in (out, sheet):
+        on_main(lambda path=path: check_writable(path, overwrite=True, sources=files))  # type: ignore[misc]
 
-    patterns = patterns.to(local_device(args.device))
+    forget = None if start is None else _to_forget(args.forget, start)
+    memory = _stored(args, source, targets, levels, start, forget)
+    if args.hidden is None and _needs_hidden(args, source):
+        memory.settings["why_hidden"] = "the pictures have colour or many greys"
+    if args.levels is not None:
+        memory.rounds_probes = True
+    if start is not None:
+        memory.settings |= {key: start.settings[key] for key in READING if key in start.settings}
+    elif source is not None:
+        memory.settings |= reading_settings(source, targets)
+    memory.cpu()
+    on_main(ham.save, memory, out)
+    on_main(lambda: write_files({sheet: stored_sheet(memory, given, source)}))
+
+    measured, rows = _measured(memory, args)
+    data = facts_of(memory, out) | {"kind": memory.kind, "sheet": str(sheet)} | measured
+    data |= {key: each.facts() for key, each in read.items() if each} | {"forgotten": forget or []}
+    lines = [each.summary() for each in read.values() if each]
+    if forget:
+        lines.append(f"Forgot {len(forget):,} of the patterns in {args.start}")
+    if args.hidden is None and start is None:
+        why = data["why_hidden"] = memory.settings.get("why_hidden")
+        choice = (
+            f"hidden neurons, because {why}" if why else "no hidden neurons; --hidden adds them"
+        )
+        lines.append(f"Chose {choice}")
+    return Report(data, "\n".join([*lines, "", facts_table(data, [*rows, ["sheet", sheet]])]))
+
+
+def _check_together(args: Namespace) -> None:
+    if args.input is None and (args.start is None or args.targets):
+        raise ValueError("give a file or folder of patterns, or --start to store a memory anew")
+    if args.forget and args.start is None:
+        raise ValueError("--forget needs --start, the memory that holds those patterns")
+    if args.start and (args.picture_size or args.levels):
+        raise ValueError("--start fixes the size and the levels, so leave out --size and --levels")
+    if args.recall is None:
+        if args.fewest:
+            raise ValueError("--fewest needs --recall, the recall to reach")
+    elif args.start or args.best_effort or args.logdir:
+        raise ValueError("--recall cannot go with --start, --best-effort or --logdir")
+    elif args.connections is not None or (args.fan_in is not None and args.fewest != "connections"):
+        raise ValueError("--recall finds the budget, so leave out --fan-in and --connections")
+
+
+def _outputs(args: Namespace) -> tuple[Path, Path]:
+    inputs = [*filter(None, [args.input, args.targets, args.allowed])]
+    out = check_writable(args.out, overwrite=args.overwrite, sources=inputs)
+    from hamtorch.cli.pictures import sheet_path
+    from hamtorch.io.images import is_sheet
+
+    sheet = sheet_path(args.sheet, out, "stored", [out])
+    # The sheet of a memory that has since been deleted does not stand in the way of a new one.
+    stale = args.sheet is None and is_sheet(sheet)
+    inputs += filter(None, [args.start])
+    return out, check_writable(sheet, overwrite=args.overwrite or stale, sources=inputs)
+
+
+def _on_levels(
+    source: PatternFile, wanted: int | list[float] | None, start: ham.Memory | None
+) -> tuple[PatternFile, Any]:
+    """The patterns, rounded if that was asked for now or of `start`, and any levels asked for."""
+    from hamtorch.io.scales import PICTURES
+    from hamtorch.patterns.levels import Levels
+
+    if start is not None:
+        # Pixels are only near the levels of a memory that was not made from pictures as they are.
+        foreign = source.pictures is not None and PICTURES not in start.settings
+        if start.levels is not None and (start.rounds_probes or foreign):
+            source = source.on_levels(start.levels)
+        return source.checked_distinct(), None
+    if wanted is None:
+        return source, None
+    grid = Levels.of(source.distinct_values(), wanted)
+    return source.on_levels(grid), grid.values
+
+
+def _to_forget(words: list[str] | None, start: ham.Memory) -> list[int] | None:
+    if words is None:
+        return None
+    names, found = start.names or (), set()
+    for word in words:
+        number = word.removeprefix("index:")
+        if word in names:
+            found |= {index for index, name in enumerate(names) if name == word}
+        elif number.isdecimal() and (number != word or not names):
+            found.add(int(number))
+        else:
+            raise ValueError(
+                f"--forget: no pattern is named {word!r}; give a name, or such as index:0"
+            )
+    return sorted(found)
+
+
+def _stored(
+    args: Namespace,
+    source: PatternFile | None,
+    targets: PatternFile | None,
+    levels: Any,
+    start: ham.Memory | None,
+    forget: list[int] | None,
+) -> ham.Memory:
+    device = local_device(args.device)
+    patterns: Any = None if source is None else source.values.to(device)
     options: dict[str, Any] = {
+        "targets": None if targets is None else targets.values,
+        "names": None if source is None else source.names,
+        "hidden": True if args.hidden is None and _needs_hidden(args, source) else args.hidden,
+        "wiring": _wiring(args, source, targets, start),
+        "damage": None if args.damage is None else ham.damage.parse(args.damage),
         "noise": args.noise,
         "seed": args.seed,
         "bits": args.bits,
         "levels": levels,
         "progress": True,
     }
-    if args.recall is None:
-        memory = ham.store(
+    try:
+        if args.fewest == "connections":
+            found = ham.fewest_connections(patterns, args.recall, fan_in=args.fan_in, **options)
+            return found.memory
+        if args.recall is not None:
+            return ham.smallest_fan_in(patterns, args.recall, **options).memory
+        return ham.store(
             patterns,
             args.fan_in,
+            connections=args.connections,
             start=start,
+            forget=forget,
             best_effort=args.best_effort,
             logdir=args.logdir,
+            device=device,
             **options,
         )
-    else:
-        memory = ham.smallest_fan_in(patterns, args.recall, **options).memory
-    on_main(ham.save, memory, out)
+    except ham.StorageError as error:
+        greys = len(source.distinct_values()) if source and source.pictures else 0
+        if greys > 2 and levels is None and start is None:
+            raise ValueError(
+                f"{error}. These pictures have {greys} levels; levels=2 makes them black and white"
+            ) from None
+        raise
 
-    flips = round(args.noise * memory.size)
-    clean, noisy = (
-        ham.measure_recall(memory, flips=each, probes=500, seed=args.seed + 1)
-        for each in (0, flips)
+
+def _needs_hidden(args: Namespace, source: PatternFile | None) -> bool:
+    """Whether these are pictures that only hidden neurons recall through any kind of damage."""
+    limits = (args.fan_in, args.connections, args.bits, args.fan_out, args.allowed, args.start)
+    limited = args.symmetric or any(each is not None for each in (*limits, args.weight_noise))
+    if source is None or source.pictures is None or limited or args.levels is not None:
+        return False
+    return source.values.ndim == 4 or len(source.distinct_values()) > _DRAWN_GREYS
+
+
+def _wiring(
+    args: Namespace,
+    source: PatternFile | None,
+    targets: PatternFile | None,
+    start: ham.Memory | None,
+) -> ham.Wiring | None:
+    from hamtorch.io.companions import read_allowed
+
+    limits = {
+        "fan_out": args.fan_out,
+        "symmetric": args.symmetric or None,
+        "weight_noise": args.weight_noise,
+    }
+    if args.allowed is not None:
+        inputs = source.values[0].numel() if source else start.size if start else 0
+        outputs = targets.values[0].numel() if targets else inputs
+        limits["allowed"] = read_allowed(Path(args.allowed), outputs, inputs).values
+    limits = {name: limit for name, limit in limits.items() if limit is not None}
+    if not limits:
+        return None
+    # A new limit joins those that `start` was stored with.
+    kept = {} if start is None else start.settings
+    names = ("fan_out", "symmetric", "weight_noise", "allowed")
+    return ham.Wiring(**{name: kept[name] for name in names if name in kept} | limits)
+
+
+def _measured(memory: ham.Memory, args: Namespace) -> tuple[dict[str, Any], list[list[object]]]:
+    """The recall of clean and of damaged probes, as data and as rows of a table."""
+    from hamtorch.io.source import hashes
+
+    flips = 0 if args.damage else round(args.noise * memory.size)
+    damage = None if args.damage is None else ham.damage.parse(args.damage)
+    probes = max(1, min(_PROBES, _PROBE_VALUES // memory.size))
+    clean = ham.measure_recall(memory)
+    noisy = ham.measure_recall(
+        memory, flips=flips, damage=damage, probes=probes, seed=args.seed + 1
     )
-    distinct = len(memory.pattern_indices.unique(dim=0))
-    facts = facts_of(memory, out) | {"count": len(memory.pattern_indices), "distinct": distinct}
-    measured = [
-        ["distinct patterns", str(distinct)],
-        ["clean recall", format_share(clean.mean)],
-        [f"recall from {flips} flips", format_share(*noisy)],
-    ]
-    data = facts | {
+    distinct = len(set(hashes(memory.patterns)))
+    data = {
+        "count": len(memory.patterns),
+        "distinct": distinct,
         "clean_recall": clean.mean,
         "flips": flips,
+        "damage": args.damage,
         "recall": noisy.mean,
         "interval": noisy.interval,
     }
-    return Report(data, facts_table(facts, measured))
-
-
-def _with_levels(
-    source: PatternFile, wanted: int | list[float] | None
-) -> tuple[Tensor, Tensor | None]:
-    """The patterns, rounded if that was asked for or they are photographs, and their levels."""
-    from hamtorch.patterns.levels import Levels
-
-    if wanted is None and source.images and len(source.values.unique()) > _DRAWN_GREYS:
-        wanted = 2
-    if wanted is None:
-        return source.values, None
-    grid = Levels.of(source.values, wanted)
-    return grid.nearest(source.values), grid.values
-
-
-def _image_shape(text: str) -> tuple[int, int]:
-    sides = text.lower().replace("×", "x").split("x")
-    if len(sides) > 2 or not all(side.isdecimal() and int(side) > 0 for side in sides):
-        raise ArgumentTypeError(f"expected a size such as 32 or 48x32, got {text!r}")
-    return int(sides[-1]), int(sides[0])
+    return data, [
+        ["distinct patterns", f"{distinct:,}"],
+        ["clean recall", format_share(clean.mean)],
+        [f"recall from {args.damage or f'{flips:,} flips'}", format_share(*noisy)],
+    ]

@@ -1,110 +1,210 @@
-"""Reads patterns from any supported source, and writes results back in the same form."""
+"""The one reader of pattern files: it tells the format, and hands the file to that one's reader."""
 
-import math
-from collections import Counter
-from dataclasses import dataclass
+import gzip
+import re
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
-from tokenize import TokenError
+from typing import Any
 
-import numpy as np
-from torch import Tensor
+from hamtorch.io import arrays
+from hamtorch.io.folders import holds_pictures
+from hamtorch.io.images import read_pictures
+from hamtorch.io.options import MAX_VALUES, DoubtError, Options
+from hamtorch.io.scales import HEADINGS, PictureScale
+from hamtorch.io.shapes import in_shape
+from hamtorch.io.source import PatternFile
+from hamtorch.io.text import read_text
+from hamtorch.nn.base import Memory
+from hamtorch.support.checks import check_whole
+from hamtorch.support.files import StrPath
 
-from hamtorch.io.images import SUFFIXES, image_paths, read_images, write_image
-from hamtorch.io.text import read_table, write_table
-from hamtorch.patterns.coercion import as_patterns
-from hamtorch.support.files import StrPath, atomic_path
-
-MAX_VALUES = 2**27
-MAX_TEXT_BYTES = 2**26
-_DELIMITERS = {".csv": ",", ".txt": " "}
-
-
-@dataclass(frozen=True)
-class PatternFile:
-    """Patterns, and what is needed to write others like them.
-
-    Attributes:
-        values: (count, ...), in the file's own values. Images are grey, from 0 to 255.
-        delimiter: What separated the values of a text file.
-        images: The image files, if that is what the patterns were.
-        folder: Whether the images came from a folder.
-    """
-
-    values: Tensor
-    delimiter: str | None = None
-    images: tuple[Path, ...] = ()
-    folder: bool = False
-
-    def outputs(self, path: Path) -> list[Path]:
-        """The files that `write` makes at `path`. Images are PNG, because JPEG would alter them."""
-        if self.folder:
-            stems = Counter(image.stem.lower() for image in self.images)
-            return [
-                path / f"{each.stem if stems[each.stem.lower()] == 1 else each.name}.png"
-                for each in self.images
-            ]
-        if self.images and path.suffix.lower() != ".png":
-            raise ValueError(f"the result of an image is a PNG, so {path} must end in .png")
-        if not self.images and path.suffix.lower() in SUFFIXES:
-            raise ValueError(f"the result of an array or table is one too, so {path} is misnamed")
-        return [path]
-
-    def write(self, path: Path, values: Tensor) -> None:
-        """Write `values` in the form of these patterns, or as the suffix of `path` asks."""
-        if self.images:
-            for target, pixels in zip(self.outputs(path), values.numpy(), strict=True):
-                write_image(target, pixels)
-            return
-        suffix = path.suffix.lower()
-        delimiter = {".npy": None, ".tsv": "\t"}.get(
-            suffix, self.delimiter or _DELIMITERS.get(suffix)
-        )
-        with atomic_path(path) as scratch:
-            if delimiter is not None:
-                write_table(scratch, values.flatten(1).double().numpy(), delimiter)
-            else:
-                with scratch.open("wb") as file:
-                    np.save(file, values.numpy())
-
-
-def holds_images(path: StrPath) -> bool:
-    """Whether `path` is an image or a folder."""
-    return Path(path).is_dir() or Path(path).suffix.lower() in SUFFIXES
+MAX_BYTES = 8 * MAX_VALUES + 2**16
+_NPY, _GZIP, _ZIP = b"\x93NUMPY", b"\x1f\x8b", b"PK\x03\x04"
 
 
 def read_patterns(
-    path: StrPath, image_shape: tuple[int, ...] | None = None, gaps: bool = False
+    path: StrPath,
+    *,
+    shape: int | Sequence[int] | None = None,
+    label_column: str | int | None = None,
+    rows: str | None = None,
+    array: str | None = None,
+    decimal: str | None = None,
+    size: int | str | None = None,
+    grey: bool = False,
+    depth: int | None = None,
+    gaps: bool = False,
+    like: Memory | None = None,
 ) -> PatternFile:
-    """Read a `.npy` array (count, ...), delimited text with one pattern a row, or images.
+    """Read the patterns in a table, an array file, a picture or a folder of pictures.
 
-    Images are resized to `image_shape`, (height, width), if it is given. With `gaps`, a value
-    may be NaN.
+    Nothing is dropped, merged or rounded unasked. Where a file could mean two things, the error
+    names the doubt and the argument that settles it.
+
+    Args:
+        path: Text, `.xlsx`, `.npy`, `.npz`, `.pt`, `.mat` or idx, also gzipped; or pictures.
+        shape: The shape of one pattern, such as (7, 5) for 7 rows of 5.
+        label_column: The column that names the patterns: "first", "last", its heading or its
+            number from 1; or "none" to keep every column of numbers.
+        rows: The lines of a table that hold the patterns, such as "2:7" or "2:", from 1.
+        array: The array or sheet to read from a file of several; "all" if each array is a pattern.
+        decimal: "point" or "comma", the mark that starts the decimals of a number in text.
+        size: Resize pictures to this many pixels a side, or to such as "48x32", width first.
+        grey: Make colour pictures grey.
+        depth: 8 scales pictures of 16 bits to 0 to 255.
+        gaps: Allow blank cells, NaN and `?`, which become NaN.
+        like: A memory that these are probes for. They get its shape, and pictures its size,
+            colour and range of values.
+
+    Returns:
+        The `values` (count, ...), their `names`, and what was `left_out`.
+
+    Raises:
+        ValueError: If the file is faulty or ambiguous, or if different inputs would become the
+            same pattern.
     """
     path = Path(path)
-    size = path.stat().st_size
+    path.stat()
+    pictures = holds_pictures(path)
+    if not pictures and (size is not None or grey or depth is not None):
+        raise ValueError(f"size=, grey= and depth= are for pictures, and {path} holds none")
+    if decimal not in (None, "point", "comma"):
+        raise ValueError(f'decimal= must be "point" or "comma", got {decimal!r}')
+    if depth not in (None, 8):
+        raise ValueError(f"depth= can only be 8, got {depth!r}")
+    sides: Any = [shape] if isinstance(shape, Integral) else shape
+    options = Options(
+        shape=None if shape is None else tuple(check_whole("shape=", side, 1) for side in sides),
+        label_column=None if label_column is None else str(label_column),
+        rows=None if rows is None else _line_range(rows),
+        array=array,
+        decimal=decimal,
+        size=None if size is None else _picture_size(size),
+        colour=False if grey else None,
+        white=depth and 255,
+        gaps=gaps,
+        expected=None if like is None else like.shape,
+        headings=None if like is None else like.settings.get(HEADINGS),
+    )
+    if like is None:
+        return read_with(path, options).checked_distinct()
+    if pictures:
+        scale = PictureScale.of(like)
+        found = scale.patterns(read_with(path, scale.options(options)))
+    else:
+        found = read_with(path, options)
+        if found.text and found.text.symbols and like.levels and len(like.levels) == 2:
+            low, high = like.levels.values.tolist()
+            drawn = found.values.to(like.levels.values.dtype)
+            found = replace(found, values=low * (1 - drawn) + high * drawn)
+    with _naming(path):
+        return in_shape(found, Options(expected=like.shape))
+
+
+def read_with(path: Path, options: Options) -> PatternFile:
+    """`read_patterns`, once its arguments are checked."""
+    with _naming(path):
+        if holds_pictures(path):
+            _refuse_unused(options, "pictures", "label_column", "rows", "array", "decimal")
+            found = read_pictures(path, options)
+        else:
+            found = replace(_read_file(path, options), files=(path,))
+        found = in_shape(found, options)
+        if found.values.is_floating_point():
+            _check_finite(found, options.gaps)
+        return found
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
     try:
-        if holds_images(path):
-            paths = image_paths(path) if path.is_dir() else [path]
-            greys = as_patterns(read_images(paths, image_shape, MAX_VALUES))
-            return PatternFile(greys, images=tuple(paths), folder=path.is_dir())
-        if path.suffix.lower() == ".npy" and size:
-            return PatternFile(as_patterns(_read_array(path), finite=not gaps))
-        if size > MAX_TEXT_BYTES:
-            raise ValueError(
-                f"{size:,} bytes of text is past the limit of {MAX_TEXT_BYTES:,}; use .npy"
-            )
-        table, delimiter = read_table(path, gaps)
-        return PatternFile(as_patterns(table, finite=not gaps), delimiter)
+        yield
+    except DoubtError as error:
+        raise type(error)(f"{path}: {error.doubt}", error.remedy) from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
 
-def _read_array(path: Path) -> np.ndarray:
-    try:
-        # Mapping reads the header alone and refuses pickled objects.
-        array = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, TokenError, OverflowError) as error:
-        raise ValueError(f"it is not a whole .npy array of numbers ({error})") from None
-    if math.prod(array.shape) > MAX_VALUES:
-        raise ValueError(f"shape {array.shape} is past the limit of {MAX_VALUES:,} values")
-    return array[None] if array.ndim == 1 else array
+def _read_file(path: Path, options: Options) -> PatternFile:
+    with path.open("rb") as file:
+        start = file.peek(8)[:8]
+        if start.startswith(_NPY) and path.is_file():
+            _refuse_unused(options, "an array", "rows", "array", "decimal")
+            return arrays.read_npy(path, options)
+        try:
+            too_large = path.stat().st_size > MAX_BYTES
+            data = b"" if too_large else _all_of(gzip.open(file) if start[:2] == _GZIP else file)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise ValueError(f"it is not a whole gzip file ({error})") from None
+    if too_large or len(data) > MAX_BYTES:
+        raise ValueError(f"it is past the limit of {MAX_BYTES:,} bytes")
+    if not data:
+        raise ValueError("the file is empty")
+    reader, unused = _reader(data, Path(path.name.lower().removesuffix(".gz")).suffix)
+    _refuse_unused(options, "this format", *unused)
+    return reader(data, options)
+
+
+def _all_of(file: Any) -> bytes:
+    parts: list[bytes] = []
+    while sum(map(len, parts)) <= MAX_BYTES and (part := file.read(2**27)):
+        parts.append(part)
+    return b"".join(parts)
+
+
+def _reader(data: bytes, suffix: str) -> tuple[Callable[[bytes, Options], PatternFile], list[str]]:
+    """The reader of a file that starts as `data` does, and the options that it has no use for."""
+    zipped, for_tables = data.startswith(_ZIP), ["rows", "decimal"]
+    if data.startswith(_NPY) or (suffix == ".npy" and not zipped):
+        return arrays.read_npy, [*for_tables, "array"]
+    if suffix in (".pt", ".pth"):
+        return arrays.read_pt, for_tables
+    if suffix in (".xlsx", ".xlsm") or (zipped and b"xl/workbook" in data[-(2**16) :]):
+        from hamtorch.io.workbooks import read_workbook
+
+        return read_workbook, []
+    if suffix == ".npz" or (zipped and b".npy" in data[:256]):
+        return arrays.read_npz, for_tables
+    # MATLAB's -ascii option writes text under the same suffix.
+    if data.startswith(b"MATLAB ") or (suffix == ".mat" and b"\0" in data[:20]):
+        return arrays.read_mat, for_tables
+    if data[:2] == b"\0\0" and len(data) > 4 and data[2] in arrays.IDX_TYPES:
+        return arrays.read_idx, [*for_tables, "array"]
+    return read_text, ["array"]
+
+
+def _refuse_unused(options: Options, what: str, *names: str) -> None:
+    for name in names:
+        if getattr(options, name) is not None:
+            raise ValueError(f"{name}= does not apply to {what}")
+
+
+def _check_finite(found: PatternFile, gaps: bool) -> None:
+    # A sum is finite only if every value is, and it is far quicker to find.
+    if found.values.sum().isfinite():
+        return
+    wrong = found.values.isinf() if gaps else ~found.values.isfinite()
+    for index, *_ in wrong.nonzero()[:1].tolist():
+        if found.values[index].isinf().any():
+            raise ValueError(f"{found.name_of(index)} holds infinity")
+        remedy = "probes may have unknown values, with gaps=True"
+        raise DoubtError(f"{found.name_of(index)} holds NaN", remedy)
+
+
+def _line_range(text: str) -> tuple[int, int | None]:
+    found = re.fullmatch(r"(\d*)[:-](\d*)", str(text))
+    if found is None or (found[2] and not 0 < int(found[1] or 1) <= int(found[2])):
+        raise ValueError(f"rows= must be a first and last line, such as 2:7 or 2:, got {text!r}")
+    return int(found[1] or 1), int(found[2]) if found[2] else None
+
+
+def _picture_size(size: int | str) -> tuple[int, int]:
+    """(height, width) from such as 32 or "48x32", which gives the width first."""
+    sides = re.split("[x×]", str(size).lower())
+    if len(sides) > 2 or not all(side.isdecimal() and int(side) > 0 for side in sides):
+        raise ValueError(f"size= must be such as 32 or 48x32, got {size!r}")
+    return int(sides[-1]), int(sides[0])

@@ -1,142 +1,207 @@
-"""Delimited text, one pattern a row, as people and spreadsheets save it."""
+"""Cuts text into cells. Which of them are patterns is for `tables` to say."""
 
 import csv
-import math
 import re
-from pathlib import Path
-from typing import NamedTuple
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
+import chardet
 import numpy as np
 
-_WORDS = {"true": 1.0, "false": 0.0}
-# What spreadsheets and scripts write for a missing number, such as #N/A, #WERT! or NA. A row with
-# these is a faulty pattern, not a comment or a header.
-_MISSING = r"#[^a-z\d\s#,;.+-][^a-z\s,;]+|(?i:n/?a|null|none)"
-_FAULTY_ROW = re.compile(rf'(?:{_MISSING})[,;\s"]+[-+\d#]')
-_LABEL_HEADINGS = {"", "#", "class", "id", "index", "label", "name", "row", "target", "unnamed: 0"}
+from hamtorch.io import notations
+from hamtorch.io.cells import (
+    ERROR_CELL,
+    FAULT,
+    GAP,
+    NUMBER,
+    WORD,
+    Cell,
+    Cells,
+    Parser,
+    Word,
+    decimal_mark,
+    parser,
+)
+from hamtorch.io.options import DoubtError, Options
+from hamtorch.io.source import PatternFile, TextStyle
+from hamtorch.io.tables import patterns_in
+
+MAX_TEXT_BYTES = 2**28
+_DELIMITERS = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma", " ": "space"}
+_BLANK = re.compile(r"""[\s,;|"']*""")
+_COMMENT = re.compile(r"\s*(?:#(?![,;\t])|%|//|```)")
+_OPEN_QUOTE = re.compile(r'(?:^|[,;\t]) *"(?:[^"]|"")*$')
+# Titles and totals lie within this many lines of either end. NumPy parses the lines between.
+_MARGIN = 12
 
 
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-
-def read_table(path: Path, gaps: bool = False) -> tuple[np.ndarray, str]:
-    """The numbers in `path`, (count, size), and the delimiter between them.
-
-    Blank rows, comments, titles, a header and a column of row labels are left out. With `gaps`,
-    a value may be NaN.
-    """
-    # Only titles can hold anything but ASCII, so a wrong guess at their encoding does no harm.
-    text = path.read_text(encoding="utf-8-sig", errors="replace").replace("−", "-")
-    if "\0" in text:
-        raise ValueError("it is neither a .npy file nor UTF-8 text; save it as one of those")
-    lines = [
-        (number, line) for number, line in enumerate(text.split("\n"), 1) if _has_content(line)
-    ]
+def read_text(data: bytes, options: Options) -> PatternFile:
+    """The patterns in delimited text, bracketed lists or character grids."""
+    text = _decoded(data)
+    numbered = notations.unbracketed(text) or list(enumerate(text.splitlines(), 1))
+    numbered, symbols = notations.undrawn(numbered, options.pattern_shape)
+    lines, numbers, breaks, comments = _content(numbered)
     if not lines:
-        raise ValueError("the file is empty")
-    longest = max((line for _, line in lines[-2:]), key=len).strip()
-    delimiter = next((mark for mark in "\t;," if mark in longest), " ")
-    rows = [_Row(number, _split(line, delimiter)) for number, line in lines]
+        raise ValueError("the file has no rows of numbers" if comments else "the file is empty")
+    delimiter = _delimiter(lines)
+    cells = _cells(lines, numbers, breaks, delimiter, options.decimal)
+    found = patterns_in(cells, options, drawn=bool(symbols))
+    joined = bool(symbols) or found.form == "digit strings"
+    form = found.form if joined else f"{_DELIMITERS[delimiter]}-separated text"
+    return replace(
+        found,
+        form="character grids" if symbols else form,
+        left_out=(*found.left_out, *(f"comment on line {line}" for line in comments)),
+        text=TextStyle(
+            "" if joined else delimiter, symbols, grids=found.values.ndim == 3 or bool(symbols)
+        ),
+    )
 
-    header = None
-    while rows and _is_heading(rows[0].cells, rows[-1].cells):
-        header = rows.pop(0)
-    if not rows:
-        raise ValueError("the file has no rows of numbers")
-    for row in rows:
-        if len(row.cells) != len(rows[0].cells):
-            raise ValueError(
-                f"the rows are ragged: line {row.line} has {len(row.cells)} values, "
-                f"but line {rows[0].line} has {len(rows[0].cells)}"
+
+def _decoded(data: bytes) -> str:
+    if len(data) > MAX_TEXT_BYTES:
+        raise ValueError(f"it is past the limit of {MAX_TEXT_BYTES:,} bytes of text; use .npy")
+    # DOS programs end a file with Ctrl-Z.
+    data = data.removesuffix(b"\x1a")
+    found = chardet.detect(
+        data, max_bytes=len(data) + 1, encoding_era=chardet.EncodingEra.MODERN_WEB
+    )
+    if found["encoding"] is None:
+        raise ValueError(
+            "it is not text, a picture, or a .npy, .npz, .pt, .mat, .xlsx or idx file; "
+            "save it as one of those"
+        )
+    return data.decode(found["encoding"], errors="replace")
+
+
+def _content(numbered: list[tuple[int, str]]) -> tuple[list[str], list[int], list[bool], list[int]]:
+    """The lines that hold cells, their numbers, which follow a break, and those of comments."""
+    lines, numbers, breaks, comments = [], [], [], []
+    broken, rest = False, iter(numbered)
+    for number, line in rest:
+        if _BLANK.fullmatch(line):
+            broken = True
+        elif _COMMENT.match(line) and not ERROR_CELL.match(line.lstrip()):
+            comments.append(number)
+            # Words divide blocks, but a row that was commented out does not.
+            broken = broken or any(map(str.isalpha, line))
+        else:
+            parts, open_quote = (
+                [line],
+                '"' in line and line.count('"') % 2 and _OPEN_QUOTE.search(line),
             )
-    columns = _value_columns(rows, header)
-    table = np.array([_numbers(row, columns, gaps) for row in rows])
-    return _without_numbering(table, rows[0].line, has_header=header is not None), delimiter
+            while open_quote:
+                if (following := next(rest, None)) is None:
+                    raise ValueError(f"line {number} opens a quotation that never ends")
+                parts.append(following[1])
+                open_quote = following[1].count('"') % 2 == 0
+            lines.append(" ".join(parts) if len(parts) > 1 else line)
+            numbers.append(number)
+            breaks.append(broken)
+            broken = False
+    return lines, numbers, breaks, comments
 
 
-def write_table(path: Path, table: np.ndarray, delimiter: str) -> None:
-    """Write `table`, (count, size), one pattern a row."""
-    whole = np.array_equal(table, np.round(table))
-    np.savetxt(path, table, fmt="%d" if whole else "%s", delimiter=delimiter)
+def _delimiter(lines: list[str]) -> str:
+    """The mark that cuts a sample of the lines into the most numbers and the fewest words."""
+    sample = [line[:1000] for line in lines[:: -(len(lines) // 8 + 1)]]
+    parsers = parser("point"), parser("comma")
+
+    def score(delimiter: str) -> int:
+        cells = [cell for line in sample for cell in _split(line, delimiter)]
+        kinds = Counter(max(parse(cell)[1] for parse in parsers) for cell in cells)
+        return sum(count for kind, count in kinds.items() if kind >= NUMBER) - kinds[WORD]
+
+    present = [mark for mark in _DELIMITERS if any(mark in line.strip() for line in sample)]
+    best = max([*present, " "], key=score)
+    # Tabs that only line values up are white space, and not empty cells.
+    uneven = len({line.rstrip().count("\t") for line in sample if line[:1].isdecimal()}) > 1
+    return " " if best == "\t" and uneven and score(" ") == score("\t") else best
 
 
-def _has_content(line: str) -> bool:
-    bare = line.strip().strip(",;\t \"'\x1a")
-    return bool(bare) and (not bare.startswith(("#", "```")) or bool(_FAULTY_ROW.match(bare)))
+def _split(line: str, delimiter: str, most: int = -1) -> list[str]:
+    if isinstance(line, Word):
+        return [line]
+    if '"' not in line:
+        cells = line.split(None if delimiter == " " else delimiter, most)
+    else:
+        line = line.strip().replace("\t", " ") if delimiter == " " else line
+        try:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        except csv.Error as error:
+            raise ValueError(f"it is not delimited text ({error})") from None
+    return list(map(str.strip, cells))
 
 
-def _split(line: str, delimiter: str) -> list[str]:
-    if delimiter == " ":
-        return [cell.strip('"') for cell in line.split()]
-    try:
-        cells = [
-            cell.strip()
-            for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        ]
-    except csv.Error as error:
-        raise ValueError(f"it is not delimited text ({error})") from None
-    while cells and not cells[-1]:
-        cells.pop()
+def _cells(
+    lines: list[str], numbers: list[int], breaks: list[bool], delimiter: str, decimal: str | None
+) -> Cells:
+    def texts(row: int, count: int) -> list[str]:
+        return _split(lines[row], delimiter, count)
+
+    def split(rows: range | list[int]) -> dict[int, list[str]]:
+        return {row: _split(lines[row], delimiter) for row in rows}
+
+    middle = range(_MARGIN, len(lines) - _MARGIN)
+    rows = split([*range(len(lines))[:_MARGIN], *range(len(lines))[_MARGIN:][-_MARGIN:]])
+    decimal = decimal or decimal_mark(rows.values(), delimiter)
+    parse = parser(decimal)
+    bulk = _bulk(lines[middle.start : middle.stop], delimiter, decimal, parse) if middle else None
+    rest = range(0) if bulk else middle
+    # Rows are cut twice rather than kept, as their cells take many times the room of the text.
+    widths = [*map(len, rows.values()), *(len(_split(lines[row], delimiter)) for row in rest)]
+    cells = Cells.empty(max(*widths, bulk[0] if bulk else 1), numbers, breaks, texts)
+    for row in [*rows, *rest]:
+        cells.fill(row, rows.get(row) or _split(lines[row], delimiter), parse)
+    if bulk:
+        width, fill = bulk
+        place = slice(middle.start, middle.stop)
+        fill(cells.numbers[place, :width], cells.kinds[place, :width])
+        cells.numbers[place, width:], cells.lengths[place] = np.nan, width
     return cells
 
 
-def _number(cell: str) -> float | None:
-    # A comma left in a cell is a decimal comma, unless it could separate thousands.
-    if len(cell.partition(",")[2]) != 3 or cell.startswith(("0,", "-0,")):
-        cell = cell.replace(",", ".")
+def _bulk(
+    lines: list[str], delimiter: str, decimal: str | None, parse: Parser
+) -> tuple[int, Callable[[np.ndarray, np.ndarray], None]] | None:
+    """The width of `lines`, and what fills in their numbers and kinds; None if they are uneven."""
+    if decimal == "comma" or any(isinstance(line, Word) for line in lines):
+        return None
+    odd: dict[int, list[tuple[float, int]]] = defaultdict(list)
+
+    def keep(column: int, cell: str) -> int:
+        odd[column].append(parse(cell.strip()))
+        return 0
+
     try:
-        return float(cell)
-    except ValueError:
-        return _WORDS.get(cell.lower())
-
-
-def _is_heading(cells: list[str], last: list[str]) -> bool:
-    """Whether a leading row is a title or a header, rather than a pattern with a fault in it."""
-    numbers = sum(_number(cell) is not None or bool(re.fullmatch(_MISSING, cell)) for cell in cells)
-    words = sum(map(bool, cells)) - numbers
-    # pandas numbers the columns, and leaves a blank above its index.
-    numbered = cells == ["", *map(str, range(len(cells) - 1))] and last[:1] != [""]
-    return numbered or (words > 0 and (numbers < words or abs(len(cells) - len(last)) > 1))
-
-
-def _value_columns(rows: list[_Row], header: _Row | None) -> list[int]:
-    """The columns that hold patterns: all but an empty margin, and labels at either end."""
-    columns = list(range(len(rows[0].cells)))
-    while not any(row.cells[columns[0]] for row in rows):
-        columns.pop(0)
-    headed = header is not None and len(header.cells) == len(rows[0].cells)
-    for column in {columns[0], columns[-1]} if len(columns) > 2 else ():
-        named = headed and header is not None and header.cells[column].lower() in _LABEL_HEADINGS
-        if named or all(row.cells[column] and _number(row.cells[column]) is None for row in rows):
-            columns.remove(column)
-    return columns
-
-
-def _numbers(row: _Row, columns: list[int], gaps: bool) -> np.ndarray:
-    values = [_number(row.cells[column]) for column in columns]
-    for column, value in zip(columns, values, strict=True):
-        if value is None or not (gaps or math.isfinite(value)):
-            found = repr(row.cells[column][:20]) if row.cells[column] else "an empty cell"
-            fault = "not a number" if value is None else "NaN or infinite"
-            raise ValueError(f"line {row.line}, column {column + 1}: {found} is {fault}")
-    return np.array(values)
-
-
-def _without_numbering(table: np.ndarray, first_line: int, has_header: bool) -> np.ndarray:
-    """Drop a first row or column that only counts 0, 1, 2 or 1, 2, 3."""
-    if not has_header and len(table) > 1 and _counts(table[0]):
-        if table[0].max() <= table[1:].max():
-            raise ValueError(
-                f"line {first_line} counts upwards, so it could be a header or a pattern; "
-                "remove it, or put a line of column names above it"
+        first: list[Cell] = [*_split(lines[0], delimiter)]
+        with warnings.catch_warnings():
+            # Before 2.3, NumPy only warned as it cut the fraction off a whole number.
+            warnings.simplefilter("error", DeprecationWarning)
+            table = np.loadtxt(
+                lines,
+                dtype=np.float64 if decimal else np.int32,
+                delimiter=None if delimiter == " " else delimiter,
+                comments=None,
+                quotechar='"',
+                ndmin=2,
+                converters={
+                    column: partial(keep, column)
+                    for column, cell in enumerate(first)
+                    if parse(cell)[1] != NUMBER
+                },
             )
-        table = table[1:]
-    if table.shape[1] > 1 and _counts(table[:, 0]) and table[:, 0].max() > table[:, 1:].max():
-        table = table[:, 1:]
-    return table
+    except (ValueError, DoubtError, DeprecationWarning):
+        return None
 
+    def fill(numbers: np.ndarray, kinds: np.ndarray) -> None:
+        numbers[:], kinds[:] = table, NUMBER
+        if decimal and not np.isfinite(table).all():
+            kinds[np.isnan(table)], kinds[np.isinf(table)] = GAP, FAULT
+        for column, parsed in odd.items():
+            numbers[:, column], kinds[:, column] = zip(*parsed, strict=True)
 
-def _counts(values: np.ndarray) -> bool:
-    return len(values) > 2 and values[0] in (0, 1) and bool((np.diff(values) == 1).all())
+    return (table.shape[1], fill) if len(table) == len(lines) else None

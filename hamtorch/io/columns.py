@@ -1,0 +1,254 @@
+"""Tells a table's columns of values from its labels, row numbers and notes."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from hamtorch.io.cells import EMPTY, NUMBER, TRUTH, WORD, Cells
+from hamtorch.io.options import DoubtError, Options
+from hamtorch.io.rows import INDEX_HEADING, LABEL_HEADING, Rows
+
+_FEW_LEVELS = 32
+# Such as [1 or 5%: a value gone wrong, and no label.
+_WRAPPED_NUMBER = re.compile(r"[^\w#]*\d+(?:[.,]\d+)?[^\w:.)]*")
+
+
+@dataclass
+class Columns:
+    """Those `kept` as values, and the one that `names` the rows, from 0."""
+
+    kept: list[int]
+    names: int | None = None
+    digit_strings: bool = False
+    headings: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+
+
+def value_columns(cells: Cells, rows: Rows, options: Options) -> Columns:
+    """Peel off both ends of the table until only values are left. An unclear end is a doubt."""
+    return _Peeling(cells, rows, options).result()
+
+
+class _Peeling:
+    def __init__(self, cells: Cells, rows: Rows, options: Options) -> None:
+        self.cells, self.rows, self.options = cells, rows, options
+        self.kinds, self.sample = cells.kinds[rows.place], cells.numbers[rows.sample()]
+        self.kept = list(range(int(cells.lengths[rows.place].max())))
+        self.headings = self._headings()
+        self.removed: dict[int, str] = {}
+
+    def result(self) -> Columns:
+        choice = self.options.label_column
+        self._peel(self._margin)
+        chosen = None if choice in (None, "none") else self._chosen(str(choice))
+        if chosen is not None:
+            self._remove(chosen, "labels")
+        self._peel(self._without_numbers)
+        if choice != "none" and self.headings:
+            self._peel(self._by_heading, ends=self.kept)
+        strings = [column for column in self.kept[:64] if self._holds_digit_strings(column)]
+        joined = bool(strings) and len(self.kept) - len(strings) <= 1
+        if joined:
+            self._peel(lambda column: None if column in strings else "labels")
+        elif choice != "none" and len(self.kept) > 2 and not self._fits():
+            if self._counts_rows(self.kept[0]):
+                self._remove(self.kept[0], "row numbers")
+            if choice is None and not self._fits():
+                self._settle_numeric_labels()
+        labels = [column for column, what in self.removed.items() if what == "labels"]
+        labels.sort(key=lambda at: (at != chosen, not self._headed(at, LABEL_HEADING), at))
+        notes = [
+            f"{what} in {self._called(column)}" + ", kept as names" * (column in labels[:1])
+            for column, what in sorted(self.removed.items())
+        ]
+        headings = [self.headings[column] for column in self.kept] if self.headings else []
+        return Columns(self.kept, next(iter(labels), None), joined, headings, notes)
+
+    def _headings(self) -> list[str]:
+        cells, header, width = self.cells, self.rows.header, len(self.kept)
+        if header is None:
+            return []
+        length = int(cells.lengths[header])
+        found = cells.texts(header, length)
+        # R writes no heading over its row names.
+        ended = (self.kinds[:, -1] != EMPTY).any() and length == width - 1
+        shifted = ended and (self.kinds[:, length] >= NUMBER).all() and self._is_index(0)
+        return ([""] * int(shifted) + found + [""] * width)[:width]
+
+    def _is_index(self, column: int) -> bool:
+        return bool((self.kinds[:, column] == WORD).all()) or self._ascends(column)
+
+    def _peel(self, judge: Callable[[int], str | None], ends: list[int] | None = None) -> None:
+        while len(self.kept) > 1:
+            columns = ends or [self.kept[0], self.kept[-1]]
+            found = next(((at, what) for at in columns if (what := judge(at))), None)
+            if found is None:
+                return
+            self._remove(*found)
+
+    def _remove(self, column: int, what: str) -> None:
+        self.kept.remove(column)
+        self.removed[column] = what
+
+    def _headed(self, column: int, pattern: re.Pattern[str]) -> bool:
+        return bool(self.headings and pattern.fullmatch(self.headings[column]))
+
+    def _called(self, column: int) -> str:
+        heading = self.headings[column] if self.headings else ""
+        return f"column {heading[:24]!r}" if heading else f"column {column + 1}"
+
+    def _fits(self) -> bool:
+        """Whether the columns left are as many as a pattern, or a line of its grid, needs."""
+        shape = self.options.pattern_shape
+        return shape is not None and len(self.kept) in (math.prod(shape), *shape[-1:])
+
+    def _chosen(self, choice: str) -> int:
+        headings = [heading.lower() for heading in self.headings]
+        if choice in ("first", "last"):
+            return self.kept[0 if choice == "first" else -1]
+        if choice.lower() in headings and headings.index(choice.lower()) in self.kept:
+            if not choice.isdecimal():
+                return headings.index(choice.lower())
+        if choice.isdecimal() and int(choice) - 1 in self.kept:
+            return int(choice) - 1
+        raise ValueError(
+            f"it has no column {choice!r}; label_column= takes first, last, none, "
+            "a heading or a number from 1"
+        )
+
+    def _margin(self, column: int) -> str | None:
+        """An empty column is no part of the patterns, unless probes leave it blank as unknown."""
+        if (self.kinds[:, column] != EMPTY).any():
+            return None
+        if self.headings and self.headings[column]:
+            return "blanks" if self._odd_heading(column) else None
+        size = self.options.pattern_size
+        if self.options.gaps and size is not None:
+            words = (self.kinds[:, [self.kept[0], self.kept[-1]]] == WORD).any(0).sum()
+            if 0 <= size - (len(self.kept) - words) < 1:
+                return None
+            # Trailing separators are commoner than leading ones.
+            if column == self.kept[0] and (self.kinds[:, self.kept[-1]] == EMPTY).all():
+                return None
+        return "blanks"
+
+    def _without_numbers(self, column: int) -> str | None:
+        kinds = self.kinds[:, column]
+        if not (kinds == WORD).any() or ((kinds == NUMBER) | (kinds == TRUTH)).any():
+            return self._margin(column)
+        texts = {self.cells.text(row, column) for row in self.rows.sample()[:50]}
+        if all(map(_WRAPPED_NUMBER.fullmatch, texts)):
+            return None
+        sparse = (kinds == EMPTY).any() and len(self.rows.tops) == 1
+        constant = len(texts) == 1 and 2 < len(kinds) <= 50
+        return (
+            "notes"
+            if (sparse or constant) and not self._headed(column, LABEL_HEADING)
+            else "labels"
+        )
+
+    def _by_heading(self, column: int) -> str | None:
+        if self._headed(column, LABEL_HEADING):
+            return "labels"
+        unheaded = bool(self.headings) and column == self.kept[0] and not self.headings[column]
+        if self._headed(column, INDEX_HEADING) or (
+            unheaded and all(self.headings[column + 1 :][:2])
+        ):
+            return "row numbers" if self._ascends(column) else "labels"
+        return None
+
+    def _holds_digit_strings(self, column: int) -> bool:
+        """Whether cells such as 0110 are digits side by side, which no program prints as a number."""
+        if self.options.pattern_size == 1:
+            return False
+        texts = [self.cells.text(row, column) for row in self.rows.body[:1]]
+        if not (texts[0].isdecimal() and len(texts[0]) > 1):
+            return False
+        texts = [self.cells.text(row, column) for row in self.rows.sample()[:100]]
+        length, count = Counter(map(len, texts)).most_common(1)[0]
+        bits, alone = set("".join(texts)) <= {"0", "1"}, len(self.kept) == 1
+        padded = any(text.startswith("0") and len(text) > 1 for text in texts)
+        if alone and 2 * count > len(texts):
+            return bits or length > 4
+        return bits and count == len(texts) and length > 2 and (padded or length > 7)
+
+    def _ascends(self, column: int) -> bool:
+        values = self.cells.numbers[self.rows.place, column]
+        return values[0] in (0, 1) and bool((np.diff(values) == 1).all())
+
+    def _counts_rows(self, column: int) -> bool:
+        """Whether `column` runs 0, 1, 2 for longer than values of this table might by chance."""
+        count, size = len(self.rows.body), self.options.pattern_size
+        if count < 2 or not self._ascends(column):
+            return False
+        levels = len(np.unique(self.sample))
+        spare = size is not None and len(self.kept) > size
+        return spare or (count > 2 and (self._odd_values(column) or levels ** min(count, 20) > 1e4))
+
+    def _settle_numeric_labels(self) -> None:
+        """Two signs make an end column the labels, and one alone makes it a doubt."""
+        size = self.options.pattern_size
+        spare = size is not None and len(self.kept) == size + 1
+        if size is not None and not spare:
+            return
+        ends = {"first": self.kept[0], "last": self.kept[-1]}
+        signs = {
+            end: self._odd_heading(column) + self._odd_values(column)
+            for end, column in ends.items()
+        }
+        end = max(signs, key=signs.__getitem__)
+        if signs[end] + (spare and min(signs.values()) == 0) > 1:
+            self._remove(ends[end], "labels")
+            if len(self.kept) > 2 and not self._fits():
+                self._settle_numeric_labels()
+        elif spare:
+            raise DoubtError(
+                f"its rows have {size + 1} values, one more than a pattern",
+                'if they hold labels, give label_column="first" or label_column="last"',
+            )
+        elif signs[end]:
+            raise DoubtError(
+                f"{self._called(ends[end])} is unlike the others, so it could hold labels",
+                f"give label_column={ends[end] + 1} if it does, "
+                'or label_column="none" if it is part of the patterns',
+            )
+
+    def _odd_heading(self, column: int) -> bool:
+        """Whether the other headings are a numbered series, such as pixel0, pixel1, and not this."""
+        if not self.headings:
+            return False
+        stems = {at: re.sub(r"\d+", "0", self.headings[at].lower()) for at in self.kept[-40:]}
+        usual, count = Counter(stems.values()).most_common(1)[0]
+        own = re.sub(r"\d+", "0", self.headings[column].lower())
+        return "0" in usual and count >= max(3, len(stems) - 3) and own != usual
+
+    def _odd_values(self, column: int) -> bool:
+        """Whether `column` holds whole numbers that the rest of the table would not."""
+        inner = [at for at in self.kept[1:-1] or self.kept if at != column]
+        if (self.kinds[:, column] == TRUTH).all() != (self.kinds[:, inner[0]] == TRUTH).all():
+            return True
+        own, rest = self.sample[:, column], self.sample[:, inner]
+        own, rest = own[np.isfinite(own)], rest[np.isfinite(rest)]
+        if not (own.size and rest.size) or (own != own.round()).any():
+            return False
+        levels, uses = np.unique(rest, return_counts=True)
+        if len(levels) <= _FEW_LEVELS and uses.min() >= 4 and not np.isin(own, levels).all():
+            return len(levels) > 1
+        commonest = np.unique(own, return_counts=True)[1].max()
+        if len(own) < 3 or rest.size < 16 or commonest > 0.7 * len(own):
+            return False
+        # Named columns are measurements, each on its own scale.
+        if self.headings and not self._odd_heading(column):
+            return False
+        if np.mean((own < levels[0]) | (own > levels[-1])) > 0.5:
+            return True
+        if len(levels) > _FEW_LEVELS and np.mean(levels == levels.round()) < 0.1:
+            return True
+        # One column more than a square picture, over a narrower range than its pixels.
+        pictured = any(math.sqrt((len(self.kept) - 1) / depth) % 1 == 0 for depth in (1, 3))
+        within = np.mean((levels >= own.min()) & (levels <= own.max()))
+        return pictured and len(self.kept) > 50 and within ** len(own) < 1e-3

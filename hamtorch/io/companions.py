@@ -1,0 +1,81 @@
+"""Files that go with patterns or probes: masks, targets and allowed connections."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from torch import Tensor
+
+from hamtorch.io.folders import holds_pictures
+from hamtorch.io.options import DoubtError, Options
+from hamtorch.io.patterns import read_patterns, read_with
+from hamtorch.io.shapes import ListDoubtError
+from hamtorch.io.source import PatternFile
+from hamtorch.plots.sheets import channel_axis
+
+
+def read_mask(path: Path, shape: tuple[int, ...]) -> PatternFile:
+    """Boolean masks (count, *shape), true where `path` is 1 or white. One serves all channels."""
+    axis = channel_axis(shape)
+    plane = tuple(side for at, side in enumerate(shape) if at != axis)
+    with _without_options():
+        if holds_pictures(path):
+            size = (plane[0], plane[1]) if len(plane) == 2 else None
+            found = read_with(path, Options(size=size, colour=False, white=255, expected=plane))
+        else:
+            try:
+                found = read_with(path, Options(expected=shape))
+            except ValueError:
+                if axis is None:
+                    raise
+                found = read_with(path, Options(expected=plane))
+    masks = _white_parts(found.values, path) if found.pictures else _ones(found.values, path)
+    if axis is not None and masks.shape[1:] == plane:
+        masks = masks.unsqueeze(axis + 1).expand(-1, *shape)
+    return replace(found, values=masks)
+
+
+def read_targets(path: Path, count: int, size: int | str | None = None) -> PatternFile:
+    """One target for each of `count` keys: a label, or a pattern. Pictures are resized to `size`."""
+    with _without_options():
+        try:
+            found = read_patterns(path, size=size if holds_pictures(path) else None)
+        except ListDoubtError:
+            found = read_patterns(path, shape=())
+    if len(found.values) != count:
+        raise ValueError(f"{path} has {len(found.values):,} targets, for {count:,} patterns")
+    return found
+
+
+def read_allowed(path: Path, outputs: int, inputs: int) -> PatternFile:
+    """The boolean matrix (outputs, inputs) of the connections that may exist."""
+    with _without_options():
+        found = read_with(path, Options(expected=(inputs,), colour=False))
+    if found.values.numel() != math.prod((outputs, inputs)):
+        raise ValueError(f"{path} must have {outputs:,} rows of {inputs:,}, one for each neuron")
+    return replace(found, values=_ones(found.values, path))
+
+
+@contextmanager
+def _without_options() -> Iterator[None]:
+    """A command's reading options are for its main input, so they cannot settle these doubts."""
+    try:
+        yield
+    except DoubtError as error:
+        raise ValueError(f"{error.doubt}; save it with nothing but its values") from None
+
+
+def _ones(values: Tensor, path: Path) -> Tensor:
+    ones = values != 0
+    if not any((values[ones].double() == one).all() for one in (1, 255)):
+        raise ValueError(f"{path} must be a mask of 0 and 1, but it has other values")
+    return ones
+
+
+def _white_parts(pixels: Tensor, path: Path) -> Tensor:
+    shades = pixels.float() / pixels.max().clamp_min(1)
+    if ((shades - 0.5).abs() < 0.25).float().mean() > 1 / 3:
+        raise ValueError(f"{path} must be a black and white mask, but much of it is grey")
+    return shades > 0.5

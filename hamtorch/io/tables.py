@@ -1,0 +1,155 @@
+"""Finds the patterns among a table's cells, by the rules in docs/files.md."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from hamtorch.io.cells import EMPTY, FAULT, GAP, NUMBER, WORD, Cells
+from hamtorch.io.columns import Columns, value_columns
+from hamtorch.io.options import DoubtError, Options
+from hamtorch.io.rows import Rows, pattern_rows
+from hamtorch.io.source import PatternFile
+
+_SHAPE_REMEDY = "give shape=({}, {}) if each block is a pattern, or shape={} if each line is"
+
+
+def patterns_in(cells: Cells, options: Options, drawn: bool = False) -> PatternFile:
+    """The values in `cells`, as rows or as grids, with their names and what was left out."""
+    if drawn:
+        options = replace(options, label_column="none", rows=options.rows or (1, None))
+    rows = pattern_rows(cells, options)
+    columns = value_columns(cells, rows, options)
+    numbers = _digit_strings(cells, rows, columns) if columns.digit_strings else None
+    if numbers is None:
+        numbers = _numbers(cells, rows, columns, options.gaps)
+    names = None
+    if columns.names is not None:
+        names = tuple(_name(cells, row, columns.names) for row in rows.body)
+    order = None if columns.digit_strings else _order(columns.headings, options.headings)
+    numbers = numbers if order is None else numbers[:, order]
+    named = len(set(columns.headings)) == numbers.shape[1] and not _series(columns.headings)
+    height = _grid_height(cells, rows, numbers.shape[1], options, drawn, labelled=bool(names))
+    if height > 1:
+        numbers = numbers.reshape(-1, height, numbers.shape[1])
+        names = names and tuple(max(names[top : top + height], key=len) for top in rows.tops)
+    titles = [title for title in rows.titles if title is not None]
+    if names is None and len(titles) == len(numbers) > 1:
+        names, unused = tuple(map(rows.text, titles)), []
+    else:
+        unused = [rows.note("heading", title) for title in titles]
+    with np.errstate(over="ignore"):
+        narrow = numbers.astype(np.float32)
+    exact = np.array_equal(narrow, numbers, equal_nan=options.gaps)
+    return PatternFile(
+        torch.from_numpy(narrow if exact else np.ascontiguousarray(numbers)),
+        "digit strings" if columns.digit_strings else "a table",
+        names,
+        (*unused[:1], *rows.left_out, *unused[1:], *columns.left_out),
+        () if order is None else ("columns put in the order of their headings",),
+        headings=tuple(columns.headings) if named else None,
+    )
+
+
+def _name(cells: Cells, row: int, column: int) -> str:
+    text, number = cells.text(row, column), cells.numbers[row, column]
+    spelled = cells.kinds[row, column] == NUMBER and re.fullmatch(r"-?\d+\.0+(e\+\d+)?", text)
+    return f"{number:.0f}" if spelled else text
+
+
+def _series(headings: list[str]) -> list[int] | None:
+    """The numbers in headings such as pixel0, pixel1; None if they are no such series."""
+    parts = [re.split(r"(\d{1,9})", heading.lower()) for heading in headings]
+    if {len(part) for part in parts} != {3} or len({(part[0], part[2]) for part in parts}) > 1:
+        return None
+    return [int(part[1]) for part in parts]
+
+
+def _order(headings: list[str], expected: tuple[str, ...] | None) -> list[int] | None:
+    """The columns in the order of the `expected` headings, or of a series; None if they are so."""
+    places = {heading.lower(): place for place, heading in enumerate(expected or ())}
+    keys = [places.get(heading.lower(), -1) for heading in headings]
+    keys = keys if places and -1 not in keys else _series(headings) or []
+    if len(set(keys)) < len(keys) or keys == sorted(keys):
+        return None
+    return sorted(range(len(keys)), key=keys.__getitem__)
+
+
+def _numbers(cells: Cells, rows: Rows, columns: Columns, gaps: bool) -> np.ndarray:
+    """The cells of those rows and columns, which must all be numbers."""
+    kept, lengths = columns.kept, cells.lengths[rows.body]
+    if (lengths <= kept[-1]).any() and (lengths != lengths[0]).any():
+        other = int(np.argmax((lengths > kept[-1]) != (lengths[0] > kept[-1])))
+        raise _ragged(cells, rows, lengths, other)
+    even = kept[-1] - kept[0] + 1 == len(kept)
+    place = (rows.place, slice(kept[0], kept[-1] + 1) if even else slice(None))
+    kinds, numbers = cells.kinds[place], cells.numbers[place]
+    if not even:
+        kinds, numbers = kinds[:, kept], numbers[:, kept]
+    if kinds.min() >= NUMBER and kinds.max() < GAP:
+        return numbers
+    wrong = (kinds == WORD) | (kinds == FAULT) if gaps else ~np.isfinite(numbers)
+    if wrong.any():
+        index, place_in_row = divmod(int(wrong.argmax()), len(kept))
+        row, column, kind = rows.body[index], kept[place_in_row], kinds[index, place_in_row]
+        where, found = f"line {cells.lines[row]}, column {column + 1}", cells.text(row, column)[:20]
+        if kind in (EMPTY, GAP):
+            what = f"{found!r} is NaN, not a number" if found else "an empty cell is not a number"
+            raise DoubtError(f"{where}: {what}", "probes may have unknown values, with gaps=True")
+        edge = kind == WORD and place_in_row in (0, len(kept) - 1)
+        remedy = f"if that column holds labels, give label_column={column + 1}" if edge else ""
+        raise DoubtError(f"{where}: {found!r} is not a number", remedy)
+    return numbers
+
+
+def _digit_strings(cells: Cells, rows: Rows, columns: Columns) -> np.ndarray:
+    strings = ["".join(cells.text(row, column) for column in columns.kept) for row in rows.body]
+    lengths = np.array([len(string) for string in strings])
+    if (lengths != lengths[0]).any():
+        raise _ragged(cells, rows, lengths, int(np.argmax(lengths != lengths[0])))
+    for row, string in zip(rows.body, strings, strict=True):
+        if not re.fullmatch("[0-9]+", string):
+            raise ValueError(f"line {cells.lines[row]}: {string[:20]!r} is not a string of digits")
+    digits = np.frombuffer("".join(strings).encode(), np.uint8) - ord("0")
+    return digits.reshape(len(strings), -1)
+
+
+def _ragged(cells: Cells, rows: Rows, lengths: np.ndarray, other: int) -> DoubtError:
+    lines = [cells.lines[rows.body[index]] for index in (0, other, -1)]
+    return DoubtError(
+        f"the rows are ragged: line {lines[1]} has {lengths[other]} values, "
+        f"but line {lines[0]} has {lengths[0]}",
+        "mend it, or choose the lines to read with rows=",
+    )
+
+
+def _grid_height(
+    cells: Cells, rows: Rows, width: int, options: Options, drawn: bool, labelled: bool
+) -> int:
+    """The lines that each pattern takes: those of a block, if the blocks are grids, or else 1."""
+    heights = np.diff([*rows.tops, len(rows.body)])
+    height, blocks = Counter(heights.tolist()).most_common(1)[0]
+    size, remedy = options.pattern_size, _SHAPE_REMEDY.format(height, width, width)
+    if width == size or (height == 1 and not drawn):
+        return 1
+    if len(heights) == 1:
+        if drawn and size is None and height > 1:
+            raise DoubtError(f"its {height} lines could be one picture, or {height}", remedy)
+        return 1
+    if size is None and not drawn and (labelled or rows.header is not None):
+        return 1
+    if blocks == len(heights):
+        # Two wide blocks may well be a list of patterns with a blank line in it.
+        if size is None and not drawn and width > height * (1.5 if blocks == 2 else 3):
+            raise DoubtError(f"blank lines divide it into {blocks} blocks of {height}", remedy)
+        return height
+    if size is not None or drawn or (height > 2 and width <= 2 * heights.max()):
+        odd = int(np.argmax(heights != height))
+        raise DoubtError(
+            f"the block at line {cells.lines[rows.body[rows.tops[odd]]]} has {heights[odd]} lines, "
+            f"but another has {height}",
+            f"mend it, or give shape={width} if each line is a pattern",
+        )
+    return 1
