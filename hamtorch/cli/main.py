@@ -89,7 +89,9 @@ def _show(text: str) -> None:
     except OSError as error:
         # Python would flush again as it exits, and report the same fault with a traceback.
         sys.stdout = None
-        raise OSError(error.errno, error.strerror, "standard output") from None
+        # A reader such as `head` may stop once it has enough.
+        if not isinstance(error, BrokenPipeError):
+            raise OSError(error.errno, error.strerror, "standard output") from None
 
 
 def _complain(command: str, message: str) -> None:

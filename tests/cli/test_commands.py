@@ -114,17 +114,15 @@ def test_store_and_recall_on_a_folder_of_images(command, generator):
     ] == greys.tolist()
 
 
-def test_continuous_arrays_store_with_levels_and_recall_with_round(command):
+def test_continuous_arrays_store_with_levels_and_keep_their_grid(command):
     np.save("x.npy", np.random.default_rng(0).random((3, 40)))
-    assert "--levels 4" in command("store x.npy --out m")[2]
     assert (
         data_of(command("store x.npy --out m --levels 3 --recall 0.5 --noise 0.02 --json"))[
             "recall"
         ]
         > 0.5
     )
-    assert "only the levels" in command("recall m x.npy --out y.npy")[2]
-    assert data_of(command("recall m x.npy --out y.npy --round --json"))["patterns"] == [0, 1, 2]
+    assert data_of(command("recall m x.npy --out y.npy --json"))["patterns"] == [0, 1, 2]
 
 
 @pytest.mark.parametrize(
