@@ -139,7 +139,7 @@ def test_a_neuron_worked_by_hand(tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_even_fractions_are_counted_by_index(dtype, random_network, icarus, tmp_path):
-    memory = random_network(4, (0.1, 0.2, 0.3, 0.4), dtype=dtype)
+    memory = random_network(4, (0.1, 0.8, 1.5, 2.2), dtype=dtype)
     memory.layer.bias.add_(0.00123)
     module, *_ = ham.export_verilog(memory, tmp_path)
     assert "from 0 to 3." in module.read_text()
