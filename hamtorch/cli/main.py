@@ -22,6 +22,7 @@ COMMANDS = {
     "store": "store your patterns or images in a memory file",
     "recall": "restore damaged probes with a memory file",
     "inspect": "describe a memory file",
+    "export": "write a memory file as Verilog, NIR, ONNX or CSV",
 }
 
 
