@@ -1,0 +1,243 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.io
+import torch
+from PIL import Image
+from sklearn.datasets import load_sample_images
+
+import hamtorch as ham
+
+LETTERS = {
+    "T": "##### ..#.. ..#.. ..#.. ..#..",
+    "L": "#.... #.... #.... #.... #####",
+    "X": "#...# .#.#. ..#.. .#.#. #...#",
+}
+BITS = np.array([[mark == "#" for mark in rows.replace(" ", "")] for rows in LETTERS.values()], int)
+
+
+@pytest.fixture
+def run(command):
+    def data(line):
+        code, out, err = command(f"{line} --json")
+        assert code == 0, err
+        return json.loads(out)
+
+    return data
+
+
+@pytest.fixture
+def letters(command):
+    """A memory `m` of three named letters, and probes of them with one wrong position each."""
+    memory = ham.AssociativeMemory.from_patterns(BITS.reshape(3, 5, 5), prior="projection")
+    memory.names = tuple(LETTERS)
+    ham.save(memory, "m")
+    np.savetxt("probes.csv", BITS ^ np.eye(3, 25, 6, dtype=int), fmt="%d", delimiter=",")
+
+
+def save_all(folder, pictures, suffix=".png", **options):
+    for name, pixels in pictures.items():
+        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(Path(folder, name + suffix), **options)
+
+
+def files():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+def test_colour_photographs_come_back_exactly_with_no_options(run, command):
+    china, flower = load_sample_images().images
+    photos = {
+        "china": china[::8, ::8][:48, :64],
+        "tower": china[60:252:4, 60:316:4],
+        "plants/flower": flower[::8, ::8][:48, :64],
+        "plants/petals": flower[100:292:4, 200:456:4],
+    }
+    noise = np.random.default_rng(0).normal(0, 40, (48, 64, 3))
+    quarter = np.outer(np.arange(48) < 24, np.arange(64) < 32)[..., None]
+    save_all("photos", photos)
+    save_all("jpeg", photos, ".jpg", quality=15)
+    save_all(
+        "noise", {name: (each + noise).clip(0, 255).astype("u1") for name, each in photos.items()}
+    )
+    save_all("covered", {name: each * ~quarter for name, each in photos.items()})
+    Path("photos/notes.txt").touch()
+    for _ in range(2):
+        code, out, _ = command("store photos --out photos/m --overwrite")
+        assert (code, "Chose hidden neurons" in out, "notes.txt" in out) == (0, True, True)
+    assert ham.load("photos/m").count == 4
+    for damage in ("jpeg", "noise", "covered"):
+        found = run(f"recall photos/m {damage} --out out-{damage}")
+        assert (found["names"], found["marks"]) == (sorted(photos), [None] * 4)
+        for name, photo in photos.items():
+            assert np.array_equal(Image.open(f"out-{damage}/{name}.png"), photo)
+    Image.fromarray(~quarter[..., 0]).save("known.png")
+    assert run("recall photos/m covered --known known.png --out o.npy")["distances"] == [0] * 4
+    Image.fromarray(china[200:, 300:]).save("stranger.png")
+    assert run("recall photos/m stranger.png --out s.png")["marks"] == ["doubtful"]
+
+
+def test_black_and_white_is_asked_for_and_never_blanks_a_picture(run, command):
+    shapes = BITS.reshape(3, 5, 5, 1).astype(bool)
+    inks = {"red": (200, 0, 0), "blue": (0, 0, 200), "yellow": (255, 255, 0)}
+    pictures = {
+        name: np.where(shape, inks[name], 255).astype("u1")
+        for name, shape in zip(inks, shapes, strict=True)
+    }
+    save_all("shapes", pictures)
+    assert run("store shapes --out colour")["shape"] == [5, 5, 3]
+    assert "'yellow' would be blank" in command("store shapes --out m --levels 2")[2]
+    Path("shapes/yellow.png").unlink()
+    found = run("store shapes --out m --levels 2")
+    assert (found["shape"], len(found["levels"])) == ([5, 5], 2)
+    assert found["input"]["changes"] == ["made grey", "rounded to 2 levels"]
+    shown = {
+        tuple(pixel) for pixel in np.asarray(Image.open(found["sheet"])).reshape(-1, 3).tolist()
+    }
+    assert {inks["red"], inks["blue"]} <= shown
+
+
+def test_deep_greys_and_the_background_are_kept_for_probes(run):
+    deep = np.random.default_rng(0).integers(0, 4096, (2, 6, 6)).astype(np.uint16)
+    save_all("deep", dict(zip("ab", deep, strict=True)))
+    save_all("shallow", {"b": (deep[1] // 16).astype("u1")})
+    run("store deep --out m")
+    run("recall m shallow --out o")
+    assert np.array_equal(Image.open("o/b.png"), deep[1])
+    alpha = 255 * BITS.reshape(3, 5, 5).astype("u1")
+    save_all(
+        "icons",
+        {
+            str(grey): np.dstack([0 * alpha[at] + grey, alpha[at]])
+            for at, grey in enumerate([0, 255])
+        },
+    )
+    run("store icons --out i --hidden")
+    assert run("recall i icons/0.png --out i.png")["distances"] == [0]
+
+
+def test_recall_names_each_probe_and_marks_the_odd_ones(letters, command, run):
+    mixture = BITS[0] * (np.arange(25) < 12) + BITS[2] * (np.arange(25) >= 12)
+    rows = {"near": BITS[1] ^ (np.arange(25) == 7), "inverse": 1 - BITS[0], "\x1b[31m": mixture}
+    np.savez("p.npz", probes=np.stack([*rows.values()]), names=[*rows])
+    found = run("recall m p.npz --out o.npy")
+    assert (found["names"][:2], found["marks"][:2]) == (["L", None], [None, "spurious"])
+    assert found["marks"][2] is not None
+    assert found["distances"][:2] == [pytest.approx(1 / 25), None]
+    listing = command("recall m p.npz --out o.npy --overwrite --max-distance 0.01")[1]
+    assert ["near", "L", "0.040", "doubtful"] in [line.split() for line in listing.splitlines()]
+    assert "\x1b" not in listing
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".npz", ".pt", ".mat", ".xlsx", ".tsv", ".txt", ""])
+def test_a_result_is_in_the_format_of_its_suffix(suffix, letters, run):
+    run(f"recall m probes.csv --out o{suffix}")
+    load = {
+        ".npy": np.load,
+        ".npz": lambda path: np.load(path)["patterns"],
+        ".pt": torch.load,
+        ".mat": lambda path: scipy.io.loadmat(path)["patterns"],
+        ".xlsx": lambda path: ham.read_patterns(path, array="Sheet").values,
+        "": lambda path: np.loadtxt(path, delimiter=","),
+    }.get(suffix, np.loadtxt)
+    assert load(f"o{suffix}").tolist() == BITS.tolist()
+
+
+def test_a_drawing_with_gaps_comes_back_as_a_drawing(letters, run, command):
+    Path("p.txt").write_text("#####\n..#..\n..#..\n?????\n?????\n")
+    assert "--gaps" in command("recall m p.txt --out o.txt")[2]
+    assert run("recall m p.txt --out o.txt --gaps")["names"] == ["T"]
+    assert Path("o.txt").read_text().split() == LETTERS["T"].split()
+
+
+def test_on_a_full_disk_the_old_results_are_kept(letters, command, run):
+    resource = pytest.importorskip("resource")
+    np.save("many.npy", np.tile(BITS, (4, 1)))
+    run("recall m probes.csv --out o.npy")
+    before, limits = files(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2048, limits[1]))
+    try:
+        code, _, err = command("recall m many.npy --out o.npy --overwrite")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (code, "o.npy: File too large" in err, files()) == (1, True, before)
+
+
+def test_a_sheet_says_when_it_leaves_probes_out_and_keeps_the_marked(letters, run, monkeypatch):
+    from hamtorch.cli import pictures
+
+    drawn, draw = [], pictures.labelled_sheet
+    monkeypatch.setattr(
+        pictures, "labelled_sheet", lambda *given: drawn.extend(given) or draw(*given)
+    )
+    np.save("many.npy", np.vstack([np.tile(BITS, (20, 1)), 1 - BITS[:1]]))
+    run("recall m many.npy --out o.npy")
+    title, rows = drawn
+    assert title.startswith("40 of 61 probes")
+    assert (rows["probe"][-1].caption, rows["recalled"][-1].caption) == (["60"], ["spurious"])
+
+
+def test_labels_targets_and_forgetting(run, command):
+    Path("p.csv").write_text(
+        "".join(
+            f"{','.join(map(str, row))},{label}\n"
+            for row, label in zip(BITS, [7, 2, 0], strict=True)
+        )
+    )
+    assert "give --label-column 26 if it does" in command("store p.csv --out m")[2]
+    stored = run("store p.csv --label-column last --shape 5x5 --hidden --out m")
+    assert (stored["input"]["names"], stored["kind"]) == (["7", "2", "0"], "hidden")
+    assert run("recall m p.csv --out o.csv")["names"] == ["7", "2", "0"]
+    for word, left in {"0": ("7", "2"), "index:0": ("2", "0")}.items():
+        run(f"store --start m --forget {word} --out less --overwrite")
+        assert ham.load("less").names == left
+    Path("t.txt").write_text("0\n1\n2\n")
+    run("store p.csv --label-column last --targets t.txt --hidden --out pairs")
+    run("recall pairs p.csv --out values.txt")
+    assert Path("values.txt").read_text() == "0\n1\n2\n"
+
+
+def test_probe_columns_are_matched_by_their_headings(run):
+    Path("p.csv").write_text("age,height,score\n20.5,1.8,7.25\n61.5,1.5,2.5\n")
+    Path("q.csv").write_text("Score,age,height\n2.4,60,1.5\n")
+    run("store p.csv --out m")
+    run("recall m q.csv --out o.csv")
+    assert Path("o.csv").read_text() == "61.5,1.5,2.5\n"
+
+
+def test_a_temperature_is_seeded(letters, run):
+    ends = []
+    for seed in (1, 1, 2):
+        run(
+            f"recall m probes.csv --out o.npy --overwrite --asynchronous --temperature 3 --seed {seed}"
+        )
+        ends.append(np.load("o.npy").tolist())
+    assert ends[0] == ends[1] != ends[2]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("recall m probes.csv --out o.json", "can be written as .csv"),
+        ("recall m probes.csv --out o.csv --sheet s.jpg", "must end in .png"),
+        ("recall m probes.csv --out o.csv --known two.npy", "has 2 masks"),
+        ("recall m probes.csv --out o.csv --known signs.npy", "mask of 0 and 1"),
+        ("recall m probes.csv --out o.csv --array x", "--array does not apply"),
+        ("recall m short.npy --out o.csv", "takes patterns of shape (5, 5)"),
+        ("store probes.csv --out n --size 4", "--size, --grey and --depth are for pictures"),
+        ("store probes.csv --out n --targets two.npy", "2 targets, for 3 patterns"),
+        ("store close.npy --out n --levels 2", "would be the same pattern once rounded"),
+        ("store --start m --forget Q --out n", "no pattern is named 'Q'"),
+        ("store --out n", "give a file"),
+    ],
+)
+def test_a_refusal_is_one_line_and_writes_nothing(line, cause, letters, command):
+    arrays = {"two": BITS[:2], "signs": 2 * BITS - 1, "short": BITS[:, 1:]}
+    for name, array in (arrays | {"close": [[0, 9, 1], [1, 9, 0]]}).items():
+        np.save(name, array)
+    before = files()
+    code, out, err = command(line)
+    assert (code, out, err.count("\n"), files()) == (1, "", 1, before)
+    assert cause in err
