@@ -130,7 +130,8 @@ def _stored_rows(facts: dict[str, Any]) -> list[list[str]]:
         shown = "yes" if limit is True else format_share(limit) if share else f"{limit:,}"
         rows.append([f"stored with {name}", shown])
     if names := facts["names"]:
-        # repr keeps a name's control characters away from the terminal.
-        some = [repr(name[:_NAME_LENGTH]) for name in names[:_SHOWN_NAMES]]
+        from hamtorch.io.source import printable
+
+        some = [printable(name[:_NAME_LENGTH]) for name in names[:_SHOWN_NAMES]]
         rows.append(["names", ", ".join(some) + (", ..." if names[_SHOWN_NAMES:] else "")])
     return rows

@@ -2,6 +2,7 @@
 
 import itertools
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import singledispatch
 
@@ -13,6 +14,7 @@ from hamtorch.export.circuit import Circuit, Lookup, Network
 from hamtorch.export.counters import Counters, counted, index_bits
 
 _LINE = 100
+_CHAIN = 64
 # Some simulators cannot read one number of thousands of digits.
 _LITERAL_DIGITS = 64
 
@@ -65,21 +67,36 @@ def _network_logic(network: Network) -> list[str]:
     counters, cuts = found
     bits, totals = index_bits(len(network.outputs)), counters.totals()
     varies = ((cuts >= 0) & (cuts < totals[:, None])).any(1)
-    lines = [
-        *_inputs(counters, varies),
-        "",
-        "  // A neuron's next level is the number of its thresholds that its sum passes. A tie",
-        "  // does not pass. A neuron whose sum can cross none of them is a constant.",
-    ]
+    if not varies.any():
+        return [wrapped(f"assign next = {literal((cuts < 0).sum(1), bits)};")]
+    sums_by_width, body = defaultdict(list), []
     rows = zip(_sums(counters), totals.tolist(), cuts.tolist(), strict=True)
     for neuron, ((width, terms), total, own) in enumerate(rows):
         passes = [f"(sum{neuron} > {width}'d{cut})" for cut in own if 0 <= cut < total]
         if passes:
-            lines.append(wrapped(f"wire {_range(width)}sum{neuron} = {terms};"))
+            sums_by_width[width].append(f"sum{neuron}")
+            body.append(f"sum{neuron} = {terms};")
         if (passed := own.count(-1)) or not passes:
             passes.insert(0, f"{bits}'d{passed}")
-        lines.append(wrapped(f"assign next[{_slice(neuron, bits)}] = {' + '.join(passes)};"))
-    return lines
+        body.append(f"decided[{_slice(neuron, bits)}] = {' + '.join(passes)};")
+    # Icarus Verilog runs one block two to four times as fast as an assignment for each neuron.
+    return [
+        *_inputs(counters, varies),
+        "",
+        "  // Each sum is just wide enough for its largest value.",
+        *(
+            wrapped(f"reg {_range(width)}{', '.join(names)};")
+            for width, names in sorted(sums_by_width.items())
+        ),
+        "",
+        "  // A neuron's next level is the number of its thresholds that its sum passes. A tie",
+        "  // does not pass. A neuron whose sum can cross none of them is a constant.",
+        f"  reg [{len(cuts) * bits - 1}:0] decided;",
+        "  always @* begin",
+        *(wrapped(statement, 2) for statement in body),
+        "  end",
+        "  assign next = decided;",
+    ]
 
 
 @step_logic.register
@@ -173,9 +190,9 @@ def _sums(counters: Counters) -> Iterator[tuple[int, str]]:
 
 
 def _added(terms: list[str]) -> str:
-    """The sum of `terms` as a shallow tree, through which a simulator passes a change quickly."""
-    while len(terms) > 8:
-        groups = (terms[first : first + 8] for first in range(0, len(terms), 8))
+    """The sum of `terms` in brackets, since tools recurse as deep as a chain is long."""
+    while len(terms) > _CHAIN:
+        groups = (terms[first : first + _CHAIN] for first in range(0, len(terms), _CHAIN))
         terms = [f"({' + '.join(group)})" if group[1:] else group[0] for group in groups]
     return " + ".join(terms)
 

@@ -74,7 +74,7 @@ def test_names_reach_neither_code_nor_tables_nor_the_terminal(named, command):
     for form in ("csv", "verilog"):
         assert command(f"export MARK --format {form} --out {form}")[0] == 0
         assert all("MARK" not in path.read_text() for path in Path(form).iterdir())
-    assert r"'=MARK()', '\x1b[2J\n', ..." in command("inspect MARK")[1]
+    assert r"=MARK(), \x1b[2J\n, ..." in command("inspect MARK")[1]
 
 
 def test_a_users_own_threshold_is_refused(named, tmp_path):

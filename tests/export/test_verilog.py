@@ -129,12 +129,20 @@ def test_a_neuron_worked_by_hand(tmp_path):
     weight = torch.tensor([[0, 3, -2], [0, 0, 0], [1, 0, 0]])
     links = Connections.from_rows(weight, weight != 0, torch.tensor([1.0, 0, 5]))
     memory = ham.AssociativeMemory(ham.CompactLayer.from_connections(links, torch.zeros(3), 4))
-    assert ham.export_verilog(memory, tmp_path)[0].read_text().splitlines()[-5:-1] == [
-        "  wire [2:0] sum0 = 3'd3*x1 + 3'd2*n2;",
-        "  assign next[0] = (sum0 > 3'd2);",
-        "  assign next[1] = 1'd0;",
-        "  assign next[2] = 1'd1;",
+    assert ham.export_verilog(memory, tmp_path)[0].read_text().splitlines()[-7:-3] == [
+        "    sum0 = 3'd3*x1 + 3'd2*n2;",
+        "    decided[0] = (sum0 > 3'd2);",
+        "    decided[1] = 1'd0;",
+        "    decided[2] = 1'd1;",
     ]
+    assert "  reg [2:0] sum0;" in (tmp_path / "memory.v").read_text().splitlines()
+
+
+@pytest.mark.parametrize("fan_in", [0, 150])
+def test_neurons_with_no_inputs_or_very_many(fan_in, random_network, probes_for, icarus, tmp_path):
+    memory = random_network(2, (0, 1, 2), size=120, fan_in=fan_in)
+    ham.export_verilog(memory, tmp_path, probes=probes_for(memory, 9), max_steps=4)
+    assert icarus(tmp_path).stdout == "PASS: all 9 probes match\n"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
