@@ -40,3 +40,34 @@ def test_a_fragment_spreads_to_the_whole_pattern(generator):
 def test_an_order_must_list_every_neuron():
     with pytest.raises(ValueError, match="each of the 3 neurons"):
         spread(CHAIN, [1, 1, 1], [True, False, False], [0, 1, 1])
+
+
+def test_any_layer_and_threshold_spread_by_their_own_field(generator):
+    class Opposed(ham.HebbianLayer):
+        def forward(self, input):
+            return -super().forward(input)
+
+    class Inverted(ham.MultilevelThreshold):
+        def forward(self, field):
+            return -super().forward(field)
+
+    weight, fragments = torch.randn(9, 9, generator=generator).fill_diagonal_(0), torch.ones(9, 9)
+    plain = ham.AssociativeMemory(ham.HebbianLayer.from_weight(weight))
+    others = [
+        plain.compact(None),
+        ham.AssociativeMemory(Opposed.from_weight(-weight)),
+        ham.AssociativeMemory(ham.HebbianLayer.from_weight(-weight), Inverted()),
+    ]
+    expected = spread(plain, fragments, known := torch.eye(9).bool(), "confident")
+    for memory in others:
+        assert torch.equal(spread(memory, fragments, known, "confident"), expected)
+
+    pattern = ham.random_patterns(1, 9, generator=generator)
+    quadratic = ham.AssociativeMemory(ham.QuadraticLayer.from_patterns(pattern))
+    assert torch.equal(spread(quadratic, pattern, torch.arange(9) < 2), pattern)
+
+
+def test_a_rectangular_memory_is_told_why_not():
+    memory = ham.AssociativeMemory(ham.HebbianLayer(3, 2))
+    with pytest.raises(ValueError, match="has 2 neurons and 3 inputs"):
+        spread(memory, [1, 1, 1], [True, False, False])
