@@ -1,6 +1,5 @@
 """Checkpoints that survive an interrupt."""
 
-import io
 import time
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from hamtorch.support.files import atomic_path
+from hamtorch.support.files import bytes_of, write_files
 
 _SECONDS_BETWEEN_SAVES = 10
 
@@ -22,6 +21,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
     Lightning stages checkpoints in the temporary folder, and an interrupt during the copy from
     there can corrupt the previous one. Use it as `Trainer(plugins=[AtomicCheckpointIO()])`.
+    URLs such as `s3://bucket/last.ckpt` work as they do without it.
     """
 
     def save_checkpoint(
@@ -32,14 +32,8 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             # Lightning writes to a URL in one transaction.
             super().save_checkpoint(checkpoint, path, storage_options)
             return
-        # Given a file, torch.save would turn a full disk into an error with no cause.
-        torch.save(checkpoint, whole := io.BytesIO())
         Path(name).parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with atomic_path(name) as scratch:
-                scratch.write_bytes(whole.getbuffer())
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, str(path)) from None
+        write_files({Path(name): bytes_of(lambda file: torch.save(checkpoint, file))})
 
 
 class TimedCheckpoint(Checkpoint):

@@ -1,23 +1,22 @@
 """Recall against epoch and against flipped bits."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from hamtorch.maths import measures
-from hamtorch.maths.dynamics import settle_networks
-from hamtorch.maths.fields import linear_field
-from hamtorch.maths.staircase import staircase
 from hamtorch.support.checks import check_whole
 from hamtorch.support.intervals import share_across
 from hamtorch.support.processes import gather
 from hamtorch.training.data import PatternData
-from hamtorch.training.module import MemoryModule
+from hamtorch.training.measures import recalled
 
-# For each tag and step: [mean, low, high], or just [mean] for the loss.
+if TYPE_CHECKING:
+    from hamtorch.training.module import MemoryModule
+
+# For each tag and step: [mean, low, high], or just [mean] for the loss and the connections.
 Curves = dict[str, dict[int, list[float]]]
 
 
@@ -27,18 +26,20 @@ def flip_grid(size: int, flips: int) -> list[int]:
     return sorted({*range(0, most + 1, -(-most // 12)), flips})
 
 
-def module_and_data(trainer: Trainer) -> tuple[MemoryModule, PatternData]:
-    """What `trainer` is fitting, checked to be ours."""
-    data = getattr(trainer, "datamodule", None)
-    if not isinstance(data, PatternData):
-        raise ValueError("this callback needs trainer.fit(module, datamodule=PatternData(...))")
-    return cast(MemoryModule, trainer.lightning_module), data
+def module_and_data(trainer: Trainer) -> "tuple[MemoryModule, PatternData | None]":
+    """What `trainer` is fitting, checked to be ours. A stream has no data before it starts."""
+    module = trainer.lightning_module
+    if not hasattr(module, "examples"):
+        raise ValueError(f"this callback needs a MemoryModule, got {type(module).__name__}")
+    module = cast("MemoryModule", module)
+    return module, module.examples
 
 
 class RecallCurves(Callback):
     """Measures recall, keeps it in `curves`, and logs it as fractions.
 
-    - `recall/one_step`, `recall/tolerance` and `loss`: on the clean patterns, against epoch.
+    - `recall/one_step`, `recall/tolerance`, `connections` and the rule's loss: on the training
+      data, against epoch. `EarlyStopping` and `ModelCheckpoint` can monitor these.
     - `generalization/one_step`, `/settled` and `/tolerance`: on held-out probes after training,
       against flipped bits.
 
@@ -52,7 +53,7 @@ class RecallCurves(Callback):
     """
 
     def __init__(self, flips: Sequence[int] | None = None, repeats: int = 4) -> None:
-        self.flips = flips
+        self.flips = None if flips is None else [check_whole("flips", each) for each in flips]
         self.repeats = check_whole("repeats", repeats, 1)
         self.curves: Curves = {}
         self._losses: list[Tensor] = []
@@ -66,9 +67,12 @@ class RecallCurves(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step == 0:
-            self.curves = {}
+            self.curves, self._losses = {}, []
             self._measure_recall(trainer, epoch=0)
             return
+        if "connections" not in self.curves and "loss" in self.curves:
+            # The checkpoints of 0.1 keep every rule's loss under one tag.
+            self.curves[module_and_data(trainer)[0].rule.loss_tag] = self.curves.pop("loss")
         for tag, curve in self.curves.items():
             for step in curve:
                 self._log(trainer, tag, step)
@@ -83,62 +87,46 @@ class RecallCurves(Callback):
         if self._losses:
             loss = torch.cat(gather(torch.stack(self._losses).mean(0).cpu())).mean().item()
             self._losses.clear()
-            self.curves.setdefault("loss", {})[epoch] = [loss]
-            self._log(trainer, "loss", epoch)
+            self._keep(trainer, module_and_data(trainer)[0].rule.loss_tag, epoch, [loss])
         self._measure_recall(trainer, epoch)
+        # Loggers have these already, against the epoch. Monitors see only what `log` is given.
+        for tag, curve in self.curves.items():
+            if epoch in curve and not tag.startswith("generalization"):
+                pl_module.log(tag, curve[epoch][0], logger=False, sync_dist=True)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module, data = module_and_data(trainer)
+        if data is None:
+            return
         grid = flip_grid(module.layer.in_features, data.flips) if self.flips is None else self.flips
         for flips in sorted(grid):
             probes, targets = data.held_out(flips, self.repeats if flips else 1)
-            for name, hits in recalled(module, probes, targets, data.autoassociative).items():
-                self._record(trainer, f"generalization/{name}", flips, hits)
+            found = recalled(module.layer, module.threshold, probes, targets, data.autoassociative)
+            self._record(trainer, "generalization", flips, found, data.fixed)
 
     def _measure_recall(self, trainer: Trainer, epoch: int) -> None:
         module, data = module_and_data(trainer)
-        for name, hits in recalled(module, data.patterns, data.targets, iterate=False).items():
-            self._record(trainer, f"recall/{name}", epoch, hits)
+        if data is None:
+            return
+        layer = module.layer
+        found = recalled(layer, module.threshold, data.patterns, data.targets, iterate=False)
+        self._record(trainer, "recall", epoch, found, data.fixed)
+        connections, networks = zip(*gather((layer.connections, layer.networks or 1)), strict=True)
+        self._keep(trainer, "connections", epoch, [sum(connections) / sum(networks)])
 
-    def _record(self, trainer: Trainer, tag: str, step: int, hits: Tensor) -> None:
-        shares = torch.cat(gather(hits.cpu().double().mean(-1)))
-        # Where the patterns are given, only the probes are random, and each is a trial.
-        _, data = module_and_data(trainer)
-        mean, interval = share_across(shares.numpy(), hits.shape[-1] if data.fixed else 1)
-        self.curves.setdefault(tag, {})[step] = [mean, *interval]
+    def _record(
+        self, trainer: Trainer, group: str, step: int, found: dict[str, Tensor], fixed: bool
+    ) -> None:
+        for name, hits in found.items():
+            shares = torch.cat(gather(hits.cpu().double().mean(-1).reshape(-1)))
+            # Where the patterns are fixed, only the probes are random, and each is a trial.
+            mean, interval = share_across(shares.numpy(), hits.shape[-1] if fixed else 1)
+            self._keep(trainer, f"{group}/{name}", step, [mean, *interval])
+
+    def _keep(self, trainer: Trainer, tag: str, step: int, point: list[float]) -> None:
+        self.curves.setdefault(tag, {})[step] = point
         self._log(trainer, tag, step)
 
     def _log(self, trainer: Trainer, tag: str, step: int) -> None:
         for logger in trainer.loggers:
             logger.log_metrics({tag: self.curves[tag][step][0]}, step=step)
-
-
-@torch.no_grad()
-def recalled(
-    module: MemoryModule, probes: Tensor, targets: Tensor, iterate: bool
-) -> dict[str, Tensor]:
-    """Whether each probe counts under each measure, as booleans (networks, probes)."""
-    layer = module.layer
-    weight = layer.weight.reshape(-1, *layer.weight.shape[-2:])
-    bias = None if layer.bias is None else layer.bias.reshape(len(weight), -1)
-    probes, targets = (
-        rows.to(weight).reshape(len(weight), *rows.shape[-2:]) for rows in (probes, targets)
-    )
-    stairs = module.threshold.stairs.to(weight)
-
-    def field(states: Tensor, networks: Tensor | None = None) -> Tensor:
-        # Indexing copies the weights, so do it only once some networks have finished.
-        rest = slice(None) if networks is None or len(networks) == len(weight) else networks
-        return linear_field(
-            layer.features(states), weight[rest], None if bias is None else bias[rest]
-        )
-
-    first = field(probes)
-    hits = {
-        "one_step": measures.one_step(first, targets, stairs),
-        "tolerance": measures.tolerance(first, targets, stairs),
-    }
-    if iterate:
-        end, resting = settle_networks(lambda *state: staircase(field(*state), stairs), probes, 50)
-        hits["settled"] = measures.exact(end, targets) & resting
-    return hits

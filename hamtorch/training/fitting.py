@@ -59,6 +59,7 @@ def fit(
 ) -> None:
     """Train `module` on one device, logging into `run_folder` and resuming from `checkpoint`."""
     device = device or torch.device("cpu")
+    module.measures_recall = False
     run = nullcontext() if run_folder is None else EventWriter(run_folder)
     with run as events, _quiet(), _honest_exits(), torch.enable_grad():
         trainer = Trainer(
@@ -78,7 +79,7 @@ def fit(
         trainer.fit(module, datamodule=data, ckpt_path=resume, weights_only=True)
     # The trainer and its modules refer to each other, which would keep every block's tensors.
     trainer.strategy.optimizers, trainer.strategy.model = [], None
-    module.trainer = data.trainer = None
+    module.trainer = data.trainer = module.examples = None
 
 
 @contextmanager

@@ -19,12 +19,16 @@ class NeuronDescent(torch.optim.Optimizer):
     Args:
         layer: The layer to train.
         lr: The share of its norm that a neuron moves by in one step.
+
+    Attributes:
         input_scale: The typical size of a centred input, which sets the bias's step.
     """
 
-    def __init__(self, layer: MaskedLayer, lr: float, input_scale: float) -> None:
+    def __init__(self, layer: MaskedLayer, lr: float) -> None:
         super().__init__(layer.parameters(), {"lr": lr})
-        self.layer, self.input_scale = layer, input_scale
+        self.layer, self.input_scale = layer, 1.0
+        # The loss reads the raw weight, so clear whatever was left under the mask.
+        layer.weight.detach().masked_fill_(~layer.mask, 0)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -35,7 +39,7 @@ class NeuronDescent(torch.optim.Optimizer):
         assert weight.grad is not None
         centre = self.layer.centre.unsqueeze(-2)
         kept = as_factor(self.layer.mask, weight.dtype)
-        norm = torch.linalg.vector_norm(weight, dim=-1, keepdim=True)
+        norm = torch.linalg.vector_norm(weight.mul_(kept), dim=-1, keepdim=True)
         reach = self.param_groups[0]["lr"] * norm
 
         if bias is not None and bias.grad is not None:

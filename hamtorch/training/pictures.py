@@ -1,18 +1,23 @@
 """What a memory looks like, for TensorBoard."""
 
+import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor
 
+from hamtorch.nn.layer import Layer
+from hamtorch.nn.masked import MaskedLayer
 from hamtorch.plots.sheets import contact_sheet, enlarge
 from hamtorch.training.curves import module_and_data
 from hamtorch.training.logger import RunLogger
 
 _HISTOGRAMS = 10
+_MOST_PIXELS = 2**24
 
 
 class MemoryPictures(Callback):
@@ -24,7 +29,7 @@ class MemoryPictures(Callback):
 
     Args:
         flips: The damage to the pictured probes; by default the training value.
-        shape: The shape of a pattern; by default the squarest that fits.
+        shape: The shape of a pattern; by default the data's, or the squarest that fits.
     """
 
     def __init__(self, flips: int | None = None, shape: Sequence[int] | None = None) -> None:
@@ -40,26 +45,48 @@ class MemoryPictures(Callback):
 
     @torch.no_grad()
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not isinstance(trainer.logger, TensorBoardLogger | RunLogger):
+        if not (writers := _writers(trainer)):
             return
         module, data = module_and_data(trainer)
-        images = {"mask": enlarge(_first(module.layer.mask).float().unsqueeze(-1))}
-        if data.autoassociative:
+        images = {}
+        if (mask := _first_mask(module.layer)) is not None:
+            images["mask"] = enlarge(mask.float().unsqueeze(-1))
+        if data is not None and data.autoassociative:
             probes, targets = data.held_out(data.flips if self.flips is None else self.flips, 1)
-            rows = [probes, module(probes.to(module.layer.weight)), targets]
+            rows = [probes, module(probes.to(module.layer.centre)), targets]
+            shape = self.shape or (module.shape if len(module.shape) > 1 else None)
             images["probe_recalled_target"] = contact_sheet(
-                [_first(row)[:10] for row in rows], module.threshold.levels.cpu(), self.shape
+                [_first(row)[:10] for row in rows], module.threshold.levels.cpu(), shape
             )
-        for tag, image in images.items():
-            trainer.logger.experiment.add_image(
-                tag, image, trainer.current_epoch, dataformats="HWC"
-            )
+        for writer, (tag, image) in itertools.product(writers, images.items()):
+            writer.add_image(tag, image, trainer.current_epoch, dataformats="HWC")
 
     def _histogram(self, trainer: Trainer, epoch: int) -> None:
         layer = module_and_data(trainer)[0].layer
-        if isinstance(trainer.logger, TensorBoardLogger | RunLogger) and layer.mask.any():
-            kept = layer.weight.detach()[layer.mask].cpu().float().numpy()
-            trainer.logger.experiment.add_histogram("weights", kept, epoch, bins=64)
+        for writer in _writers(trainer) if layer.connections else ():
+            writer.add_histogram(
+                "weights", _kept_weights(layer).cpu().float().numpy(), epoch, bins=64
+            )
+
+
+def _writers(trainer: Trainer) -> list[Any]:
+    drawing = [each for each in trainer.loggers if isinstance(each, TensorBoardLogger | RunLogger)]
+    return [each.experiment for each in drawing if trainer.is_global_zero]
+
+
+def _kept_weights(layer: Layer) -> Tensor:
+    if isinstance(layer, MaskedLayer):
+        return layer.weight.detach()[layer.mask]
+    return layer.connection_list().values()
+
+
+def _first_mask(layer: Layer) -> Tensor | None:
+    """The first network's connections, unless a compact layer's are too many to draw."""
+    if isinstance(layer, MaskedLayer):
+        return _first(layer.mask)
+    if layer.in_features * layer.out_features > _MOST_PIXELS:
+        return None
+    return layer.connection_list().dense(layer.in_features)[1].cpu()
 
 
 def _first(tensor: Tensor) -> Tensor:

@@ -25,19 +25,28 @@ class GradualPruning(Callback):
         self.steps = check_whole("steps", steps, 1)
         self.every = check_whole("every", every, 1)
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if not isinstance(layer := getattr(pl_module, "layer", None), MaskedLayer):
+            raise ValueError(
+                "GradualPruning needs a module whose `layer` is a HebbianLayer or QuadraticLayer, "
+                f"got {type(layer).__name__}"
+            )
+
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        step = trainer.global_step
-        if step == self.steps or (step < self.steps and step % self.every == 0):
-            self._prune(pl_module, (1 - step / self.steps) ** 2)
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # A run shorter than `steps` must still end within its budget.
-        if trainer.global_step < self.steps:
-            self._prune(pl_module, 0)
-
-    def _prune(self, pl_module: LightningModule, remaining: float) -> None:
-        layer = cast(MaskedLayer, pl_module.layer)
-        if self.fan_in < layer.possible_inputs:
+        step, layer = trainer.global_step, cast(MaskedLayer, pl_module.layer)
+        due = step == self.steps or (step < self.steps and step % self.every == 0)
+        if due and self.fan_in < layer.possible_inputs:
+            remaining = (1 - step / self.steps) ** 2
             layer.prune(
                 fan_in=round(self.fan_in * (layer.possible_inputs / self.fan_in) ** remaining)
             )
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A run shorter than `steps` must still end within its budget.
+        layer = cast(MaskedLayer, pl_module.layer)
+        if layer.fan_ins().max() > self.fan_in:
+            layer.prune(fan_in=self.fan_in)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Weight averaging may since have brought back its copy, with an earlier mask.
+        self.on_train_end(trainer, pl_module)

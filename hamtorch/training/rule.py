@@ -1,12 +1,12 @@
 """What `MemoryModule` asks of a learning rule."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from hamtorch.nn.masked import MaskedLayer
 from hamtorch.nn.threshold import MultilevelThreshold
+from hamtorch.patterns.levels import Levels
 
 
 class Batch(NamedTuple):
@@ -15,14 +15,13 @@ class Batch(NamedTuple):
     Attributes:
         probes: (count, in).
         targets: (count, out), holding only the threshold's levels.
-        mean: The centre of the probes' values, over all the data: 0 for ±1.
-        deviation: Their standard deviation: 1 for ±1.
+        levels: The values that the probes take, which need not be the targets'. For continuous
+            probes, two values with their mean and deviation.
     """
 
     probes: Tensor
     targets: Tensor
-    mean: float = 0
-    deviation: float = 1
+    levels: Levels
 
 
 class Rule(Protocol):
@@ -31,24 +30,24 @@ class Rule(Protocol):
     Subclass it as a frozen dataclass of plain numbers, and checkpoints rebuild it. Keep whatever
     changes during training in the optimiser, so that a run resumes. Under DDP, every process is
     given the batches of all, so a rule needs no communication of its own.
+
+    Attributes:
+        loss_tag: The name that its loss is logged under.
     """
 
-    def optimizer(
-        self, layer: MaskedLayer, threshold: MultilevelThreshold
-    ) -> torch.optim.Optimizer:
-        """The optimiser whose `step` follows each `learn`."""
+    loss_tag: ClassVar[str] = "loss"
+
+    def optimizer(self, layer: Any, threshold: MultilevelThreshold) -> torch.optim.Optimizer:
+        """The optimiser whose `step` follows each `learn`. Refuse an unsuitable layer here."""
         ...
 
     def learn(
         self,
-        layer: MaskedLayer,
+        layer: Any,
         threshold: MultilevelThreshold,
         batch: Batch,
-        optimizer: torch.optim.Optimizer,
+        optimizer: Any,
         step: int,
     ) -> Tensor:
-        """Update the layer, or leave gradients for `optimizer`. Return each network's loss.
-
-        `layer.weight` is zero under the mask on entry, and must be so after the optimiser's step.
-        """
+        """Update the layer, or leave gradients for `optimizer`. Return each network's loss."""
         ...

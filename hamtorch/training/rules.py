@@ -1,18 +1,23 @@
 """The learning rules that `MemoryModule` can follow."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from hamtorch.maths.delta import delta_pass
+from hamtorch.maths.fields import linear_field
 from hamtorch.maths.margin import margin_loss
 from hamtorch.maths.masks import as_factor
 from hamtorch.nn.masked import MaskedLayer
 from hamtorch.nn.threshold import MultilevelThreshold
+from hamtorch.patterns.levels import Levels
 from hamtorch.support.checks import check_number, check_whole
 from hamtorch.training.optimizer import NeuronDescent
 from hamtorch.training.rule import Batch, Rule
+from hamtorch.training.suitability import masked_layer
+from hamtorch.training.units import input_levels
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,7 @@ class DeltaRule(Rule):
 
     Here y = tanh(h/2). With more than two levels, the step is normalised so that it removes the
     share `learning_rate` of the error. The loss that it reports is the mean squared error.
+    Two levels other than ±1, such as 0 and 255, learn as ±1 would, if the layer has a bias.
 
     Args:
         derivative: Multiply the error by the slope of the output, (1 - y²)/2.
@@ -31,12 +37,14 @@ class DeltaRule(Rule):
     learning_rate: float = 0.5
 
     def __post_init__(self) -> None:
-        check_number("learning_rate", self.learning_rate)
+        rate = check_number("learning_rate", self.learning_rate)
+        vars(self).update(derivative=bool(self.derivative), learning_rate=rate)
 
     def optimizer(
         self, layer: MaskedLayer, threshold: MultilevelThreshold
     ) -> torch.optim.Optimizer:
         """Holds the rate and counts Lightning's steps. `learn` makes the updates itself."""
+        layer = masked_layer(layer, threshold, "DeltaRule")
         return torch.optim.SGD(layer.parameters(), lr=self.learning_rate)
 
     @torch.no_grad()
@@ -49,17 +57,32 @@ class DeltaRule(Rule):
         step: int,
     ) -> Tensor:
         """Update on each (probe, target) of `batch` in turn. Return each network's loss."""
-        probes, targets = batch.probes, batch.targets
+        weight, bias, stairs = layer.weight, layer.bias, threshold.stairs.to(batch.targets)
+        inputs, targets = layer.features(batch.probes), batch.targets
+        kept = as_factor(layer.mask, weight.dtype)
+        weight.mul_(kept)
+        options = optimizer.param_groups[0]["lr"], self.derivative
+        centre = _centre(layer, batch.levels)
+        unit = _deviation(batch.levels) ** layer.order if len(stairs) == 2 else 1
+        if centre is None and unit == 1 == stairs.unit:
+            errors = delta_pass(weight, bias, kept, inputs, targets, stairs, *options)
+            return errors.square().mean((-2, -1))
+
+        # The rule's step and its tanh suit ±1, so train the same network in those units.
+        if centre is not None and bias is not None:
+            inputs = inputs - centre.unsqueeze(-2)
+            bias += linear_field(centre, weight)
+        weight *= unit / stairs.unit
+        offset = None if bias is None else bias / stairs.unit
+        balanced = Levels(stairs.values / stairs.unit, stairs.thresholds / stairs.unit)
         errors = delta_pass(
-            layer.weight,
-            layer.bias,
-            as_factor(layer.mask, layer.weight.dtype),
-            layer.features(probes),
-            targets,
-            threshold.stairs.to(targets),
-            optimizer.param_groups[0]["lr"],
-            self.derivative,
+            weight, offset, kept, inputs / unit, targets / stairs.unit, balanced, *options
         )
+        weight *= stairs.unit / unit
+        if bias is not None and offset is not None:
+            bias.copy_(
+                offset * stairs.unit - (0 if centre is None else linear_field(centre, weight))
+            )
         return errors.square().mean((-2, -1))
 
 
@@ -76,6 +99,8 @@ class MarginRule(Rule):
         learning_rate: The share of its norm that a neuron's weights move by in a step.
     """
 
+    loss_tag: ClassVar[str] = "loss/margin"
+
     noise: float = 0.05
     steps: int = 300
     learning_rate: float = 0.1
@@ -83,8 +108,11 @@ class MarginRule(Rule):
     def __post_init__(self) -> None:
         if check_number("noise", self.noise) >= 0.5:
             raise ValueError(f"noise must be a share below 0.5, such as 0.1, got {self.noise}")
-        check_whole("steps", self.steps, 1)
-        check_number("learning_rate", self.learning_rate)
+        vars(self).update(
+            noise=float(self.noise),
+            steps=check_whole("steps", self.steps, 1),
+            learning_rate=check_number("learning_rate", self.learning_rate),
+        )
 
     def loss(
         self,
@@ -98,36 +126,59 @@ class MarginRule(Rule):
         Shape:
             patterns (count, in) and targets (count, out) give (out,).
         """
-        inputs = layer.features(patterns.to(layer.weight))
-        return self._loss(layer.masked_weight, layer.bias, threshold, inputs, targets.to(inputs))
+        probes = patterns.to(layer.weight)
+        batch = Batch(probes, targets.to(probes), input_levels(probes, threshold.stairs).to(probes))
+        return self._loss(layer, layer.masked_weight, threshold, batch)
 
     def optimizer(
         self, layer: MaskedLayer, threshold: MultilevelThreshold
     ) -> torch.optim.Optimizer:
         """Descent that is relative to each neuron's weights."""
-        return NeuronDescent(layer, self.learning_rate, float(threshold.levels.std(correction=0)))
+        return NeuronDescent(masked_layer(layer, threshold, "MarginRule"), self.learning_rate)
 
     def learn(
         self,
         layer: MaskedLayer,
         threshold: MultilevelThreshold,
         batch: Batch,
-        optimizer: torch.optim.Optimizer,
+        optimizer: NeuronDescent,
         step: int,
     ) -> Tensor:
         """Leave the gradient of the loss for `optimizer`. Return each network's loss."""
         progress = step / self.steps
         optimizer.param_groups[0]["lr"] = self.learning_rate * min(1, max(0, 2 * (1 - progress)))
-        loss = self._loss(layer.weight, layer.bias, threshold, layer.features(batch[0]), batch[1])
-        loss.sum().backward(inputs=list(layer.parameters()))
+        optimizer.input_scale = _deviation(batch.levels)
+        _centre(layer, batch.levels)
+        loss = self._loss(layer, layer.weight, threshold, batch)
+        loss.sum().backward(
+            inputs=[part for part in (layer.weight, layer.bias) if part is not None]
+        )
         return loss.detach().mean(-1)
 
     def _loss(
-        self,
-        weight: Tensor,
-        bias: Tensor | None,
-        threshold: MultilevelThreshold,
-        inputs: Tensor,
-        targets: Tensor,
+        self, layer: MaskedLayer, weight: Tensor, threshold: MultilevelThreshold, batch: Batch
     ) -> Tensor:
-        return margin_loss(weight, bias, inputs, targets, threshold.stairs.to(weight), self.noise)
+        inputs, stairs = layer.features(batch.probes), threshold.stairs.to(weight)
+        bias = layer.bias
+        if not torch.equal(batch.levels.values, stairs.values):
+            # The loss takes the noise from the neurons' levels, so put the inputs in those units.
+            scale = _deviation(batch.levels) / _deviation(stairs)
+            shift = batch.levels.values.mean() - scale * stairs.values.mean()
+            inputs, offset = (inputs - shift) / scale, shift * weight.sum(-1)
+            weight, bias = scale * weight, offset if bias is None else bias + offset
+        return margin_loss(weight, bias, inputs, batch.targets, stairs, self.noise)
+
+
+def _deviation(levels: Levels) -> float:
+    return float(levels.values.std(correction=0))
+
+
+@torch.no_grad()
+def _centre(layer: MaskedLayer, levels: Levels) -> Tensor | None:
+    """The layer's centre, if inputs of these `levels` need one. It gets their middle if unset."""
+    if levels.middle == 0:
+        return None
+    if not layer.centre.any():
+        shape = (*layer.centre.shape[:-1], layer.in_features)
+        layer.centre.copy_(layer.features(layer.centre.new_full(shape, levels.middle)))
+    return layer.centre

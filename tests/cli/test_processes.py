@@ -106,11 +106,11 @@ def test_two_processes_agree_with_one_and_log_once(tmp_path, monkeypatch, events
 def test_devices_starts_the_processes_and_prints_once(tmp_path):
     found = json.loads(
         output_of(
-            [*HAMTORCH, "simulate", "--min-weight=4", "--trials=2000", "--devices=2", "--json"],
+            [*HAMTORCH, "simulate", "--min-weight=4", "--trials=20000", "--devices=2", "--json"],
             tmp_path,
         )
     )
-    alone = ham.simulate(60, 6, 4, trials=2000)
+    alone = ham.simulate(60, 6, 4, trials=20000)
     assert (found["recall"], tuple(found["interval"])) == (alone.recall, alone.interval)
 
 

@@ -175,7 +175,7 @@ def test_it_logs_when_asked(generator, tmp_path, events):
     ham.store(ham.random_patterns(5, 40, generator=generator), fan_in=8, logdir=tmp_path)
     (folder,) = tmp_path.iterdir()
     run = events(folder)
-    assert run.Scalars("loss")[-1].step == 30
+    assert run.Scalars("loss/margin")[-1].step == 30
     assert run.Scalars("generalization/settled")[0].value == 1
 
 

@@ -3,7 +3,6 @@ import gc
 import logging
 import signal
 
-import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
@@ -23,19 +22,14 @@ from hamtorch.training import (
 )
 from hamtorch.training.fitting import fit
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*LeafSpec")
-
-
-def own_trainer(epochs, **options):
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    return lightning.Trainer(
-        max_epochs=epochs, accelerator="cpu", enable_model_summary=False, **quiet | options
-    )
+pytestmark = pytest.mark.filterwarnings("ignore:.*(LeafSpec|`val_dataloader`)")
 
 
 @pytest.mark.parametrize("derivative", [False, True])
 @pytest.mark.parametrize(("count", "bias"), [(4, False), (7, True), (14, True)])
-def test_the_delta_rule_is_the_thesis_update_after_each_pattern(count, bias, derivative, generator):
+def test_the_delta_rule_is_the_thesis_update_after_each_pattern(
+    count, bias, derivative, generator, own_trainer
+):
     patterns = ham.random_patterns(count, 12, generator=generator).double()
     layer = ham.HebbianLayer.from_patterns(patterns, min_weight=2, bias=bias)
     layer.reset_to_random(generator=generator)
@@ -66,7 +60,9 @@ def test_an_ensemble_trains_as_its_networks_would_one_by_one(rule, generator):
 
 
 @pytest.mark.parametrize("rule", [DeltaRule(), MarginRule(steps=12)])
-def test_a_run_resumes_from_its_checkpoint_to_the_same_result(rule, generator, tmp_path):
+def test_a_run_resumes_from_its_checkpoint_to_the_same_result(
+    rule, generator, tmp_path, own_trainer
+):
     patterns = ham.random_patterns(5, 20, networks=4, generator=generator)
 
     def train(epochs, checkpoint=None, **options):
@@ -88,7 +84,7 @@ def test_a_run_resumes_from_its_checkpoint_to_the_same_result(rule, generator, t
 
 
 @pytest.mark.parametrize("rule", [DeltaRule(), MarginRule(steps=4)])
-def test_mixed_precision_changes_nothing(rule, generator):
+def test_mixed_precision_changes_nothing(rule, generator, own_trainer):
     patterns = ham.random_patterns(5, 20, generator=generator)
     scaled = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
     weights = []
@@ -175,22 +171,8 @@ def test_a_gpu_trains_alike(cuda, generator):
     assert torch.allclose(here.weight, there.weight.cpu(), atol=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("outputs", "patterns", "cause"),
-    [
-        (None, torch.ones(3, 2, 3), r"flat probes of shape \(count, 6\)"),
-        (4, torch.ones(3, 6), r"flat targets of shape \(count, 4\)"),
-        (None, torch.eye(6), "targets must hold only the levels -1, 1, got 0"),
-    ],
-)
-def test_data_that_does_not_suit_the_module_is_refused(outputs, patterns, cause):
-    module = MemoryModule(ham.HebbianLayer(6, outputs))
-    with pytest.raises(ValueError, match=cause):
-        own_trainer(1, callbacks=[RecallCurves()]).fit(module, PatternData(patterns))
-
-
 @pytest.mark.filterwarnings("ignore:The number of training batches")
-def test_true_bfloat16_trains_and_logs(generator, tmp_path, events):
+def test_true_bfloat16_trains_and_logs(generator, tmp_path, events, own_trainer):
     patterns = ham.random_patterns(3, 16, generator=generator)
     logger = TensorBoardLogger(tmp_path, name="", version="")
     trainer = own_trainer(2, precision="bf16-true", logger=logger, callbacks=[MemoryPictures()])

@@ -1,0 +1,76 @@
+"""Flat probes and targets from whatever a `DataLoader` gives."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hamtorch.nn.layer import Layer
+from hamtorch.patterns.coercion import as_tensor
+
+# The part of a loader that is read ahead, to find its levels and to measure recall on.
+_SAMPLE_VALUES = 2**22
+
+
+class Pairs(NamedTuple):
+    """Examples, with a leading `networks` dimension for an ensemble.
+
+    Attributes:
+        probes: (count, in).
+        targets: (count, out).
+        shape: The shape that one probe came in.
+        autoassociative: Whether the targets are the probes, or those without their damage.
+    """
+
+    probes: Tensor
+    targets: Tensor
+    shape: tuple[int, ...]
+    autoassociative: bool
+
+
+def pairs_in(batch: Any, layer: Layer) -> Pairs:
+    """The examples in `batch`: patterns, (patterns,) or (probes, targets), checked for `layer`."""
+    parts = batch if isinstance(batch, tuple | list) else [batch]
+    if len(parts) not in (1, 2) or not all(isinstance(part, Tensor | np.ndarray) for part in parts):
+        given = ", ".join(type(part).__name__ for part in parts)
+        raise ValueError(f"a batch must be a tensor of patterns or (probes, targets), got {given}")
+    given_probes, given_targets = as_tensor(parts[0], "probes"), as_tensor(parts[-1], "targets")
+    probes = _flat(given_probes, layer, layer.in_features, "probes")
+    targets = _flat(given_targets, layer, layer.out_features, "targets")
+    if probes.shape[:-1] != targets.shape[:-1]:
+        raise ValueError(f"a batch has {probes.shape[-2]} probes, but {targets.shape[-2]} targets")
+    shape = tuple(given_probes.shape[probes.ndim - 1 :])
+    return Pairs(probes, targets, shape, len(parts) == 1 or layer.autoassociative)
+
+
+def sample_of(batches: Iterable[Any], layer: Layer) -> Pairs | None:
+    """The examples in `batches`, or the first four million values of them; None if it is empty."""
+    found, values = [], 0
+    for batch in batches:
+        found.append(pairs_in(batch, layer))
+        values += found[-1].probes.numel()
+        if values >= _SAMPLE_VALUES:
+            break
+    if not found:
+        return None
+    return found[0]._replace(
+        probes=torch.cat([each.probes for each in found], -2),
+        targets=torch.cat([each.targets for each in found], -2),
+    )
+
+
+def _flat(rows: Tensor, layer: Layer, size: int, name: str) -> Tensor:
+    ensemble = () if layer.networks is None else (layer.networks,)
+    leading = len(ensemble) + 1
+    fits = rows.ndim >= leading and math.prod(rows.shape[leading:]) == size
+    if not fits or rows.shape[: leading - 1] != ensemble:
+        expected = ", ".join(map(str, (*ensemble, "count", size)))
+        labels = name == "targets" and rows.ndim == leading
+        raise ValueError(
+            f"this layer needs {name} of shape ({expected}), or images of as many values, got "
+            f"{tuple(rows.shape)}{'; leave class labels out, or make them one-hot' * labels}"
+        )
+    return rows.reshape(*rows.shape[:leading], size)

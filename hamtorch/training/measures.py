@@ -1,0 +1,53 @@
+"""Whether a network under training recalls its probes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hamtorch.maths import measures
+from hamtorch.maths.dynamics import settle, settle_networks
+from hamtorch.nn.layer import Layer
+from hamtorch.nn.threshold import MultilevelThreshold
+from hamtorch.patterns.levels import Levels
+
+_MAX_STEPS = 50
+
+
+@torch.no_grad()
+def recalled(
+    layer: Layer, threshold: MultilevelThreshold, probes: Tensor, targets: Tensor, iterate: bool
+) -> dict[str, Tensor]:
+    """Whether each probe counts under each measure, as booleans (count,) or (networks, count)."""
+    stairs = threshold.stairs
+    dtype = torch.promote_types(layer.centre.dtype, stairs.values.dtype)
+    probes, targets = (rows.to(layer.centre.device, dtype) for rows in (probes, targets))
+    with torch.autocast(probes.device.type, enabled=False):
+        field = layer(probes)
+        # The soft output is that of the same network on ±1.
+        scaled = Levels(stairs.values, stairs.thresholds / stairs.unit).to(field)
+        hits = {
+            "one_step": measures.exact(threshold(field), targets),
+            "tolerance": measures.tolerance(field / stairs.unit, targets, scaled),
+        }
+        if iterate:
+            end, at_rest = _settled(layer, threshold, probes)
+            hits["settled"] = measures.exact(end, targets) & at_rest.to(end.device)
+    return hits
+
+
+def _settled(layer: Any, threshold: MultilevelThreshold, probes: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each probe ends, and whether it is at rest there."""
+    unfinished = layer
+
+    def update(states: Tensor, networks: Any) -> Tensor:
+        nonlocal unfinished
+        # Selecting copies the weights, so do it only when some networks have finished.
+        if unfinished.networks not in (None, len(networks)):
+            unfinished = layer if len(networks) == layer.networks else layer.select(networks)
+        return threshold(unfinished(states)).to(states.dtype)
+
+    if layer.networks is not None:
+        return settle_networks(update, probes, _MAX_STEPS)
+    end = settle(update, probes, _MAX_STEPS)
+    return end.state, end.converged

@@ -1,0 +1,106 @@
+"""Describes a module's parts in a checkpoint as plain values, and builds them again."""
+
+import dataclasses
+import inspect
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins import TorchCheckpointIO
+from torch import Tensor
+
+from hamtorch.nn.compact import CompactLayer
+from hamtorch.nn.hebbian import HebbianLayer
+from hamtorch.nn.layer import Layer
+from hamtorch.nn.quadratic import QuadraticLayer
+from hamtorch.nn.threshold import MultilevelThreshold
+from hamtorch.training.rule import Rule
+
+KEY = "memory_module"
+# Only the constructors of these are known. Classes are never imported by a name from a file.
+_MODULES: dict[str, type] = {
+    kind.__name__: kind
+    for kind in (HebbianLayer, QuadraticLayer, CompactLayer, MultilevelThreshold)
+}
+
+
+def describe(layer: Layer, threshold: MultilevelThreshold, rule: Rule) -> dict[str, Any]:
+    """For each part, its class's name and its arguments; None for those that cannot be saved."""
+    sizes = {
+        "in_features": layer.in_features,
+        "out_features": None if layer.autoassociative else layer.out_features,
+        "bias": "bias" in dict(layer.named_parameters()),
+    }
+    trainable = {"trainable": True} if getattr(layer, "trainable", False) else {}
+    options = {"scale": threshold.scale, "learnable": bool(threshold.learnable)}
+    return {
+        name: (type(part).__name__, arguments if type(part) in _MODULES.values() else None)
+        for name, part, arguments in (
+            ("layer", layer, sizes | trainable),
+            ("threshold", threshold, options),
+        )
+    } | {"rule": (_full_name(type(rule)), _plain_fields(rule))}
+
+
+def missing_parts(
+    module: type, source: Any, weights_only: bool, given: Collection[str]
+) -> dict[str, Any]:
+    """The parts in the checkpoint at `source` that the class `module` takes and was not given."""
+    taken = inspect.signature(module).parameters
+    passes_on = any(each.kind is each.VAR_KEYWORD for each in taken.values())
+    wanted = [
+        name
+        for name in ("layer", "threshold", "rule")
+        if name not in given and (name in taken or passes_on)
+    ]
+    if not wanted:
+        return {}
+    checkpoint = _read(source, weights_only)
+    wanted = [name for name in wanted if name not in checkpoint.get("hyper_parameters", ())]
+    if KEY not in checkpoint:
+        if "layer" in wanted:
+            raise ValueError("this checkpoint does not describe its layer, so pass one as layer=")
+        return {}
+    return {name: _build(name, *checkpoint[KEY][name], checkpoint["state_dict"]) for name in wanted}
+
+
+def _read(source: Any, weights_only: bool) -> dict[str, Any]:
+    if not hasattr(source, "read"):
+        return TorchCheckpointIO().load_checkpoint(source, weights_only=weights_only)
+    start = source.tell()
+    checkpoint = torch.load(source, "cpu", weights_only=weights_only)
+    source.seek(start)
+    return checkpoint
+
+
+def _build(name: str, kind: str, arguments: dict[str, Any] | None, state: dict[str, Tensor]) -> Any:
+    kinds = {_full_name(each): each for each in _below(Rule)} if name == "rule" else _MODULES
+    if arguments is None or kind not in kinds:
+        raise ValueError(f"this checkpoint's {name} is a {kind}, so pass one as {name}=")
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        part = kinds[kind](**arguments)
+    if name != "rule":
+        # The saved tensors bring their dtype, and an ensemble's leading dimension.
+        for key, tensor in part.state_dict(keep_vars=True).items():
+            tensor.data = state[f"{name}.{key}"]
+    return part
+
+
+def _plain_fields(rule: Any) -> dict[str, Any] | None:
+    if not dataclasses.is_dataclass(rule):
+        return None
+    fields = {each.name: getattr(rule, each.name) for each in dataclasses.fields(rule) if each.init}
+    plain = (type(None), bool, int, float, str)
+    return fields if all(type(value) in plain for value in fields.values()) else None
+
+
+def _below(kind: type) -> Iterator[type]:
+    for each in kind.__subclasses__():
+        yield each
+        yield from _below(each)
+
+
+def _full_name(kind: type) -> str:
+    """The library's rules go by their names alone, so that they can move between its modules."""
+    ours = kind.__module__.startswith("hamtorch.")
+    return kind.__name__ if ours else f"{kind.__module__}.{kind.__qualname__}"

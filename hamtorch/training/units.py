@@ -1,0 +1,57 @@
+"""Fits the neurons and the rules to data in its own values, such as 0 and 255."""
+
+import torch
+from torch import Tensor
+
+from hamtorch.nn.layer import Layer
+from hamtorch.patterns.levels import Levels, midpoints
+
+_MOST_LEVELS = 256
+
+
+def holds_only(rows: Tensor, levels: Levels) -> bool:
+    """Whether every value of `rows` is one of `levels`."""
+    values = levels.values.to(rows.device)
+    return bool(torch.isin(rows.to(values.dtype), values).all())
+
+
+def input_levels(probes: Tensor, neurons: Levels) -> Levels:
+    """The values that `probes` take. For continuous ones, two with their mean and deviation."""
+    if holds_only(probes, neurons):
+        return neurons.to(probes.device)
+    found = Levels.of(probes)
+    if len(found) <= _MOST_LEVELS:
+        return found
+    deviation, mean = torch.std_mean(probes.to(found.values))
+    return Levels.listed(torch.stack([mean - deviation, mean + deviation]))
+
+
+@torch.no_grad()
+def shrink_to_hebbian_units(layer: Layer, probes: Tensor, targets: Tensor) -> None:
+    """Scale down a prior made from values such as 0 and 255, which no step of a rule could move."""
+    levels = Levels.of(targets)
+    if len(levels) == 2 and layer.is_plain:
+        typical = layer(probes.to(layer.centre)).abs().mean(dtype=torch.float32) / levels.unit
+        for parameter in layer.parameters():
+            parameter /= (typical / layer.in_features).clamp_min(1)
+
+
+@torch.no_grad()
+def neurons_for(layer: Layer, probes: Tensor, targets: Tensor) -> Levels:
+    """The levels of `targets`, with thresholds that suit the fields which `layer` starts with."""
+    levels = Levels.of(targets).to(layer.centre.device)
+    if len(levels) > _MOST_LEVELS:
+        raise ValueError(
+            f"the targets take {len(levels):,} values, too many to be levels; round them with "
+            "quantize, or give threshold="
+        )
+    fields = layer(probes.to(layer.centre)).flatten().to(levels.values)
+    wanted = targets.flatten().to(fields)
+    gain = fields.std() / wanted.std()
+    gain = torch.where(gain.isfinite() & (gain > 0), gain, 1)
+    # A prior's fields already follow the targets; those of a random start say nothing.
+    if torch.corrcoef(torch.stack([fields, wanted]))[0, 1] > 0.5:
+        edges = fields.mean() + gain * (midpoints(levels.values) - wanted.mean())
+    else:
+        edges = gain * (midpoints(levels.values) - levels.middle)
+    return Levels(levels.values, edges)
