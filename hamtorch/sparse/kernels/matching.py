@@ -3,13 +3,20 @@
 Values of every dtype travel as raw bytes with a `kind`, so that each loop is compiled once.
 """
 
+from functools import partial
+
 import numpy as np
 import torch
 from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
 from hamtorch.maths.matching import DETAIL, FINE, Coding, Match
-from hamtorch.sparse.kernels.matching_vectors import score_bits, score_codes, score_known
+from hamtorch.sparse.kernels.matching_vectors import (
+    SCORE_DIGITS,
+    challenge,
+    score_codes,
+    score_known,
+)
 from hamtorch.sparse.kernels.threads import aligned_bytes, job, share, share_of_tile, shared
 from hamtorch.sparse.kernels.vectors import BLOCK, BYTE_LANES, transpose_block
 
@@ -24,18 +31,19 @@ _KINDS = {
 }
 # Long patterns are widened this many values at a time, which stay in the fastest cache.
 _PIECE = 1024
-# Below this many probes, a tile's empty lanes cost more than going through them one by one.
-_FEW_PROBES = 3
+_BIT_LANES = 8 * BYTE_LANES
 _NO_MASK = np.empty((0, 0), np.uint8)
+# For loops that allocate nothing. Threads would otherwise fight over each array's reference count.
+bare_job = partial(job, _nrt=False)
 
 
-@job
+@bare_job
 def _copy(values: np.ndarray, out: np.ndarray) -> None:
     for j in range(len(out)):
         out[j] = values[j]
 
 
-@job
+@bare_job
 def _widen(raw: np.ndarray, kind: int, first: int, out: np.ndarray) -> None:
     """Fill `out` with a row's values from `first` on."""
     if kind == 0:
@@ -88,7 +96,7 @@ def _round_weights(weight: np.ndarray, sources: np.ndarray, top: int, out: np.nd
     return highest  # type: ignore[return-value]
 
 
-@job
+@bare_job
 def insert(scores: np.ndarray, items: np.ndarray, row: int, score: float, item: int) -> float:
     """Put `item` in its place in an ascending row, after its equals; give the row's last score."""
     last = place = scores.shape[1] - 1
@@ -110,7 +118,7 @@ def _fill_tile(codes: np.ndarray, top: int, tile: np.ndarray) -> None:
 
 
 @shared
-def _rank_tiles(
+def _rank(
     part: int,
     parts: int,
     codes: np.ndarray,
@@ -121,7 +129,7 @@ def _rank_tiles(
     scores: np.ndarray,
     neurons: np.ndarray,
 ) -> None:
-    (count, fan_in), rows, run = sources.shape, scores.shape[1], 255 // cap
+    (count, fan_in), rows = sources.shape, scores.shape[1]
     tiles, best, listed = -(-rows // BYTE_LANES), scores[part], neurons[part]
     tile, mask = aligned_bytes(codes.shape[1] * BYTE_LANES), aligned_bytes(limits.shape[1] * 64)
     bars, found = np.empty(BYTE_LANES, np.float32), np.empty(BYTE_LANES, np.float32)
@@ -137,11 +145,9 @@ def _rank_tiles(
         for neuron in range(first, last):
             start, stop = neuron * fan_in, (neuron + 1) * fan_in
             if len(limits):
-                low = score_known(tile, mask, sources, expected, start, stop, cap, run, bars, found)
-            elif cap == 1:
-                low = score_bits(tile, mask, sources, expected, start, stop, cap, run, bars, found)
+                low = score_known(tile, mask, sources, expected, start, stop, cap, bars, found)
             else:
-                low = score_codes(tile, mask, sources, expected, start, stop, cap, run, bars, found)
+                low = score_codes(tile, mask, sources, expected, start, stop, cap, bars, found)
             while low:
                 lane = np.int64(trailing_zeros(low))  # type: ignore[assignment]
                 low &= low - np.uint64(1)
@@ -149,35 +155,42 @@ def _rank_tiles(
 
 
 @shared
-def _rank_each(
+def _elect(
     part: int,
     parts: int,
     codes: np.ndarray,
-    limits: np.ndarray,
     sources: np.ndarray,
-    expected: np.ndarray,
-    cap: int,
+    flips: np.ndarray,
+    index_digits: int,
     scores: np.ndarray,
     neurons: np.ndarray,
 ) -> None:
-    (count, fan_in), best, listed = sources.shape, scores[part], neurons[part]
-    for row in range(len(best)):
-        bar = np.float32(np.inf)
-        for neuron in range(*share(count, part, parts)):
-            total = most = 0
-            for k in range(fan_in):
-                source = sources[neuron, k]
-                limit = np.int64(limits[row, source]) if len(limits) else cap
-                total += min(abs(np.int64(codes[row, source]) - expected[neuron, k]), limit)
-                most += limit
-                # Most neurons are out of the running after a few inputs.
-                if k % 8 == 7 and len(limits) == 0 and total >= bar:
-                    break
-            score = np.float32(total)
-            if len(limits):
-                score = np.float32(2 * total + cap) / np.float32(most + cap)
-            if score < bar:
-                bar = insert(best, listed, row, score, neuron)
+    """`_rank` for two levels and one winner. Bit b of a tile's lane holds probe 64 × b + lane."""
+    (count, fan_in), rows, width = sources.shape, scores.shape[1], codes.shape[1]
+    tiles, tile = -(-rows // _BIT_LANES), aligned_bytes(width * BYTE_LANES)
+    best = aligned_bytes((SCORE_DIGITS + index_digits) * BYTE_LANES)
+    packed = np.empty((min(len(codes), BYTE_LANES), width), np.uint8)
+    for number in range(tiles):
+        first, last = share_of_tile(tiles, count, part, parts, number)
+        if first >= last:
+            continue
+        top = number * _BIT_LANES
+        probes = min(_BIT_LANES, rows - top)
+        packed[:], best[:] = 0, 255
+        for probe in range(probes):
+            bit, lane = divmod(probe, BYTE_LANES)
+            weight = np.uint8(1 << bit)
+            for j in range(width):
+                packed[lane, j] |= weight if codes[top + probe, j] else np.uint8(0)
+        _fill_tile(packed, 0, tile)
+        for neuron in range(first, last):
+            challenge(tile, sources, flips, neuron * fan_in, (neuron + 1) * fan_in, neuron, best)
+        for probe in range(probes):
+            (bit, lane), both = divmod(probe, BYTE_LANES), 0
+            for digit in range(SCORE_DIGITS + index_digits):
+                both |= np.int64(best[digit * BYTE_LANES + lane] >> bit & 1) << digit
+            scores[part, top + probe, 0] = both % 2**SCORE_DIGITS
+            neurons[part, top + probe, 0] = both >> SCORE_DIGITS
 
 
 @job
@@ -280,14 +293,24 @@ def shortlist(
     highest = _round_weights(weights, wired.ravel(), coding.top, expected.ravel())
     if highest >= size or wired.shape != expected.shape:
         raise ValueError(f"sources must be shaped as weight, and hold positions below {size}")
+    if wired.size < size:
+        # Most of a long pattern is never read, so only what is gets coded.
+        read, size = sources.flatten().long(), wired.size
+        low, gain = (each.expand(probes.shape[1])[read] for each in coding[:2])
+        probes, coding = probes[:, read], Coding(low, gain, coding.top)
+        known = None if known is None else known[:, read]
+        wired = np.arange(size, dtype=np.uint32).reshape(wired.shape)
     codes, limits = encode(probes, coding), _NO_MASK
     if known is not None:
         limits = _tile_shaped(rows, size)
         np.multiply(known.numpy(), np.uint8(coding.cap), out=limits[:rows, :size])
     scores = np.full((torch.get_num_threads(), rows, length), np.inf, np.float32)
     neurons = np.zeros(scores.shape, np.int64)
-    rank = _rank_tiles if rows >= _FEW_PROBES and 8 * wired.size >= size else _rank_each
-    rank(rows * wired.size, codes, limits, wired, expected, coding.cap, scores, neurons)
+    work, (count, fan_in) = rows * wired.size, wired.shape
+    if coding.top == length == 1 and known is None and fan_in < 2**SCORE_DIGITS - 1:
+        _elect(work, codes, wired, -expected, count.bit_length(), scores, neurons)
+    else:
+        _rank(work, codes, limits, wired, expected, coding.cap, scores, neurons)
     _merge(scores, neurons)
     return torch.from_numpy(neurons[0])
 

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from hamtorch.sparse.kernels.matching import insert
+from hamtorch.sparse.kernels.matching import bare_job, insert
 from hamtorch.sparse.kernels.threads import job, share, shared
 
 RIVALS = 24
@@ -24,7 +24,7 @@ def _cost(first: np.uint8, second: np.uint8, cap: np.uint8) -> np.uint8:
     return min(np.uint8(max(first, second) - min(first, second)), cap)
 
 
-@job
+@bare_job
 def _nearest_rivals(margins: np.ndarray, near: np.ndarray, rivals: np.ndarray) -> None:
     """Refill `rivals` (1, few) with those of least margin, and `near` with their margins."""
     bar = np.int32(0)
