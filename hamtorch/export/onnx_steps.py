@@ -13,8 +13,8 @@ from hamtorch.patterns.levels import Levels, midpoints
 from hamtorch.sparse.connections import Connections
 
 _FLOAT32_WHOLE = 2**24
-# From this share of the possible connections, one dense product is quicker than gathering.
-_DENSE_SHARE = 1 / 40
+# Gathering costs as much as a dense product of this many weights, and this many a connection.
+_GATHER_START, _GATHER_COST = 2**20, 50
 # Gathering this many connections at a time keeps the work in the cache.
 _BLOCK_CONNECTIONS = 2**11
 _MOST_BLOCKS = 256
@@ -71,7 +71,7 @@ def _lookup_step(lookup: Lookup, graph: Graph, rows: str) -> Step:
 def _sums(graph: Graph, rows: str, width: int, links: Connections, dtype: torch.dtype) -> str:
     """Each neuron's sum of weight × input, (batch, neurons)."""
     neurons = len(links.counts)
-    if len(links.sources) >= _DENSE_SHARE * neurons * width:
+    if neurons * width <= _GATHER_START + _GATHER_COST * len(links.sources):
         matrix = links.weights.new_zeros(width, neurons, dtype=dtype)
         matrix.index_put_((links.sources.long(), links.targets()), links.weights.to(dtype), True)
         return graph("MatMul", rows, graph.constant(matrix, dtype))
@@ -108,14 +108,10 @@ def _staircase(
     # Rounded down, an edge is passed by the same values of `dtype` as before.
     rounded = edges.to(dtype)
     edges = torch.where(rounded > edges, rounded.nextafter(rounded.new_tensor(-torch.inf)), rounded)
-    table = graph.constant(outputs, output_dtype)
-    if edges.shape[1] == 1:
+    if len(outputs) == 2 and output_dtype.is_floating_point:
         above = graph("Greater", sums, graph.constant(edges[:, 0], dtype))
-        if output_dtype != torch.float32:
-            return graph("Gather", table, graph.cast(above, torch.long))
-        return graph(
-            "Where", above, *(graph.constant(each, output_dtype) for each in outputs.flip(0))
-        )
+        low, high = (graph.constant(each, output_dtype) for each in outputs)
+        return graph("Where", above, high, low)
     rounds = edges.shape[1].bit_length()
     padded = torch.nn.functional.pad(edges, (1, 2**rounds - edges.shape[1] - 1), value=torch.inf)
     flat = graph.constant(padded.flatten(), dtype)
@@ -123,7 +119,7 @@ def _staircase(
     for power in reversed(range(rounds)):
         trial = graph("Add", place, graph.constant(2**power))
         place = graph("Where", graph("Greater", sums, graph("Gather", flat, trial)), trial, place)
-    return graph("Gather", table, graph("Sub", place, first))
+    return graph("Gather", graph.constant(outputs, output_dtype), graph("Sub", place, first))
 
 
 def _scores(graph: Graph, rows: str, lookup: Lookup) -> str:
@@ -155,16 +151,17 @@ def _nearest(graph: Graph, rows: str, few: str, lookup: Lookup) -> str:
     dtype, coding = _comparing_dtype(lookup), lookup.coding
     values = graph("Unsqueeze", graph.cast(rows, dtype), graph.constant([1]))
     keys = graph("Gather", graph.constant(lookup.keys, dtype), few)
-    zero, fine, most = (graph.constant(each, dtype) for each in (0, FINE, FINE * coding.cap))
     if dtype == torch.float32:
         # A probe minus a key could round. Whole numbers on either side of the probe cannot.
-        scaled, whole = graph("Mul", values, fine), graph("Mul", keys, fine)
+        scaled, whole = (graph("Mul", each, graph.constant(FINE, dtype)) for each in (values, keys))
         over = graph("Sub", graph("Ceil", scaled), whole)
         errors = graph("Max", over, graph("Sub", whole, graph("Floor", scaled)))
     else:
         gaps = graph("Abs", graph("Sub", values, keys))
         errors = graph("Ceil", graph("Mul", gaps, graph.constant(FINE * coding.gain, dtype)))
-    errors = graph("Clip", errors, zero, most)
+    errors = graph(
+        "Clip", errors, *(graph.constant(each, dtype) for each in (0, FINE * coding.cap))
+    )
     if coding.top > 1:
         errors = graph("Mul", errors, _detail(graph, values, lookup.size, dtype))
     distances = graph("ReduceSum", graph.cast(errors, torch.long), graph.constant([2]), keepdims=0)

@@ -130,7 +130,6 @@ MAKERS = {
     "4 even levels": lambda: knotty(4, (0, 85, 170, 255)),
     "3 levels": lambda: knotty(4, (0, 1, 2)),
     "thirds": lambda: knotty(4, THIRDS),
-    "sparse": lambda: knotty(8, size=200, fan_in=2),
     "wide sums": lambda: knotty(8, (0, 1, 2**20)),
     "rounding": lambda: rounding(knotty(4, (0, 2, 4, 6, 8))),
     "pictures": lambda: Memory.from_patterns((patterns_of(4, 30) > 0).view(4, 5, 6)).compact(8),

@@ -6,14 +6,14 @@ import torch
 
 import hamtorch as ham
 
-LOOPS = ["1 bit", "2 bits", "4 bits", "8 bits", "4 levels", "3 levels", "thirds", "sparse"]
+LOOPS = ["1 bit", "2 bits", "4 bits", "8 bits", "4 levels", "3 levels", "thirds"]
 LOOPS += ["wide sums", "rounding", "pictures", "hebb", "float", "float64", "quadratic"]
 HIDDEN = ["hidden", "one hidden", "retrained", "labels", "hidden pairs", "bytes", "greys"]
 HIDDEN += ["hidden rounding", "continuous", "continuous float64"]
 
 
 @pytest.fixture
-def exported(package, tmp_path):
+def exported(package, tmp_path, capfd):
     """Exports a memory, and gives a function from probes to the outputs of ONNX Runtime."""
     onnx, runtime = package("onnx"), package("onnxruntime")
 
@@ -24,6 +24,7 @@ def exported(package, tmp_path):
         settings = runtime.SessionOptions()
         settings.intra_op_num_threads = 1
         session = runtime.InferenceSession(path, settings)
+        assert capfd.readouterr().err == ""
         dtype = np.float64 if "double" in session.get_inputs()[0].type else np.float32
 
         def run(probes):
@@ -98,10 +99,11 @@ def test_float64_appears_only_where_float32_would_round(memory, wide, exported, 
 
 
 def test_a_sparse_memory_makes_a_small_file(random_network, exported, probes_for):
-    memory = random_network(8, size=1000, fan_in=8)
-    run, probes = exported(memory, max_steps=1), probes_for(memory, 5)
-    assert run.model.ByteSize() < 8 * memory.connections
-    assert run(probes) == [memory(probes).tolist()]
+    memory = random_network(8, size=1300, fan_in=5)
+    run, probes = exported(memory, max_steps=5), probes_for(memory, 9)
+    assert run.model.ByteSize() < 10 * memory.connections
+    for some in (probes, probes[:1], probes[:0]):
+        assert run(some) == [each.tolist() for each in memory.recall(some, 5)]
 
 
 def test_names_are_only_metadata(named, exported):
