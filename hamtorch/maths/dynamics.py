@@ -11,15 +11,14 @@ from torch import Tensor
 from hamtorch.patterns.levels import Levels
 
 MOVING, CYCLING, FIXED = range(3)
-_SWEEPS = 40
 
 
 class End(NamedTuple):
     """For each row: its last state, the updates that changed it, and whether it is at rest."""
 
     state: Any
-    steps: Tensor
-    converged: Tensor
+    steps: np.ndarray
+    converged: np.ndarray
 
 
 def compare_rows(following: Tensor, state: Tensor, earlier: Tensor) -> np.ndarray:
@@ -43,7 +42,7 @@ def settle(
         compare: `compare_rows`, for these states.
     """
     live = np.arange(len(start))
-    steps, converged = np.full(len(live), max_steps), np.zeros(len(live), bool)
+    steps, converged = np.array([max_steps]).repeat(len(live)), np.zeros(len(live), bool)
     final, earlier, state = None, start, start
     for step in range(max_steps + 1 if len(live) else 0):
         following = update(state, live)
@@ -64,9 +63,7 @@ def settle(
             moving = verdicts == MOVING
             live, state, following = live[moving], state[moving], following[moving]
         earlier, state = state, following
-    return End(
-        start if final is None else final, torch.from_numpy(steps), torch.from_numpy(converged)
-    )
+    return End(start if final is None else final, steps, converged)
 
 
 def settle_networks(
@@ -102,7 +99,8 @@ class Cooling(NamedTuple):
         """The schedule for neurons whose weights have these lengths."""
         gap = (float(levels.values[-1]) - float(levels.values[0])) / (len(levels) - 1)
         slopes = 1 / (norms.float().clamp_min(1e-30).to(norms.dtype) * gap)
-        gains = tuple(0.2 + sweep / _SWEEPS for sweep in range(_SWEEPS))
+        sweeps = 20 if len(levels) == 2 else 40
+        gains = tuple(0.2 + sweep / sweeps for sweep in range(sweeps))
         return cls(2.0 ** (math.floor(math.log2(gap)) - 10), slopes, gains)
 
 
@@ -122,7 +120,9 @@ def anneal(
     state = torch.where(known, start, (start / grid).round() * grid)
     for gain in cooling.gains:
         output = _eased_staircase(field(state), levels, cooling.slopes * gain)
-        state = torch.where(known, start, ((state + output) / (2 * grid)).round() * grid)
+        # Two levels bound the output. More can overshoot, so they go half way, twice as often.
+        output = output if len(levels) == 2 else (state + output) / 2
+        state = torch.where(known, start, (output / grid).round() * grid)
     return state
 
 

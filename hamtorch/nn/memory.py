@@ -221,27 +221,33 @@ class AssociativeMemory(Memory):
         if self.keys is not None:
             return self._recall_values(probes, known, asynchronous or temperature != 0)
         run = self._run("recall", probes, known, asynchronous, temperature, generator)
-        (end, steps, converged), engine, given = run.finish(max_steps), run.engine, run.given
+        end, engine, given = run.finish(max_steps), run.engine, run.given
         start, batch, indices, prints = (
             run.start,
             given.batch,
             self.pattern_indices,
             self.fingerprints,
         )
+        resting = end.converged.copy()
         mask = None if given.known is None else given.known.clone()
 
         def identify() -> tuple[Tensor, Tensor]:
             before, after = (
-                engine.decode(each, engine.levels.values.dtype) for each in (start, end)
+                engine.decode(each, engine.levels.values.dtype) for each in (start, end.state)
             )
             held = naming.fingerprints(indices) if prints is None else prints
             pattern, far = naming.name_states(before, mask, after, engine.levels, held)
-            pattern = pattern.where(converged.view(-1) | bool(temperature), -1)
+            pattern = pattern.where(
+                torch.from_numpy(resting).to(pattern.device) | bool(temperature), -1
+            )
             return pattern.view(batch), far.where((pattern >= 0) | (len(held) == 0), 1).view(batch)
 
-        state = given.restore(engine.decode(end, given.dtype))
-        if not (state.is_cpu and len(batch) == 1):
-            steps, converged = (each.to(state.device).view(batch) for each in (steps, converged))
+        state = given.restore(engine.decode(end.state, given.dtype))
+        steps, converged = (
+            torch.from_numpy(each.reshape(batch)) for each in (end.steps, end.converged)
+        )
+        if not state.is_cpu:
+            steps, converged = steps.to(state.device), converged.to(state.device)
         return Recall.of(state, steps, converged, identify)
 
     @torch.no_grad()

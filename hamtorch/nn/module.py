@@ -27,7 +27,9 @@ class ExactModule(nn.Module):
 
     def overrides(self, *names: str) -> bool:
         """Whether one of these attributes is the user's own, and not the library's."""
-        return any(name in self._users_attributes or name in self.__dict__ for name in names)
+        return not (
+            self._users_attributes.isdisjoint(names) and self.__dict__.keys().isdisjoint(names)
+        )
 
     @property
     def is_plain(self) -> bool:

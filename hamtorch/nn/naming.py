@@ -4,10 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hamtorch.maths.matching import FULL_ERROR
 from hamtorch.patterns.levels import Levels
 
-# A position that is wrong by this share of the range is as wrong as it can be.
-_FULL_ERROR = 0.3
 _BATCH_VALUES = 2**22
 
 
@@ -34,7 +33,7 @@ def first_match(wanted: Tensor, held: Tensor) -> Tensor:
 
 def distances(probes: Tensor, patterns: Tensor, known: Tensor | None, span: float) -> Tensor:
     """The mean capped error (*,) over the known positions of rows whose values cover `span`."""
-    errors = (probes.float() - patterns.float()).abs_().div_(_FULL_ERROR * span).clamp_max_(1)
+    errors = (probes.float() - patterns.float()).abs_().div_(FULL_ERROR * span).clamp_max_(1)
     if known is None:
         return errors.mean(-1)
     return errors.where(known, 0).sum(-1) / known.sum(-1).clamp_min(1)

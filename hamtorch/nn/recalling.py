@@ -81,9 +81,7 @@ class Run:
         for _ in range(max_steps):
             states = update(states, rows, self._heat(len(rows)))
         resting = engine.compare(engine.step(states, self._free), states, states) == FIXED
-        return End(
-            states, torch.from_numpy(np.full(len(rows), max_steps)), torch.from_numpy(resting)
-        )
+        return End(states, np.full(len(rows), max_steps), resting)
 
     def moments(self, max_steps: int, by_step: bool) -> Tensor:
         """The states (moments, size) of the only probe, from its start to its end."""

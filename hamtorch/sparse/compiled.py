@@ -60,11 +60,12 @@ class CompiledEngine(Engine):
         self._gapless = len(values) == len(self._codes)
         self._width, self._out_width = _padded(self._inputs), _padded(self._neurons)
         costs = level_cost(self._wide.values, self._wide)
-        # Two arrays, not eight, because each argument adds to the cost of a call.
-        self._terms = np.stack([connections.scale.double(), connections.bias.double()], 1)
-        self._table = floats.table(
-            values, self._codes, self._wide.thresholds.numpy(), costs.numpy()
-        )
+        # Few arrays, because each argument adds to the cost of a call.
+        terms = np.stack([connections.scale.double(), connections.bias.double()], 1)
+        edges = np.append(self._wide.thresholds.numpy(), np.inf)
+        table = np.stack([self._wide.values.numpy(), self._codes, edges, costs.numpy()])
+        values = values.astype(np.int64) if self._whole and self._spacing else values
+        self._network = *self._lists, terms, table, values
         grid = [self._low, self._spacing, len(values) - 1, 1 / (self._spacing or 1), 0, 0.5]
         self._grids = np.array(grid, np.float32), np.array(grid)
 
@@ -85,9 +86,8 @@ class CompiledEngine(Engine):
         return mask
 
     def complete(self, states: np.ndarray, free: np.ndarray) -> np.ndarray:
-        out, schedule = states.copy(), self._schedule
-        work = len(states) * self._work
-        floats.complete(work, *self._lists, self._terms, self._table, *schedule, free, out)
+        out, work = states.copy(), len(states) * self._work
+        floats.complete(work, *self._schedule, free, out)
         return out
 
     def step(
@@ -103,9 +103,7 @@ class CompiledEngine(Engine):
         out = np.zeros((rows, self._out_width), states.dtype) if order is None else states.copy()
         (floats.update_rows if rows < _FEW_FOR_TILES else floats.update_tiles)(
             rows * self._work,
-            *self._lists,
-            self._terms,
-            self._table,
+            *self._network,
             states,
             _NO_MASK if free is None else free,
             _NO_ORDER if order is None else order,
@@ -190,16 +188,24 @@ class CompiledEngine(Engine):
         return starts, places.astype("u2" if self._width < 2**15 else "u4"), head_starts
 
     @cached_property
-    def _schedule(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
-        """What `floats.complete` needs. Its first array has the dtype in which to sum."""
+    def _schedule(self) -> tuple:
+        """What `floats.complete` needs, to sum in float32 if that is exact."""
         listed = self._connections
         cooling = Cooling.of(self._wide, listed.norms())
         start = (self._neutral / cooling.grid).round() * cooling.grid
         largest = max(start.abs().max(), self._wide.values.abs().max()) / cooling.grid
         reach = largest * listed.row_sums(listed.weights.double().abs()).max().clamp_min(1)
         exact = self._whole and self._spacing and cooling.grid <= 1 and reach < 2**24
-        start = start.float() if exact else start
-        return start.numpy(), cooling.slopes.numpy(), np.array(cooling.gains), cooling.grid
+        dtype = np.float32 if exact else np.float64
+        offsets, sources, weights, *neurons = self._network
+        network = offsets, sources, weights.astype(dtype), *neurons
+        return (
+            *network,
+            start.numpy().astype(dtype),
+            cooling.slopes.numpy(),
+            np.array(cooling.gains),
+            cooling.grid,
+        )
 
 
 def _spacing(levels: Levels) -> int:

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-_WORTH_A_KERNEL = 2**13
+_WORTH_A_KERNEL = 2**11
 
 
 def is_traced() -> bool:

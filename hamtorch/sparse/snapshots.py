@@ -25,7 +25,7 @@ class _Snapshot:
 
 
 def _places(tensors: Sequence[Tensor]) -> list[tuple]:
-    return [(each.data_ptr(), each.dtype, each.shape, each.is_contiguous()) for each in tensors]
+    return [(each.data_ptr(), each.dtype, each.nbytes, each.is_contiguous()) for each in tensors]
 
 
 def remembered(owner: Any, name: str, tensors: Sequence[Tensor], build: Callable[[], T]) -> T:

@@ -120,7 +120,7 @@ def test_keys_recall_their_labels(tmp_path):
         assert torch.equal(each.recall(keys).state, labels) and each.stored.all()
         result = each.recall([[0.0, 1.85], [500, 0]])
         assert (result.state.tolist(), result.pattern.tolist()) == ([3, 9], [2, -1])
-        assert result.distance.tolist() == pytest.approx([0.1, 1])
+        assert result.distance.tolist() == pytest.approx([0.15 / 2.5 / (72 / 255) / 2, 1])
         assert each.recall([torch.nan, 1.0], known=[False, True]).pattern == 1
 
 

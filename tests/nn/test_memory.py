@@ -121,9 +121,9 @@ def test_a_cast_that_would_lose_a_pattern_is_refused_and_changes_nothing(generat
 
 
 def test_soft_sweeps_complete_what_a_hard_first_guess_would_not(generator):
-    patterns, known = ham.random_patterns(20, 300, generator=generator), torch.arange(300) < 40
-    memory = ham.AssociativeMemory.from_patterns(patterns, prior="projection", fan_in=100)
-    hard = patterns * known
+    patterns = (torch.rand(30, 300, generator=generator) < 0.2).float()
+    memory, known = ham.store(patterns, fan_in=30), torch.arange(300) < 60
+    hard = torch.where(known, patterns, memory.layer.centre)
     for _ in range(50):
         hard = torch.where(known, patterns, memory(hard))
     soft = memory.recall(patterns, known=known).state

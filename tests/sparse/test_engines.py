@@ -105,7 +105,7 @@ def test_weights_that_are_not_finite_never_give_a_level(generator):
 @pytest.mark.parametrize("levels", [(-1, 1), (-4, -1, 2, 9)])
 def test_the_threshold_kernel_equals_the_formula(levels, scale, dtype, generator):
     threshold = ham.MultilevelThreshold(levels, scale=scale)
-    field = torch.randint(-12, 13, (3, 40, 130), generator=generator).to(dtype) / 2
+    field = torch.randint(-12, 13, (3, 13, 130), generator=generator).to(dtype) / 2
     errors = torch.randn(field.shape, generator=generator, dtype=dtype)
 
     def output_and_gradient(fields, errors):

@@ -1,7 +1,8 @@
 """Steps in floating point, for any weights and levels, at any temperature.
 
-`terms` holds each neuron's scale and bias. An `order` with no entries means every neuron at once;
-otherwise `out` starts as a copy of `codes`. A `free` mask with no rows clamps nothing.
+`terms` holds each neuron's scale and bias, and `values` what each code stands for: whole numbers,
+if the sums may be. An `order` with no entries means every neuron at once; otherwise `out` starts
+as a copy of `codes`. A `free` mask with no rows clamps nothing.
 """
 
 import math
@@ -10,26 +11,14 @@ from functools import partial
 import numpy as np
 
 from hamtorch.sparse.kernels.threads import aligned_bytes, job, share, share_of_tile, shared
-from hamtorch.sparse.kernels.tiles import row_sum
+from hamtorch.sparse.kernels.tiles import row_sum, transpose
 from hamtorch.sparse.kernels.vectors import sum_neuron
 from hamtorch.sparse.products import TILE_BYTES
 
 _inline = partial(job, inline="always")
-# The rows of a table. The first is read by code, and the next four by level.
-_OF_CODE, _VALUE, _CODE, _THRESHOLD, _COST, _COUNT = range(6)
-_LANES = TILE_BYTES // 8
-
-
-def table(
-    values: np.ndarray, codes: np.ndarray, edges: np.ndarray, costs: np.ndarray
-) -> np.ndarray:
-    """The levels in one array: each code's value, and each level's code, threshold and cost."""
-    rows = np.zeros((6, len(values)))
-    for row, entries in zip(
-        rows, (values, values[codes], codes, edges, costs, [len(codes)]), strict=True
-    ):
-        row[: len(entries)] = entries
-    return rows
+# The rows of `levels`, which has a column for each.
+_VALUE, _CODE, _THRESHOLD, _COST = range(4)
+_LANES, _FEW_LEVELS = TILE_BYTES // 8, 16
 
 
 @_inline
@@ -61,10 +50,37 @@ def _sampled_level(field: float, levels: np.ndarray, count: int, cold: float, dr
 
 
 @job
-def _load_tile(codes: np.ndarray, top: int, levels: np.ndarray, tile: np.ndarray) -> None:
-    for j in range(len(tile)):
-        for lane in range(min(tile.shape[1], len(codes) - top)):
-            tile[j, lane] = levels[_OF_CODE, codes[top + lane, j]]
+def _turned(rows: np.ndarray, top: int, out: np.ndarray) -> None:
+    """Lay the rows from `top` on side by side in `out`, (width, lanes)."""
+    transpose(
+        rows[top:], out, max(0, min(out.shape[1], len(rows) - top)), rows.shape[1], out.shape[1]
+    )
+
+
+@job
+def _values_of(codes: np.ndarray, values: np.ndarray, tile: np.ndarray) -> None:
+    given, wanted = codes.reshape(-1), tile.reshape(-1)
+    low, high = values[0], values[1]
+    for at in range(len(wanted)):
+        wanted[at] = (high if given[at] else low) if len(values) == 2 else values[given[at]]
+
+
+@_inline
+def _fire_lanes(
+    sums: np.ndarray, terms: np.ndarray, levels: np.ndarray, neuron: int, fired: np.ndarray
+) -> None:
+    """fired[0] = the codes for one neuron's `sums`. With few levels the lanes go together."""
+    scale, bias, count = terms[neuron, 0], terms[neuron, 1], levels.shape[1]
+    if count > _FEW_LEVELS:
+        for lane in range(sums.shape[1]):
+            fired[0, lane] = levels[_CODE, _level(sums[0, lane] * scale + bias, levels, count)]
+        return
+    for level in range(1, count):
+        edge, code = levels[_THRESHOLD, level - 1], fired.dtype.type(levels[_CODE, level])
+        kept = fired.dtype.type(0 if level == 1 else 255)
+        for lane in range(sums.shape[1]):
+            below = fired.dtype.type(fired[0, lane] & kept)
+            fired[0, lane] = code if sums[0, lane] * scale + bias > edge else below
 
 
 @job
@@ -83,6 +99,7 @@ def update_rows(
     weights: np.ndarray,
     terms: np.ndarray,
     levels: np.ndarray,
+    values: np.ndarray,
     codes: np.ndarray,
     free: np.ndarray,
     order: np.ndarray,
@@ -91,14 +108,14 @@ def update_rows(
     out: np.ndarray,
 ) -> None:
     """One probe after another."""
-    in_turn, count, inputs = len(order) > 0, int(levels[_COUNT, 0]), np.empty(codes.shape[1])
+    in_turn, count, inputs = len(order) > 0, levels.shape[1], np.empty(codes.shape[1], values.dtype)
     units = 1 if in_turn else len(terms)
     for row in range(len(codes)):
         first, last = share_of_tile(len(codes), units, part, parts, row)
         if first >= last:
             continue
         for j in range(len(inputs)):
-            inputs[j] = levels[_OF_CODE, codes[row, j]]
+            inputs[j] = values[codes[row, j]]
         for turn in range(first, len(order) if in_turn else last):
             neuron = np.uint64(order[turn] if in_turn else turn)
             if len(free) and not free[row, neuron]:
@@ -114,7 +131,7 @@ def update_rows(
                 level = _level(field, levels, count)
             out[row, neuron] = levels[_CODE, level]
             if in_turn:
-                inputs[neuron] = levels[_VALUE, level]
+                inputs[neuron] = values[out[row, neuron]]
 
 
 @shared
@@ -126,6 +143,7 @@ def update_tiles(
     weights: np.ndarray,
     terms: np.ndarray,
     levels: np.ndarray,
+    values: np.ndarray,
     codes: np.ndarray,
     free: np.ndarray,
     order: np.ndarray,
@@ -134,30 +152,41 @@ def update_tiles(
     out: np.ndarray,
 ) -> None:
     """Probes side by side."""
-    in_turn, count, tiles = len(order) > 0, int(levels[_COUNT, 0]), -(-len(codes) // _LANES)
-    tile, sums = _new_tile(codes.shape[1], levels), _new_tile(1, levels)
+    in_turn, count, tiles = len(order) > 0, levels.shape[1], -(-len(codes) // _LANES)
+    width, neurons = codes.shape[1], len(terms)
+    tile, sums, fired = (
+        _new_tile(width, levels),
+        _new_tile(1, levels),
+        np.zeros((1, _LANES), out.dtype),
+    )
+    held = np.zeros((max(width, out.shape[1]), _LANES), out.dtype)
+    moves = np.ones(held.shape, np.uint8)
     for number in range(tiles):
-        first, last = share_of_tile(tiles, 1 if in_turn else len(terms), part, parts, number)
+        first, last = share_of_tile(tiles, 1 if in_turn else neurons, part, parts, number)
         if first >= last:
             continue
-        top = number * _LANES
-        _load_tile(codes, top, levels, tile)
-        for turn in range(first, len(order) if in_turn else last):
-            neuron = order[turn] if in_turn else turn
-            sum_neuron(tile, sources, weights, offsets[neuron], offsets[neuron + 1], sums, 0)
-            scale, bias, at = terms[neuron, 0], terms[neuron, 1], np.uint64(neuron)
-            for lane in range(np.uint64(min(_LANES, len(codes) - top))):
-                row, field = np.uint64(top) + lane, sums[0, lane] * scale + bias
-                if len(free) and not free[row, at]:
-                    out[row, at] = codes[row, at]
-                    continue
-                if cold:
-                    level = _sampled_level(field, levels, count, cold, draws[row, at])
-                else:
-                    level = _level(field, levels, count)
-                out[row, at] = levels[_CODE, level]
-                if in_turn:
-                    tile[at, lane] = levels[_VALUE, level]
+        top, last = number * _LANES, neurons if in_turn else last
+        used = min(_LANES, len(codes) - top)
+        _turned(codes, top, held)
+        _turned(free, top, moves)
+        _values_of(held, values, tile)
+        for turn in range(first, last):
+            neuron = np.uint64(order[turn] if in_turn else turn)
+            start, stop = offsets[neuron], offsets[neuron + np.uint64(1)]
+            sum_neuron(tile, sources, weights, start, stop, sums, 0)
+            if cold:
+                for lane in range(used):
+                    field = sums[0, lane] * terms[neuron, 0] + terms[neuron, 1]
+                    level = _sampled_level(field, levels, count, cold, draws[top + lane, neuron])
+                    fired[0, lane] = levels[_CODE, level]
+            else:
+                _fire_lanes(sums, terms, levels, neuron, fired)
+            for lane in range(_LANES):
+                new, old = fired[0, lane], held[neuron, lane]
+                held[neuron, lane] = new if moves[neuron, lane] else old
+            for lane in range(_LANES * in_turn):
+                tile[neuron, lane] = values[held[neuron, lane]]
+        transpose(held[first:], out[top:].reshape(-1)[first:], last - first, used, out.shape[1])
 
 
 @_inline
@@ -167,7 +196,7 @@ def _eased(distance: float) -> float:
     return (1 + ramp * (2 - abs(ramp))) * 0.5
 
 
-@job
+@_inline
 def _eased_level(field: float, slope: float, levels: np.ndarray, count: int) -> float:
     level = _level(field, levels, count)
     output = value = levels[_VALUE, level]
@@ -180,6 +209,39 @@ def _eased_level(field: float, slope: float, levels: np.ndarray, count: int) -> 
     return output
 
 
+@job
+def _soft_sweep(
+    offsets: np.ndarray,
+    sources: np.ndarray,
+    weights: np.ndarray,
+    terms: np.ndarray,
+    levels: np.ndarray,
+    neurons: np.ndarray,
+    slopes: np.ndarray,
+    grid: float,
+    moves: np.ndarray,
+    used: int,
+    tile: np.ndarray,
+    sums: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    count, edge, per_unit = levels.shape[1], levels[_THRESHOLD, 0], 1 / grid
+    low, gap = levels[_VALUE, 0], levels[_VALUE, 1] - levels[_VALUE, 0]
+    for each in neurons:
+        sum_neuron(tile, sources, weights, offsets[each], offsets[each + 1], sums, 0)
+        neuron, scale, bias, slope = np.uint64(each), terms[each, 0], terms[each, 1], slopes[each]
+        if count == 2:
+            for lane in range(sums.shape[1]):
+                output = low + gap * _eased((sums[0, lane] * scale + bias - edge) * slope)
+                new, old = tile.dtype.type(np.rint(output * per_unit) * grid), tile[neuron, lane]
+                out[neuron, lane] = new if moves[neuron, lane] else old
+            continue
+        for lane in range(used):
+            if moves[neuron, lane]:
+                output = _eased_level(sums[0, lane] * scale + bias, slope, levels, count)
+                out[neuron, lane] = np.rint((tile[neuron, lane] + output) / 2 * per_unit) * grid
+
+
 @shared
 def complete(
     part: int,
@@ -189,6 +251,7 @@ def complete(
     weights: np.ndarray,
     terms: np.ndarray,
     levels: np.ndarray,
+    values: np.ndarray,
     start: np.ndarray,
     slopes: np.ndarray,
     gains: np.ndarray,
@@ -197,45 +260,34 @@ def complete(
     codes: np.ndarray,
 ) -> None:
     """`anneal` and one hard step on the `free` positions, in place, summing in `start`'s dtype."""
-    size, count, sums = len(terms), int(levels[_COUNT, 0]), _new_tile(1, start)
-    tile, other, lanes = _new_tile(size, start), _new_tile(size, start), sums.shape[1]
-    moves, any_moves = np.zeros((size, lanes), np.uint8), np.empty(size, np.bool_)
-    low, gap, edge = levels[_VALUE, 0], levels[_VALUE, 1] - levels[_VALUE, 0], levels[_THRESHOLD, 0]
-    per_unit = 1 / (2 * grid)
+    size, width = len(terms), codes.shape[1]
+    sums, tile, other = _new_tile(1, start), _new_tile(width, start), _new_tile(width, start)
+    lanes = sums.shape[1]
+    held, fired = np.zeros((width, lanes), codes.dtype), np.zeros((1, lanes), codes.dtype)
+    moves = np.zeros((width, lanes), np.uint8)
     for number in range(*share(-(-len(codes) // lanes), part, parts)):
         top = number * lanes
-        used = np.uint64(min(lanes, len(codes) - top))
-        for j in range(np.uint64(size)):
-            any_moves[j] = False
-            for lane in range(used):
-                row = np.uint64(top) + lane
-                moves[j, lane] = moving = free[row, j]
-                value = levels[_OF_CODE, codes[row, j]]
-                tile[j, lane] = other[j, lane] = start[j] if moving else value
-                any_moves[j] |= moving > 0
-        moving_neurons = np.flatnonzero(any_moves)
+        moves[:] = 0
+        _turned(codes, top, held)
+        _turned(free, top, moves)
+        _values_of(held, values, tile)
+        moving = np.zeros(size, np.uint8)
+        for neuron in range(size):
+            seen, neutral = np.uint8(0), start[neuron]
+            for lane in range(lanes):
+                value, moved = tile[neuron, lane], moves[neuron, lane]
+                tile[neuron, lane] = other[neuron, lane] = neutral if moved else value
+                seen = np.uint8(seen | moved)
+            moving[neuron] = seen
+        neurons, used = np.flatnonzero(moving), min(lanes, len(codes) - top)
         for gain in gains:
-            for neuron in moving_neurons:
-                sum_neuron(tile, sources, weights, offsets[neuron], offsets[neuron + 1], sums, 0)
-                scale, bias, slope = terms[neuron, 0], terms[neuron, 1], slopes[neuron] * gain
-                at = np.uint64(neuron)
-                if count == 2:
-                    for lane in range(used):
-                        old, field = tile[at, lane], sums[0, lane] * scale + bias
-                        new = np.rint(
-                            (old + (low + gap * _eased((field - edge) * slope))) * per_unit
-                        )
-                        other[at, lane] = new * grid if moves[at, lane] else old
-                    continue
-                for lane in range(used):
-                    if moves[at, lane]:
-                        output = _eased_level(sums[0, lane] * scale + bias, slope, levels, count)
-                        other[at, lane] = np.rint((tile[at, lane] + output) * per_unit) * grid
+            lists = offsets, sources, weights, terms, levels
+            _soft_sweep(*lists, neurons, slopes * gain, grid, moves, used, tile, sums, other)
             tile, other = other, tile
-        for neuron in moving_neurons:
+        for neuron in neurons:
             sum_neuron(tile, sources, weights, offsets[neuron], offsets[neuron + 1], sums, 0)
-            scale, bias, at = terms[neuron, 0], terms[neuron, 1], np.uint64(neuron)
-            for lane in range(used):
-                row = np.uint64(top) + lane
-                code = levels[_CODE, _level(sums[0, lane] * scale + bias, levels, count)]
-                codes[row, at] = code if moves[at, lane] else codes[row, at]
+            _fire_lanes(sums, terms, levels, neuron, fired)
+            for lane in range(lanes):
+                new, old = fired[0, lane], held[neuron, lane]
+                held[neuron, lane] = new if moves[neuron, lane] else old
+        transpose(held, codes[top:], size, used, width)

@@ -26,16 +26,18 @@ def fit(offsets: np.ndarray, sources: np.ndarray, size: int) -> bool:
 
 
 @job
-def _transpose(source: np.ndarray, out: np.ndarray, rows: int, columns: int) -> None:
-    """out[j, i] = source[i, j] over the first `rows` and `columns` of `source`."""
+def transpose(
+    source: np.ndarray, out: np.ndarray, rows: int, columns: int, out_stride: int
+) -> None:
+    """Write the first `rows` and `columns` of `source`, transposed, into rows `out_stride` apart."""
     whole_rows, whole_columns = rows - rows % BLOCK, columns - columns % BLOCK
-    stride, out_stride = source.shape[1], out.shape[1]
+    stride, flat = source.shape[1], out.reshape(-1)
     for i in range(0, whole_rows, BLOCK):
         for j in range(0, whole_columns, BLOCK):
             transpose_block(source, i * stride + j, stride, out, j * out_stride + i, out_stride)
     for i in range(rows):
         for j in range(whole_columns if i < whole_rows else 0, columns):
-            out[j, i] = source[i, j]
+            flat[j * out_stride + i] = source[i, j]
 
 
 @shared
@@ -45,7 +47,7 @@ def to_tiles(part: int, parts: int, rows: np.ndarray, tiles: np.ndarray) -> None
         used = min(lanes, len(rows) - number * lanes)
         if used < lanes:
             tiles[number] = 0
-        _transpose(rows[number * lanes :], tiles[number], used, size)
+        transpose(rows[number * lanes :], tiles[number], used, size, lanes)
 
 
 @shared
@@ -53,7 +55,7 @@ def from_tiles(part: int, parts: int, tiles: np.ndarray, rows: np.ndarray) -> No
     _, size, lanes = tiles.shape
     for number in range(*share(len(tiles), part, parts)):
         used = max(0, min(lanes, len(rows) - number * lanes))
-        _transpose(tiles[number], rows[number * lanes :], size, used)
+        transpose(tiles[number], rows[number * lanes :], size, used, size)
 
 
 @shared
