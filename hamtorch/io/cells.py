@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,7 @@ _NUMBERS = {
     )
     for name, (mark, group) in {"point": (".", ","), "comma": (",", ".")}.items()
 }
+_USUAL = re.compile(r"-?\d{1,99}\.?\d*")
 _AS_PYTHON = {
     "point": str.maketrans("", "", "," + _GROUPERS),
     "comma": str.maketrans(",", ".", "." + _GROUPERS),
@@ -42,7 +44,7 @@ class Cells:
     """A table without its blank rows, padded with empty cells to one width.
 
     Attributes:
-        numbers: (rows, width), NaN where a cell is no number.
+        numbers: (rows, width), NaN where a cell is no number; float32 while that is exact.
         kinds: (rows, width), what each cell is.
         lengths: The cells that each row was written with.
         lines: Each row's line in the file, from 1.
@@ -69,7 +71,7 @@ class Cells:
         shape = (len(lines), width)
         check_value_count(math.prod(shape), f"a table of {shape[0]:,} x {width:,}")
         kinds, lengths = np.zeros(shape, np.uint8), np.full(len(lines), width)
-        return cls(np.empty(shape), kinds, lengths, lines, breaks, texts)
+        return cls(np.zeros(shape, np.float32), kinds, lengths, lines, breaks, texts)
 
     def text(self, row: int, column: int) -> str:
         """One cell, as it was written."""
@@ -82,8 +84,14 @@ class Cells:
         except DoubtError as error:
             raise DoubtError(f"line {self.lines[row]}: {error.doubt}", error.remedy) from None
         length = self.lengths[row] = len(cells)
-        self.numbers[row, :length], self.kinds[row, :length] = numbers, kinds
+        self.put((row, slice(length)), np.array(numbers), kinds)
         self.numbers[row, length:] = math.nan
+
+    def put(self, place: tuple[int | slice, int | slice], numbers: np.ndarray, kinds: Any) -> None:
+        """Set the cells at `place`."""
+        if self.numbers.dtype == np.float32 and not _fit_float32(numbers):
+            self.numbers = self.numbers.astype(np.float64)
+        self.numbers[place], self.kinds[place] = numbers, kinds
 
 
 def parser(decimal: str | None) -> Parser:
@@ -96,10 +104,10 @@ def decimal_mark(rows: Iterable[Sequence[Cell]], delimiter: str) -> str | None:
     votes: Counter[str] = Counter()
     inner: set[str] = set()
     for number, row in enumerate(rows):
-        for cell in row[:200]:
-            if type(cell) is str and not cell.isdecimal():
-                marks = _readings(_plain(cell))
-                votes.update(marks.keys() if len(marks) == 1 else ())
+        marked = (cell for cell in row if type(cell) is str and not cell.isdecimal())
+        for cell in list(dict.fromkeys(marked))[-20:]:
+            if len(marks := _readings(_plain(cell))) == 1:
+                votes.update(marks.keys())
         inner.update(cell for cell in row[1:-1][:200] if number and type(cell) is str)
     if votes:
         return votes.most_common(1)[0][0]
@@ -108,11 +116,20 @@ def decimal_mark(rows: Iterable[Sequence[Cell]], delimiter: str) -> str | None:
     return "point" if fixed and delimiter != ";" else None
 
 
+def _fit_float32(numbers: np.ndarray) -> bool:
+    if numbers.dtype.kind == "i":
+        return -(2**24) <= numbers.min() and numbers.max() <= 2**24
+    with np.errstate(over="ignore"):
+        return np.array_equal(numbers.astype(np.float32), numbers, equal_nan=True)
+
+
 def _parse(cell: Cell, decimal: str | None) -> tuple[float, int]:
     if not isinstance(cell, str):
         return float(cell), TRUTH if isinstance(cell, bool) else NUMBER
     if isinstance(cell, Word):
         return math.nan, WORD
+    if decimal == "point" and _USUAL.fullmatch(cell):
+        return float(cell), NUMBER
     text = _plain(cell)
     readings = _readings(text, decimal)
     if len(set(readings.values())) > 1:

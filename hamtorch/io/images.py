@@ -14,7 +14,7 @@ import torch
 from PIL import Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from hamtorch.io.folders import picture_formats, pictures_under
-from hamtorch.io.options import DoubtError, Options, check_value_count
+from hamtorch.io.options import MAX_VALUES, DoubtError, Options, check_value_count
 from hamtorch.io.source import PatternFile, PictureStyle
 from hamtorch.support.files import bytes_of, write_files
 
@@ -43,7 +43,8 @@ class _Picture(NamedTuple):
     name: str
     pixels: np.ndarray
     alpha: np.ndarray | None
-    origin: int
+    # A hash of the pixels in the file, if they are not these.
+    origin: int | None
     changes: frozenset[str]
 
 
@@ -81,7 +82,7 @@ def read_pictures(path: Path, options: Options) -> PatternFile:
         (*changes, *scaled),
         tuple(files),
         pictures=PictureStyle(white, background, folder=path.is_dir() or len(pictures) > 1),
-        origins=tuple(picture.origin for picture in pictures) if changes or scaled else None,
+        origins=tuple(map(_origin, pictures)) if changes or scaled else None,
     )
 
 
@@ -140,9 +141,9 @@ def _decoded(paths: dict[str, Path], options: Options) -> Iterator[list[_Picture
     frames, files = partial(_frames, options=options), list(paths.items())
     # Pillow warns of faulty tags that do not touch the pixels.
     with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(threads) as pool:
-        for start in range(0, len(files), 4 * threads):
+        for start in range(0, len(files), 8 * threads):
             yield from (pool.map if threads > 1 else map)(
-                frames, files[start : start + 4 * threads]
+                frames, files[start : start + 8 * threads]
             )
 
 
@@ -185,7 +186,7 @@ def _has_deep_colour(image: ImageFile.ImageFile) -> bool:
 def _picture(name: str, image: Image.Image, options: Options) -> _Picture:
     image.load()
     # ImageOps.exif_transpose writes the tags again, which fails on any of an unusual type.
-    turn = _UPRIGHT.get(image.getexif().get(_ORIENTATION, 1))
+    turn = _UPRIGHT.get(image.getexif().get(_ORIENTATION, 1)) if image.info else None
     image = image if turn is None else image.transpose(turn)
     if image.mode.startswith(("I", "F")):
         image = Image.fromarray(np.asarray(image).astype("f4" if image.mode == "F" else "i4"))
@@ -198,8 +199,14 @@ def _picture(name: str, image: Image.Image, options: Options) -> _Picture:
     if pixels.ndim == 3 and pixels.shape[2] == 3 and _is_grey(pixels):
         image = image.getchannel(0)
         pixels = np.asarray(image)
-    # What lies under a transparent pixel is no part of the picture.
-    origin = hash((image.convert("RGBa") if image.mode == "RGBA" else pixels).tobytes())
+    origin = None
+    if (
+        options.size not in (None, image.size[::-1])
+        or image.mode == "RGBA"
+        or options.colour is False
+    ):
+        # What lies under a transparent pixel is no part of the picture.
+        origin = hash((image.convert("RGBa") if image.mode == "RGBA" else pixels).tobytes())
     if options.size is not None and options.size != image.size[::-1]:
         image = image.resize(options.size[::-1], Image.Resampling.BOX)
         changes.add("resized to {1}x{0}".format(*options.size))
@@ -212,6 +219,10 @@ def _picture(name: str, image: Image.Image, options: Options) -> _Picture:
     return _Picture(name, pixels, None, origin, frozenset(changes))
 
 
+def _origin(picture: _Picture) -> int:
+    return hash(picture.pixels.tobytes()) if picture.origin is None else picture.origin
+
+
 def _is_grey(pixels: np.ndarray) -> bool:
     # A few rows are enough to tell most colour pictures.
     return all(
@@ -222,6 +233,8 @@ def _is_grey(pixels: np.ndarray) -> bool:
 
 def _check_sizes(first: _Picture, frames: list[_Picture], count: int) -> None:
     for frame in frames:
+        if frame.pixels.shape == first.pixels.shape and count <= MAX_VALUES // frame.pixels.size:
+            continue
         sizes = ["x".join(map(str, each.pixels.shape[1::-1])) for each in (first, frame)]
         if sizes[0] != sizes[1]:
             raise DoubtError(

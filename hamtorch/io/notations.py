@@ -54,7 +54,7 @@ def undrawn(lines: Lines, shape: tuple[int, ...] | None) -> tuple[Lines, str]:
     """A drawing in two symbols as rows of 0 and 1, and those symbols. Other text is unchanged."""
     head = [line for _, line in lines[:200]]
     drawn = [_SEPARATORS.sub("", line) for line in head if _DRAWN.fullmatch(line)]
-    if sum(map(len, drawn)) <= sum(_digits(line[:_SAMPLE]) for line in head):
+    if not drawn or sum(map(len, drawn)) <= sum(_digits(line[:_SAMPLE]) for line in head):
         return lines, ""
     rows = [line.rstrip() for _, line in lines if _DRAWN.fullmatch(line)]
     # One symbol alone on its line may be the name of a letter.

@@ -94,7 +94,7 @@ def pattern_rows(cells: Cells, options: Options) -> Rows:
 
 def _wordy(cells: Cells) -> np.ndarray:
     """Which rows are words: those with no values, or with too few and words where none belong."""
-    values = (cells.kinds >= NUMBER).sum(1)
+    values = (cells.kinds >= NUMBER).sum(1, np.int32)
     if not values.any():
         return values == 0
     ranked = np.sort(values[values > 0])
@@ -117,7 +117,10 @@ def _gives_sizes(rows: Rows) -> bool:
     cells, (first, second) = rows.cells, rows.body[:2]
     if not 1 < cells.lengths[first] <= 3 or cells.lengths[first] == cells.lengths[second]:
         return False
-    return np.nanprod(cells.numbers[first]) == (cells.kinds[rows.body[1:]] >= NUMBER).sum()
+    return (
+        np.nanprod(cells.numbers[first], dtype=float)
+        == (cells.kinds[rows.body[1:]] >= NUMBER).sum()
+    )
 
 
 def _is_header(rows: Rows, options: Options) -> bool:
@@ -161,7 +164,7 @@ def _is_summary(rows: Rows) -> bool:
     # A mean may have a total above it, and the other way round.
     for others in (table, table[:-1]) if named else (table,):
         with np.errstate(all="ignore"):
-            totals = others.sum(0)
+            totals = others.sum(0, np.float64)
         compared = np.flatnonzero(np.isfinite(totals) & np.isfinite(values))
         for expected, slack in ((totals, 1e-6), (totals / len(others), 0.006)):
             agree = np.isclose(values, expected, rtol=1e-6, atol=slack)[compared]

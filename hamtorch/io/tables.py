@@ -40,11 +40,8 @@ def patterns_in(cells: Cells, options: Options, drawn: bool = False) -> PatternF
         names, unused = tuple(map(rows.text, titles)), []
     else:
         unused = [rows.note("heading", title) for title in titles]
-    with np.errstate(over="ignore"):
-        narrow = numbers.astype(np.float32)
-    exact = np.array_equal(narrow, numbers, equal_nan=options.gaps)
     return PatternFile(
-        torch.from_numpy(narrow if exact else np.ascontiguousarray(numbers)),
+        torch.from_numpy(np.ascontiguousarray(numbers)),
         "digit strings" if columns.digit_strings else "a table",
         names,
         (*unused[:1], *rows.left_out, *unused[1:], *columns.left_out),
@@ -54,9 +51,10 @@ def patterns_in(cells: Cells, options: Options, drawn: bool = False) -> PatternF
 
 
 def _name(cells: Cells, row: int, column: int) -> str:
-    text, number = cells.text(row, column), cells.numbers[row, column]
-    spelled = cells.kinds[row, column] == NUMBER and re.fullmatch(r"-?\d+\.0+(e\+\d+)?", text)
-    return f"{number:.0f}" if spelled else text
+    """A label as it was written, but with 7.0 as 7."""
+    text = cells.text(row, column)
+    whole = "." in text and re.fullmatch(r"-?\d+\.0+(e\+\d\d)?", text)
+    return f"{float(text):.0f}" if whole else text
 
 
 def _series(headings: list[str]) -> list[int] | None:
@@ -113,7 +111,7 @@ def _digit_strings(cells: Cells, rows: Rows, columns: Columns) -> np.ndarray:
         if not re.fullmatch("[0-9]+", string):
             raise ValueError(f"line {cells.lines[row]}: {string[:20]!r} is not a string of digits")
     digits = np.frombuffer("".join(strings).encode(), np.uint8) - ord("0")
-    return digits.reshape(len(strings), -1)
+    return digits.reshape(len(strings), -1).astype(np.float32)
 
 
 def _ragged(cells: Cells, rows: Rows, lengths: np.ndarray, other: int) -> DoubtError:

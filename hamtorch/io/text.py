@@ -4,9 +4,9 @@ import csv
 import re
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import chardet
 import numpy as np
@@ -25,7 +25,7 @@ from hamtorch.io.cells import (
     decimal_mark,
     parser,
 )
-from hamtorch.io.options import DoubtError, Options
+from hamtorch.io.options import Options
 from hamtorch.io.source import PatternFile, TextStyle
 from hamtorch.io.tables import patterns_in
 
@@ -107,7 +107,7 @@ def _content(numbered: list[tuple[int, str]]) -> tuple[list[str], list[int], lis
 
 def _delimiter(lines: list[str]) -> str:
     """The mark that cuts a sample of the lines into the most numbers and the fewest words."""
-    sample = [line[:1000] for line in lines[:: -(len(lines) // 8 + 1)]]
+    sample = [line[:400] for line in lines[:: -(len(lines) // 8 + 1)]]
     parsers = parser("point"), parser("comma")
 
     def score(delimiter: str) -> int:
@@ -153,21 +153,29 @@ def _cells(
     rest = range(0) if bulk else middle
     # Rows are cut twice rather than kept, as their cells take many times the room of the text.
     widths = [*map(len, rows.values()), *(len(_split(lines[row], delimiter)) for row in rest)]
-    cells = Cells.empty(max(*widths, bulk[0] if bulk else 1), numbers, breaks, texts)
+    width = bulk.table.shape[1] if bulk else 1
+    cells = Cells.empty(max(*widths, width), numbers, breaks, texts)
     for row in [*rows, *rest]:
         cells.fill(row, rows.get(row) or _split(lines[row], delimiter), parse)
     if bulk:
-        width, fill = bulk
         place = slice(middle.start, middle.stop)
-        fill(cells.numbers[place, :width], cells.kinds[place, :width])
+        cells.put((place, slice(width)), bulk.table, _kinds(bulk.table))
+        for column, parsed in bulk.others.items():
+            values, kinds = zip(*parsed, strict=True)
+            cells.put((place, column), np.array(values), kinds)
         cells.numbers[place, width:], cells.lengths[place] = np.nan, width
     return cells
 
 
-def _bulk(
-    lines: list[str], delimiter: str, decimal: str | None, parse: Parser
-) -> tuple[int, Callable[[np.ndarray, np.ndarray], None]] | None:
-    """The width of `lines`, and what fills in their numbers and kinds; None if they are uneven."""
+class _Bulk(NamedTuple):
+    """A table of plain numbers, and the parsed cells of its `others` columns, such as labels."""
+
+    table: np.ndarray
+    others: dict[int, list[tuple[float, int]]]
+
+
+def _bulk(lines: list[str], delimiter: str, decimal: str | None, parse: Parser) -> _Bulk | None:
+    """`lines` through NumPy's parser, or None if they are not all like the first."""
     if decimal == "comma" or any(isinstance(line, Word) for line in lines):
         return None
     odd: dict[int, list[tuple[float, int]]] = defaultdict(list)
@@ -194,14 +202,12 @@ def _bulk(
                     if parse(cell)[1] != NUMBER
                 },
             )
-    except (ValueError, DoubtError, DeprecationWarning):
+    except (ValueError, DeprecationWarning):
         return None
+    return _Bulk(table, odd) if len(table) == len(lines) else None
 
-    def fill(numbers: np.ndarray, kinds: np.ndarray) -> None:
-        numbers[:], kinds[:] = table, NUMBER
-        if decimal and not np.isfinite(table).all():
-            kinds[np.isnan(table)], kinds[np.isinf(table)] = GAP, FAULT
-        for column, parsed in odd.items():
-            numbers[:, column], kinds[:, column] = zip(*parsed, strict=True)
 
-    return (table.shape[1], fill) if len(table) == len(lines) else None
+def _kinds(table: np.ndarray) -> np.ndarray | int:
+    if table.dtype.kind == "i" or np.isfinite(table).all():
+        return NUMBER
+    return np.select([np.isnan(table), np.isinf(table)], [GAP, FAULT], NUMBER)
