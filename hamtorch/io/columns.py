@@ -13,8 +13,8 @@ from hamtorch.io.options import DoubtError, Options
 from hamtorch.io.rows import INDEX_HEADING, LABEL_HEADING, Rows
 
 _FEW_LEVELS = 32
-# Such as [1 or 5%: a value gone wrong, and no label.
-_WRAPPED_NUMBER = re.compile(r"[^\w#]*\d+(?:[.,]\d+)?[^\w:.)]*")
+# Such as [1, 5% or "1 (cat)": a value gone wrong, and no label.
+_WRAPPED_NUMBER = re.compile(r"[^\w#]*\d+(?:[.,]\d+)?(?:[^\w:.)]*|\s.*)")
 
 
 @dataclass
@@ -54,7 +54,7 @@ class _Peeling:
         joined = bool(strings) and len(self.kept) - len(strings) <= 1
         if joined:
             self._peel(lambda column: None if column in strings else "labels")
-        elif choice != "none" and len(self.kept) > 2 and not self._fits():
+        elif choice != "none" and len(self.kept) > 2 and not (self._fits() or self._ragged()):
             if self._counts_rows(self.kept[0]):
                 self._remove(self.kept[0], "row numbers")
             if choice is None and not self._fits():
@@ -105,6 +105,9 @@ class _Peeling:
         """Whether the columns left are as many as a pattern, or a line of its grid, needs."""
         shape = self.options.pattern_shape
         return shape is not None and len(self.kept) in (math.prod(shape), *shape[-1:])
+
+    def _ragged(self) -> bool:
+        return bool((self.cells.lengths[self.rows.place] <= self.kept[-1]).any())
 
     def _chosen(self, choice: str) -> int:
         headings = [heading.lower() for heading in self.headings]
@@ -246,9 +249,11 @@ class _Peeling:
             return False
         if np.mean((own < levels[0]) | (own > levels[-1])) > 0.5:
             return True
-        if len(levels) > _FEW_LEVELS and np.mean(levels == levels.round()) < 0.1:
+        fractional = np.mean(levels != levels.round()) > 0.9 or np.mean(rest != rest.round()) > 0.7
+        if len(levels) > _FEW_LEVELS and fractional:
             return True
         # One column more than a square picture, over a narrower range than its pixels.
         pictured = any(math.sqrt((len(self.kept) - 1) / depth) % 1 == 0 for depth in (1, 3))
         within = np.mean((levels >= own.min()) & (levels <= own.max()))
-        return pictured and len(self.kept) > 50 and within ** len(own) < 1e-3
+        digits = own.min() >= 0 and own.max() <= 10 < len(levels) and levels[-1] > 10
+        return pictured and len(self.kept) > 50 and (digits or within ** len(own) < 1e-3)

@@ -10,7 +10,7 @@ from hamtorch.io.options import DoubtError, Options
 
 LABEL_HEADING = re.compile(r"(?i)label|name|class|target|category|digit|letter|file_?(name)?")
 INDEX_HEADING = re.compile(r"(?i)#|id|index|row|unnamed: 0(\.\d+)?")
-_SUMMARY_LABEL = re.compile(r"(?i)(grand )?totals?|sum|mean|average")
+SUMMARY_LABEL = re.compile(r"(?i)(grand |sub)?totals?|sum|mean|average")
 _SAMPLE_VALUES = 2**17
 
 
@@ -62,7 +62,7 @@ def pattern_rows(cells: Cells, options: Options) -> Rows:
     chosen = (lines >= first) & (lines <= (last or lines[-1]))
     rows = Rows(cells, np.flatnonzero(chosen & ~wordy).tolist())
     if not rows.body:
-        raise ValueError("the file has no rows of numbers" + " in those rows=" * bool(options.rows))
+        raise ValueError("the file has no rows of numbers" + " in those rows=" * (not chosen.all()))
     summaries = []
     if options.rows is None:
         if len(rows.body) > 1 and (_gives_sizes(rows) or _is_header(rows, options)):
@@ -115,12 +115,10 @@ def _wordy(cells: Cells) -> np.ndarray:
 def _gives_sizes(rows: Rows) -> bool:
     """Whether the first row is such as `5 5 3`: unlike the rest, and counting their values."""
     cells, (first, second) = rows.cells, rows.body[:2]
-    if not 1 < cells.lengths[first] <= 3 or cells.lengths[first] == cells.lengths[second]:
+    if cells.lengths[first] > 3 or cells.lengths[first] == cells.lengths[second]:
         return False
-    return (
-        np.nanprod(cells.numbers[first], dtype=float)
-        == (cells.kinds[rows.body[1:]] >= NUMBER).sum()
-    )
+    counts = len(rows.body) - 1, (cells.kinds[rows.body[1:]] >= NUMBER).sum()
+    return np.nanprod(cells.numbers[first], dtype=float) in counts
 
 
 def _is_header(rows: Rows, options: Options) -> bool:
@@ -158,7 +156,7 @@ def _is_summary(rows: Rows) -> bool:
         return False
     cells, last = rows.cells, rows.body[-1]
     labels = [cells.text(last, int(at)) for at in np.flatnonzero(cells.kinds[last] == WORD)[:3]]
-    named = any(_SUMMARY_LABEL.fullmatch(label.rstrip(":")) for label in labels)
+    named = any(SUMMARY_LABEL.fullmatch(label.rstrip(":")) for label in labels)
     table, values = cells.numbers[rows.place][:-1], cells.numbers[last]
     adds_up = False
     # A mean may have a total above it, and the other way round.

@@ -30,7 +30,8 @@ def in_shape(found: PatternFile, options: Options) -> PatternFile:
     if stacked and not (by_columns and matlab):
         return _shaped(found, shape, f"cut into grids of {shape[0]} rows")
     if by_columns:
-        turned = replace(found, values=found.values.movedim(-1, 0).contiguous())
+        turned = replace(found, values=found.values.movedim(-1, 0).contiguous(), headings=None)
+        turned = replace(turned, names=found.headings) if not matlab else turned
         return _shaped(turned, shape, "read along the last axis, one pattern a column")
     wanted = f"shape={shape} was given" if asked else f"the memory takes patterns of shape {shape}"
     raise ValueError(f"{wanted}, but it holds {given[0]:,} of shape {given[1:] or (1,)}")

@@ -10,7 +10,7 @@ import torch
 from hamtorch.io.cells import EMPTY, FAULT, GAP, NUMBER, WORD, Cells
 from hamtorch.io.columns import Columns, value_columns
 from hamtorch.io.options import DoubtError, Options
-from hamtorch.io.rows import Rows, pattern_rows
+from hamtorch.io.rows import SUMMARY_LABEL, Rows, pattern_rows
 from hamtorch.io.source import PatternFile
 
 _SHAPE_REMEDY = "give shape=({}, {}) if each block is a pattern, or shape={} if each line is"
@@ -28,6 +28,8 @@ def patterns_in(cells: Cells, options: Options, drawn: bool = False) -> PatternF
     names = None
     if columns.names is not None:
         names = tuple(_name(cells, row, columns.names) for row in rows.body)
+        if options.rows is None:
+            _doubt_totals(rows, names)
     order = None if columns.digit_strings else _order(columns.headings, options.headings)
     numbers = numbers if order is None else numbers[:, order]
     named = len(set(columns.headings)) == numbers.shape[1] and not _series(columns.headings)
@@ -35,6 +37,8 @@ def patterns_in(cells: Cells, options: Options, drawn: bool = False) -> PatternF
     if height > 1:
         numbers = numbers.reshape(-1, height, numbers.shape[1])
         names = names and tuple(max(names[top : top + height], key=len) for top in rows.tops)
+    elif options.pattern_shape is None:
+        _doubt_tall(numbers)
     titles = [title for title in rows.titles if title is not None]
     if names is None and len(titles) == len(numbers) > 1:
         names, unused = tuple(map(rows.text, titles)), []
@@ -55,6 +59,27 @@ def _name(cells: Cells, row: int, column: int) -> str:
     text = cells.text(row, column)
     whole = "." in text and re.fullmatch(r"-?\d+\.0+(e\+\d\d)?", text)
     return f"{float(text):.0f}" if whole else text
+
+
+def _doubt_totals(rows: Rows, names: tuple[str, ...]) -> None:
+    for row, name in zip(rows.body, names, strict=True):
+        if SUMMARY_LABEL.fullmatch(name):
+            raise DoubtError(
+                f"line {rows.cells.lines[row]} is called {name!r}, so it may not be a pattern",
+                "choose the lines to read with rows=",
+            )
+
+
+def _doubt_tall(numbers: np.ndarray) -> None:
+    """Short lines that often repeat are seldom whole patterns."""
+    count, width = numbers.shape
+    sample = numbers[:200]
+    if 1 < width <= min(32, count // 2) and len(np.unique(sample, axis=0)) <= 0.9 * len(sample):
+        raise DoubtError(
+            f"its {count:,} lines of {width} often repeat, so they may be parts of patterns",
+            f"give shape={width} if each line is a pattern, shape={count} if each column is, "
+            f"or such as shape=({width}, {width}) if they are grids",
+        )
 
 
 def _series(headings: list[str]) -> list[int] | None:

@@ -4,6 +4,7 @@ import csv
 import re
 import warnings
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -31,8 +32,9 @@ from hamtorch.io.tables import patterns_in
 
 MAX_TEXT_BYTES = 2**28
 _DELIMITERS = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma", " ": "space"}
-_BLANK = re.compile(r"""[\s,;|"']*""")
+_BLANK = re.compile(r"""[\s,;|"']*|\s*[-=_*]{3,}\s*""")
 _COMMENT = re.compile(r"\s*(?:#(?![,;\t])|%|//|```)")
+_REMARK = re.compile(r"(?<=[\d,;\s])\s#\s.*|(?<=\d) #[ a-z].*")
 _OPEN_QUOTE = re.compile(r'(?:^|[,;\t]) *"(?:[^"]|"")*$')
 # Titles and totals lie within this many lines of either end. NumPy parses the lines between.
 _MARGIN = 12
@@ -43,18 +45,22 @@ def read_text(data: bytes, options: Options) -> PatternFile:
     text = _decoded(data)
     numbered = notations.unbracketed(text) or list(enumerate(text.splitlines(), 1))
     numbered, symbols = notations.undrawn(numbered, options.pattern_shape)
-    lines, numbers, breaks, comments = _content(numbered)
-    if not lines:
-        raise ValueError("the file has no rows of numbers" if comments else "the file is empty")
-    delimiter = _delimiter(lines)
-    cells = _cells(lines, numbers, breaks, delimiter, options.decimal)
+    content = _content(numbered)
+    if not content.lines:
+        empty = "the file has no rows of numbers" if content.comments else "the file is empty"
+        raise ValueError(empty)
+    delimiter = _delimiter(content.lines)
+    if delimiter == " ":
+        _part_labels(content)
+    _restore_header(content, delimiter)
+    cells = _cells(content, delimiter, options.decimal)
     found = patterns_in(cells, options, drawn=bool(symbols))
     joined = bool(symbols) or found.form == "digit strings"
     form = found.form if joined else f"{_DELIMITERS[delimiter]}-separated text"
     return replace(
         found,
         form="character grids" if symbols else form,
-        left_out=(*found.left_out, *(f"comment on line {line}" for line in comments)),
+        left_out=(*found.left_out, *(f"comment on line {line}" for line in content.comments)),
         text=TextStyle(
             "" if joined else delimiter, symbols, grids=found.values.ndim == 3 or bool(symbols)
         ),
@@ -77,32 +83,67 @@ def _decoded(data: bytes) -> str:
     return data.decode(found["encoding"], errors="replace")
 
 
-def _content(numbered: list[tuple[int, str]]) -> tuple[list[str], list[int], list[bool], list[int]]:
-    """The lines that hold cells, their numbers, which follow a break, and those of comments."""
-    lines, numbers, breaks, comments = [], [], [], []
-    broken, rest = False, iter(numbered)
+class _Content(NamedTuple):
+    """The `lines` that hold cells, their `numbers`, which follow `breaks`, and the `comments`."""
+
+    lines: list[str]
+    numbers: list[int]
+    breaks: list[bool]
+    comments: dict[int, str]
+
+
+def _content(numbered: list[tuple[int, str]]) -> _Content:
+    content, broken, rest = _Content([], [], [], {}), False, iter(numbered)
     for number, line in rest:
         if _BLANK.fullmatch(line):
             broken = True
-        elif _COMMENT.match(line) and not ERROR_CELL.match(line.lstrip()):
-            comments.append(number)
+            continue
+        if _COMMENT.match(line) and not ERROR_CELL.match(line.lstrip()):
+            content.comments[number] = line
             # Words divide blocks, but a row that was commented out does not.
             broken = broken or any(map(str.isalpha, line))
-        else:
-            parts, open_quote = (
-                [line],
-                '"' in line and line.count('"') % 2 and _OPEN_QUOTE.search(line),
-            )
-            while open_quote:
-                if (following := next(rest, None)) is None:
-                    raise ValueError(f"line {number} opens a quotation that never ends")
-                parts.append(following[1])
-                open_quote = following[1].count('"') % 2 == 0
-            lines.append(" ".join(parts) if len(parts) > 1 else line)
-            numbers.append(number)
-            breaks.append(broken)
-            broken = False
-    return lines, numbers, breaks, comments
+            continue
+        if '"' in line:
+            line = _whole_row(line, number, rest)
+        elif "#" in line and not isinstance(line, Word) and (remark := _REMARK.search(line)):
+            line, content.comments[number] = line[: remark.start()], remark[0]
+        content.lines.append(line)
+        content.numbers.append(number)
+        content.breaks.append(broken)
+        broken = False
+    return content
+
+
+def _whole_row(line: str, number: int, rest: Iterator[tuple[int, str]]) -> str:
+    """`line`, and as many of the `rest` as a quoted cell with line breaks in it takes."""
+    if line.count('"') % 2 == 0 or not _OPEN_QUOTE.search(line):
+        return line
+    parts = [line]
+    for _, following in rest:
+        parts.append(following)
+        if following.count('"') % 2:
+            return " ".join(parts)
+    raise ValueError(f"line {number} opens a quotation that never ends")
+
+
+def _part_labels(content: _Content) -> None:
+    """One comma in each line of spaced values sets off a label, and is no decimal mark."""
+    for mark in ",;":
+        if all(line.count(mark) == 1 and len(line.split()) > 3 for line in content.lines[-2:]):
+            content.lines[:] = [line.replace(mark, " ") for line in content.lines]
+
+
+def _restore_header(content: _Content, delimiter: str) -> None:
+    """`np.savetxt` writes its header as a comment."""
+    first = content.numbers[0]
+    header = content.comments.get(first - 1, "").lstrip("#%/ ")
+    names = _split(header, delimiter)
+    fits = len(names) == len(_split(content.lines[0], delimiter)) > 2
+    if fits and any(map(str.isalpha, header)) and (delimiter != " " or header[-1].isdecimal()):
+        del content.comments[first - 1]
+        content.lines.insert(0, header)
+        content.numbers.insert(0, first - 1)
+        content.breaks.insert(0, False)
 
 
 def _delimiter(lines: list[str]) -> str:
@@ -136,9 +177,9 @@ def _split(line: str, delimiter: str, most: int = -1) -> list[str]:
     return list(map(str.strip, cells))
 
 
-def _cells(
-    lines: list[str], numbers: list[int], breaks: list[bool], delimiter: str, decimal: str | None
-) -> Cells:
+def _cells(content: _Content, delimiter: str, decimal: str | None) -> Cells:
+    lines, numbers, breaks, _ = content
+
     def texts(row: int, count: int) -> list[str]:
         return _split(lines[row], delimiter, count)
 
