@@ -252,8 +252,10 @@ class _Peeling:
         fractional = np.mean(levels != levels.round()) > 0.9 or np.mean(rest != rest.round()) > 0.7
         if len(levels) > _FEW_LEVELS and fractional:
             return True
-        # One column more than a square picture, over a narrower range than its pixels.
+        # Class numbers cover a narrow range, and often make one column more than a square picture.
         pictured = any(math.sqrt((len(self.kept) - 1) / depth) % 1 == 0 for depth in (1, 3))
-        within = np.mean((levels >= own.min()) & (levels <= own.max()))
-        digits = own.min() >= 0 and own.max() <= 10 < len(levels) and levels[-1] > 10
-        return pictured and len(self.kept) > 50 and (digits or within ** len(own) < 1e-3)
+        chance = np.mean((levels >= own.min()) & (levels <= own.max())) ** len(own)
+        digits = own.min() >= 0 and own.max() <= 10 < min(len(levels), levels[-1])
+        if pictured and digits and len(self.kept) > 50:
+            return True
+        return len(self.kept) > 15 and chance < (1e-3 if pictured else 1e-5 * digits)

@@ -70,6 +70,7 @@ GRIDS = {
     "titled numbers": TITLED.replace("0", "0,").replace("1", "1,"),
 }
 WIDE = (255 * (np.random.default_rng(0).random((6, 16)) < 0.5)).tolist()
+GREYS = np.random.default_rng(0).integers(0, 256, (6, 25)).tolist()
 DIGITS = ["5", "0", "4", "1", "9", "2"]
 
 
@@ -176,6 +177,12 @@ def test_what_is_left_out_is_said(read):
             {"shape": (3, 3)},
             LETTERS,
         ),
+        (
+            lines([digit, *row] for digit, row in zip(DIGITS, GREYS, strict=True)),
+            "column 1 is",
+            {"label_column": 1},
+            GREYS,
+        ),
         (CLEAN + "2,1,2,1\n", 'rows="1:3"', {"rows": "1:3"}, TABLE),
         (NAMED + "total,1,1,1,1\n", "is called 'total'", {"rows": ":4"}, [*TABLE, [1] * 4]),
         ("0,1,2\n2,2,0\n", "a header or a pattern", {"rows": "1:"}, [[0, 1, 2], [2, 2, 0]]),
@@ -262,7 +269,7 @@ def test_one_odd_cell_deep_in_a_long_table(cell, outcome, read):
         with pytest.raises(ValueError, match="line 31, column 6"):
             read(lines(rows))
     else:
-        assert read(lines(rows)).values[30, 5] == outcome
+        assert read(lines(rows), shape=16).values[30, 5] == outcome
 
 
 def test_workbooks_follow_the_same_rules(tmp_path):
