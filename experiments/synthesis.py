@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from hamtorch.maths.matching import Coding
 from torch import Tensor
 
 import hamtorch as ham
 from experiments import data
 from experiments.common import report, start, timed
+from hamtorch.maths.matching import Coding
 from hamtorch.patterns.levels import Levels
 from hamtorch.support.seeds import seeded
 

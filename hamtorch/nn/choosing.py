@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hamtorch.nn.layer import Layer
 from hamtorch.nn.threshold import MultilevelThreshold
@@ -20,6 +20,7 @@ _small_jobs = itertools.count()
 _FEW_SUMS = 2**18
 
 
+@torch.no_grad()
 def reference_engine(layer: Layer, threshold: MultilevelThreshold) -> TorchEngine:
     """The engine for any layer, threshold and device."""
     levels = threshold.stairs.to(layer.centre.device)
@@ -38,7 +39,7 @@ def fast_engine(
     if not (runs_compiled(probes) and layer.is_plain and threshold.is_plain):
         return None
     tensors = layer.field_tensors()
-    if not tensors or not runs_compiled(tensors[0]):
+    if not tensors or not tensors[0].is_cpu or type(tensors[0]) not in (Tensor, nn.Parameter):
         return None
     weights = layer.in_features * layer.out_features
     if (

@@ -224,8 +224,9 @@ class CompactLayer(Layer):
         return self._listed().norms()
 
     def field_tensors(self) -> list[Tensor]:
-        """Every parameter and buffer."""
-        return [*self._parameters.values(), *self._buffers.values()]  # type: ignore[list-item]
+        """The connections and the centre."""
+        held: Any = self._buffers | self._parameters
+        return [held[name] for name in ("weights", "sources", "offsets", "scale", "bias", "centre")]
 
     def field_function(self) -> FieldFunction:
         """`field` for a slice of the neurons, which reads only their connections."""
@@ -317,6 +318,10 @@ class CompactLayer(Layer):
             return self.autoassociative
         return not _reads_itself(Connections(offsets.diff(), sources, *[sources] * 3))
 
+    def _upgrade_pickle(self) -> None:
+        self.sources, self.autoassociative = _widened(self.sources), False
+        self.autoassociative = self._was_autoassociative(dict(self.named_buffers()), "")
+
     def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)
         # Sixteen bits number these inputs, but DDP cannot broadcast a buffer that narrow.
@@ -325,11 +330,15 @@ class CompactLayer(Layer):
             state[prefix + "sources"] = self.sources.short()
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        if (sources := state.get(prefix + "sources")) is not None and sources.dtype == torch.int16:
-            state[prefix + "sources"] = sources.int() % 2**16
+        if prefix + "sources" in state:
+            state[prefix + "sources"] = _widened(state[prefix + "sources"])
         self._make_room(("sources", "weights"), state, prefix)
         self._make_room(("scale", "bias", "centre"), state, prefix, resize=False)
         super()._load_from_state_dict(state, prefix, *args)
+
+
+def _widened(sources: Tensor) -> Tensor:
+    return sources.int() % 2**16 if sources.dtype == torch.int16 else sources
 
 
 def _reads_itself(connections: Connections) -> bool:

@@ -145,6 +145,18 @@ class Layer(ExactModule):
     def _restore_buffers(self) -> None:
         self.is_auto.fill_(self.autoassociative)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "is_auto" not in self._buffers:
+            self._upgrade_pickle()
+            self.register_buffer(
+                "is_auto", torch.tensor(self.autoassociative, device=self.centre.device)
+            )
+            self.register_forward_pre_hook(_keep_forward)
+
+    def _upgrade_pickle(self) -> None:
+        """Set what a whole layer of format 1, as `torch.save(model)` wrote it, did not have."""
+
     def _was_autoassociative(self, state: dict[str, Tensor], prefix: str) -> bool:
         """What a state dict of format 1, which did not say, is taken to be."""
         return self.autoassociative

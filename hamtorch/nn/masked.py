@@ -333,6 +333,11 @@ class MaskedLayer(Layer):
             self._add_bias()
         super()._load_from_state_dict(state, prefix, *args)
 
+    def _upgrade_pickle(self) -> None:
+        self.out_features, inputs = self.mask.shape[-2], vars(self).pop("inputs_each")
+        square = self.out_features == self.in_features
+        self.autoassociative = square and (self.order == 2 or inputs < self.in_features)
+
     def _add_bias(self) -> None:
         self.prior_bias = self.weight.new_zeros(self.weight.shape[:-1])
         self.bias = nn.Parameter(self.prior_bias.clone(), self.weight.requires_grad)

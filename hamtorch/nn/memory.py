@@ -189,7 +189,6 @@ class AssociativeMemory(Memory):
             output = threshold(layer.field(flat) + poison).to(dtype)
         return output.reshape(shape)
 
-    @torch.no_grad()
     def recall(
         self,
         probes: Values,
@@ -221,34 +220,8 @@ class AssociativeMemory(Memory):
         if self.keys is not None:
             return self._recall_values(probes, known, asynchronous or temperature != 0)
         run = self._run("recall", probes, known, asynchronous, temperature, generator)
-        end, engine, given = run.finish(max_steps), run.engine, run.given
-        start, batch, indices, prints = (
-            run.start,
-            given.batch,
-            self.pattern_indices,
-            self.fingerprints,
-        )
-        resting = end.converged.copy()
-        mask = None if given.known is None else given.known.clone()
-
-        def identify() -> tuple[Tensor, Tensor]:
-            before, after = (
-                engine.decode(each, engine.levels.values.dtype) for each in (start, end.state)
-            )
-            held = naming.fingerprints(indices) if prints is None else prints
-            pattern, far = naming.name_states(before, mask, after, engine.levels, held)
-            pattern = pattern.where(
-                torch.from_numpy(resting).to(pattern.device) | bool(temperature), -1
-            )
-            return pattern.view(batch), far.where((pattern >= 0) | (len(held) == 0), 1).view(batch)
-
-        state = given.restore(engine.decode(end.state, given.dtype))
-        steps, converged = (
-            torch.from_numpy(each.reshape(batch)) for each in (end.steps, end.converged)
-        )
-        if not state.is_cpu:
-            steps, converged = steps.to(state.device), converged.to(state.device)
-        return Recall.of(state, steps, converged, identify)
+        buffers: Any = self._buffers
+        return run.result(max_steps, buffers["pattern_indices"], buffers["fingerprints"])
 
     @torch.no_grad()
     def trajectory(
@@ -394,6 +367,7 @@ class AssociativeMemory(Memory):
         self.keys, self.key_targets = rows.to(device, copy=True), targets.to(device, copy=True)
         self.output_shape = tuple(targets.shape[1:])
 
+    @torch.no_grad()
     def _recall_values(self, probes: Values, known: Values | None, dynamics: bool) -> Recall:
         keys, targets = self.keys, self.key_targets
         assert keys is not None and targets is not None
@@ -456,6 +430,19 @@ class AssociativeMemory(Memory):
                 f"{method} needs as many outputs as inputs, and no targets=; this memory maps "
                 f"{self.size} values to {self.layer.out_features}, so call it for one step"
             )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A whole memory of format 1, as `torch.save(model)` wrote it.
+        if "settings" not in state:
+            budget, neurons = state.pop("fan_in_budget"), state["_modules"]["layer"].out_features
+            state["output_shape"] = (
+                state["shape"] if neurons == math.prod(state["shape"]) else (neurons,)
+            )
+            state.update(
+                names=None, rounds_probes=False, settings={"fan_in": budget} if budget else {}
+            )
+            state["_buffers"].update(dict.fromkeys(_HELD))
+        super().__setstate__(state)
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         if prefix + "pattern_indices" in state:

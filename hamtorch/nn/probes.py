@@ -56,7 +56,9 @@ class Probes:
         *,
         rounds: bool = False,
     ) -> None:
-        self._given, self._levels = as_tensor(probes, "probes").to(levels.values.device), levels
+        self._given, self._levels = as_tensor(probes, "probes"), levels
+        if self._given.device != levels.values.device:
+            self._given = self._given.to(levels.values.device)
         self._flat = flatten(self._given, shape, "probes")
         self.dtype = levels.dtype_for(self._given.dtype)
         if rounds:
@@ -80,4 +82,4 @@ class Probes:
     def restore(self, rows: Tensor) -> Tensor:
         """States (rows, size) in the probes' shape, and in their dtype if it holds the levels."""
         rows = rows if rows.dtype == self.dtype else rows.to(self.dtype)
-        return rows if self._given is self.rows else rows.reshape(self._given.shape)
+        return rows if self._given is self.rows else rows.reshape(*self._given.shape)

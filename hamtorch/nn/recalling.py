@@ -8,9 +8,11 @@ from torch import Tensor
 
 from hamtorch.maths.dynamics import FIXED, End, settle
 from hamtorch.maths.staircase import coldness
+from hamtorch.nn import naming
 from hamtorch.nn.choosing import fast_engine, reference_engine
 from hamtorch.nn.layer import Layer
 from hamtorch.nn.probes import Probes
+from hamtorch.nn.result import Recall
 from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.coercion import Values, as_tensor
 from hamtorch.sparse.engines import Heat, States
@@ -39,6 +41,7 @@ class Run:
         generator: torch.Generator | None,
     ) -> None:
         probes, self._size = as_tensor(probes, "probes"), layer.in_features
+        probes = probes.detach() if probes.requires_grad else probes
         hot = temperature != 0 and check_number("temperature", temperature)
         if hot and threshold.overrides(*threshold._defining):
             raise ValueError(
@@ -82,6 +85,30 @@ class Run:
             states = update(states, rows, self._heat(len(rows)))
         resting = engine.compare(engine.step(states, self._free), states, states) == FIXED
         return End(states, np.full(len(rows), max_steps), resting)
+
+    def result(self, max_steps: int, patterns: Tensor, fingerprints: Tensor | None) -> Recall:
+        """Finish, and name the ends by the level indices of `patterns`, or their `fingerprints`."""
+        end, engine, given = self.finish(max_steps), self.engine, self.given
+        start, batch, hot = self.start, given.batch, bool(self._cold)
+        # Copies, because the user may change the probes and the result before asking for names.
+        resting, known = end.converged.copy(), None if given.known is None else given.known.clone()
+
+        def identify() -> tuple[Tensor, Tensor]:
+            levels = engine.levels
+            before, after = (
+                engine.decode(each, levels.values.dtype) for each in (start, end.state)
+            )
+            held = naming.fingerprints(patterns) if fingerprints is None else fingerprints
+            pattern, far = naming.name_states(before, known, after, levels, held)
+            pattern = pattern.where(torch.from_numpy(resting | hot).to(pattern.device), -1)
+            return pattern.view(batch), far.where((pattern >= 0) | (len(held) == 0), 1).view(batch)
+
+        state = given.restore(engine.decode(end.state, given.dtype))
+        steps = torch.from_numpy(end.steps.reshape(batch))
+        converged = torch.from_numpy(end.converged.reshape(batch))
+        if not state.is_cpu:
+            steps, converged = steps.to(state.device), converged.to(state.device)
+        return Recall.of(state, steps, converged, identify)
 
     def moments(self, max_steps: int, by_step: bool) -> Tensor:
         """The states (moments, size) of the only probe, from its start to its end."""

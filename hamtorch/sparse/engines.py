@@ -104,6 +104,7 @@ class TorchEngine(Engine):
     def free(self, known: Tensor) -> Tensor:
         return ~known
 
+    @torch.no_grad()
     def complete(self, states: Tensor, free: Tensor) -> Tensor:
         def field(soft: Tensor) -> Tensor:
             return self._field(soft, EVERY_NEURON)
@@ -132,6 +133,7 @@ class TorchEngine(Engine):
     def decode(self, states: Tensor, dtype: torch.dtype) -> Tensor:
         return states.to(dtype, copy=True)
 
+    @torch.no_grad()
     def _output(self, states: Tensor, neurons: slice, heat: Heat | None) -> Tensor:
         if self._fire is not None:
             # A threshold of the user's own may treat each neuron in its own way.

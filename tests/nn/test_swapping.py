@@ -1,5 +1,6 @@
 """The layers in place of `nn.Linear`, and a user's own in place of ours."""
 
+import pickle
 from pathlib import Path
 
 import pytest
@@ -134,6 +135,17 @@ def test_state_dicts_of_format_1_still_load(name, kind):
     )
     assert torch.equal(memory(saved["probes"]), saved[f"expected/{name}"])
     assert memory.autoassociative == (name != "hetero")
+
+
+def test_whole_modules_of_format_1_still_load(tmp_path):
+    saved = load_file(FIXTURES / "v1-state-dicts.safetensors")
+    memories, probes = pickle.loads((FIXTURES / "v1-modules.pickle").read_bytes())
+    for name, memory in memories.items():
+        ham.save(memory, tmp_path / "m")
+        for each in (memory, ham.load(tmp_path / "m")):
+            assert torch.equal(each(probes), saved[f"expected/{name}"])
+            assert each.autoassociative == (name != "hetero")
+    assert memories["compact"].recall(memories["dense"].patterns).pattern.tolist() == [0, 1, 2]
 
 
 class Negated(H):

@@ -109,6 +109,7 @@ def update_rows(
 ) -> None:
     """One probe after another."""
     in_turn, count, inputs = len(order) > 0, levels.shape[1], np.empty(codes.shape[1], values.dtype)
+    edge, gapless = levels[_THRESHOLD, 0], len(values) == count
     units = 1 if in_turn else len(terms)
     for row in range(len(codes)):
         first, last = share_of_tile(len(codes), units, part, parts, row)
@@ -128,8 +129,8 @@ def update_rows(
             if cold:
                 level = _sampled_level(field, levels, count, cold, draws[row, neuron])
             else:
-                level = _level(field, levels, count)
-            out[row, neuron] = levels[_CODE, level]
+                level = int(field > edge) if count == 2 else _level(field, levels, count)
+            out[row, neuron] = level if gapless else int(levels[_CODE, level])
             if in_turn:
                 inputs[neuron] = values[out[row, neuron]]
 

@@ -29,7 +29,7 @@ def fit(offsets: np.ndarray, sources: np.ndarray, size: int) -> bool:
 def transpose(
     source: np.ndarray, out: np.ndarray, rows: int, columns: int, out_stride: int
 ) -> None:
-    """Write the first `rows` and `columns` of `source`, transposed, into rows `out_stride` apart."""
+    """Turn the first `rows` and `columns` of `source` into rows that are `out_stride` apart."""
     whole_rows, whole_columns = rows - rows % BLOCK, columns - columns % BLOCK
     stride, flat = source.shape[1], out.reshape(-1)
     for i in range(0, whole_rows, BLOCK):
