@@ -8,6 +8,8 @@
 Every sum is of whole numbers, so no order of summing decides a result. Ties go to the lower index.
 """
 
+from functools import reduce
+from operator import and_
 from typing import NamedTuple
 
 import torch
@@ -21,8 +23,9 @@ _BYTE_TOP, _BYTE_CAP = 255, 72
 FULL_ERROR = _BYTE_CAP / _BYTE_TOP
 # The last comparison counts in these parts of a code, to tell close continuous patterns apart.
 FINE = 256
-# In it, a position counts this many times as much as one in a flat run.
-DETAIL = 4
+# It caps errors at twice the cap. A position counts DETAIL times as much as one that ends a run of
+# RUN equal values.
+DETAIL, RUN = 8, 5
 _BLOCK_VALUES = 2**22
 # In the soft choice, being wrong on a tenth more of its inputs leaves a neuron a third the say.
 _SHARPNESS = 12
@@ -123,22 +126,25 @@ def nearest(
 ) -> Match:
     """Of each probe's `candidates` (rows or 1, few), the pattern nearest to it on known positions.
 
-    A value that equals the two before it counts less: covered regions are flat, and would
+    A value that equals the four before it counts less: covered regions are flat, and would
     otherwise elect the blankest pattern. That is not done with a mask, or for two levels.
     """
     wide, (count, size) = field_dtype(probes.device), map(int, patterns.shape)
     values, step = probes.to(wide).unsqueeze(1), max(1, _BLOCK_VALUES // (rows * size))
     weights = torch.full_like(values, DETAIL, dtype=torch.long)
-    if known is None and coding.top > 1 and size > 2:
-        flat = (values[..., 2:] == values[..., 1:-1]) & (values[..., 2:] == values[..., :-2])
-        weights = torch.cat([weights[..., :2], torch.where(flat, 1, DETAIL)], -1)
+    if known is None and coding.top > 1 and size >= RUN:
+        ends = values[..., RUN - 1 :]
+        flat = reduce(
+            and_, (values[..., at : at + size - RUN + 1] == ends for at in range(RUN - 1))
+        )
+        weights = torch.cat([weights[..., : RUN - 1], torch.where(flat, 1, DETAIL)], -1)
     summed, weighted = [], []
     for some in candidates.split(step, 1):
         gaps = (values - patterns[some].to(wide)).abs()
         if known is not None:
             gaps = torch.where(known.unsqueeze(1), gaps, 0)
-        errors = ((gaps * coding.gain.to(wide)).clamp(0, coding.cap) * FINE).ceil().long()
-        summed.append(errors.sum(-1))
+        errors = ((gaps * coding.gain.to(wide)).clamp(0, 2 * coding.cap) * FINE).ceil().long()
+        summed.append(errors.clamp_max(FINE * coding.cap).sum(-1))
         weighted.append((errors * weights).sum(-1))
     ranks = torch.cat(weighted, 1) * count + candidates
     place = ranks.argmin(1, keepdim=True)

@@ -17,7 +17,8 @@ from hamtorch.support.checks import check_fits
 from hamtorch.support.seeds import seeded
 from hamtorch.support.tables import describe
 
-_SHORTLIST = 8
+# The shortlist is the first of these that holds the right neuron for nearly every noisy probe.
+_SHORTLISTS, _UNLISTED = (8, 12, 16, 24, 32, 48, 64), 0.003
 # The fan-in starts at a sixteenth of the size, within these bounds, and doubles up to the last.
 _FEWEST, _AMPLE, _MOST = 32, 256, 4096
 # It is enough once it loses at most this share of probes that a full lookup would recall.
@@ -74,9 +75,9 @@ class _Builder:
             self.coding,
             targets=self.targets,
             levels=self.levels,
-            # Two levels need no check, which keeps the circuit to counters and a minimum.
-            shortlist=1 if self.coding.top == 1 else _SHORTLIST,
         )
+        # Two levels need no check, which keeps the circuit to counters and a minimum.
+        memory.shortlist = 1 if self.coding.top == 1 else self._shortlist(memory)
         if start is not None:
             learnt = (start.weight - start.prior_weight.to(start.weight))[kept].cpu()
             memory.weight[stays] += learnt[stays[: len(kept)]]
@@ -90,7 +91,7 @@ class _Builder:
         lost = self._misses(memory, self.rows, torch.arange(self.count, device="cpu"))
         if len(lost) and self.coding.top > 1:
             crowd = int(np.bincount(distinct_rows(self.codes)[1]).max())
-            if crowd > 1 and memory.shortlist < (length := min(crowd + _SHORTLIST, self.count)):
+            if crowd > 1 and memory.shortlist < (length := min(crowd + _SHORTLISTS[0], self.count)):
                 memory.shortlist = length
                 lost = lost[self._misses(memory, self.rows[lost], lost)]
         return lost
@@ -98,20 +99,38 @@ class _Builder:
     def is_enough(self, memory: HiddenMemory) -> bool:
         """Whether `memory` recalls damaged probes about as well as a full lookup would."""
         request, generator = self.request, seeded(self.request.seed, "fan-in")
-        trials = max(min(_TRIAL_PROBES, _TRIAL_VALUES // self.size), 1)
-        order = torch.randperm(self.count, generator=generator, device="cpu")
-        owners = order.repeat(-(-trials // self.count))[:trials]
+        owners = self._owners(generator)
         if request.damage is not None:
             probes = damaged(self.patterns[owners], request.damage, None, generator).flatten(1)
         else:
             clean, flips = self.rows[owners], math.ceil(request.noise * self.size)
             probes = change_positions(clean, flips, self.levels or Levels.of(clean), generator)
         misses = self._misses(memory, probes, owners)
-        if len(misses) <= _AVOIDABLE * trials:
+        if len(misses) <= _AVOIDABLE * len(owners):
             return True
         some = misses[:_LOOKUPS]
         hopeless = self._misses(memory, probes[some], owners[some], self.count)
-        return len(misses) * (1 - len(hopeless) / len(some)) <= _AVOIDABLE * trials
+        return len(misses) * (1 - len(hopeless) / len(some)) <= _AVOIDABLE * len(owners)
+
+    def _owners(self, generator: torch.Generator) -> Tensor:
+        """The patterns that a trial's probes come from."""
+        trials = max(min(_TRIAL_PROBES, _TRIAL_VALUES // self.size), 1)
+        order = torch.randperm(self.count, generator=generator, device="cpu")
+        return order.repeat(-(-trials // self.count))[:trials]
+
+    def _shortlist(self, memory: HiddenMemory) -> int:
+        """Longer where patterns crowd, as patches of sky do, and noise shuffles their scores."""
+        lengths = [each for each in _SHORTLISTS if 4 * each <= self.count]
+        if len(lengths) < 2:
+            return _SHORTLISTS[0]
+        generator = seeded(self.request.seed, "shortlist")
+        owners = self._owners(generator)
+        deviation = min(0.7 * float(self.codes[owners[:256]].std()), self.coding.top / 5)
+        noise = torch.randn(len(owners), self.size, generator=generator, device="cpu")
+        probes = self.rows[owners] + noise * deviation / self.coding.gain
+        listed = memory.hidden_layer.shortlist(probes, None, lengths[-1])
+        missing = ((listed == owners.unsqueeze(1)).cumsum(1) == 0).float().mean(0)
+        return next((each for each in lengths if missing[each - 1] <= _UNLISTED), lengths[-1])
 
     def _misses(
         self, memory: HiddenMemory, probes: Tensor, owners: Tensor, shortlist: int | None = None

@@ -3,21 +3,26 @@
 Values of every dtype travel as raw bytes with a `kind`, so that each loop is compiled once.
 """
 
-from functools import partial
-
 import numpy as np
 import torch
 from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
-from hamtorch.maths.matching import DETAIL, FINE, Coding, Match
+from hamtorch.maths.matching import DETAIL, FINE, RUN, Coding, Match
 from hamtorch.sparse.kernels.matching_vectors import (
     SCORE_DIGITS,
     challenge,
     score_codes,
     score_known,
 )
-from hamtorch.sparse.kernels.threads import aligned_bytes, job, share, share_of_tile, shared
+from hamtorch.sparse.kernels.threads import (
+    aligned_bytes,
+    bare_job,
+    job,
+    share,
+    share_of_tile,
+    shared,
+)
 from hamtorch.sparse.kernels.vectors import BLOCK, BYTE_LANES, transpose_block
 
 _KINDS = {
@@ -33,8 +38,6 @@ _KINDS = {
 _PIECE = 1024
 _BIT_LANES = 8 * BYTE_LANES
 _NO_MASK = np.empty((0, 0), np.uint8)
-# For loops that allocate nothing. Threads would otherwise fight over each array's reference count.
-bare_job = partial(job, _nrt=False)
 
 
 @bare_job
@@ -219,8 +222,9 @@ def _compare(
     out: np.ndarray,
 ) -> None:
     few, runs = candidates.shape[1], len(known) == 0 and cap > 1
-    # The first two values are the last two of the piece before.
-    values, others, weights = np.empty(_PIECE + 2), np.empty(_PIECE), np.empty(_PIECE, np.int32)
+    # A piece comes after the last values of the one before, which its first runs need.
+    lead, full = RUN - 1, np.int32(cap * FINE)
+    values, others, weights = np.empty(lead + _PIECE), np.empty(_PIECE), np.empty(_PIECE, np.int32)
     errors, ranks = np.empty(few, np.int64), np.empty(few, np.int64)
     weights[:] = DETAIL
     for row in range(*share(len(probes), part, parts)):
@@ -228,11 +232,14 @@ def _compare(
         errors[:], ranks[:], values[_PIECE:] = 0, 0, np.nan
         for first in range(0, len(gain), _PIECE):
             gains = gain[first : first + _PIECE]
-            values[0], values[1] = values[_PIECE], values[_PIECE + 1]
-            mine, theirs = values[2 : 2 + len(gains)], others[: len(gains)]
+            _copy(values[_PIECE:], values[:lead])
+            mine, theirs = values[lead : lead + len(gains)], others[: len(gains)]
             _widen(probes[row], probe_kind, first, mine)
             for j in range(len(gains) if runs else 0):
-                weights[j] = 1 if (mine[j] == values[j]) & (mine[j] == values[j + 1]) else DETAIL
+                flat = True
+                for back in range(RUN - 1):
+                    flat &= mine[j] == values[j + back]
+                weights[j] = 1 if flat else DETAIL
             for place in range(few):
                 _widen(patterns[listed[place]], pattern_kind, first, theirs)
                 if len(known):
@@ -242,8 +249,8 @@ def _compare(
                 summed = weighted = np.int32(0)
                 for j in range(len(gains)):
                     gap = abs(mine[j] - theirs[j]) * gains[j]
-                    error = np.int32(np.ceil((gap if gap < cap else cap) * FINE))
-                    summed = np.int32(summed + error)
+                    error = np.int32(np.ceil((gap if gap < 2 * cap else 2 * cap) * FINE))
+                    summed = np.int32(summed + min(error, full))
                     weighted = np.int32(weighted + error * weights[j])
                 errors[place] += summed
                 ranks[place] += weighted

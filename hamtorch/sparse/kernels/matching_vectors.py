@@ -1,6 +1,5 @@
 """One hidden neuron's scores for a tile of probes, in LLVM's portable vector types."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -92,24 +91,6 @@ def _scorer(masked: bool) -> Any:
 score_codes, score_known = _scorer(False), _scorer(True)
 
 
-def _count_into(build: Any, digits: list[Any], rows: Iterator[Any], power: int) -> list[Any]:
-    """Add 2**`power` `rows` of bits to counters that are kept one binary digit to a vector."""
-
-    def carry_into(digit: int) -> Any:
-        if digit == 0:
-            return next(rows)
-        a, b, c = carry_into(digit - 1), carry_into(digit - 1), digits[digit - 1]
-        odd = build.xor(a, b)
-        digits[digit - 1] = build.xor(odd, c)
-        return build.or_(build.and_(a, b), build.and_(odd, c))
-
-    carry = carry_into(power)
-    for digit in range(power, len(digits)):
-        old = digits[digit]
-        digits[digit], carry = build.xor(old, carry), build.and_(old, carry)
-    return digits
-
-
 @intrinsic
 def challenge(
     _: Any, tile: Any, sources: Any, flips: Any, start: Any, stop: Any, neuron: Any, best: Any
@@ -132,7 +113,7 @@ def challenge(
         def add_group(digits: list[Any], group: Any, power: int) -> list[Any]:
             first = build.shl(group, _INDEX(power))
             inputs = (wrong(build.add(start, build.add(first, _INDEX(k)))) for k in range(2**power))
-            return _count_into(build, digits, inputs, power)
+            return code.count_into(digits, inputs, power)
 
         fan_in = build.sub(stop, start)
         eights, digits = build.lshr(fan_in, _INDEX(3)), [_BYTES(None)] * SCORE_DIGITS

@@ -8,8 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from hamtorch.sparse.kernels.matching import bare_job, insert
-from hamtorch.sparse.kernels.threads import job, share, shared
+from hamtorch.sparse.kernels.matching import insert
+from hamtorch.sparse.kernels.threads import bare_job, job, share, shared
 
 RIVALS = 24
 # A rival that is one cap further off counts exp(-_FALL) times as much, but never less than _LEAST.

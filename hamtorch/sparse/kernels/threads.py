@@ -27,6 +27,11 @@ def job(function: Callable, **options: Any) -> Any:
         return njit(**options)(function)
 
 
+def bare_job(function: Callable) -> Any:
+    """A `job` that allocates nothing, and so spares threads the fight over reference counts."""
+    return job(function, _nrt=False)
+
+
 def shared(function: Callable, **options: Any) -> Callable[..., None]:
     """Turn `function(part, parts, *arguments)`, which does that share of a job, into the whole.
 

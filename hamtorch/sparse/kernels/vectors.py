@@ -4,7 +4,7 @@ Left to itself, the compiler keeps a tile's sums in memory. These keep them in r
 lowers them to whatever instructions the processor has, with the same results on all.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -76,6 +76,24 @@ class Emitter:
             for total, slot in zip(added, slots, strict=True):
                 self.builder.store(total, slot)
         return [self.builder.load(slot) for slot in slots]
+
+    def count_into(self, digits: list[Any], rows: Iterator[Any], power: int) -> list[Any]:
+        """Add 2**`power` `rows` of bits to counters that are kept one binary digit to a vector."""
+        build = self.builder
+
+        def carry_into(digit: int) -> Any:
+            if digit == 0:
+                return next(rows)
+            a, b, c = carry_into(digit - 1), carry_into(digit - 1), digits[digit - 1]
+            odd = build.xor(a, b)
+            digits[digit - 1] = build.xor(odd, c)
+            return build.or_(build.and_(a, b), build.and_(odd, c))
+
+        carry = carry_into(power)
+        for digit in range(power, len(digits)):
+            old = digits[digit]
+            digits[digit], carry = build.xor(old, carry), build.and_(old, carry)
+        return digits
 
     def multiply_add(self, first: Any, second: Any, total: Any) -> Any:
         product = self.builder.fmul(first, second, flags=("contract",))
@@ -292,20 +310,7 @@ def count_neuron(
         def add_sixteen(digits: list[Any], group: Any) -> list[Any]:
             first = build.add(start, build.shl(group, _INDEX(4)))
             reads = (build.add(first, _INDEX(k)) for k in range(16))
-
-            def carry_into(digit: int) -> Any:
-                if digit == 0:
-                    return code.tile_row(tile, places, next(reads), kind)
-                a, b, c = carry_into(digit - 1), carry_into(digit - 1), digits[digit - 1]
-                odd = build.xor(a, b)
-                digits[digit - 1] = build.xor(odd, c)
-                return build.or_(build.and_(a, b), build.and_(odd, c))
-
-            carry = carry_into(4)
-            for digit in range(4, len(digits)):
-                old = digits[digit]
-                digits[digit], carry = build.xor(old, carry), build.and_(old, carry)
-            return digits
+            return code.count_into(digits, (code.tile_row(tile, places, k, kind) for k in reads), 4)
 
         digits = [
             code.splat(
