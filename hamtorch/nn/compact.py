@@ -9,6 +9,7 @@ from hamtorch.maths.masks import other_neurons, strongest
 from hamtorch.maths.priors import hebb
 from hamtorch.nn.layer import Layer
 from hamtorch.nn.masked import check_dense_fits, inputs_and_targets
+from hamtorch.nn.module import ExactModule
 from hamtorch.nn.record import Record
 from hamtorch.patterns.coercion import Values
 from hamtorch.patterns.precision import field_dtype, holding_dtype
@@ -215,6 +216,13 @@ class CompactLayer(Layer):
             return super().connection_list()
         return self._listed()
 
+    def linear_weight(self) -> Tensor:
+        """The weight (out, in) of the `nn.Linear` that gives the same field, with gradients."""
+        targets = self._listed().targets()
+        values = (self.weights * self.scale[targets]).to(self.bias.dtype)
+        zeros = values.new_zeros(self.out_features, self.in_features)
+        return zeros.index_put((targets, self.sources), values)
+
     def fan_ins(self) -> Tensor:
         """The number of connections into each neuron, (out,)."""
         return self.offsets.diff()
@@ -305,6 +313,9 @@ class CompactLayer(Layer):
     def _listed(self) -> Connections:
         parts = self.weights.detach(), self.scale, self.bias.detach()
         return Connections(self.offsets.diff(), self.sources, *parts)
+
+    def _cast(self, name: str, tensor: Tensor, cast: Tensor) -> Tensor:
+        return ExactModule._cast(self, name, tensor, cast)
 
     def _restore_buffers(self) -> None:
         super()._restore_buffers()

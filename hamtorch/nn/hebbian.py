@@ -189,6 +189,10 @@ class HebbianLayer(MaskedLayer):
         weight = self.masked_weight if self.overrides("masked_weight") else self.weight
         return Connections.from_rows(weight, self.mask, self.bias)
 
+    def linear_weight(self) -> Tensor:
+        """The weight (out, in) of the `nn.Linear` that gives the same field, with gradients."""
+        return self.masked_weight
+
     def field_tensors(self) -> list[Tensor]:
         """The weight, mask, centre and bias."""
         tensors = [self.weight, self.mask, self.centre]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from hamtorch.nn.attention import serve_attention
 from hamtorch.nn.module import ExactModule
 from hamtorch.nn.record import Record
 from hamtorch.patterns.precision import field_dtype
@@ -142,6 +143,9 @@ class Layer(ExactModule):
     def _own_hooks(self) -> tuple[Callable, ...]:
         return (_keep_forward,)
 
+    def _cast(self, name: str, tensor: Tensor, cast: Tensor) -> Tensor:
+        return cast if tensor.is_floating_point() else super()._cast(name, tensor, cast)
+
     def _restore_buffers(self) -> None:
         self.is_auto.fill_(self.autoassociative)
 
@@ -173,3 +177,6 @@ class Layer(ExactModule):
 
 def _keep_forward(layer: Layer, inputs: tuple) -> None:
     """Does nothing. Without a hook, torch's transformer reads `weight` and skips `forward`."""
+
+
+torch.nn.modules.module.register_module_module_registration_hook(serve_attention)

@@ -312,9 +312,6 @@ class MaskedLayer(Layer):
             if isinstance(hook, BasePruningMethod):
                 hook(self, ())
 
-    def _cast(self, name: str, tensor: Tensor, cast: Tensor) -> Tensor:
-        return cast if tensor.is_floating_point() else super()._cast(name, tensor, cast)
-
     def _restore_buffers(self) -> None:
         super()._restore_buffers()
         self.mask.copy_(self._possible(self.mask))

@@ -262,7 +262,10 @@ class AssociativeMemory(Memory):
             ValueError: If rounding would lose a pattern that this memory stores.
         """
         layer, exact = CompactLayer.from_layer(self.layer, None if trainable else bits, trainable)
-        small = self._over(layer, copy.deepcopy(self.threshold).requires_grad_(trainable))
+        threshold = copy.deepcopy(self.threshold)
+        if threshold.is_plain and not trainable:
+            threshold = MultilevelThreshold.from_stairs(threshold.stairs, scale=threshold.scale)
+        small = self._over(layer, threshold)
         held = self.pattern_rows(patterns) if patterns is not None or len(self.patterns) else None
         if held is not None and patterns is not None and self.keys is None:
             small.pattern_indices = self.threshold.stairs.indices(held, "patterns").to(

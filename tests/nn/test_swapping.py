@@ -1,5 +1,6 @@
 """The layers in place of `nn.Linear`, and a user's own in place of ours."""
 
+import copy
 import pickle
 from pathlib import Path
 
@@ -60,6 +61,22 @@ def test_from_linear_keeps_the_strongest_and_leaves_the_original(linear, rows):
     assert H.from_linear(prune.l1_unstructured(linear, "weight", 80)).connections == 4
     with pytest.raises(ValueError, match=r"nn\.Linear, got Conv1d"):
         H.from_linear(nn.Conv1d(1, 1, 1))
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_attention_honours_the_mask_of_its_projection(compact, rows):
+    ours = nn.MultiheadAttention(12, 2)
+    theirs, layer = copy.deepcopy(ours), H.from_linear(ours.out_proj, fan_in=3)
+    prune.custom_from_mask(theirs.out_proj, "weight", layer.mask)
+    layer.weight.data += ~layer.mask
+    ours.out_proj = layer.compact(trainable=True) if compact else layer
+    ours = copy.deepcopy(ours)
+    outputs = [each(rows, rows, rows)[0] for each in (ours, theirs)]
+    torch.testing.assert_close(*outputs)
+    sum(outputs).square().sum().backward()
+    expected = theirs.out_proj.weight_orig.grad
+    found = next(ours.out_proj.parameters()).grad
+    torch.testing.assert_close(found, expected[layer.mask] if compact else expected)
 
 
 def test_a_stand_in_follows_autocast_but_a_memorys_layer_does_not(rows):
@@ -187,6 +204,13 @@ def test_a_users_code_is_honoured_or_refused(asynchronous, tmp_path):
     for memory in (layered, M(Shift(4))):
         with pytest.raises(ValueError, match="not a plain sum"):
             memory.compact()
+
+
+def test_a_layer_of_ones_own_follows_a_cast():
+    layer = Shift(3)
+    layer.inner = nn.Linear(3, 3)
+    layer.forward = layer.inner.forward
+    assert M(layer).double().recall([1, -1, 1], 1).state.shape == (3,)
 
 
 def test_a_layer_of_ones_own_recalls_and_compacts(tmp_path):
