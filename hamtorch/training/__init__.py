@@ -4,6 +4,8 @@ from hamtorch.training.checkpoints import AtomicCheckpointIO
 from hamtorch.training.curves import RecallCurves
 from hamtorch.training.data import PatternData
 from hamtorch.training.module import MemoryModule
+from hamtorch.training.network.rewiring import Rewiring
+from hamtorch.training.network.rule import RecallRule
 from hamtorch.training.pictures import MemoryPictures
 from hamtorch.training.pruning import GradualPruning
 from hamtorch.training.rule import Batch, Rule
@@ -19,5 +21,7 @@ __all__ = [
     "MemoryPictures",
     "PatternData",
     "RecallCurves",
+    "RecallRule",
+    "Rewiring",
     "Rule",
 ]
