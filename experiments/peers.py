@@ -4,7 +4,8 @@ import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from unittest import mock
 
 import hopfieldkit
 import numpy as np
@@ -22,7 +23,15 @@ from hamtorch.plots.figures import new_figure, save_figure
 from hamtorch.support.files import write_json
 from hamtorch.support.seeds import seeded
 
-_PROBES, _STEPS = 400, 50
+_PROBES, _STEPS = 1000, 50
+_HIDDEN_FAN_INS = (2, 4, 8, 16, 32)
+
+
+class _Case(NamedTuple):
+    patterns: Tensor
+    noise: float
+    fan_ins: tuple[int | None, ...]
+    budgets: tuple[int, ...]
 
 
 class _Built(NamedTuple):
@@ -36,19 +45,31 @@ class _Built(NamedTuple):
     recall: Callable[[Tensor], Tensor]
 
 
-def _ours(patterns: Tensor, noise: float, fan_in: int | None, folder: Path) -> _Built:
-    memory, seconds = timed(lambda: ham.store(patterns, fan_in, noise, bits=8, best_effort=True))
+def _stored(method: str, patterns: Tensor, folder: Path, **options: Any) -> _Built:
+    memory, seconds = timed(lambda: ham.store(patterns, best_effort=True, **options))
     ham.save(memory, path := folder / "memory.safetensors")
     size = path.stat().st_size
     path.unlink()
     return _Built(
-        "`store`, 8-bit",
-        fan_in,
+        method,
+        options.get("fan_in"),
         memory.connections,
         size,
         seconds,
         lambda probes: memory.recall(probes, _STEPS).state,
     )
+
+
+def _ours(case: _Case, patterns: Tensor, folder: Path) -> Iterator[_Built]:
+    stored = partial(_stored, patterns=patterns, folder=folder, noise=case.noise)
+    for budget in case.budgets:
+        yield stored("`store(connections=)`, 8-bit", connections=budget, bits=8)
+    for fan_in in case.fan_ins:
+        with mock.patch("hamtorch.storing.plans.worth_more", return_value=False):
+            built = stored("its first stages alone", fan_in=fan_in, bits=8)
+        yield built
+    for fan_in in _HIDDEN_FAN_INS:
+        yield stored("`store(hidden=True)`", fan_in=fan_in, hidden=True)
 
 
 def _weighted(
@@ -101,7 +122,9 @@ def _peers(patterns: Tensor, fan_ins: tuple[int | None, ...]) -> Iterator[_Built
 
 
 def _draw(panel: Axes, rows: list[dict], cost: str) -> None:
-    for method, marker in zip(dict.fromkeys(row["method"] for row in rows), "osD^v*", strict=True):
+    for method, marker in zip(
+        dict.fromkeys(row["method"] for row in rows), "oPXsD^v*", strict=True
+    ):
         line = [(row[cost], row["recall"]) for row in rows if row["method"] == method]
         panel.plot(*zip(*line, strict=True), marker=marker, label=method.replace("`", ""))
     panel.set(xscale="log", xlabel=cost, ylabel="share recalled", ylim=(-0.03, 1.03))
@@ -113,24 +136,27 @@ def _draw(panel: Axes, rows: list[dict], cost: str) -> None:
 def main() -> None:
     folder, quick = start("peers", __doc__)
     tasks = {
-        "50 digits, 10% flips": (data.digits(50, 0), 0.1, (10, 20, 39, 157, None)),
-        "200 digits, 10% flips": (data.digits(200, 0), 0.1, (39, 78, 157, 392, None)),
-        "160 random of size 256, 5% flips": (data.random(160, 0, 256), 0.05, (96, 128, 192, None)),
+        "50 digits, 10% flips": _Case(
+            data.digits(50, 0), 0.1, (10, 15, 20, 39, 157, None), (3000, 4000, 5000, 8000)
+        ),
+        "200 digits, 10% flips": _Case(
+            data.digits(200, 0), 0.1, (39, 78, 157, 392, None), (12_000, 17_000, 26_000, 40_000)
+        ),
+        "160 random of size 256, 5% flips": _Case(
+            data.random(160, 0, 256), 0.05, (96, 128, 192, None), (18_000, 24_000, 32_000)
+        ),
     }
     ham.store(data.random(2, 0, size=300), bits=8).recall(data.random(400, 0, size=300))
     figure, panels = new_figure(2, 3, "Recall against cost; peers are pruned by magnitude")
     found = {}
-    for column, (name, (values, noise, fan_ins)) in enumerate(
-        list(tasks.items())[: 1 if quick else 3]
-    ):
-        patterns = torch.where(values.flatten(1) > 0, 1.0, -1.0)
+    for column, (name, case) in enumerate(list(tasks.items())[: 1 if quick else 3]):
+        patterns = torch.where(case.patterns.flatten(1) > 0, 1.0, -1.0)
         targets = patterns.repeat(-(-_PROBES // len(patterns)), 1)
         probes = ham.corrupt(
-            targets, round(noise * targets.shape[1]), generator=seeded(0, "probes")
+            targets, round(case.noise * targets.shape[1]), generator=seeded(0, "probes")
         )
         found[name] = rows = []
-        ours = [_ours(patterns, noise, fan_in, folder) for fan_in in fan_ins]
-        for built in (*ours, *_peers(patterns, fan_ins)):
+        for built in (*_ours(case, patterns, folder), *_peers(patterns, case.fan_ins)):
             states, seconds = timed(partial(built.recall, probes))
             recall = float(exact(states, targets).double().mean())
             rows.append(
@@ -142,7 +168,7 @@ def main() -> None:
         table = [
             [
                 row["method"],
-                row["fan_in"] or "all",
+                row["fan_in"] or "any",
                 f"{row['recall']:.1%}",
                 f"{row['connections']:,}",
                 f"{row['bytes']:,}",
@@ -153,7 +179,7 @@ def main() -> None:
         ]
         header = [name, "Fan-in", "Recall", "Connections", "Bytes", "Store, s", "µs a probe"]
         report(folder / f"results-{column + 1}.md", header, table)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     save_figure(figure, folder / "peers.png")
     write_json(folder / "results.json", found)
 

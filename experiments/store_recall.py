@@ -81,7 +81,7 @@ def main() -> None:
         clean, shares, times = [], [], []
         for seed in range(1 if quick else 5):
             call = partial(ham.store, case.draw(seed), case.fan_in, case.noise, bits=case.bits)
-            memory, seconds = timed(partial(call, best_effort=True))
+            memory, seconds = timed(partial(call, hidden=False, best_effort=True))
             clean.append(ham.measure_recall(memory).mean)
             shares.append(_recall(memory, case, seed))
             times.append(seconds)

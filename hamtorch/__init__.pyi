@@ -31,6 +31,7 @@ from .simulation import simulate as simulate
 from .simulation import sweep as sweep
 from .sparse.connections import Connections as Connections
 from .storing.request import StorageError as StorageError
+from .storing.sizing import fewest_connections as fewest_connections
 from .storing.sizing import smallest_fan_in as smallest_fan_in
 from .storing.store import store as store
 from .storing.wiring import Wiring as Wiring

@@ -76,8 +76,6 @@ def measure_recall(
 
 def _wanted(memory: Memory, rows: Tensor, own: bool, targets: Values | None) -> Tensor:
     """What each of `rows` should recall, as rows."""
-    if type(memory).targets is Memory.targets:
-        return rows
     if targets is None and own:
         targets = memory.targets
     if targets is None:

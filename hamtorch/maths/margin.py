@@ -47,6 +47,10 @@ class MarginStart:
         weight[..., torch.arange(len(neurons)), neurons] = 0
         return weight
 
+    def onto(self, swings: Tensor) -> Tensor:
+        """The rows (*, out, size) that give other centred targets, `swings` (*, count, out)."""
+        return projection(self._dual, swings)
+
 
 def margin_loss(
     weight: Tensor,

@@ -1,112 +1,135 @@
 """Stores patterns in a memory with no hidden neurons, and verifies it."""
 
-from pathlib import Path
+from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.utils.tensorboard import SummaryWriter
 
 from hamtorch.evaluation import measure_recall
-from hamtorch.nn.compact import CompactLayer
 from hamtorch.nn.masked import check_dense_fits
 from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.sparse.connections import Connections
-from hamtorch.sparse.rounding import code_range
-from hamtorch.storing.neurons import Recipe, train_neurons
-from hamtorch.storing.request import Request, StorageError
+from hamtorch.storing import plans
+from hamtorch.storing.job import GaveUp, Job
+from hamtorch.storing.limits import Limits
+from hamtorch.storing.refusal import refusal
+from hamtorch.storing.request import Request
 from hamtorch.storing.task import Task
 from hamtorch.support.checks import check_fits
-from hamtorch.support.processes import is_main
-from hamtorch.support.tables import describe
-from hamtorch.training.curves import flip_grid
 
-_EPOCHS, _WARM_EPOCHS = 30, 15
+# A plan falls short below this recall. A few probes settle most cases, and more the rest.
+_GOOD_RECALL = 0.995
+_FEW_PROBES, _MANY_PROBES = 300, 2000
 
 
 def store_recurrent(request: Request) -> AssociativeMemory:
     """The trained and verified memory that `request` asks for."""
-    rows, start, old = request.patterns.flatten(1), request.start, None
-    fan_in, bits, folder = request.fan_in, request.bits, request.folder
-    assert request.levels is not None
-    if start is not None:
-        assert isinstance(start, AssociativeMemory)
-        old = start.layer.connection_list().to(rows.device)
-        fan_in = _old_fan_in(start, old) if fan_in is None else fan_in
-        if bits is None and isinstance(start.layer, CompactLayer):
-            bits = start.layer.bits
-    fan_in = fan_in or rows.shape[1]
-    _check_room(rows, fan_in, bits)
-    with torch.autocast(rows.device.type, enabled=False):
-        task = Task(rows, request.levels, request.noise, old)
-        epochs = _EPOCHS if old is None else _WARM_EPOCHS
-        recipe = Recipe(fan_in, bits, epochs, request.seed, request.best_effort, folder)
-        blocks = train_neurons(task, recipe, request.progress) if task.size > 1 else []
-        layer, threshold, trained = task.assemble(blocks, bits)
-    memory = AssociativeMemory(layer, threshold, shape=request.patterns.shape[1:], patterns=rows)
-    memory.settings["fan_in"] = fan_in
-    if not request.best_effort:
-        _verify(memory, trained | (task.size <= 1), fan_in, bits)
-    if folder is not None and is_main():
-        _log_generalization(memory, request.noise, folder)
+    limits = Limits.of(request)
+    _check_fits(request, limits)
+    with torch.autocast(request.patterns.device.type, enabled=False):
+        task = Task(request, limits.wiring)
+        job = Job(task, limits, request.seed, request.best_effort, request.folder, request.progress)
+        best = _best_attempt(job)
+    memory = best.memory
+    if best.wrong.any() and not request.best_effort:
+        raise refusal(job, memory, best.wrong)
+    if breaches := limits.breaches(memory.layer.connection_list(), memory.size):
+        raise RuntimeError(f"training broke the limits on {', '.join(breaches)}, which is a bug")
+    memory.settings |= limits.settings(memory.size)
     return memory
 
 
-def _old_fan_in(start: AssociativeMemory, old: Connections) -> int | None:
-    """The fan-in that `start` was pruned to; its budget, if it uses every input that varies."""
-    varying = int((start.pattern_indices != start.pattern_indices[0]).any(0).sum())
-    most = int(old.counts.max())
-    return most if 0 < most < varying - 1 else start.settings.get("fan_in")
+class _Attempt:
+    """The memory of one plan.
+
+    Attributes:
+        wrong: Where one step from each clean pattern errs, (count, out).
+    """
+
+    def __init__(self, job: Job, network: Connections) -> None:
+        self._job, self.memory = job, job.task.assemble(network, job.limits.bits)
+        rows, targets = self.memory.pattern_rows(), self.memory.targets
+        wanted = rows if targets is None else targets.reshape(len(rows), -1)
+        self.wrong = self.memory(rows).reshape(wanted.shape) != wanted
+        # Neurons that a stage never reached would make every pattern look lost.
+        reached = self.wrong.index_fill(1, job.task.positions[len(network.counts) :], False)
+        self.wrong = reached if reached.any() else self.wrong
+
+    @cached_property
+    def recall(self) -> float:
+        """The share recalled from the damage that the task expects."""
+        task, memory = self._job.task, self.memory
+        flips = round(task.noise * memory.size) if task.damage is None else 0
+        for probes in (_FEW_PROBES, _MANY_PROBES):
+            share = measure_recall(
+                memory, flips=flips, damage=task.damage, probes=probes, seed=self._job.seed
+            ).mean
+            if not 0.95 < share < 1:
+                break
+        return share
+
+    @property
+    def lost(self) -> int:
+        """The number of patterns that are not fixed points."""
+        return int(self.wrong.any(1).sum())
+
+    @property
+    def good(self) -> bool:
+        """Whether no other plan need be tried."""
+        return not self.lost and self.recall >= _GOOD_RECALL
 
 
-def _check_room(rows: Tensor, fan_in: int, bits: int | None) -> None:
-    count, size = rows.shape
+def _best_attempt(job: Job) -> _Attempt:
+    task, attempts = job.task, []
+    done: dict[plans.Plan, Connections] = {(): _no_neurons(task.inputs)}
+    if task.neurons == 0 or task.size <= task.autoassociative:
+        return _Attempt(job, done[()])
+
+    def attempt(plan: plans.Plan) -> bool:
+        """Run the stages of `plan` that no earlier one has. Return whether they all finished."""
+        try:
+            for end, stage in enumerate(plan, 1):
+                if plan[:end] not in done:
+                    done[plan[:end]] = stage(job, done[plan[: end - 1]])
+        except GaveUp as stop:
+            attempts.append(_Attempt(job, stop.network))
+            return False
+        attempts.append(_Attempt(job, done[plan]))
+        return True
+
+    for plan in plans.by_neuron(job):
+        attempt(plan)
+        if not plans.worth_more(job, not attempts[0].lost) or attempts[0].good:
+            return attempts[0]
+    for plan in plans.whole_network(job):
+        if not attempt(plan):
+            return attempts[0]
+        if attempts[-1].good:
+            return attempts[-1]
+        if attempts[-1].wrong.any(1).all() and not job.best_effort:
+            break
+    return min(attempts, key=lambda each: (each.lost, -each.recall))
+
+
+def _no_neurons(like: Tensor) -> Connections:
+    nothing = like.new_zeros(0, 0)
+    return Connections.from_rows(nothing, nothing.bool())
+
+
+def _check_fits(request: Request, limits: Limits) -> None:
+    count, size = request.patterns.flatten(1).shape
+    outputs = size if request.targets is None else request.targets[0].numel()
     check_fits(
         f"storing {count:,} patterns of size {size:,}",
         80 * count * size,
-        "use fewer or smaller ones",
+        "use fewer or smaller ones, or hidden=True",
     )
-    if bits is None:
-        check_dense_fits(size * size)
-    else:
-        code_range(bits)
+    if limits.bits is None:
+        check_dense_fits(outputs * size)
+    connections = outputs * limits.equal_share(outputs, size)
+    if limits.bits is not None or limits.couple_neurons:
         check_fits(
-            f"a memory of {size * fan_in:,} connections",
-            48 * size * fan_in,
+            f"a memory of {connections:,} connections",
+            (400 if limits.couple_neurons else 48) * connections,
             "give a smaller fan_in",
         )
-
-
-def _verify(memory: AssociativeMemory, trained: Tensor, fan_in: int, bits: int | None) -> None:
-    """Raise if one of the `trained` neurons is wrong on a pattern."""
-    patterns = memory.patterns.flatten(1)
-    wrong = (memory(patterns) != patterns) & trained
-    lost = wrong.any(1).nonzero()[:, 0].tolist()
-    if not lost:
-        return
-    advice = "store fewer patterns" if fan_in >= memory.size - 1 else f"raise fan_in above {fan_in}"
-    if bits is not None:
-        advice += ", use more bits" if bits < 8 else ", leave out bits"
-    if len(memory.threshold.levels) > 2:
-        advice += ", use fewer levels"
-    for index in lost[:200]:
-        differences = patterns != patterns[index]
-        if len(twins := (differences.sum(1) == 1).nonzero()):
-            pair, place = sorted([index, int(twins[0])]), int(differences[twins[0]].nonzero()[0, 1])
-            advice = (
-                f"patterns {pair[0]} and {pair[1]} differ in only one position ({place}), "
-                "so drop or change one"
-            )
-            break
-    raise StorageError(
-        f"{len(lost)} of {len(patterns)} patterns are not fixed points ({describe(lost)}): "
-        f"{advice}, or ask for best effort",
-        lost,
-    )
-
-
-def _log_generalization(memory: AssociativeMemory, noise: float, folder: Path) -> None:
-    with SummaryWriter(str(folder)) as writer:
-        for flips in flip_grid(memory.size, round(noise * memory.size)):
-            for name, steps in (("one_step", 1), ("settled", 50)):
-                share = measure_recall(memory, flips=flips, probes=200, max_steps=steps)
-                writer.add_scalar(f"generalization/{name}", share.mean, flips)

@@ -123,6 +123,11 @@ def store(
         )
         memory = store_as(request, None if hidden is None else bool(hidden))
         memory.names, memory.rounds_probes = contents.names, rounds
+        if request.folder is not None:
+            # Only logging needs TensorBoard, which is slow to import.
+            from hamtorch.storing.reports import log_memory
+
+            log_memory(memory, request)
         return memory
 
 

@@ -5,6 +5,12 @@ import torch
 import hamtorch as ham
 
 
+@pytest.fixture(autouse=True)
+def first_stages_only(monkeypatch):
+    """The whole-network stage would cover for their faults. `test_wiring.py` tests that one."""
+    monkeypatch.setattr("hamtorch.storing.plans.worth_more", lambda *_: False)
+
+
 def test_sixteen_inputs_a_neuron_beat_the_thesis(generator):
     patterns = ham.random_patterns(10, 100, generator=generator)
     memory = ham.store(patterns, fan_in=16)
@@ -165,8 +171,8 @@ def test_neurons_that_their_candidates_fail_get_every_input(generator, monkeypat
         columns[3] = 3
         return columns
 
-    monkeypatch.setattr("hamtorch.storing.block._candidates", useless_for_one)
-    monkeypatch.setattr("hamtorch.storing.neurons._LEAST_CANDIDATES", 1)
+    monkeypatch.setattr("hamtorch.storing.stages.blocks._candidates", useless_for_one)
+    monkeypatch.setattr("hamtorch.storing.stages.by_neuron._LEAST_CANDIDATES", 1)
     patterns = ham.random_patterns(6, 200, generator=generator)
     assert torch.equal(ham.store(patterns, fan_in=5)(patterns), patterns)
 
@@ -177,6 +183,8 @@ def test_it_logs_when_asked(generator, tmp_path, events):
     run = events(folder)
     assert run.Scalars("loss/margin")[-1].step == 30
     assert run.Scalars("generalization/settled")[0].value == 1
+    assert run.Scalars("attractors/stored")[0].value > 0
+    assert [each.step for each in run.Scalars("attractors/basin_radius")] == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("bits", [None, 2])

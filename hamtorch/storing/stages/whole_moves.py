@@ -23,11 +23,11 @@ class Coded(NamedTuple):
 
 
 # Takes codes and a bias; gives them back with the best bias for those codes, and the loss there.
-Judge = Callable[[Tensor, Tensor], Coded]
+Assess = Callable[[Tensor, Tensor], Coded]
 
 
 def descend(
-    judge: Judge,
+    assess: Assess,
     codes: Tensor,
     bias: Tensor,
     allowed: Tensor,
@@ -37,15 +37,17 @@ def descend(
     generator: torch.Generator,
 ) -> Coded:
     """Improve `codes` for `rounds` moves, with at most `fan_in` of the `allowed` ones nonzero."""
-    best = judge(codes, judge(codes, bias).bias)
+    best = assess(codes, assess(codes, bias).bias)
     for turn in range(rounds):
         # Jitter makes a neuron try something else after a move that failed.
-        jitter = 0.5 + torch.rand(codes.shape, generator=generator).to(codes)
+        jitter = 0.5 + torch.rand(codes.shape, generator=generator, device=generator.device).to(
+            codes
+        )
         if bits == 1 or (bits < 8 and turn % 2 == 0):
-            moved = _swap(judge, best, allowed, bits, jitter)
+            moved = _swap(assess, best, allowed, bits, jitter)
         else:
             moved = _step(best, allowed, fan_in, bits, jitter)
-        trial = judge(moved, best.bias)
+        trial = assess(moved, best.bias)
         better = (trial.loss < best.loss) & moved.any(-1)
         best = Coded(*(choose_rows(better, new, old) for new, old in zip(trial, best, strict=True)))
     return best
@@ -56,14 +58,14 @@ def choose_rows(condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
     return torch.where(condition.view(-1, *[1] * (if_true.ndim - 1)), if_true, if_false)
 
 
-def _swap(judge: Judge, now: Coded, allowed: Tensor, bits: int, jitter: Tensor) -> Tensor:
+def _swap(assess: Assess, now: Coded, allowed: Tensor, bits: int, jitter: Tensor) -> Tensor:
     """Drop the least useful connection, then add the most useful one, which may be the same."""
     harm = now.gradient * now.codes
     harm = (harm - harm.amin(-1, keepdim=True)) * jitter
     dropped = harm.masked_fill(now.codes == 0, -1).argmax(-1, keepdim=True)
     size = now.codes.gather(-1, dropped).abs().clamp_max(code_range(bits)[1])
     codes = now.codes.scatter(-1, dropped, 0)
-    gradient = judge(codes, now.bias).gradient * (allowed & (codes == 0))
+    gradient = assess(codes, now.bias).gradient * (allowed & (codes == 0))
     added = gradient.abs().argmax(-1, keepdim=True)
     return codes.scatter_add(-1, added, -size * gradient.gather(-1, added).sign())
 

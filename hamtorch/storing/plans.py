@@ -1,0 +1,65 @@
+"""Which stages `store` runs. It tries the quickest list first, and the next if that falls short."""
+
+import math
+
+from hamtorch.storing.job import Job, Stage
+from hamtorch.storing.stages.blocks import BlockStage
+from hamtorch.storing.stages.by_neuron import ByNeuron
+from hamtorch.storing.stages.margin import MarginTraining
+from hamtorch.storing.stages.mending import Mending
+from hamtorch.storing.stages.network import NetworkTraining, head_start
+from hamtorch.storing.stages.repair import Repair
+from hamtorch.storing.stages.rounding import Rounding
+
+Plan = tuple[Stage, ...]
+
+_WARM_STEPS = 150
+# A head start in which more of the neurons fail leaves nothing to prune from.
+_HEAD_START_MAY_FAIL = 0.1
+# Steps grow with the root of the connections, and fall again where their product is too much work.
+_STEPS_A_ROOT, _LEAST_STEPS, _MOST_STEPS, _MOST_WORK = 20, 150, 1600, 8e7
+_SHORT_SHARE = 4
+# With more levels, exact recall is beyond what a few steps of recall can be taught.
+_MOST_LEVELS = 4
+
+
+def by_neuron(job: Job) -> list[Plan]:
+    """The plan in which each neuron trains alone on an equal share, if the wiring allows one."""
+    task, limits = job.task, job.limits
+    share = limits.equal_share(task.neurons, task.size)
+    if limits.couple_neurons or share == 0:
+        return []
+    rounding = () if limits.bits is None else (Rounding(limits.bits, share),)
+    return [(ByNeuron(share, (*_first_stages(job, share), *rounding)),)]
+
+
+def worth_more(job: Job, all_stored: bool) -> bool:
+    """Whether training the whole network may beat `by_neuron`. It does not raise the capacity."""
+    task, limits = job.task, job.limits
+    if not all_stored:
+        return limits.connections is not None
+    pruned = limits.equal_share(task.neurons, task.size) < task.size - 1 or task.allowed is not None
+    improvable = (task.autoassociative and pruned) or limits.connections is not None
+    return (improvable or task.damage is not None) and len(task.threshold.levels) <= _MOST_LEVELS
+
+
+def whole_network(job: Job) -> list[Plan]:
+    """The plans that train all the neurons together: a short one if that pays, and a long one."""
+    task = job.task
+    share = job.limits.equal_share(task.neurons, task.size)
+    wide = head_start(share, task.size)
+    start = ByNeuron(wide, _first_stages(job, wide), _HEAD_START_MAY_FAIL)
+    connections = max(1, share) * task.neurons
+    steps = round(
+        min(_STEPS_A_ROOT * math.sqrt(connections), _MOST_STEPS, _MOST_WORK / connections)
+    )
+    stages = [NetworkTraining(max(_LEAST_STEPS, steps))]
+    # Recall under weight noise is not measured, so nothing could show that a short run will do.
+    if steps >= _SHORT_SHARE * _LEAST_STEPS and not job.limits.wiring.weight_noise:
+        stages.insert(0, NetworkTraining(steps // _SHORT_SHARE, "network-short"))
+    return [(start, stage, Mending()) for stage in stages]
+
+
+def _first_stages(job: Job, fan_in: int) -> tuple[BlockStage, ...]:
+    training = MarginTraining(fan_in, _WARM_STEPS) if job.task.warm else MarginTraining(fan_in)
+    return training, Repair()

@@ -1,0 +1,150 @@
+"""Makes every pattern a fixed point again after the whole network has trained."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import sparse
+from scipy.optimize import Bounds, LinearConstraint, milp
+
+from hamtorch.sparse.connections import Connections
+from hamtorch.sparse.products import sparse_product
+from hamtorch.sparse.rounding import code_range
+from hamtorch.storing.job import Job
+from hamtorch.storing.stages.repair import PATIENCE
+
+# A mended field clears its threshold by this share of the weights' norm, if it can.
+_COMFORT = 0.1
+# A count, and not a time, bounds the search for whole codes, so that results repeat.
+_MOST_NODES = 50
+_MOST_WRONG_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Mending:
+    """Changes the weights of each failing neuron as little as will do, on the inputs that it has.
+
+    Codes stay whole. A symmetric weight moves both ways, and only as far as leaves the other
+    neuron right. So the wiring holds, and most of what the network learnt is kept.
+    """
+
+    def __call__(self, job: Job, network: Connections) -> Connections:
+        state, hopeless = _Network(job, network), 0
+        for neuron in np.flatnonzero(state.waiting):
+            state.waiting[neuron] = False
+            hopeless += not state.mend(neuron)
+            if hopeless == PATIENCE:
+                break
+        weights, bias = (
+            torch.from_numpy(each).to(network.bias) for each in (state.weights, state.bias)
+        )
+        kept = weights != 0
+        counts = network.row_sums(kept.long())
+        return Connections(counts, network.sources[kept], weights[kept], network.scale, bias)
+
+
+class _Network:
+    """A network in NumPy, with the room that each field has before it is wrong.
+
+    Attributes:
+        below: How far each field (neurons, count) can fall; negative where it is too low.
+        above: How far it can rise.
+        waiting: The failing neurons that are yet to be mended.
+    """
+
+    def __init__(self, job: Job, network: Connections) -> None:
+        task, network = job.task, network.to("cpu")
+        self.bits, self.symmetric = job.limits.bits, job.limits.wiring.symmetric
+        self.clearance, self.step = task.clearance, task.step
+        offsets = torch.nn.functional.pad(network.counts.cumsum(0), (1, 0))
+        inputs = task.inputs.cpu().double()
+        fields = sparse_product(inputs, offsets, network.sources, network.values()) + network.bias
+        low, high = task.intervals(torch.arange(task.neurons, device=task.inputs.device))
+        self.below, self.above = (fields - low.cpu()).T.numpy(), (high.cpu() - fields).T.numpy()
+        self.waiting = np.minimum(self.below, self.above).min(1) < self.clearance
+        self.inputs, self.offsets, self.sources = (
+            inputs.T.numpy(),
+            offsets.numpy(),
+            network.sources.numpy(),
+        )
+        self.weights, self.scale, self.bias = (each.double().numpy() for each in network[2:])
+
+    def mend(self, neuron: int) -> bool:
+        """Put `neuron` right on every pattern, and say whether that was possible."""
+        own = slice(*self.offsets[neuron : neuron + 2])
+        below, above, scale = self.below[neuron], self.above[neuron], self.scale[neuron]
+        if self.bits is not None and (np.minimum(below, above) < 0).mean() > _MOST_WRONG_SHARE:
+            return False
+        # What one unit of each weight adds to each pattern's field, in steps between levels.
+        effects = scale / self.step * self.inputs[self.sources[own]].T
+        comfort = min(_COMFORT * scale * np.linalg.norm(self.weights[own]), self.step / 4)
+        for margin in (max(comfort, 2 * self.clearance), 2 * self.clearance):
+            wanted = (margin - below) / self.step, (above - margin) / self.step
+            found = _least_change(effects, *wanted, *self._leeway(neuron, own), self.bits)
+            if found is not None:
+                self._move(neuron, own, found[0], self.step * found[1])
+                return True
+        return False
+
+    def _leeway(self, neuron: int, own: slice) -> tuple[np.ndarray, np.ndarray]:
+        """How far each of the neuron's weights may rise, and how far it may fall."""
+        weights = self.weights[own]
+        least, most = (-np.inf, np.inf) if self.bits is None else code_range(self.bits)
+        rise, fall = most - weights, weights - least
+        if self.symmetric:
+            partners, effect = self.sources[own], self.scale[neuron] * self.inputs[neuron]
+            above, below = (
+                np.maximum(room[partners] - 2 * self.clearance, 0)
+                + np.where(self.waiting[partners], np.inf, 0)[:, None]
+                for room in (self.above, self.below)
+            )
+            size = np.maximum(np.abs(effect), 1e-30)
+            rise = np.minimum(rise, (np.where(effect > 0, above, below) / size).min(1))
+            fall = np.minimum(fall, (np.where(effect > 0, below, above) / size).min(1))
+        return rise, fall
+
+    def _move(self, neuron: int, own: slice, changes: np.ndarray, shift: float) -> None:
+        partners = self.sources[own]
+        self.weights[own] += changes
+        self.bias[neuron] += shift
+        self._raise(neuron, self.scale[neuron] * changes @ self.inputs[partners] + shift)
+        if self.symmetric:
+            for partner, weight, change in zip(partners, self.weights[own], changes, strict=True):
+                first, last = self.offsets[partner : partner + 2]
+                self.weights[first + self.sources[first:last].searchsorted(neuron)] = weight
+                self._raise(partner, self.scale[neuron] * change * self.inputs[neuron])
+
+    def _raise(self, neuron: int, by: np.ndarray) -> None:
+        self.below[neuron] += by
+        self.above[neuron] -= by
+
+
+def _least_change(
+    effects: np.ndarray,
+    least: np.ndarray,
+    most: np.ndarray,
+    rise: np.ndarray,
+    fall: np.ndarray,
+    bits: int | None,
+) -> tuple[np.ndarray, float] | None:
+    """The smallest (changes, shift) with least <= effects @ changes + shift <= most, or None."""
+    count, width = effects.shape
+    # One bit moves between -1 and 1. Floats move in a unit that keeps the program well scaled.
+    stride = 1 / max(np.abs(effects).max(initial=0), 1e-30) if bits is None else 1 + (bits == 1)
+    reach = np.concatenate([rise, fall]) / stride
+    moves = sparse.csr_array(np.hstack([stride * effects, -stride * effects, np.ones((count, 1))]))
+    whole = np.append(np.full(2 * width, bits is not None), False)
+    found = milp(
+        np.append(np.ones(2 * width), 0),
+        constraints=LinearConstraint(moves, least, most),
+        bounds=Bounds(
+            np.append(np.zeros(2 * width), -np.inf),
+            np.append(reach if bits is None else np.floor(reach), np.inf),
+        ),
+        integrality=whole,
+        options={"node_limit": _MOST_NODES, "mip_rel_gap": 0.5},
+    ).x
+    if found is None:
+        return None
+    found = np.where(whole, found.round(), found)
+    return stride * (found[:width] - found[width:-1]), found[-1]
