@@ -8,13 +8,20 @@ from collections.abc import Callable
 from pathlib import Path
 
 import hamtorch as ham
-from hamtorch.cli.common import Report, add_devices, add_logdir, count_or_numbers
+from hamtorch.cli.common import (
+    Report,
+    add_devices,
+    add_logdir,
+    add_reading,
+    count_or_numbers,
+    read_input,
+)
 from hamtorch.comparison.regimes import REGIMES
 
 _SETTINGS: dict[str, tuple[Callable[[str], object], str]] = {
     "size": (int, "neurons in a network (default: 60)"),
     "count": (int, "random patterns in each network (default: 6)"),
-    "patterns": (str, "a .npy or text file of your own patterns, which sets size and count"),
+    "patterns": (str, "a file or folder of your own patterns, which sets size and count"),
     "levels": (count_or_numbers, "the number of levels, or a list such as -3,-1,1,3 (default: 2)"),
     "prior": (str, "hebb, covariance, storkey or projection (default: what suits the patterns)"),
     "min_weight": (float, "keep weights of at least this size (default: 4 for random patterns)"),
@@ -34,9 +41,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         nargs="+",
         choices=REGIMES,
         metavar="NAME",
-        help=f"which to run, of {', '.join(REGIMES)} (default: the first six)",
+        help=f"which to run, of {', '.join(REGIMES)} (default: the first seven)",
     )
     parser.add_argument("--resume", metavar="FOLDER", help="finish an interrupted comparison")
+    add_reading(parser, pictures=False)
     add_logdir(parser)
     add_devices(parser)
 
@@ -47,7 +55,12 @@ def run(args: Namespace) -> Report:
         for name in (*_SETTINGS, "regimes")
         if (value := getattr(args, name)) is not None
     }
+    source = None
     if args.resume is None:
+        if args.patterns is not None:
+            source = read_input(args.patterns, args)
+            source = source if args.levels is None else source.on_levels(args.levels)
+            given["patterns"] = source.values
         result = ham.compare(**given, logdir=args.logdir, device=args.device, progress=True)
     elif given:
         raise ValueError(f"--resume keeps the run's own settings, so leave out {', '.join(given)}")
@@ -57,6 +70,7 @@ def run(args: Namespace) -> Report:
     settings = result.settings
     mask = f"fan-in {settings.fan_in}" if settings.fan_in else f"min weight {settings.min_weight:g}"
     lines = [
+        *([] if source is None else [source.summary()]),
         f"{settings.count} patterns of size {settings.size}, {settings.prior} prior, {mask}",
         f"After {settings.epochs} epochs; 95% intervals over {settings.networks} networks",
         f"\n{result.table()}\n",
@@ -64,7 +78,9 @@ def run(args: Namespace) -> Report:
         f"Plot: {result.folder / 'curves.png'}",
         f"TensorBoard: {shlex.join([_tensorboard(), '--logdir', str(result.folder)])}",
     ]
-    return Report(result.to_dict(), "\n".join(lines))
+    return Report(
+        result.to_dict() | ({} if source is None else {"input": source.facts()}), "\n".join(lines)
+    )
 
 
 def _tensorboard() -> str:

@@ -2,11 +2,13 @@
 
 import copy
 import math
+from typing import NamedTuple
 
 import torch
 from lightning.pytorch import Callback
 from torch import Tensor
 
+from hamtorch.comparison.budget import BudgetCurves
 from hamtorch.comparison.regimes import Regime
 from hamtorch.comparison.settings import Settings
 from hamtorch.maths.fields import linear_field
@@ -16,9 +18,27 @@ from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.levels import Levels
 from hamtorch.patterns.sampling import random_patterns
+from hamtorch.storing.limits import Limits
+from hamtorch.storing.stages.margin import MarginTraining
+from hamtorch.storing.stages.network import NetworkTraining, head_start
 from hamtorch.support.processes import process_count, shard
 from hamtorch.support.seeds import seeded
-from hamtorch.training import DeltaRule, GradualPruning, MarginRule, MemoryModule, PatternData
+from hamtorch.training import DeltaRule, MemoryModule, PatternData, RecallCurves
+from hamtorch.training.curves import flip_grid
+from hamtorch.training.fitting import fit
+
+# Hundreds of networks train at once, so the network run is shorter and shallower than in `store`.
+_HEAD_START_STEPS, _DEPTH, _PROBES = 100, 3, 64
+_LEAST_STEPS, _MOST_STEPS, _WORK = 100, 300, 40_000_000
+
+
+class Training(NamedTuple):
+    """One regime, ready to fit. `curves` is to follow the other `callbacks`."""
+
+    module: MemoryModule
+    data: PatternData
+    callbacks: list[Callback]
+    curves: RecallCurves
 
 
 class Networks:
@@ -64,10 +84,13 @@ class Networks:
         mine = shard(settings.networks)
         self._mine = slice(mine.start, mine.stop)
 
-    def prepare(self, regime: Regime) -> tuple[MemoryModule, PatternData, list[Callback]]:
+    def prepare(self, regime: Regime, device: torch.device) -> Training:
         """What Lightning needs to train this process's networks under `regime`."""
+        flips = flip_grid(self.settings.size, self.settings.flips)
         if regime.rule == "margin":
-            return self._prepare_margin()
+            return self._margin_run(flips)
+        if regime.rule == "network":
+            return self._network_run(flips, device)
         layer = self.prior
         if regime.start == "random":
             generator = seeded(self.settings.seed, "random start")
@@ -77,21 +100,51 @@ class Networks:
         rule = DeltaRule(regime.rule == "derivative", 0 if regime.rule == "none" else rate)
         threshold = MultilevelThreshold.from_stairs(self.levels)
         data = self._data(flips=self.settings.flips if regime.noisy else 0, batches=1)
-        return MemoryModule(layer.select(self._mine), threshold, rule), data, []
+        module = MemoryModule(layer.select(self._mine), threshold, rule)
+        return Training(module, data, [], RecallCurves(flips))
 
-    def _prepare_margin(self) -> tuple[MemoryModule, PatternData, list[Callback]]:
-        """The margin rule picks its own connections, and no more of them than the others have."""
-        size, epochs = self.settings.size, self.settings.epochs
-        batches = math.ceil(MarginRule.steps / epochs)
-        rule = MarginRule(noise=min(self.settings.flips / size, 0.45), steps=batches * epochs)
+    @property
+    def _noise(self) -> float:
+        return min(self.settings.flips / self.settings.size, 0.45)
+
+    def _margin_run(self, flips: list[int]) -> Training:
+        """The first stage of `store`. It picks its own connections, and no more than the others."""
+        fan_in, epochs = math.floor(self.mean_fan_in), self.settings.epochs
+        batches = math.ceil(MarginTraining.steps / epochs)
+        module, callbacks = self._margin_module(MarginTraining(fan_in, batches * epochs))
+        return Training(
+            module, self._data(0, batches), callbacks, BudgetCurves(flips, fan_in=fan_in)
+        )
+
+    def _network_run(self, flips: list[int], device: torch.device) -> Training:
+        """The whole-network stage of `store`, after a head start from the first."""
+        settings, size = self.settings, self.settings.size
+        first = MarginTraining(
+            head_start(math.floor(self.mean_fan_in), size - 1), _HEAD_START_STEPS
+        )
+        module, callbacks = self._margin_module(first)
+        fit(module, self._data(0, first.steps), 1, callbacks, device=device)
+
+        steps = min(_MOST_STEPS, max(_LEAST_STEPS, _WORK // self.prior.connections))
+        batches = math.ceil(steps / settings.epochs)
+        budget = self.prior.connections // settings.networks
+        rule, callbacks = NetworkTraining(batches * settings.epochs).method(
+            Limits(connections=budget), self._noise, settings.seed, depth=_DEPTH, probes=_PROBES
+        )
+        curves = BudgetCurves(flips, density=budget / (size * (size - 1)))
+        module = MemoryModule(module.layer, module.threshold, rule)
+        return Training(module, self._data(0, batches), callbacks, curves)
+
+    def _margin_module(self, stage: MarginTraining) -> tuple[MemoryModule, list[Callback]]:
+        size = self.settings.size
+        rule, callbacks = stage.method(self._noise, size - 1)
         start = MarginStart(self.patterns[self._mine], self.levels, rule.noise)
         weight = start.weight(torch.arange(size))
         bias = start.centre - linear_field(start.centre, weight)
         # A gain of `size` puts the fields in Hebbian units, on which `tolerance` depends.
         layer = HebbianLayer.from_weight(size * weight, bias=size * bias, centre=start.centre)
         threshold = MultilevelThreshold.from_stairs(self.levels.at_gain(size))
-        pruning = GradualPruning(math.floor(self.mean_fan_in), steps=rule.steps * 2 // 3)
-        return MemoryModule(layer, threshold, rule), self._data(0, batches), [pruning]
+        return MemoryModule(layer, threshold, rule), callbacks
 
     def _data(self, flips: int, batches: int) -> PatternData:
         return PatternData(

@@ -9,7 +9,8 @@ class Regime:
 
     Attributes:
         start: "prior", or "random" for small random weights on the prior's mask.
-        rule: "none", "delta", "derivative" (delta times the output's slope) or "margin".
+        rule: "none", "delta", "derivative" (delta times the output's slope), or the stages of
+            `store`: "margin" for the first, and "network" for that and then the whole network.
         noisy: Whether it trains for damaged probes.
     """
 
@@ -25,10 +26,11 @@ REGIMES = {
     "random-clean": Regime("random", "derivative", noisy=False),
     "random-noisy": Regime("random", "derivative", noisy=True),
     "margin": Regime("prior", "margin", noisy=True),
+    "network": Regime("prior", "network", noisy=True),
     # The thesis changes the start and the rule together. These four change one at a time.
     "clean-derivative": Regime("prior", "derivative", noisy=False),
     "noisy-derivative": Regime("prior", "derivative", noisy=True),
     "random-clean-delta": Regime("random", "delta", noisy=False),
     "random-noisy-delta": Regime("random", "delta", noisy=True),
 }
-DEFAULT_REGIMES = tuple(REGIMES)[:6]
+DEFAULT_REGIMES = tuple(REGIMES)[:7]

@@ -106,7 +106,17 @@ class Comparison:
             )
         panel.set(title=tag, xlabel="epoch" if tag in RECALL_TAGS else "flipped bits")
         panel.set(ylabel="share recalled", ylim=(-0.02, 1.02))
-        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+        if tag in RECALL_TAGS:
+            # The regimes differ most in their first few epochs.
+            epochs = self.settings.epochs
+            ticks = [0, *(each * 10**power for power in range(6) for each in (1, 2, 5))]
+            ticks = [tick for tick in ticks[:: 1 if epochs <= 1000 else 3] if tick <= epochs]
+            panel.set_xscale("symlog", linthresh=2, linscale=0.6)
+            panel.set_xticks(ticks, map(str, ticks))
+            panel.set_xlim(0, epochs)
+            panel.minorticks_off()
+        else:
+            panel.xaxis.set_major_locator(MaxNLocator(integer=True))
 
     def plot(self, path: Path) -> Path:
         """Write all five charts to `path`."""

@@ -14,16 +14,23 @@ from tqdm import tqdm
 from hamtorch.comparison.networks import Networks
 from hamtorch.comparison.regimes import REGIMES
 from hamtorch.comparison.result import Comparison, Run
+from hamtorch.comparison.resuming import finished_run
 from hamtorch.comparison.settings import Settings, settings_for
 from hamtorch.io.patterns import read_patterns
 from hamtorch.patterns.coercion import Values, as_patterns
 from hamtorch.patterns.levels import Levels
-from hamtorch.support.files import StrPath, atomic_path, check_writable, new_run_folder, write_json
+from hamtorch.support.files import (
+    StrPath,
+    bytes_of,
+    check_writable,
+    new_run_folder,
+    write_files,
+    write_json,
+)
 from hamtorch.support.processes import gather, is_main, local_device, on_main, process_count
 from hamtorch.support.progress import progress_bar
-from hamtorch.training import MemoryPictures, RecallCurves
+from hamtorch.training import MemoryPictures
 from hamtorch.training.checkpoints import TimedCheckpoint
-from hamtorch.training.curves import flip_grid
 from hamtorch.training.fitting import Advance, LogSettings, fit
 
 
@@ -47,8 +54,9 @@ def compare(
 ) -> Comparison:
     """Train the same pruned memories in several ways, and measure how well each recalls.
 
-    The regimes share patterns, masks and held-out probes; `margin` picks its own mask, of no more
-    connections. A new folder under `logdir` gets their TensorBoard runs, a plot and the numbers.
+    The regimes share patterns, masks and held-out probes. `margin` and `network`, the stages of
+    `store`, pick their own masks, and are measured on no more connections at any epoch. A new
+    folder under `logdir` gets their TensorBoard runs, a plot and the numbers.
 
     Args:
         size: The neurons in a network; 60 by default.
@@ -63,7 +71,7 @@ def compare(
         epochs: The passes over the patterns.
         networks: The networks to average over; 500, or fewer for your own patterns.
         seed: Fixes all randomness.
-        regimes: The names of those to run; by default the thesis's five, and "margin".
+        regimes: The names of those to run; by default the thesis's five, "margin" and "network".
         logdir: Gets a new folder for this comparison.
         device: Where to train.
         progress: Whether to draw a bar; by default only on a terminal, for long work.
@@ -94,8 +102,8 @@ def compare(
     def begin() -> Path:
         folder = new_run_folder(logdir, "compare")
         if own is not None:
-            with atomic_path(folder / "patterns.npy") as scratch:
-                np.save(scratch, own.double().numpy())
+            saved = bytes_of(lambda file: np.save(file, own.double().numpy()))
+            write_files({folder / "patterns.npy": saved})
         write_json(folder / "settings.json", asdict(settings))
         return folder
 
@@ -109,7 +117,7 @@ def resume_comparison(
     folder = Path(folder)
     try:
         settings = Settings(**json.loads((folder / "settings.json").read_text(encoding="utf-8")))
-    except (FileNotFoundError, TypeError, json.JSONDecodeError):
+    except (FileNotFoundError, TypeError, UnicodeError, json.JSONDecodeError):
         raise ValueError(f"{folder} is not a comparison: it has no valid settings.json") from None
     check_writable(folder / "results.json", overwrite=True)
     saved = folder / "patterns.npy"
@@ -127,7 +135,7 @@ def _finish(
         with progress_bar(len(settings.regimes) * settings.epochs, "", "epoch", progress) as bar:
             for name in settings.regimes:
                 bar.set_description(name)
-                done = on_main(_finished_run, folder / name)
+                done = on_main(finished_run, folder / name)
                 runs[name] = done or _train(folder / name, shared, shape, device, bar)
                 bar.update(len(runs) * settings.epochs - bar.n)
     except BaseException as stop:
@@ -139,24 +147,11 @@ def _finish(
     return comparison
 
 
-def _finished_run(folder: Path) -> Run | None:
-    if not (folder / "run.json").exists():
-        # A run that starts again logs its whole history, so old events would draw it twice.
-        for events in folder.glob("events.out.tfevents.*"):
-            events.unlink()
-        return None
-    connections, curves = json.loads((folder / "run.json").read_text(encoding="utf-8"))
-    return Run(
-        connections, {tag: {int(s): p for s, p in curve.items()} for tag, curve in curves.items()}
-    )
-
-
 def _train(
     folder: Path, shared: Networks, shape: Sequence[int] | None, device: torch.device, bar: tqdm
 ) -> Run:
     settings, regime = shared.settings, REGIMES[folder.name]
-    module, data, callbacks = shared.prepare(regime)
-    curves = RecallCurves(flip_grid(settings.size, settings.flips))
+    module, data, callbacks, curves = shared.prepare(regime, device)
     described = {**asdict(settings), **asdict(regime), "levels": len(settings.levels)}
     del described["regimes"]
     callbacks += [

@@ -3,7 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from hamtorch.comparison.regimes import DEFAULT_REGIMES, REGIMES
@@ -15,6 +18,8 @@ from hamtorch.support.tables import describe
 
 # On networks × size × max(size, 8 × count). A run at the limit takes about 6 GB.
 MAX_VALUES = 2**27
+# On networks × size × max(size, 64). The network run holds 64 probes and a list of connections.
+MAX_NETWORK_VALUES = 2**24
 _DEFAULT_WEIGHTS = 2_500_000
 
 
@@ -54,6 +59,15 @@ class Settings:
                 f"networks × size × max(size, 8 × count) is {values:,}, past the limit of "
                 f"{MAX_VALUES:,}; use fewer networks, or store(..., bits=8) for one large memory"
             )
+        if "network" in self.regimes and not _fits_network_run(self.networks, self.size):
+            raise ValueError(
+                f"the network run needs networks × size × max(size, 64) of at most "
+                f"{MAX_NETWORK_VALUES:,}; use fewer networks, or leave it out of regimes="
+            )
+
+
+def _fits_network_run(networks: int, size: int) -> bool:
+    return networks * size * max(size, 64) <= MAX_NETWORK_VALUES
 
 
 def settings_for(
@@ -74,7 +88,7 @@ def settings_for(
     """Fill in the defaults, which depend on whether the patterns are random or the user's."""
     if patterns is None:
         size, count = 60 if size is None else size, 6 if count is None else count
-        levels = signed_levels(levels) if isinstance(levels, int) else levels
+        levels = signed_levels(int(levels)) if isinstance(levels, Integral) else levels
         values = as_ascending(BINARY if levels is None else levels, "levels", 2)
     else:
         found = {"count": len(patterns), "size": math.prod(patterns.shape[1:])}
@@ -98,28 +112,23 @@ def settings_for(
     if networks is None:
         networks = 500 if patterns is None else max(1, min(100, _DEFAULT_WEIGHTS // size**2))
     names = list(dict.fromkeys(regimes or DEFAULT_REGIMES))
-    return Settings(
-        size,
-        count,
-        values.tolist(),
-        prior,
-        min_weight,
-        fan_in,
-        flips,
-        epochs,
-        networks,
-        seed,
-        names,
-    )
+    if not regimes and not _fits_network_run(check_whole("networks", networks, 1), size):
+        names.remove("network")
+    # NumPy's scalars become Python's, which JSON can hold.
+    numbers: list[Any] = [
+        each.item() if isinstance(each, np.generic) else each
+        for each in (min_weight, fan_in, flips, epochs, networks, seed)
+    ]
+    return Settings(size, count, values.tolist(), prior, *numbers, names)  # type: ignore[call-arg]
 
 
 def _levels_in(patterns: Tensor, levels: int | Values | None) -> Tensor:
-    if levels is not None and not isinstance(levels, int):
+    if levels is not None and not isinstance(levels, Integral):
         return as_ascending(levels, "levels", 2)
     found = Levels.of(patterns).values
     if len(found) != 2:
         raise ValueError(
             f"the patterns must have 2 values, got {len(found)} grey values ({describe(found)}); "
-            f"--levels 2 rounds them to two, and --levels {len(found)} keeps them"
+            f"levels=2 rounds them to two, and levels={len(found)} keeps them"
         )
     return found

@@ -4,6 +4,7 @@ import torch
 import hamtorch as ham
 from hamtorch.training import RecallCurves
 
+PRUNING = {"margin": "loss/margin", "network": "loss/recall"}
 SMALL = {"size": 30, "count": 4, "min_weight": 2, "flips": 2, "epochs": 4, "networks": 6}
 
 
@@ -32,7 +33,7 @@ def test_the_chapter_three_table(tmp_path):
 def test_every_run_has_the_same_tags_and_steps(tmp_path, events):
     found = ham.compare(**SMALL, logdir=tmp_path)
     runs = {path.parent.name for path in found.folder.rglob("events.*")}
-    assert runs == {"untrained", "clean", "noisy", "random-clean", "random-noisy", "margin"}
+    assert runs == {"untrained", "clean", "noisy", "random-clean", "random-noisy", *PRUNING}
     for name in runs:
         run = events(found.folder / name)
         for tag, curve in found.runs[name].curves.items():
@@ -45,7 +46,12 @@ def test_every_run_has_the_same_tags_and_steps(tmp_path, events):
         assert "_hparams_/session_start_info" in run.PluginTagToContent("hparams")
     starts = {found.share(name, "recall/one_step", 0) for name in ("untrained", "clean", "noisy")}
     assert len(starts) == 1
-    assert found.runs["margin"].connections <= found.runs["clean"].connections
+    for name, loss in PRUNING.items():
+        run, budget = found.runs[name], found.runs["clean"].connections
+        assert {tag for tag in run.curves if "loss" in tag} == {loss}
+        assert len(run.curves["connections"]) == 5
+        for (used,) in (*run.curves["connections"].values(), [run.connections]):
+            assert budget - 30 < used <= budget
     assert (found.folder / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -88,6 +94,17 @@ def test_an_interrupted_run_resumes_to_the_same_result(digits, tmp_path, monkeyp
     assert [
         point.step for point in events(resumed.folder / "random-noisy").Scalars("recall/one_step")
     ] == list(range(5))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("run.json", b""), ("run.json", b"[1, {}]"), ("last.ckpt", b"PK\3\4")]
+)
+def test_a_run_whose_files_are_damaged_is_trained_again(name, content, tmp_path):
+    whole = ham.compare(**SMALL, regimes=["noisy"], logdir=tmp_path)
+    (whole.folder / "noisy" / "run.json").unlink()
+    (whole.folder / "noisy" / name).write_bytes(content)
+    with pytest.warns(UserWarning, match=f"{name} is damaged"):
+        assert ham.resume_comparison(whole.folder).runs == whole.runs
 
 
 @pytest.mark.parametrize(
