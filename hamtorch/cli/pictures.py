@@ -71,8 +71,8 @@ def recalled_sheet(
             for index, tile in zip(shown, _as_given(probes, shown, span), strict=True)
         ]
     }
-    if known is not None:
-        masks = known.expand_as(probes.values)
+    masks = None if known is None else known.expand_as(probes.values)
+    if masks is not None and not torch.equal(masks[shown], ~probes.values[shown].isnan()):
         hidden = [probes.values[at].float().masked_fill(~masks[at], torch.nan) for at in shown]
         rows["known"] = [Tile(probe, span) for probe in hidden]
     rows["recalled"] = [

@@ -17,7 +17,7 @@ from hamtorch.cli.common import (
     read_input,
 )
 from hamtorch.cli.inspect import facts_of, facts_table
-from hamtorch.support.files import check_writable, write_files
+from hamtorch.support.files import check_all_writable, check_writable, write_files
 from hamtorch.support.processes import local_device, on_main
 from hamtorch.support.tables import format_share
 
@@ -89,8 +89,7 @@ def run(args: Namespace) -> Report:
         targets = read_targets(Path(args.targets), len(source.values), args.picture_size)
     read = {"input": source, "targets": targets}
     files = [file for each in read.values() if each for file in each.files]
-    for path in (out, sheet):
-        on_main(lambda path=path: check_writable(path, overwrite=True, sources=files))  # type: ignore[misc]
+    on_main(lambda: check_all_writable([out, sheet], overwrite=True, sources=files))
 
     forget = None if start is None else _to_forget(args.forget, start)
     memory = _stored(args, source, targets, levels, start, forget)
@@ -114,10 +113,8 @@ def run(args: Namespace) -> Report:
         lines.append(f"Forgot {len(forget):,} of the patterns in {args.start}")
     if args.hidden is None and start is None:
         why = data["why_hidden"] = memory.settings.get("why_hidden")
-        choice = (
-            f"hidden neurons, because {why}" if why else "no hidden neurons; --hidden adds them"
-        )
-        lines.append(f"Chose {choice}")
+        kind = f"with hidden neurons, because {why}" if why else "without hidden neurons"
+        lines.append(f"Chose a memory {kind}")
     return Report(data, "\n".join([*lines, "", facts_table(data, [*rows, ["sheet", sheet]])]))
 
 
@@ -229,7 +226,8 @@ def _stored(
         greys = len(source.distinct_values()) if source and source.pictures else 0
         if greys > 2 and levels is None and start is None:
             raise ValueError(
-                f"{error}. These pictures have {greys} levels; levels=2 makes them black and white"
+                f"{error}. These pictures have {greys} levels, which hidden=True keeps; "
+                "levels=2 makes them black and white"
             ) from None
         raise
 
@@ -280,6 +278,7 @@ def _measured(memory: ham.Memory, args: Namespace) -> tuple[dict[str, Any], list
     noisy = ham.measure_recall(
         memory, flips=flips, damage=damage, probes=probes, seed=args.seed + 1
     )
+    changed = f"{flips:,} flip" + "s" * (flips != 1)
     distinct = len(set(hashes(memory.patterns)))
     data = {
         "count": len(memory.patterns),
@@ -293,5 +292,5 @@ def _measured(memory: ham.Memory, args: Namespace) -> tuple[dict[str, Any], list
     return data, [
         ["distinct patterns", f"{distinct:,}"],
         ["clean recall", format_share(clean.mean)],
-        [f"recall from {args.damage or f'{flips:,} flips'}", format_share(*noisy)],
+        [f"recall from {args.damage or changed}", format_share(*noisy)],
     ]

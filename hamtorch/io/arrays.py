@@ -24,6 +24,7 @@ MATLAB = "a MATLAB array"
 
 def read_npy(data: Path | bytes, options: Options) -> PatternFile:
     """One NumPy array."""
+    array: np.ndarray
     with _library(".npy array of numbers"):
         if isinstance(data, Path):
             # Mapping reads the header alone and refuses pickled objects.

@@ -118,9 +118,8 @@ def decimal_mark(rows: Iterable[Sequence[Cell]], delimiter: str) -> str | None:
 
 def _fit_float32(numbers: np.ndarray) -> bool:
     if numbers.dtype.kind == "i":
-        return -(2**24) <= numbers.min() and numbers.max() <= 2**24
-    with np.errstate(over="ignore"):
-        return np.array_equal(numbers.astype(np.float32), numbers, equal_nan=True)
+        return numbers.min() >= -(2**24) and numbers.max() <= 2**24
+    return np.array_equal(numbers.astype(np.float32), numbers, equal_nan=True)
 
 
 def _parse(cell: Cell, decimal: str | None) -> tuple[float, int]:

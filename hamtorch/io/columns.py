@@ -2,6 +2,7 @@
 
 import math
 import re
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -64,7 +65,10 @@ class _Peeling:
         notes = [
             f"{what} in {self._called(column)}" + ", kept as names" * (column in labels[:1])
             for column, what in sorted(self.removed.items())
+            if what != "blanks"
         ]
+        if blanks := [*self.removed.values()].count("blanks"):
+            notes.append(f"{blanks:,} empty column{'s' * (blanks > 1)}")
         headings = [self.headings[column] for column in self.kept] if self.headings else []
         return Columns(self.kept, next(iter(labels), None), joined, headings, notes)
 
@@ -91,7 +95,7 @@ class _Peeling:
             self._remove(*found)
 
     def _remove(self, column: int, what: str) -> None:
-        self.kept.remove(column)
+        del self.kept[bisect_left(self.kept, column)]
         self.removed[column] = what
 
     def _headed(self, column: int, pattern: re.Pattern[str]) -> bool:
@@ -111,13 +115,14 @@ class _Peeling:
 
     def _chosen(self, choice: str) -> int:
         headings = [heading.lower() for heading in self.headings]
+        if len(self.kept) == 1:
+            raise ValueError("it has one column, so label_column= would leave no values")
         if choice in ("first", "last"):
             return self.kept[0 if choice == "first" else -1]
-        if choice.lower() in headings and headings.index(choice.lower()) in self.kept:
-            if not choice.isdecimal():
-                return headings.index(choice.lower())
-        if choice.isdecimal() and int(choice) - 1 in self.kept:
-            return int(choice) - 1
+        headed = headings.index(choice.lower()) if choice.lower() in headings else -1
+        column = int(choice) - 1 if choice.isdecimal() else headed
+        if column in self.kept:
+            return column
         raise ValueError(
             f"it has no column {choice!r}; label_column= takes first, last, none, "
             "a heading or a number from 1"
@@ -165,7 +170,7 @@ class _Peeling:
         return None
 
     def _holds_digit_strings(self, column: int) -> bool:
-        """Whether cells such as 0110 are digits side by side, which no program prints as a number."""
+        """Whether cells such as 0110 are digits side by side, and not one number."""
         if self.options.pattern_size == 1:
             return False
         texts = [self.cells.text(row, column) for row in self.rows.body[:1]]
@@ -195,7 +200,7 @@ class _Peeling:
     def _settle_numeric_labels(self) -> None:
         """Two signs make an end column the labels, and one alone makes it a doubt."""
         size = self.options.pattern_size
-        spare = size is not None and len(self.kept) == size + 1
+        spare = len(self.kept) - 1 == size
         if size is not None and not spare:
             return
         ends = {"first": self.kept[0], "last": self.kept[-1]}
@@ -210,7 +215,7 @@ class _Peeling:
                 self._settle_numeric_labels()
         elif spare:
             raise DoubtError(
-                f"its rows have {size + 1} values, one more than a pattern",
+                f"its rows have {len(self.kept)} values, one more than a pattern",
                 'if they hold labels, give label_column="first" or label_column="last"',
             )
         elif signs[end]:
@@ -221,7 +226,7 @@ class _Peeling:
             )
 
     def _odd_heading(self, column: int) -> bool:
-        """Whether the other headings are a numbered series, such as pixel0, pixel1, and not this."""
+        """Whether the other headings are a series, such as pixel0, pixel1, and this is not."""
         if not self.headings:
             return False
         stems = {at: re.sub(r"\d+", "0", self.headings[at].lower()) for at in self.kept[-40:]}

@@ -38,7 +38,7 @@ def read_mask(path: Path, shape: tuple[int, ...]) -> PatternFile:
 
 
 def read_targets(path: Path, count: int, size: int | str | None = None) -> PatternFile:
-    """One target for each of `count` keys: a label, or a pattern. Pictures are resized to `size`."""
+    """One target for each of `count` keys: a label, a pattern, or a picture of `size`."""
     with _without_options():
         try:
             found = read_patterns(path, size=size if holds_pictures(path) else None)

@@ -10,6 +10,8 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from hamtorch.io import arrays
 from hamtorch.io.folders import holds_pictures
 from hamtorch.io.images import read_pictures
@@ -107,7 +109,8 @@ def read_patterns(
 
 def read_with(path: Path, options: Options) -> PatternFile:
     """`read_patterns`, once its arguments are checked."""
-    with _naming(path):
+    # Infinities are reported by their place, after whatever arithmetic they upset.
+    with _naming(path), np.errstate(all="ignore"):
         if holds_pictures(path):
             _refuse_unused(options, "pictures", "label_column", "rows", "array", "decimal")
             found = read_pictures(path, options)
@@ -137,7 +140,11 @@ def _read_file(path: Path, options: Options) -> PatternFile:
             return arrays.read_npy(path, options)
         try:
             too_large = path.stat().st_size > MAX_BYTES
-            data = b"" if too_large else _all_of(gzip.open(file) if start[:2] == _GZIP else file)
+            data = (
+                b""
+                if too_large
+                else _all_of(gzip.GzipFile(fileobj=file) if start[:2] == _GZIP else file)
+            )
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise ValueError(f"it is not a whole gzip file ({error})") from None
     if too_large or len(data) > MAX_BYTES:

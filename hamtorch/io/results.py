@@ -78,7 +78,7 @@ class Results:
         if scale is None:
             own = self.probes.text and suffix == self.probes.files[0].suffix.lower() != ".gz"
             if suffix and not own and suffix not in {*_WRITERS, *_DELIMITERS}:
-                known = ", ".join([*_DELIMITERS][:3] + [*_WRITERS])
+                known = ", ".join([".csv", ".tsv", ".txt", *_WRITERS])
                 raise ValueError(f"{self.out} is misnamed: these results can be written as {known}")
             return [self.out]
         ending = ".png" if scale.white else ".tif"

@@ -136,7 +136,8 @@ def _is_header(rows: Rows, options: Options) -> bool:
     ):
         return True
     rest = cells.numbers[rows.sample()[1:]]
-    rest = rest[np.isfinite(rest)]
+    if not (rest := rest[np.isfinite(rest)]).size:
+        return True
     counts = ramp[0] in (0, 1) and ramp[1] - ramp[0] == 1
     if counts and not np.isin(ramp, rest).all() and ramp[-1] != rest.max():
         return True
@@ -151,7 +152,7 @@ def _is_ramp(cells: Cells, row: int) -> bool:
 
 
 def _is_summary(rows: Rows) -> bool:
-    """Whether the last row is the total or mean of the others. Its label and its values must agree."""
+    """Whether the last row is the total or mean of the others, by its label and its values."""
     if len(rows.body) < 3:
         return False
     cells, last = rows.cells, rows.body[-1]
@@ -161,8 +162,7 @@ def _is_summary(rows: Rows) -> bool:
     adds_up = False
     # A mean may have a total above it, and the other way round.
     for others in (table, table[:-1]) if named else (table,):
-        with np.errstate(all="ignore"):
-            totals = others.sum(0, np.float64)
+        totals = others.sum(0, np.float64)
         compared = np.flatnonzero(np.isfinite(totals) & np.isfinite(values))
         for expected, slack in ((totals, 1e-6), (totals / len(others), 0.006)):
             agree = np.isclose(values, expected, rtol=1e-6, atol=slack)[compared]
@@ -206,7 +206,7 @@ def _end_in_doubt(rows: Rows, end: int, doubt: str) -> DoubtError:
 
 
 def _find_blocks(rows: Rows, above: list[int]) -> None:
-    """Fill in `tops` and `titles`. Words amid the values must head every block, or repeat the top."""
+    """Fill in `tops` and `titles`. Words amid values must head each block, or repeat the top."""
     cells, body = rows.cells, np.array(rows.body)
     after_words = np.diff(body, prepend=body[0] - 1) > 1
     tops = np.flatnonzero(after_words | np.asarray(cells.breaks)[body] | (body == body[0]))

@@ -30,7 +30,7 @@ def reading_settings(patterns: PatternFile, targets: PatternFile | None) -> dict
 
 @dataclass(frozen=True)
 class PictureScale:
-    """The values `low` and `high` that stand for the pixels 0 and `white`, in patterns of `shape`."""
+    """The values `low` and `high` that stand for the pixels 0 and `white`."""
 
     shape: tuple[int, ...]
     low: float

@@ -1,7 +1,7 @@
 """Sheets of patterns with titles and captions, as the commands write them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -27,7 +27,7 @@ class Tile(NamedTuple):
     alert: bool = False
 
 
-def labelled_sheet(title: str, rows: dict[str, Sequence[Tile]]) -> Image.Image:
+def labelled_sheet(title: str, rows: Mapping[str, Sequence[Tile]]) -> Image.Image:
     """Each of `rows` under the last, so that their tiles pair up, in as many bands as it takes."""
     count = len(next(iter(rows.values())))
     shapes = [as_pictures(tiles[0].pattern[None]).shape[1:3] for tiles in rows.values()]

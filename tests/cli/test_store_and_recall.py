@@ -66,7 +66,7 @@ def test_colour_photographs_come_back_exactly_with_no_options(run, command):
     Path("photos/notes.txt").touch()
     for _ in range(2):
         code, out, _ = command("store photos --out photos/m --overwrite")
-        assert (code, "Chose hidden neurons" in out, "notes.txt" in out) == (0, True, True)
+        assert (code, "with hidden neurons" in out, "notes.txt" in out) == (0, True, True)
     assert ham.load("photos/m").count == 4
     for damage in ("jpeg", "noise", "covered"):
         found = run(f"recall photos/m {damage} --out out-{damage}")
@@ -209,11 +209,10 @@ def test_probe_columns_are_matched_by_their_headings(run):
 
 def test_a_temperature_is_seeded(letters, run):
     ends = []
+    line = "recall m probes.csv --asynchronous --temperature 3"
     for seed in (1, 1, 2):
-        run(
-            f"recall m probes.csv --out o.npy --overwrite --asynchronous --temperature 3 --seed {seed}"
-        )
-        ends.append(np.load("o.npy").tolist())
+        run(f"{line} --out {len(ends)}.npy --seed {seed}")
+        ends.append(np.load(f"{len(ends)}.npy").tolist())
     assert ends[0] == ends[1] != ends[2]
 
 

@@ -65,7 +65,7 @@ GRIDS = {
     "on spaces": BITS.replace("0", " ").replace("1", "█").replace(" \n", "\n"),
     "nested": str(LETTERS),
     "printed": str(np.array(LETTERS)),
-    "titled matrices": "T = [1 1 1; 0 1 0; 0 1 0];\nL = [1 0 0;1 0 0;1 1 1]\nX = [1,0,1;0,1,0;1,0,1]",
+    "titled matrices": "T = [1 1 1; 0 1 0; 0 1 0];\nL=[1 0 0;1 0 0;1 1 1]\nX = [1,0,1;0,1,0;1,0,1]",
     "titled": TITLED.replace("0", "-").replace("1", "X"),
     "titled numbers": TITLED.replace("0", "0,").replace("1", "1,"),
 }
