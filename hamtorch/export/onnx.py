@@ -49,9 +49,9 @@ def export_onnx(
     if circuit.state_dtype.is_floating_point:
         state = graph("Sub", state, graph.cast(poison, circuit.state_dtype))
     state = graph("Reshape", state, graph.constant([-1, *circuit.output_shape]))
-    outputs = {"state": (state, (circuit.state_dtype, ["batch", *circuit.output_shape])), **more}
+    states: Port = (circuit.state_dtype, ["batch", *circuit.output_shape])
     metadata = {} if memory.names is None else {"names": json.dumps(memory.names)}
-    write_files({path: graph.file(outputs, metadata)})
+    write_files({path: graph.file({"state": (state, states), **more}, metadata)})
     return path
 
 

@@ -1,6 +1,7 @@
 """One step of each kind of circuit, as ONNX operators on rows (batch, size)."""
 
-from functools import singledispatch
+from collections.abc import Callable
+from functools import partial, reduce, singledispatch
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from hamtorch.export.circuit import Circuit, Lookup, Network
 from hamtorch.export.onnx_graph import Graph
-from hamtorch.maths.matching import DETAIL, FINE
+from hamtorch.maths.matching import DETAIL, FINE, RUN, Coding
 from hamtorch.patterns.levels import Levels, midpoints
 from hamtorch.sparse.connections import Connections
 
@@ -18,6 +19,7 @@ _GATHER_START, _GATHER_COST = 2**20, 50
 # Gathering this many connections at a time keeps the work in the cache.
 _BLOCK_CONNECTIONS = 2**11
 _MOST_BLOCKS = 256
+_BLOCK_KEYS = 8
 
 
 class Step(NamedTuple):
@@ -150,34 +152,51 @@ def _nearest(graph: Graph, rows: str, few: str, lookup: Lookup) -> str:
     """Of each probe's `few` neurons, the one whose key is nearest at all positions, (batch,)."""
     dtype, coding = _comparing_dtype(lookup), lookup.coding
     values = graph("Unsqueeze", graph.cast(rows, dtype), graph.constant([1]))
-    keys = graph("Gather", graph.constant(lookup.keys, dtype), few)
-    if dtype == torch.float32:
-        # A probe minus a key could round. Whole numbers on either side of the probe cannot.
-        scaled, whole = (graph("Mul", each, graph.constant(FINE, dtype)) for each in (values, keys))
-        over = graph("Sub", graph("Ceil", scaled), whole)
-        errors = graph("Max", over, graph("Sub", whole, graph("Floor", scaled)))
-    else:
-        gaps = graph("Abs", graph("Sub", values, keys))
-        errors = graph("Ceil", graph("Mul", gaps, graph.constant(FINE * coding.gain, dtype)))
-    errors = graph(
-        "Clip", errors, *(graph.constant(each, dtype) for each in (0, FINE * coding.cap))
-    )
-    if coding.top > 1:
-        errors = graph("Mul", errors, _detail(graph, values, lookup.size, dtype))
-    distances = graph("ReduceSum", graph.cast(errors, torch.long), graph.constant([2]), keepdims=0)
+    detail = _detail(graph, values, lookup.size, dtype) if coding.top > 1 else None
+    errors_from, keys = _errors(graph, values, coding, dtype), graph.constant(lookup.keys, dtype)
+    parts = []
+    for first in range(0, lookup.shortlist, _BLOCK_KEYS):
+        some = _sliced(graph, few, 1, first, _BLOCK_KEYS)
+        errors = errors_from(graph("Gather", keys, some))
+        errors = graph.cast(errors if detail is None else graph("Mul", errors, detail), torch.long)
+        parts.append(graph("ReduceSum", errors, graph.constant([2]), keepdims=0))
     count = graph.constant(len(lookup.keys))
-    ranks = graph("Add", graph("Mul", distances, count), few)
+    ranks = graph("Add", graph("Mul", graph("Concat", *parts, axis=1), count), few)
     return graph("Mod", graph("ReduceMin", ranks, axes=[1], keepdims=0), count)
 
 
+def _errors(graph: Graph, values: str, coding: Coding, dtype: torch.dtype) -> Callable[[str], str]:
+    """A function from keys to their capped distances from `values`, in whole 1/FINE codes."""
+    limits = [graph.constant(each, dtype) for each in (0, 2 * FINE * coding.cap)]
+    gain = graph.constant(FINE * coding.gain, dtype)
+    if dtype == torch.float64:
+
+        def errors(keys: str) -> str:
+            return graph("Ceil", graph("Mul", graph("Abs", graph("Sub", values, keys)), gain))
+    else:
+        # A value minus a key could round. The whole numbers on either side of the value cannot.
+        above, below = (graph(way, graph("Mul", values, gain)) for way in ("Ceil", "Floor"))
+
+        def errors(keys: str) -> str:
+            whole = graph("Mul", keys, gain)
+            return graph("Max", graph("Sub", above, whole), graph("Sub", whole, below))
+
+    return lambda keys: graph("Clip", errors(keys), *limits)
+
+
 def _detail(graph: Graph, values: str, size: int, dtype: torch.dtype) -> str:
-    """The weight of each of `values` (batch, 1, size): less if it equals the two before it."""
-    padded = graph(
-        "Pad", values, graph.constant([0, 0, 2, 0, 0, 0]), graph.constant(torch.nan, dtype)
-    )
-    spans = ([graph.constant([each]) for each in (first, first + size, 2)] for first in (0, 1))
-    flat = graph("And", *(graph("Equal", values, graph("Slice", padded, *span)) for span in spans))
+    """The weight of each of `values` (batch, 1, size): less if it ends a run of equal ones."""
+    padding = graph.constant([0, 0, RUN - 1, 0, 0, 0]), graph.constant(torch.nan, dtype)
+    padded = graph("Pad", values, *padding)
+    equal = (graph("Equal", values, _sliced(graph, padded, 2, at, size)) for at in range(RUN - 1))
+    flat = reduce(partial(graph, "And"), equal)
     return graph("Where", flat, graph.constant(1, dtype), graph.constant(DETAIL, dtype))
+
+
+def _sliced(graph: Graph, value: str, axis: int, first: int, length: int) -> str:
+    return graph(
+        "Slice", value, *(graph.constant([each]) for each in (first, first + length, axis))
+    )
 
 
 def _comparing_dtype(lookup: Lookup) -> torch.dtype:

@@ -72,9 +72,9 @@ def test_the_tables_alone_reproduce_a_hidden_memory(memory, probes_for, tmp_path
         scores = np.bincount(neurons, np.minimum(abs(codes[sources] - expected), cap))
         few = np.sort(scores.argsort(kind="stable")[: int(shortlist)])
         if shortlist > 1:
-            flat = [j > 1 and row[j] == row[j - 1] == row[j - 2] for j in range(len(row))]
-            errors = np.ceil(256 * np.minimum(abs(row - keys[few]) * gain, cap))
-            costs = errors * np.where(flat, 1, 4)
+            flat = [j > 3 and len(set(row[j - 4 : j + 1])) == 1 for j in range(len(row))]
+            errors = np.ceil(256 * np.minimum(abs(row - keys[few]) * gain, 2 * cap))
+            costs = errors * np.where(flat, 1, 8)
             few = few[[costs.sum(1).argmin()]]
         states.append(outputs[few[0]].tolist())
     assert states == memory.recall(probes).state.reshape(len(rows), -1).tolist()

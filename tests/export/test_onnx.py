@@ -60,6 +60,19 @@ def test_a_hidden_memory_gives_its_pattern(memory, probes_for, exported, generat
         assert run(some) == [result.state.tolist(), result.pattern.tolist()]
 
 
+@pytest.mark.parametrize(("name", "shortlist"), [("bytes", 1), ("bytes", 19), ("hidden", 13)])
+def test_any_shortlist_is_kept(name, shortlist, named, probes_for, exported):
+    memory = named(name)
+    memory.shortlist, probes = shortlist, probes_for(memory)
+    assert exported(memory)(probes)[1] == memory.recall(probes).pattern.tolist()
+
+
+def test_a_sum_passes_a_threshold_closer_than_float32_can_tell(exported):
+    layer = ham.HebbianLayer.from_weight([[0.0, 3], [3, 0]], bias=torch.tensor([1e-9, 0]))
+    memory = ham.AssociativeMemory(layer, ham.MultilevelThreshold((-1, 1), (3,)))
+    assert exported(memory, max_steps=1)(torch.ones(1, 2)) == [[[1, -1]]]
+
+
 @pytest.mark.parametrize("memory", ["keys", "continuous keys", "rectangular"], indirect=True)
 def test_keys_give_their_values(memory, probes_for, exported):
     probes = probes_for(memory)
