@@ -1,0 +1,179 @@
+"""What `store` does before either kind of memory is built, and its choice between them."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+import hamtorch as ham
+from hamtorch.maths.separability import is_unlearnable
+from hamtorch.maths.solver import NeuronProblem
+from hamtorch.patterns.levels import Levels
+
+both_kinds = pytest.mark.parametrize("hidden", [False, True])
+
+
+@pytest.fixture
+def patterns(generator):
+    return ham.random_patterns(8, 60, generator=generator)
+
+
+def test_it_keeps_visible_neurons_only_where_they_recall(patterns, digits):
+    assert type(ham.store(patterns)) is ham.AssociativeMemory
+    greys = ham.store(digits[:12])
+    assert "of damaged probes" in greys.settings["why_hidden"]
+    assert ham.measure_recall(greys, flips=3).mean >= 0.99
+    one_apart = [[1, 1, 1, -1, -1, -1], [1, 1, 1, -1, -1, 1], [-1, 1, -1, 1, -1, 1]]
+    assert ham.store(one_apart).recall(one_apart).pattern.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("shape", "levels", "why"),
+    [
+        ((5, 20), (0.1, 0.2, 0.7), "continuous"),
+        ((5, 200), range(256), "256 levels"),
+        ((40, 20), (0, 1), "40 patterns"),
+        ((2, 10_001), (0, 1), "10,001 positions"),
+    ],
+)
+def test_plain_cases_go_to_hidden_neurons_without_training(shape, levels, why, generator, monkeypatch):
+    monkeypatch.setattr("hamtorch.storing.choosing._store_visible", None)
+    memory = ham.store(ham.random_patterns(*shape, levels, generator=generator))
+    assert why in memory.settings["why_hidden"] and memory.stored.all()
+
+
+@pytest.mark.parametrize("options", [{"hidden": False}, {"fan_in": 9}, {"bits": 4}, {"connections": 99}])
+def test_an_overload_is_refused_before_training_and_never_switches(options, generator, monkeypatch):
+    monkeypatch.setattr("hamtorch.storing.recurrent.store_recurrent", None)
+    with pytest.raises(ham.StorageError, match="hidden=True"):
+        ham.store(ham.random_patterns(500, 80, generator=generator), **options)
+
+
+def test_many_patterns_that_neurons_can_hold_are_not_refused():
+    bits = (torch.arange(64).unsqueeze(1) >> torch.arange(6) & 1).repeat(1, 2)
+    assert ham.store(bits, noise=0, hidden=False).stored.all()
+
+
+@pytest.mark.parametrize("values", [(-1, 1), (0, 1, 2, 3)])
+def test_the_proof_of_overload_agrees_with_a_linear_program(values, generator):
+    levels, verdicts = Levels.listed(values), set()
+    for count in range(6, 50, 2):
+        rows = ham.random_patterns(count, 9, values, generator=generator)
+        low, high = levels.intervals(levels.indices(rows[:, 0], ""))
+        inputs = torch.cat([rows[:, 1:], torch.ones(count, 1)], 1).double()
+        proved = is_unlearnable(rows[:, 1:], low, high)
+        problem = NeuronProblem(inputs.numpy(), low.double().numpy(), high.double().numpy())
+        verdicts.add((proved, problem.can_store()))
+    assert {(False, True), (True, False)} <= verdicts and (True, True) not in verdicts
+
+
+@both_kinds
+def test_keys_recall_labels_or_other_patterns(hidden, patterns, generator):
+    probes = ham.corrupt(patterns, 2, generator=generator)
+    for values in (torch.arange(8) % 2, ham.random_patterns(8, 6, generator=generator).view(8, 2, 3)):
+        memory = ham.store(patterns[:6], targets=values[:6], hidden=hidden)
+        grown = ham.store(patterns[6:], targets=values[6:], start=memory, hidden=hidden)
+        assert grown.recall(probes).state.tolist() == values.tolist()
+    with pytest.raises(ValueError, match="new keys need targets="):
+        ham.store(patterns, start=memory)
+
+
+def test_a_start_that_cannot_give_its_pairs_is_refused(patterns):
+    layer = ham.HebbianLayer.from_patterns(patterns, targets=patterns.roll(1, 0))
+    with pytest.raises(ValueError, match="pairs would be lost"):
+        ham.store(patterns, start=ham.AssociativeMemory(layer, patterns=patterns))
+
+
+def test_a_warm_start_keeps_the_budget_when_rounding_dropped_weights(generator):
+    patterns = ham.random_patterns(8, 60, generator=generator)
+    assert ham.store(patterns[6:], start=ham.store(patterns[:6], bits=2)).settings["fan_in"] == 60
+
+
+@both_kinds
+def test_forgetting_by_index_or_name(hidden, patterns, tmp_path):
+    old = ham.store(patterns[:6], 30, hidden=hidden, names="a b c d e f".split())
+    ham.save(ham.store(patterns[6:], start=old, forget=[1, "e"]), tmp_path / "m")
+    memory, kept = ham.load(tmp_path / "m"), [0, 2, 3, 5, 6, 7]
+    assert (type(memory), memory.names) == (type(old), ("a", "c", "d", "f", "4", "5"))
+    assert torch.equal(memory.patterns, patterns[kept]) and memory.facts()["fan_in"] == 30
+    back = (memory.recall(patterns).state == patterns).all(1)
+    assert back.nonzero()[:, 0].tolist() == kept
+    assert ham.store(start=old, forget=np.int64(-1)).names == tuple("abcde")
+
+
+def test_a_pattern_that_stays_a_fixed_point_is_not_called_forgotten():
+    corners = torch.tensor([[0, 0], [0, 1], [1, 0], [1, 1]]).repeat_interleave(5, 1)
+    with pytest.raises(ham.StorageError, match="pattern 3 is still a fixed point"):
+        ham.store(start=ham.store(corners, hidden=True), forget=[3], hidden=False)
+
+
+def test_a_memory_that_is_outgrown_gets_hidden_neurons(patterns, generator):
+    more = ham.random_patterns(100, 60, generator=generator)
+    grown = ham.store(more.to(torch.int8), start=ham.AssociativeMemory.from_patterns(patterns))
+    assert (grown.kind, grown.patterns.dtype, grown.count) == ("hidden", torch.int8, 108)
+    with pytest.raises(ValueError, match="added to start must hold only the levels"):
+        ham.store(more > 0, start=grown)
+    assert ham.store(more / 3 + torch.arange(60), start=grown).patterns.dtype == torch.float32
+
+
+@both_kinds
+def test_a_count_of_levels_keeps_its_grid(hidden, generator, tmp_path):
+    data = torch.rand(3, 80, generator=generator) * 0.7
+    data[0, :2] = torch.tensor([0, 0.7])
+    ham.save(ham.store(data[:2], levels=np.int32(8), hidden=hidden), tmp_path / "m")
+    memory = ham.store(data[2:], start=ham.load(tmp_path / "m"))
+    result = memory.recall(data)
+    torch.testing.assert_close(result.state, (data * 10).round() / 10)
+    assert (result.pattern.tolist(), result.steps.tolist()) == ([0, 1, 2], [0, 0, 0])
+
+
+def test_datasets_and_loaders(patterns):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(patterns.numpy())
+
+    labelled = TensorDataset(patterns, torch.arange(8) + 3)
+    for data in (
+        TensorDataset(patterns),
+        DataLoader(patterns, 3),
+        DataLoader(patterns, None),
+        Stream(),
+        DataLoader(labelled, 3),
+    ):
+        memory = ham.store(data, hidden=True)
+        assert torch.equal(memory.recall(patterns).state, patterns)
+    assert memory.names == tuple(map(str, range(3, 11)))
+    pairs = ham.store(DataLoader(TensorDataset(patterns, -patterns), 3, shuffle=True), hidden=True)
+    assert torch.equal(pairs(patterns), -patterns)
+    with pytest.raises(ValueError, match="shuffles"):
+        ham.store(DataLoader(patterns, shuffle=True), targets=range(8))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"hidden": "yes"}, "hidden must be"),
+        ({"wiring": 3}, "Wiring"),
+        ({"connections": 0}, "connections"),
+        ({"damage": "square"}, "damage must be a function"),
+        ({"targets": [1, 2]}, "one row for each of 3"),
+        ({"targets": ["a", "b", "c"]}, "names="),
+        ({"targets": [1, 2, np.nan]}, "finite"),
+        ({"names": "abc"}, "one for each of 3"),
+        ({"levels": [0, 2]}, "only the levels"),
+        ({"levels": 1}, "levels"),
+        ({"forget": [0]}, "needs start="),
+        ({"start": 3}, "start must be a memory"),
+        ({"start": True, "forget": [3]}, "from -3 to 2"),
+        ({"start": True, "forget": [True]}, "whole number"),
+        ({"start": True, "forget": "x"}, "no pattern of that name"),
+        ({"start": True, "targets": [1, 2, 3]}, "cannot take targets="),
+        ({"start": True, "patterns": None, "forget": range(3)}, "leaves no pattern"),
+        ({"patterns": None}, "needs patterns"),
+    ],
+)
+def test_bad_arguments(options, cause):
+    if options.get("start") is True:
+        options = options | {"start": ham.store(torch.eye(3), hidden=True)}
+    with pytest.raises(ValueError, match=cause):
+        ham.store(**{"patterns": torch.eye(3)} | options)
