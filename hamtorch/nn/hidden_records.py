@@ -38,7 +38,7 @@ def from_record(kind: type[M], record: Record) -> M:
     header, tensors = record
     shape, sources = tuple(header["shape"]), tensors["sources"].int()
     low, gain, size = tensors["low"].double(), tensors["gain"].double(), math.prod(shape)
-    if sources.ndim != 2 or sources.numel() == 0 or sources.min() < 0 or sources.max() >= size:
+    if sources.ndim != 2 or sources.numel() == 0 or sources.min() < 0 or int(sources.max()) >= size:
         raise ValueError(f"its sources are not rows of positions below {size}")
     if low.shape != gain.shape or low.shape not in ((1,), (size,)):
         raise ValueError("its ranges do not fit its shape")

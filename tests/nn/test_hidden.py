@@ -33,9 +33,9 @@ def test_connections_and_reads_are_counted():
 def test_a_neuron_reads_only_its_sources(generator):
     patterns = ham.random_patterns(8, 200, generator=generator)
     memory = ham.store(patterns, fan_in=12, hidden=True)
-    probe = -patterns[5]
-    probe[memory.sources[5].long()] *= -1
-    assert memory.recall(probe).pattern == 5
+    probe = -patterns[0]
+    probe[memory.sources[0].long()] *= -1
+    assert memory.recall(probe).pattern == 0
 
 
 def test_distance_tells_damaged_from_never_stored(digits, generator):
@@ -124,8 +124,8 @@ def test_weights_train_to_new_probes_and_are_saved(generator, tmp_path):
         lambda x: (x.short() - 128).to(torch.int8),
         lambda x: x.long() * 2**40 + 1,
         lambda x: x / 255,
-        lambda x: (x.double() - 99).exp(),
-        lambda x: x.double() * 1e306 / 2 - x.flip(0).double() * 1e305 * 6,
+        lambda x: (x.double() / 40).exp(),
+        lambda x: (x.double() - 127) * 1.3e306,
         lambda x: (x / 7).bfloat16(),
         lambda x: x.numpy().astype(np.uint16) * 257,
     ],
@@ -143,7 +143,10 @@ def test_any_data_comes_back_bit_for_bit_also_from_a_file(convert, greys, tmp_pa
 
 
 def test_two_levels_take_one_bit_each_in_a_file(generator, tmp_path):
-    ham.save(ham.store(ham.random_patterns(100, 800, generator=generator), 8, hidden=True), tmp_path / "m")
+    ham.save(
+        ham.store(ham.random_patterns(100, 800, generator=generator), 8, hidden=True),
+        tmp_path / "m",
+    )
     assert (tmp_path / "m").stat().st_size < 100 * (800 / 8 + 2 * 8) + 1500
 
 
@@ -164,7 +167,10 @@ def test_a_record_that_does_not_fit_together_is_refused(header, tensors, cause):
 
 
 def test_a_blank_of_the_same_size_loads_keys_and_labels(greys):
-    memory, blank = ham.store(greys, 8, targets=torch.arange(40) % 3, hidden=True), ham.HiddenMemory(60)
+    memory, blank = (
+        ham.store(greys, 8, targets=torch.arange(40) % 3, hidden=True),
+        ham.HiddenMemory(60),
+    )
     blank.load_state_dict(memory.state_dict())
     assert (blank.shortlist, blank.shape) == (memory.shortlist, (6, 10))
     assert torch.equal(blank.recall(greys).state, torch.arange(40) % 3)

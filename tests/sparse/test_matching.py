@@ -19,7 +19,10 @@ def by_the_book(layer, probe, length):
     low, gain = (each.expand(len(probe)).tolist() for each in layer.coding[:2])
     top = layer.coding.top
     cap = {1: 1, 255: 72}[top]
-    codes = [min(max(math.ceil((x - a) * b - 0.5), 0), top) for x, a, b in zip(probe, low, gain, strict=True)]
+    codes = [
+        min(max(math.ceil((x - a) * b - 0.5), 0), top)
+        for x, a, b in zip(probe, low, gain, strict=True)
+    ]
     wanted = ((layer.weight + 1) * top / 2).round().clamp(0, top).tolist()
     scores = [
         sum(min(abs(codes[j] - code), cap) for j, code in zip(*neuron, strict=True))
@@ -60,7 +63,9 @@ def in_plain_torch(layer, *arguments):
     st.integers(1, 20),
     st.integers(1, 5),
     st.sampled_from([1, 255]),
-    st.sampled_from([torch.uint8, torch.int8, torch.int16, torch.int32, torch.long, torch.half, torch.double]),
+    st.sampled_from(
+        [torch.uint8, torch.int8, torch.int16, torch.int32, torch.long, torch.half, torch.double]
+    ),
 )
 def test_both_paths_follow_the_rule(count, size, fan_in, length, top, dtype):
     generator = torch.Generator().manual_seed(count * size)
@@ -86,7 +91,9 @@ def test_both_paths_follow_the_rule(count, size, fan_in, length, top, dtype):
         (9, 20, 2500, 60, 255, 4),
     ],
 )
-def test_threaded_kernels_match_plain_torch(rows, count, size, fan_in, top, length, masked, generator):
+def test_threaded_kernels_match_plain_torch(
+    rows, count, size, fan_in, top, length, masked, generator
+):
     layer = random_layer(generator, count, size, fan_in, top)
     probes = torch.randint(2 if top == 1 else 4, (rows, size), generator=generator).byte()
     probes[:, 1021:1030] = 1
@@ -110,7 +117,9 @@ def test_sources_outside_the_pattern_are_refused(generator):
 
 def positions(codes, fan_in, shape=None):
     codes = np.asarray(codes, np.uint8)
-    return choose_positions(codes, shape or codes.shape[1:], fan_in, np.arange(len(codes)), 0, False)
+    return choose_positions(
+        codes, shape or codes.shape[1:], fan_in, np.arange(len(codes)), 0, False
+    )
 
 
 def test_the_search_finds_the_one_position_that_tells_a_pattern_from_all_others():

@@ -36,13 +36,17 @@ def test_it_keeps_visible_neurons_only_where_they_recall(patterns, digits):
         ((2, 10_001), (0, 1), "10,001 positions"),
     ],
 )
-def test_plain_cases_go_to_hidden_neurons_without_training(shape, levels, why, generator, monkeypatch):
+def test_plain_cases_go_to_hidden_neurons_without_training(
+    shape, levels, why, generator, monkeypatch
+):
     monkeypatch.setattr("hamtorch.storing.choosing._store_visible", None)
     memory = ham.store(ham.random_patterns(*shape, levels, generator=generator))
     assert why in memory.settings["why_hidden"] and memory.stored.all()
 
 
-@pytest.mark.parametrize("options", [{"hidden": False}, {"fan_in": 9}, {"bits": 4}, {"connections": 99}])
+@pytest.mark.parametrize(
+    "options", [{"hidden": False}, {"fan_in": 9}, {"bits": 4}, {"connections": 99}]
+)
 def test_an_overload_is_refused_before_training_and_never_switches(options, generator, monkeypatch):
     monkeypatch.setattr("hamtorch.storing.recurrent.store_recurrent", None)
     with pytest.raises(ham.StorageError, match="hidden=True"):
@@ -60,9 +64,8 @@ def test_the_proof_of_overload_agrees_with_a_linear_program(values, generator):
     for count in range(6, 50, 2):
         rows = ham.random_patterns(count, 9, values, generator=generator)
         low, high = levels.intervals(levels.indices(rows[:, 0], ""))
-        inputs = torch.cat([rows[:, 1:], torch.ones(count, 1)], 1).double()
         proved = is_unlearnable(rows[:, 1:], low, high)
-        problem = NeuronProblem(inputs.numpy(), low.double().numpy(), high.double().numpy())
+        problem = NeuronProblem(*(each.double().numpy() for each in (rows[:, 1:], low, high)), 1, True)
         verdicts.add((proved, problem.can_store()))
     assert {(False, True), (True, False)} <= verdicts and (True, True) not in verdicts
 
@@ -70,7 +73,10 @@ def test_the_proof_of_overload_agrees_with_a_linear_program(values, generator):
 @both_kinds
 def test_keys_recall_labels_or_other_patterns(hidden, patterns, generator):
     probes = ham.corrupt(patterns, 2, generator=generator)
-    for values in (torch.arange(8) % 2, ham.random_patterns(8, 6, generator=generator).view(8, 2, 3)):
+    for values in (
+        torch.arange(8) % 2,
+        ham.random_patterns(8, 6, generator=generator).view(8, 2, 3),
+    ):
         memory = ham.store(patterns[:6], targets=values[:6], hidden=hidden)
         grown = ham.store(patterns[6:], targets=values[6:], start=memory, hidden=hidden)
         assert grown.recall(probes).state.tolist() == values.tolist()

@@ -41,13 +41,19 @@ def test_the_fan_in_grows_until_it_recalls_as_a_full_lookup_does(generator):
 def test_a_budget_of_connections_covers_inputs_and_readout(digits):
     memory = ham.store(digits[:50], connections=3000, hidden=True)
     assert 3000 - 50 < memory.connections <= 3000
-    with pytest.raises(ValueError, match=f"readout of these patterns takes {memory.readout_connections:,}"):
+    with pytest.raises(
+        ValueError, match=f"readout of these patterns takes {memory.readout_connections:,}"
+    ):
         ham.store(digits[:50], connections=500, hidden=True)
 
 
 def test_photographs_come_back_with_no_options(photographs, generator):
-    corners = [(each, top, left) for each in (0, 1) for top in (90, 200) for left in range(99, 500, 60)]
-    pictures = torch.stack([photographs[each, top : top + 48, left : left + 64] for each, top, left in corners])
+    corners = [
+        (each, top, left) for each in (0, 1) for top in (90, 200) for left in range(99, 500, 60)
+    ]
+    pictures = torch.stack(
+        [photographs[each, top : top + 48, left : left + 64] for each, top, left in corners]
+    )
     memory = ham.store(pictures)
 
     def jpeg(picture):
@@ -72,7 +78,11 @@ def test_crowded_patterns_get_a_longer_shortlist(photographs):
 
 @pytest.mark.parametrize(
     "scales",
-    [torch.logspace(-6, 6, 40), torch.tensor([1e6] * 2 + [1.0] * 38), torch.tensor([1e-5, 1.0] * 20)],
+    [
+        torch.logspace(-6, 6, 40),
+        torch.tensor([1e6] * 2 + [1.0] * 38),
+        torch.tensor([1e-5, 1.0] * 20),
+    ],
 )
 def test_columns_of_very_different_scales(scales, generator):
     patterns = (torch.randn(400, 40, generator=generator) + 5) * scales
@@ -87,7 +97,9 @@ def test_columns_of_very_different_scales(scales, generator):
 def test_tight_clusters_of_continuous_patterns(generator):
     centres = torch.randn(2, 1, 30, generator=generator, dtype=torch.float64)
     patterns = (centres + 1e-9 * torch.randn(2, 150, 30, generator=generator)).flatten(0, 1)
-    assert ham.store(patterns, fan_in=8, hidden=True).recall(patterns).pattern.tolist() == [*range(300)]
+    assert ham.store(patterns, fan_in=8, hidden=True).recall(patterns).pattern.tolist() == [
+        *range(300)
+    ]
 
 
 @pytest.mark.parametrize("levels", [(0, 1), range(256)])
@@ -147,7 +159,9 @@ def test_processes_share_the_search(digits, monkeypatch):
             parts[rank] = value
             return [parts.get(0, value), parts[1]]
 
-        monkeypatch.setattr(positions, "shard", lambda total, rank=rank: range(30 * rank, 30 * rank + 30))
+        monkeypatch.setattr(
+            positions, "shard", lambda total, rank=rank: range(30 * rank, 30 * rank + 30)
+        )
         monkeypatch.setattr(positions, "gather", gather)
         memory = ham.store(digits[:60], fan_in=8, hidden=True, best_effort=True)
     assert torch.equal(memory.sources, whole.sources)
