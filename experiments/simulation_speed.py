@@ -21,7 +21,7 @@ _CASES = (
 )
 
 
-def _numpy_loop(size: int, count: int, min_weight: int, flips: int, trials: int) -> float:
+def numpy_loop(size: int, count: int, min_weight: int, flips: int, trials: int) -> float:
     generator, hits = np.random.default_rng(0), 0
     changes = np.where(np.arange(size) < flips, np.float32(-1), np.float32(1))
     for _ in range(trials):
@@ -56,7 +56,7 @@ def _simulate(size: int, count: int, min_weight: int, flips: int, trials: int) -
 
 def _simulations(folder: Path, quick: bool) -> None:
     rows = []
-    methods = {"`simulate`": _simulate, "NumPy loop": _numpy_loop, "torchhd loop": _torchhd_loop}
+    methods = {"`simulate`": _simulate, "NumPy loop": numpy_loop, "torchhd loop": _torchhd_loop}
     for case, most in _CASES:
         trials = max(1, most // 10) if quick else most
         calls = {name: partial(method, *case, trials) for name, method in methods.items()}

@@ -19,7 +19,7 @@ def _fit(patterns: Tensor, epochs: int) -> LightningModule:
     return module
 
 
-def _bare_loop(patterns: Tensor, epochs: int) -> Tensor:
+def bare_loop(patterns: Tensor, epochs: int) -> Tensor:
     weight = patterns.mT @ patterns
     kept = ((weight.abs() >= 4) & ~torch.eye(weight.shape[-1], dtype=torch.bool)).float()
     weight *= kept
@@ -42,7 +42,7 @@ def main() -> None:
             "a Lightning fit for each network": lambda: [
                 _fit(each, epochs) for each in patterns[:_APIECE]
             ],
-            "bare batched torch loop": lambda: _bare_loop(patterns, epochs),
+            "bare batched torch loop": lambda: bare_loop(patterns, epochs),
         },
         rounds=2 if quick else 7,
     )

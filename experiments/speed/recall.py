@@ -1,58 +1,16 @@
 """Every way to recall, beside the plain NumPy or torch that a user would write instead."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
+from functools import partial
 
-import numpy as np
 import torch
 
 import hamtorch as ham
 from experiments import data
+from experiments.speed.race import Plain, Race
 from hamtorch.support.seeds import seeded
 
-
-class Race(NamedTuple):
-    """One public call, and what it is timed beside."""
-
-    call: str
-    ours: Callable[[], object]
-    beside: str
-    theirs: Callable[[], object]
-
-
-class Plain:
-    """A memory's matrix in float32, run the obvious way."""
-
-    def __init__(self, memory: ham.AssociativeMemory) -> None:
-        listed = memory.layer.connection_list()
-        self.weight = listed.dense(memory.size)[0].float().numpy()
-        self.bias = listed.bias.float().numpy()
-        self.levels = memory.threshold.levels.float().numpy()
-        self.edges = memory.threshold.thresholds.float().numpy()
-
-    def fire(self, field: np.ndarray) -> np.ndarray:
-        if len(self.edges) == 1:
-            return np.where(field > self.edges[0], self.levels[1], self.levels[0])
-        return self.levels[np.searchsorted(self.edges, field)]
-
-    def iterated(self, state: np.ndarray) -> np.ndarray:
-        for _ in range(50):
-            following = self.fire(state @ self.weight.T + self.bias)
-            if np.array_equal(following, state):
-                break
-            state = following
-        return state
-
-    def neuron_by_neuron(self, probe: np.ndarray, sweeps: int = 50, heat: float = 0) -> np.ndarray:
-        state, (low, high), edge = probe.copy(), self.levels, self.edges[0]
-        for _ in range(sweeps):
-            before = state.copy()
-            bias = self.bias + np.random.logistic(0, heat, len(state)) if heat else self.bias
-            for neuron, weights in enumerate(self.weight):
-                state[neuron] = high if weights @ state + bias[neuron] > edge else low
-            if not heat and np.array_equal(before, state):
-                break
-        return state
+_FIXED_COST = "checking the probe, and that no weight has changed, costs more than so small a sum"
 
 
 def memory_races(name: str, dense: ham.AssociativeMemory, flips: int) -> Iterator[Race]:
@@ -73,7 +31,9 @@ def _kind_races(
     def batch() -> object:
         return recall(probes)
 
-    yield Race(f"{name}: one probe", lambda: recall(one), "NumPy", lambda: plain.iterated(row))
+    yield Race(
+        f"{name}: one probe", lambda: recall(one), "NumPy", lambda: plain.iterated(row), _FIXED_COST
+    )
     yield Race(f"{name}: 1,000 probes", batch, "NumPy", lambda: plain.iterated(rows))
     if len(plain.edges) == 1:
         yield Race(
@@ -88,7 +48,15 @@ def _kind_races(
             "NumPy",
             lambda: plain.neuron_by_neuron(row, 10, 0.05 * memory.size),
         )
-    own = "its own plain recall"
+        yield Race(
+            f"{name}: `trajectory`, neuron by neuron",
+            lambda: memory.trajectory(one, asynchronous=True),
+            "NumPy, keeping nothing",
+            lambda: plain.neuron_by_neuron(row),
+        )
+    if "dense" in name:
+        return
+    own, sweeps = "its own plain recall", "soft sweeps come first"
     yield Race(
         f"{name}: 1,000, asynchronous", lambda: recall(probes, asynchronous=True), own, batch
     )
@@ -98,7 +66,32 @@ def _kind_races(
             lambda known=known: recall(clean, known=known),
             own,
             batch,
+            sweeps,
         )
+
+
+def hidden_races() -> Iterator[Race]:
+    for name, patterns in (
+        ("1,000 digits", data.digits(1000, 0)),
+        ("5,000 images", data.fashion(5000, 0)),
+    ):
+        memory, rows = ham.store(patterns, 48, hidden=True), patterns.flatten(1).float()
+        probes, lengths = ham.corrupt(rows[:1000], 78), rows.square().sum(1) / 2
+
+        def lookup(
+            some: torch.Tensor, rows: torch.Tensor = rows, lengths: torch.Tensor = lengths
+        ) -> object:
+            return rows[(some @ rows.T - lengths).argmax(-1)]
+
+        for many, some in (("one probe", probes[0]), ("1,000 probes", probes)):
+            call = f"{name}, hidden: {many}"
+            yield Race(
+                call,
+                partial(memory.recall, some),
+                "torch lookup",
+                partial(lookup, some),
+                _FIXED_COST,
+            )
 
 
 def step_races(size: int = 4096) -> Iterator[Race]:
@@ -121,12 +114,15 @@ def step_races(size: int = 4096) -> Iterator[Race]:
             return torch.where(floats @ weight.T > 0, 1.0, -1.0)
 
         assert torch.equal(memory(probes), dense())
-        call = f"One step of {size:,} neurons, fan-in {fan_in}, {bits}-bit: {count} as {str(dtype)[6:]}"
+        kind = str(dtype).removeprefix("torch.")
+        call = f"One step, N={size:,}, fan-in {fan_in}, {bits}-bit: {count} as {kind}"
         yield Race(
             call, lambda memory=memory, probes=probes: memory(probes), "dense float32", dense
         )
 
 
-def races(quick: bool) -> Iterator[Race]:
+def races() -> Iterator[Race]:
     yield from memory_races("50 digits", ham.store(data.digits(50, 0), 39, 0.1), 78)
+    yield from memory_races("20 digits in 16 greys", ham.store(data.digits(20, 0, 16), 100), 20)
+    yield from hidden_races()
     yield from step_races()

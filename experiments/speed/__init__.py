@@ -1,0 +1,1 @@
+"""Every public call and command, timed beside the fastest peer or a plain version."""
