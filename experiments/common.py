@@ -50,16 +50,18 @@ def timed(call: Callable[[], T]) -> tuple[T, float]:
 
 
 def best_times(
-    calls: Mapping[str, Callable[[], object]], rounds: int = 5, repeats: int = 1
+    calls: Mapping[str, Callable[[], object]], rounds: int = 5, repeats: int = 1, pause: float = 0
 ) -> dict[str, float]:
     """The least seconds that each call takes, after a warm-up.
 
     The calls take turns, so that a busy moment on the machine does not favour one of them. In
-    its turn, a call runs `repeats` times, as it would in a loop of its own.
+    its turn, a call runs `repeats` times, as it would in a loop of its own. A `pause` before
+    each turn lets the last one's threads stop spinning.
     """
     best = dict.fromkeys(calls, math.inf)
     for call in calls.values():
         call()
-    for _, (name, call), _ in itertools.product(range(rounds), calls.items(), range(repeats)):
-        best[name] = min(best[name], timed(call)[1])
+    for _, (name, call) in itertools.product(range(rounds), calls.items()):
+        time.sleep(pause)
+        best[name] = min(best[name], *(timed(call)[1] for _ in range(repeats)))
     return best

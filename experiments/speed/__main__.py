@@ -16,9 +16,9 @@ def row(race: Race, seconds: float) -> list[str]:
     sides = {"ours": race.ours, "theirs": race.theirs}
     race.ours()
     once = sum(timed(call)[1] for call in sides.values())
-    repeats = max(1, min(30, round(seconds / 5 / once)))
-    rounds = max(1, min(10, round(seconds / once / repeats)))
-    ours, theirs = best_times(sides, rounds, repeats).values()
+    repeats = max(1, min(200, round(seconds / 3 / once)))
+    rounds = max(1, min(3, round(seconds / once / repeats)))
+    ours, theirs = best_times(sides, rounds, repeats, pause=0.15).values()
     reason = (race.reason or "UNEXPLAINED") if ours > theirs else ""
     return [
         race.call,

@@ -16,7 +16,7 @@ _LINES = {
     "design --count 10 --recall 0.95": "",
     "simulate": "it also loads numba and SciPy",
     "capacity --count 5 --trials 100 --no-ceiling": "it also loads numba and SciPy",
-    "store digits.npy --fan-in 39 --bits 8 --out m --overwrite": "it also loads Lightning, and trains",
+    "store digits.npy --fan-in 39 --bits 8 --out m --overwrite": "it loads Lightning, and trains",
     "recall m probes.npy --out out.npy --overwrite": "it also loads numba, and draws a sheet",
     "inspect m": "it needs torch too",
     "export m --format verilog --out chip --overwrite": "it also simulates a test bench's answers",

@@ -1,8 +1,10 @@
 """Masks: which connections to keep."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from hamtorch.patterns.precision import runs_on_numpy
 from hamtorch.support.checks import check_number, check_whole
 
 
@@ -26,14 +28,22 @@ def strongest(weight: Tensor, allowed: Tensor, keep: int, neurons: Tensor | None
     if keep == 0 or keep >= weight.shape[-1]:
         return allowed & (keep > 0)
     strength = weight.detach().abs().masked_fill_(~allowed, -1)
-    cutoff = strength.topk(keep, sorted=False).values.amin(-1, keepdim=True)
-    above, tied = strength > cutoff, strength == cutoff
-    wanted, ties = keep - above.sum(-1, keepdim=True), tied.sum(-1, keepdim=True)
+    if runs_on_numpy(strength):
+        cutoff = torch.from_numpy(np.partition(strength.numpy(), -keep)[..., -keep, None].copy())
+    else:
+        cutoff = strength.topk(keep, sorted=False).values.amin(-1, keepdim=True)
+    above, tied = strength > cutoff, (strength == cutoff).contiguous()
+    wanted, ties = keep - above.count_nonzero(-1)[..., None], tied.count_nonzero(-1)[..., None]
     if not torch.equal(wanted, ties):
         if neurons is None:
             neurons = torch.arange(weight.shape[-2], device=weight.device)
-        start = neurons.unsqueeze(-1) * 7919
-        tied &= tied.cumsum(-1).mul_(wanted).add_(start).remainder_(ties) < wanted
+        # Only the tied entries are numbered, each from 1 within its row.
+        rows, columns = tied.view(-1, tied.shape[-1]).nonzero().T
+        start = (neurons.unsqueeze(-1) * 7919).expand_as(ties).flatten()[rows]
+        wanted, ties = wanted.flatten(), ties.flatten()
+        turns = torch.arange(1, len(rows) + 1, device=rows.device) - (ties.cumsum(0) - ties)[rows]
+        taken = (turns * wanted[rows] + start) % ties[rows] < wanted[rows]
+        tied.view(-1, tied.shape[-1])[rows, columns] = taken
     return (above | tied) & allowed
 
 

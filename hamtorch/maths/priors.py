@@ -38,7 +38,9 @@ def projection(dual: Tensor, targets: Tensor, neurons: Tensor | None = None) -> 
     """
     weight = hebb(dual, targets)
     if neurons is not None:
-        rest = 1 - weight[..., torch.arange(len(neurons)), neurons].unsqueeze(-1)
+        rest = 1 - weight[
+            ..., torch.arange(len(neurons), device=neurons.device), neurons
+        ].unsqueeze(-1)
         weight = weight / torch.where(rest > 1e-9, rest, 1)
     return weight
 

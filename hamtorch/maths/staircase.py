@@ -74,6 +74,8 @@ def matched(levels: Levels, field: Tensor, targets: Tensor) -> Levels:
 def level_cost(states: Tensor, levels: Levels) -> Tensor:
     """The integral of the staircase's inverse from 0 to each state: its part of the energy."""
     values, thresholds = levels.values, levels.thresholds
+    if len(levels) == 2:
+        return states * thresholds
     areas = torch.cat([values.new_zeros(1), (values.diff() * thresholds).cumsum(0)])
 
     def from_lowest_level(points: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from hamtorch.nn.layer import Layer
 from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.levels import Levels
+from hamtorch.patterns.precision import float32_is_ieee
 from hamtorch.sparse.dispatch import runs_compiled
 from hamtorch.sparse.engines import DenseEngine, Engine, TorchEngine
 from hamtorch.sparse.snapshots import remembered
@@ -18,6 +19,8 @@ _SMALL_WEIGHTS, _PATIENCE = 2**12, 10
 _small_jobs = itertools.count()
 # Up to this many connections in a step, torch's calls cost more than the kernels' sums.
 _FEW_SUMS = 2**18
+# From this many probes on, sums of bytes repay listing a dense matrix of small whole weights.
+_WORTH_LISTING = 256
 
 
 @torch.no_grad()
@@ -58,8 +61,12 @@ def fast_engine(
         engines["connections"] = layer.connections
     if not engines["finite"]:
         return None
-    sums = probes.numel() // layer.in_features * engines["connections"]
-    if not one_by_one and sums > _FEW_SUMS and _float32_is_ieee():
+    rows = probes.numel() // layer.in_features
+    sums = rows * engines["connections"]
+    if rows >= _WORTH_LISTING and "bytes" not in engines:
+        engines["bytes"] = threshold.stairs.whole and torch.equal(tensors[0], tensors[0].char())
+    in_bytes = rows >= _WORTH_LISTING and engines["bytes"]
+    if not one_by_one and sums > _FEW_SUMS and float32_is_ieee(probes.device) and not in_bytes:
         if "dense" not in engines:
             engines["dense"] = _dense_engine(layer, threshold)
         if engines["dense"] is not None:
@@ -84,8 +91,3 @@ def _dense_engine(layer: Layer, threshold: MultilevelThreshold) -> Engine | None
 
 def _copy(threshold: MultilevelThreshold) -> Levels:
     return Levels(threshold.levels.clone(), threshold.thresholds.detach().clone())
-
-
-def _float32_is_ieee() -> bool:
-    """Whether float32 products keep all their bits, as `DenseEngine`'s bound assumes."""
-    return torch.backends.mkldnn.matmul.fp32_precision in ("ieee", "none")  # type: ignore[attr-defined]

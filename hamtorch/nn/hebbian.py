@@ -10,7 +10,7 @@ from hamtorch.maths.masks import other_neurons, prune_mask
 from hamtorch.maths.priors import centred_bias, prior_weight
 from hamtorch.nn.masked import MaskedLayer, check_dense_fits, inputs_and_targets
 from hamtorch.patterns.coercion import Values, as_tensor
-from hamtorch.patterns.precision import field_dtype, holding_dtype
+from hamtorch.patterns.precision import field_dtype, float32_is_ieee, holding_dtype
 from hamtorch.sparse.connections import Connections
 from hamtorch.support.checks import check_number
 
@@ -107,7 +107,10 @@ class HebbianLayer(MaskedLayer):
         check_dense_fits(inputs[..., 0, :].numel() * outputs.shape[-1])
 
         auto = targets is None
-        weight = prior_weight(prior, inputs, None if auto else outputs)
+        if prior == "hebb" and field_std is None and _sums_in_float32(inputs, outputs):
+            inputs, outputs = inputs.float(), outputs.float()
+        with torch.autocast(given.device.type, enabled=False):
+            weight = prior_weight(prior, inputs, None if auto else outputs)
         mask = prune_mask(
             weight,
             _possible_connections(weight, auto),
@@ -212,6 +215,13 @@ class HebbianLayer(MaskedLayer):
     def _was_autoassociative(self, state: dict[str, Tensor], prefix: str) -> bool:
         mask = state.get(prefix + "mask", self.mask)
         return self.autoassociative and not mask.diagonal(dim1=-2, dim2=-1).any()
+
+
+def _sums_in_float32(inputs: Tensor, outputs: Tensor) -> bool:
+    """Whether float32 gives the Hebbian weights exactly."""
+    largest = inputs.shape[-2] * inputs.abs().max() * outputs.abs().max()
+    whole = not (inputs.frac().any() or outputs.frac().any())
+    return float32_is_ieee(inputs.device) and whole and bool(largest < 2**23)
 
 
 def _possible_connections(weight: Tensor, auto: bool) -> Tensor:

@@ -105,7 +105,7 @@ class Layer(ExactModule):
         return lambda states, neurons: self.field(states)[..., neurons]
 
     def field_tensors(self) -> list[Tensor]:
-        """Everything that the field depends on, if a compiled engine may stand in for it."""
+        """The weights, then all else that the field depends on, if kernels may stand in for it."""
         return []
 
     def matrix(self) -> tuple[Tensor, Tensor] | None:

@@ -33,7 +33,7 @@ def untrained_parts(
     )
     with torch.no_grad():
         edges = matched(found.balanced(), layer(states), states).thresholds
-        sums = layer.weight.to(states).sum(-1)
+        sums = layer.weight.sum(-1, dtype=states.dtype)
         own_bias = 0 * sums if layer.bias is None else layer.bias.to(states)
         stairs, offset, centre = found.unbalance(edges, own_bias, sums, layer.centre)
     if layer.bias is not None:

@@ -6,11 +6,12 @@ from functools import cached_property
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hamtorch.patterns.coercion import Values, as_ascending
-from hamtorch.patterns.precision import field_dtype, holding_dtype, survives
+from hamtorch.patterns.precision import field_dtype, holding_dtype, runs_on_numpy, survives
 from hamtorch.support.checks import check_whole
 from hamtorch.support.tables import describe
 
@@ -113,9 +114,13 @@ class Levels:
         if states.dtype == torch.float32 and holding_dtype(self.values) == torch.float32:
             dtype = min(states.dtype, dtype, key=lambda each: each.itemsize)
         given, values = states.detach().to(dtype).contiguous(), self.values.to(states.device, dtype)
-        indices = torch.bucketize(given, values[:-1])
-        stray = values[indices] != given
-        if stray.any():
+        if len(values) == 2:
+            high = given == values[1]
+            indices, stray = high.long(), high == (given == values[0])
+        else:
+            indices = torch.bucketize(given, values[:-1])
+            stray = values[indices] != given
+        if stray.count_nonzero():
             place = stray.nonzero()[0].tolist()
             raise ValueError(
                 f"{name} must hold only the levels {describe(values)}, "
@@ -170,7 +175,17 @@ class Levels:
 
 
 def _values_in(patterns: Tensor) -> Values:
-    found = patterns.detach().unique()
+    values = patterns.detach()
+    if runs_on_numpy(values):
+        # NumPy sorts ten times as fast as torch, and bytes need only be counted.
+        flat = values.numpy().ravel()
+        if flat.dtype in (np.bool_, np.uint8):
+            counts = torch.from_numpy(flat.view(np.uint8)).bincount()
+            found = counts.nonzero()[:, 0].to(values.dtype)
+        else:
+            found = torch.from_numpy(np.unique(flat))
+    else:
+        found = values.unique()
     if len(found) > 1:
         return found
     only = float(found[0])

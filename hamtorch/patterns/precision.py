@@ -1,5 +1,7 @@
 """The dtypes that keep levels, thresholds and fields exact."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -23,6 +25,17 @@ def holding_dtype(values: Tensor, preferred: torch.dtype | None = None) -> torch
     )
     wide = too_large or torch.float64 in (preferred, torch.get_default_dtype())
     return torch.float64 if wide else torch.float32
+
+
+def runs_on_numpy(values: Tensor) -> bool:
+    """Whether NumPy can read `values` in place. Its sorts and partitions are vectorised."""
+    return values.is_cpu and type(values) is Tensor and values.dtype != torch.bfloat16
+
+
+def float32_is_ieee(device: torch.device) -> bool:
+    """Whether float32 matrix products on `device` are known to keep all their bits."""
+    backend: Any = torch.backends.mkldnn
+    return device.type == "cpu" and backend.matmul.fp32_precision in ("ieee", "none")
 
 
 def survives(values: Tensor, dtype: torch.dtype) -> bool:

@@ -12,6 +12,8 @@ from hamtorch.maths.dynamics import Cooling, anneal, compare_rows
 from hamtorch.maths.staircase import sampled_staircase, staircase
 from hamtorch.patterns.levels import Levels
 from hamtorch.patterns.precision import field_dtype
+from hamtorch.sparse.dispatch import as_array
+from hamtorch.sparse.firing import fire
 
 # Takes states (*, in) in the field dtype and a slice of neurons; gives those neurons' fields.
 FieldFunction = Callable[[Tensor, slice], Tensor]
@@ -79,7 +81,7 @@ class TorchEngine(Engine):
         levels: The neurons' levels and thresholds.
         neutral: Where an unknown position starts.
         norms: Gives the length of each neuron's weights.
-        fire: The neurons, if they are not the plain staircase.
+        neurons: The neurons, if they are not the plain staircase.
     """
 
     def __init__(
@@ -88,10 +90,10 @@ class TorchEngine(Engine):
         levels: Levels,
         neutral: Tensor,
         norms: Callable[[], Tensor],
-        fire: Callable[[Tensor], Tensor] | None = None,
+        neurons: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.levels, self._wide = levels, levels.to(field_dtype(levels.values.device))
-        self._field, self._neutral, self._norms, self._fire = field, neutral, norms, fire
+        self._field, self._neutral, self._norms, self._fire = field, neutral, norms, neurons
 
     @staticmethod
     def of_matrix(weight: Tensor, bias: Tensor, levels: Levels, neutral: Tensor) -> "TorchEngine":
@@ -178,7 +180,8 @@ class DenseEngine(TorchEngine):
         if len(self.levels) > 2 or known is not None or rows.dtype != torch.float32:
             return None
         low, high = self._narrow.values.tolist()
-        return None if (rows - low).mul_(rows - high).count_nonzero() else rows.clone()
+        # Adding zero makes a copy in which -0.0 has the bits of 0.0.
+        return None if (rows - low).mul_(rows - high).count_nonzero() else rows + 0.0
 
     def step(
         self,
@@ -189,6 +192,13 @@ class DenseEngine(TorchEngine):
     ) -> Tensor:
         output = self._fired(states, self._level_doubt)
         return output if free is None else torch.where(free, output, states)
+
+    def compare(self, following: Tensor, state: Tensor, earlier: Tensor) -> np.ndarray:
+        from hamtorch.sparse.kernels import codes
+
+        return codes.compare(
+            *(as_array(each).view(np.int32) for each in (following, state, earlier))
+        )
 
     def forward(self, rows: Tensor, dtype: torch.dtype) -> Tensor | None:
         exact = torch.promote_types(rows.dtype, torch.float32) == torch.float32
@@ -211,13 +221,14 @@ class DenseEngine(TorchEngine):
             return None
         return size * self._error + 1e-30
 
+    @torch.no_grad()
     def _fired(self, states: Tensor, doubt: Tensor | None) -> Tensor:
         with torch.autocast("cpu", enabled=False):
             field = torch.addmm(self._bias, states, self._weight.T)
         values, edges = self._narrow.values, self._narrow.thresholds
         if len(values) == 2:
-            field -= edges
-            output, clearance = torch.where(field > 0, values[1], values[0]), field.abs_()
+            output = fire(field, self._narrow, None)
+            clearance = field if doubt is None else field.sub_(edges).abs_()
         else:
             indices = torch.bucketize(field, edges)
             low, high = self._narrow.intervals(indices)

@@ -198,16 +198,13 @@ def _eased(distance: float) -> float:
 
 
 @_inline
-def _eased_level(field: float, slope: float, levels: np.ndarray, count: int) -> float:
-    level = _level(field, levels, count)
-    output = value = levels[_VALUE, level]
-    if level < count - 1:
-        rise = _eased((field - levels[_THRESHOLD, level]) * slope)
-        output += (levels[_VALUE, level + 1] - value) * rise
-    if level > 0:
-        fall = _eased((levels[_THRESHOLD, level - 1] - field) * slope)
-        output -= (value - levels[_VALUE, level - 1]) * fall
-    return output
+def _eased_level(field: float, level: int, slope: float, levels: np.ndarray) -> float:
+    # At either end the missing neighbour is the level itself, whose step has no height.
+    above, below = np.uint64(min(level + 1, levels.shape[1] - 1)), np.uint64(max(level - 1, 0))
+    value = levels[_VALUE, np.uint64(level)]
+    rise = _eased((field - levels[_THRESHOLD, np.uint64(level)]) * slope)
+    fall = _eased((levels[_THRESHOLD, below] - field) * slope)
+    return value + (levels[_VALUE, above] - value) * rise - (value - levels[_VALUE, below]) * fall
 
 
 @job
@@ -228,6 +225,7 @@ def _soft_sweep(
 ) -> None:
     count, edge, per_unit = levels.shape[1], levels[_THRESHOLD, 0], 1 / grid
     low, gap = levels[_VALUE, 0], levels[_VALUE, 1] - levels[_VALUE, 0]
+    places = np.empty(used, np.uint64)
     for each in neurons:
         sum_neuron(tile, sources, weights, offsets[each], offsets[each + 1], sums, 0)
         neuron, scale, bias, slope = np.uint64(each), terms[each, 0], terms[each, 1], slopes[each]
@@ -237,10 +235,20 @@ def _soft_sweep(
                 new, old = tile.dtype.type(np.rint(output * per_unit) * grid), tile[neuron, lane]
                 out[neuron, lane] = new if moves[neuron, lane] else old
             continue
+        # A binary search in which the lanes go together, so that none waits for a lookup.
+        places[:] = 0
+        size = count - 1
+        while size:
+            half = np.uint64(max(size >> 1, 1))
+            for lane in range(used):
+                upper = levels[_THRESHOLD, places[lane] + half - np.uint64(1)]
+                places[lane] += half * np.uint64(upper < sums[0, lane] * scale + bias)
+            size -= np.int64(half)
         for lane in range(used):
-            if moves[neuron, lane]:
-                output = _eased_level(sums[0, lane] * scale + bias, slope, levels, count)
-                out[neuron, lane] = np.rint((tile[neuron, lane] + output) / 2 * per_unit) * grid
+            old, field = tile[neuron, lane], sums[0, lane] * scale + bias
+            output = _eased_level(field, np.int64(places[lane]), slope, levels)
+            new = tile.dtype.type(np.rint((old + output) / 2 * per_unit) * grid)
+            out[neuron, lane] = new if moves[neuron, lane] else old
 
 
 @shared
