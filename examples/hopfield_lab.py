@@ -108,11 +108,11 @@ for temperature in (0.2, 0.5, 0.8, 1.1, 1.4):
 #
 # Hebb's rule holds about 0.14 random patterns for each neuron. Other rules hold more.
 #
-# *Try:* a larger network, for a sharper fall; and probes with `flips=10`.
+# *Try:* a larger network, for a sharper fall. With `flips=0`, does projection ever fail?
 
 # %%
 priors = ["hebb", "storkey", "projection"]
-results = ham.sweep(100, range(5, 61, 5), prior=priors, trials=10, settled=True)
+results = ham.sweep(100, range(5, 61, 5), flips=5, prior=priors, trials=12, settled=True)
 keep(ham.plots.capacity(results, "load"), "capacity")
 
 # %% [markdown]

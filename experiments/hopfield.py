@@ -59,7 +59,7 @@ def heated(memory: ham.Memory, probes: Tensor, temperature: float, passes: int) 
 
 
 def one_pattern(folder: Path, quick: bool) -> Iterator[Check]:
-    size, chains = (1000, 8) if quick else (4000, 32)
+    size, chains = (512, 8) if quick else (4096, 16)
     pattern = ham.random_patterns(1, size, generator=seeded(0, "one"))
     memory = ham.AssociativeMemory.from_patterns(pattern)
     # At T = 1 itself, a finite network's overlap wanders by about size^-1/4, so it is left out.
@@ -83,39 +83,52 @@ def one_pattern(folder: Path, quick: bool) -> Iterator[Check]:
 
 
 def mixtures(folder: Path, quick: bool) -> Iterator[Check]:
-    size, chains, passes = (1024, 8, 30) if quick else (8192, 16, 30)
-    # The theory is for endless size, at which each combination of three signs is equally common.
-    # Random patterns miss that by size^-1/2, which tilts the mixture and melts it sooner.
-    even = (torch.arange(size) >> torch.arange(3).unsqueeze(1) & 1) * 2.0 - 1
-    sets = {"orthogonal": even, "random": ham.random_patterns(3, size, generator=seeded(0, "mix"))}
-    temperatures = [0.1, 0.2, 0.3, *np.arange(0.34, 0.53, 0.02).round(2).tolist(), 0.6]
-    figure, panels = new_figure(1, 2, f"A mixture of three patterns in {size:,} neurons")
-    for panel, (name, patterns) in zip(panels, sets.items(), strict=True):
+    sizes, chains = ((256, 512), 8) if quick else ((512, 1024, 2048, 4096), 32)
+    temperatures = [0.1, 0.2, *np.arange(0.26, 0.49, 0.02).round(2).tolist(), 0.6]
+    figure, (course, limit) = new_figure(1, 2, "A mixture of three patterns")
+
+    def melt(patterns: Tensor) -> tuple[float, float, Tensor]:
+        """The cold overlap furthest from a half, the melting point, and the ranked overlaps."""
         memory = ham.AssociativeMemory.from_patterns(patterns)
         mixture = patterns.sum(0, keepdim=True).sign()
         cold = memory.overlaps(memory.recall(mixture, asynchronous=True).state)[0]
-        furthest = float(cold[(cold - 0.5).abs().argmax()])
-        yield f"A mixture's overlap furthest from a half, {name} patterns", 0.5, furthest, 0.03
-
-        ends = [heated(memory, mixture.repeat(chains, 1), t, passes) for t in temperatures]
+        ends = [heated(memory, mixture.repeat(chains, 1), t, 30) for t in temperatures]
         ranked = torch.stack(ends).sort(descending=True).values
         # A melted mixture has slid into one of its patterns.
         melted = (ranked[..., 0] - ranked[..., 2] > 0.5).double().mean(1).numpy()
-        point = _crossing(temperatures, melted, 0.5)
-        yield (
-            f"Temperature at which half of the mixtures melt, {name}",
-            melting_point(),
-            point,
-            0.05,
-        )
+        furthest = float(cold[(cold - 0.5).abs().argmax()])
+        return furthest, _crossing(temperatures, melted, 0.5), ranked.mean(1)
 
-        for line, label in zip(ranked.mean(1).T, ("largest", "middle", "smallest"), strict=True):
-            panel.plot(temperatures, line, "o-", ms=3, label=label)
-        below, above = np.linspace(0.1, melting_point()), np.linspace(melting_point(), 0.6)
-        panel.plot(below, [mixture_overlap(t) for t in below], "k--", lw=1, label="theory")
-        panel.plot(above, [pure_overlap(t) for t in above], "k--", lw=1)
-        panel.axvline(melting_point(), color="grey", lw=1)
-        panel.set(title=f"{name} patterns", xlabel="temperature", ylabel="overlap")
+    # The theory is for endless size, at which each combination of three signs is equally common.
+    # Random patterns miss that by size^-1/2, which tilts the mixture and melts it sooner.
+    bits = torch.arange(3).unsqueeze(1)
+    runs = [melt((torch.arange(size) >> bits & 1) * 2.0 - 1) for size in sizes]
+    cold, tilted, _ = melt(ham.random_patterns(3, sizes[-1], generator=seeded(0, "mix")))
+    name = f"A mixture's overlap furthest from a half, {sizes[-1]:,} neurons, random patterns"
+    yield name, 0.5, cold, 0.03
+    yield "The same, orthogonal patterns", 0.5, runs[-1][0], 0.001
+
+    # The barrier around a mixture grows as size × (melting point - T)², and noise crosses a low one.
+    points, smallness = [point for _, point, _ in runs], np.array(sizes) ** -0.5
+    slope, endless = np.polyfit(smallness, points, 1)
+    yield "Melting point of a mixture, extrapolated to endless size", melting_point(), endless, 0.02
+    rows = [
+        ["orthogonal", f"{n:,}", f"{point:.3f}"] for n, point in zip(sizes, points, strict=True)
+    ]
+    rows.append(["random", f"{sizes[-1]:,}", f"{tilted:.3f}"])
+    report(folder / "melting.md", ["Patterns", "Neurons", "T at which half melt"], rows)
+
+    for line, label in zip(runs[-1][2].T, ("largest", "middle", "smallest"), strict=True):
+        course.plot(temperatures, line, "o-", ms=3, label=label)
+    below, above = np.linspace(0.1, melting_point()), np.linspace(melting_point(), 0.6)
+    theory = [*map(mixture_overlap, below), *map(pure_overlap, above)]
+    course.plot([*below, *above], theory, "k--", lw=1, label="theory, largest")
+    course.set(title=f"{sizes[-1]:,} neurons", xlabel="temperature", ylabel="overlap")
+    limit.plot(smallness, points, "o", label="measured")
+    limit.axline((0, endless), slope=slope, lw=1, label="straight line")
+    limit.plot(0, melting_point(), "k*", ms=10, label="theory, 0.46")
+    limit.set(title="Half melt in 30 passes", xlabel="1 / √size", ylabel="temperature")
+    for panel in (course, limit):
         panel.legend(fontsize="small")
     save_figure(figure, folder / "hopfield-mixtures.png")
 
@@ -125,7 +138,7 @@ def capacity(folder: Path, quick: bool) -> Iterator[Check]:
     rows, lines = [], {}
     loads = np.arange(0.1, 0.205, 0.01)
     for size, trials in (
-        ((500, 8), (1000, 2)) if quick else ((500, 40), (1000, 10), (2000, 3), (4000, 1))
+        ((250, 4), (500, 2)) if quick else ((500, 40), (1000, 10), (2000, 3), (4000, 1))
     ):
         lines[size] = _overlaps(size, loads, "hebb", trials)
         sizes.plot(loads, lines[size], "o-", ms=3, label=f"{size:,} neurons")

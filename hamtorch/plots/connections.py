@@ -147,7 +147,8 @@ def histogram(panel: Axes, values: np.ndarray, label: str, counted: str) -> None
     kinds, counts = np.unique(values, return_counts=True)
     if len(kinds) <= 40 and (len(kinds) < 2 or np.ptp(kinds) <= 100 * np.diff(kinds).min()):
         gap = np.diff(kinds).min() if len(kinds) > 1 else 1
-        panel.bar(kinds, counts, 0.8 * gap)
+        width = min(gap, max(np.ptp(kinds) / 8, 1 if values.dtype.kind == "i" else 0)) or 1
+        panel.bar(kinds, counts, 0.8 * width)
         if len(kinds) == 1:
             panel.set_xlim(kinds[0] - 4, kinds[0] + 4)
     else:

@@ -20,8 +20,9 @@ AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 class Plot(Figure):
     """A figure that a notebook displays and `show` opens, though pyplot does not hold it."""
 
-    def __init__(self, width: float = 6, height: float = 4, **options: Any) -> None:
-        super().__init__(**{"figsize": (width, height), "layout": "constrained", **options})
+    def __init__(self, width: float, height: float) -> None:
+        super().__init__(figsize=(width, height), layout="constrained")
+        self.get_layout_engine().set(h_pad=0.08, w_pad=0.05)  # type: ignore[call-arg, union-attr]
 
     def show(self, warn: bool = True) -> None:
         """Open the figure in a window, as `pyplot.show` does."""
