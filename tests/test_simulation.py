@@ -130,3 +130,13 @@ def test_numpy_numbers_work_as_python_numbers_do():
 
 def test_a_gpu_gives_the_same_result(cuda):
     assert ham.simulate(60, 6, 4, 3, device=cuda) == ham.simulate(60, 6, 4, 3)
+
+
+def test_the_command_compares_priors_until_they_settle(command):
+    line = "simulate --size 40 --count 10 --flips 2 --prior hebb projection --settled --trials 4"
+    status, output, _ = command(line + " --json")
+    hebb, projection = json.loads(output)["results"]
+    assert status == 0 and projection["predicted"] is None and 0 < hebb["predicted"] < 1
+    assert hebb["overlap"] == ham.simulate(40, 10, flips=2, trials=4, settled=True).overlap
+    assert hebb["settled"] < projection["settled"]
+    assert "overlap" in command("simulate --settled --trials 4")[1]
