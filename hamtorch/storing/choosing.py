@@ -34,7 +34,7 @@ def store_as(request: Request, hidden: bool | None) -> Memory:
     why = _hopeless(request)
     if why is None:
         try:
-            memory = _store_visible(replace(request, best_effort=False))
+            memory = _store_visible(replace(request, best_effort=False, polish=True))
         except StorageError:
             why = "without hidden neurons, some patterns are not stored"
         else:

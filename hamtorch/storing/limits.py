@@ -87,10 +87,9 @@ def _limits_of(start: AssociativeMemory) -> Limits:
     """The limits that `start` was stored under, or the fan-in that it was pruned to since."""
     settings, bits = start.settings, start.layer.bits
     fan_in, wiring = settings.get("fan_in"), Wiring.from_settings(settings)
-    # Rounding and a wiring leave neurons short of their budget, so only bare counts tell of it.
-    if fan_in is None or (bits is None and settings.keys() <= {"fan_in"}):
-        rows = start.pattern_rows()
-        most = int(start.layer.connection_list().counts.max())
-        if 0 < most < int((rows != rows[0]).any(0).sum()) - 1:
-            fan_in = most
+    counts, rows = start.layer.fan_ins(), start.pattern_rows()
+    # `prune(fan_in=)` leaves equal counts. Those that training leaves say nothing of the budget.
+    equal = len(counts[counts > 0].unique()) == 1 and bits is None and settings.keys() <= {"fan_in"}
+    if (fan_in is None or equal) and 0 < counts.max() < (rows != rows[0]).any(0).sum() - 1:
+        fan_in = int(counts.max())
     return Limits(fan_in, settings.get("connections"), bits, wiring)

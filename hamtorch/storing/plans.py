@@ -19,6 +19,7 @@ _HEAD_START_MAY_FAIL = 0.1
 # Steps grow with the root of the connections, and fall again where their product is too much work.
 _STEPS_A_ROOT, _LEAST_STEPS, _MOST_STEPS, _MOST_WORK = 20, 150, 1600, 8e7
 _SHORT_SHARE = 4
+_SPARE_INPUTS = 64
 # With more levels, exact recall is beyond what a few steps of recall can be taught.
 _MOST_LEVELS = 4
 
@@ -33,21 +34,26 @@ def by_neuron(job: Job) -> list[Plan]:
     return [(ByNeuron(share, (*_first_stages(job, share), *rounding)),)]
 
 
-def worth_more(job: Job, all_stored: bool) -> bool:
+def worth_more(job: Job, all_stored: bool, polish: bool) -> bool:
     """Whether training the whole network may beat `by_neuron`. It does not raise the capacity."""
     task, limits = job.task, job.limits
     if not all_stored:
         return limits.connections is not None
     pruned = limits.equal_share(task.neurons, task.size) < task.size - 1 or task.allowed is not None
-    improvable = (task.autoassociative and pruned) or limits.connections is not None
-    return (improvable or task.damage is not None) and len(task.threshold.levels) <= _MOST_LEVELS
+    steps_help = task.autoassociative and (pruned or polish)
+    improvable = steps_help or limits.connections is not None or task.damage is not None
+    return improvable and len(task.threshold.levels) <= _MOST_LEVELS
 
 
 def whole_network(job: Job) -> list[Plan]:
     """The plans that train all the neurons together: a short one if that pays, and a long one."""
     task = job.task
     share = job.limits.equal_share(task.neurons, task.size)
-    wide = head_start(share, task.size)
+    # Steps cost in proportion to the connections, and more than these add little to recall.
+    needed = len(task.inputs) * (0.5 if len(task.threshold.levels) == 2 else 2)
+    ample = _SPARE_INPUTS + math.ceil(needed) if needed < task.size / 4 else task.size
+    wide = min(head_start(share, task.size), ample if share > ample else task.size)
+    share = min(share, wide)
     start = ByNeuron(wide, _first_stages(job, wide), _HEAD_START_MAY_FAIL)
     connections = max(1, share) * task.neurons
     steps = round(

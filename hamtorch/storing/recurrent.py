@@ -20,6 +20,8 @@ from hamtorch.support.checks import check_fits
 # A plan falls short below this recall. A few probes settle most cases, and more the rest.
 _GOOD_RECALL = 0.995
 _FEW_PROBES, _MANY_PROBES = 300, 2000
+# The recall at which a memory with no limits is kept, but is worth polishing.
+_POLISHED = 0.95, 0.992
 
 
 def store_recurrent(request: Request) -> AssociativeMemory:
@@ -29,7 +31,7 @@ def store_recurrent(request: Request) -> AssociativeMemory:
     with torch.autocast(request.patterns.device.type, enabled=False):
         task = Task(request, limits.wiring)
         job = Job(task, limits, request.seed, request.best_effort, request.folder, request.progress)
-        best = _best_attempt(job)
+        best = _best_attempt(job, request.polish)
     memory = best.memory
     if best.wrong.any() and not request.best_effort:
         raise refusal(job, memory, best.wrong)
@@ -79,7 +81,7 @@ class _Attempt:
         return not self.lost and self.recall >= _GOOD_RECALL
 
 
-def _best_attempt(job: Job) -> _Attempt:
+def _best_attempt(job: Job, polish: bool) -> _Attempt:
     task, attempts = job.task, []
     done: dict[plans.Plan, Connections] = {(): _no_neurons(task.inputs)}
     if task.neurons == 0 or task.size <= task.autoassociative:
@@ -99,8 +101,10 @@ def _best_attempt(job: Job) -> _Attempt:
 
     for plan in plans.by_neuron(job):
         attempt(plan)
-        if not plans.worth_more(job, not attempts[0].lost) or attempts[0].good:
-            return attempts[0]
+        first = attempts[0]
+        nearly = polish and not first.lost and _POLISHED[0] <= first.recall < _POLISHED[1]
+        if not plans.worth_more(job, not first.lost, nearly) or first.good:
+            return first
     for plan in plans.whole_network(job):
         if not attempt(plan):
             return attempts[0]

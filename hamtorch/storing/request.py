@@ -30,6 +30,7 @@ class Request:
         targets: (count, *output_shape), or None.
         start: The memory whose weights give a warm start.
         kept: The indices in `start` of the first patterns. Its others are to be forgotten.
+        polish: Whether an unpruned memory that is nearly good is worth some seconds more.
         folder: The run's own folder for TensorBoard logs.
     """
 
@@ -46,6 +47,7 @@ class Request:
     start: Memory | None = None
     kept: tuple[int, ...] = ()
     best_effort: bool = False
+    polish: bool = False
     folder: Path | None = None
     progress: bool | None = None
 

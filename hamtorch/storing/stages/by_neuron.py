@@ -16,6 +16,8 @@ from hamtorch.support.seeds import seeded
 # The values in a block's largest tensor. Blocks of this size stay in the processor's cache.
 _FULL_BLOCK, _CANDIDATE_BLOCK = 2**19, 2**22
 _LEAST_CANDIDATES = 256
+# A heavy load may well be hopeless, so a small first block finds that out quickly.
+_HEAVY_LOAD, _PILOT = 400, 96
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class ByNeuron:
         if narrow := task.size > 6 * width:
             rows = max(1, _CANDIDATE_BLOCK // max(width * len(task.inputs), task.size // 2))
         groups = torch.arange(task.neurons, device=device).split(rows)
+        if len(task.inputs) > max(_HEAVY_LOAD, 2 * self.fan_in) and len(groups[0]) > 2 * _PILOT:
+            groups = (*groups[0].tensor_split([_PILOT]), *groups[1:])
         mine, parts, failed = shard(len(groups)), [], False
         with progress_bar(100, "store", "%", job.progress) as bar, alone():
             for number in mine:

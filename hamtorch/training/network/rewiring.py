@@ -99,7 +99,7 @@ class Rewiring(Callback):
         remaining = max(0, 1 - progress / _PRUNING_SHARE) ** 3
         limits = {
             name: round(limit * max(1, self._first[name] / limit) ** remaining)
-            for name, limit in (self.limits or {"connections": self._first["connections"]}).items()
+            for name, limit in ({"connections": self._first["connections"]} | self.limits).items()
         }
         if adam.symmetric:
             strength = links.tied(strength)
