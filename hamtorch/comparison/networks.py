@@ -50,7 +50,7 @@ class Networks:
                 f"{process_count()} processes need as many networks, got {settings.networks}"
             )
         self.settings = settings
-        levels = torch.tensor(settings.levels, dtype=torch.float64)
+        levels = torch.tensor(settings.levels, dtype=torch.float64, device="cpu")
         if patterns is None:
             patterns = random_patterns(
                 settings.count,
@@ -139,7 +139,7 @@ class Networks:
         size = self.settings.size
         rule, callbacks = stage.method(self._noise, size - 1)
         start = MarginStart(self.patterns[self._mine], self.levels, rule.noise)
-        weight = start.weight(torch.arange(size))
+        weight = start.weight(torch.arange(size, device=self.patterns.device))
         bias = start.centre - linear_field(start.centre, weight)
         # A gain of `size` puts the fields in Hebbian units, on which `tolerance` depends.
         layer = HebbianLayer.from_weight(size * weight, bias=size * bias, centre=start.centre)

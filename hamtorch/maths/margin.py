@@ -44,7 +44,7 @@ class MarginStart:
     def weight(self, neurons: Tensor) -> Tensor:
         """The rows (*, len(neurons), size) of `neurons`, at a gain of 1, with no diagonal."""
         weight = projection(self._dual, self._swings[..., neurons], neurons)
-        weight[..., torch.arange(len(neurons)), neurons] = 0
+        weight[..., torch.arange(len(neurons), device=neurons.device), neurons] = 0
         return weight
 
     def onto(self, swings: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hamtorch.patterns.coercion import Values, as_tensor
 from hamtorch.patterns.levels import Levels
-from hamtorch.patterns.precision import survives
+from hamtorch.patterns.precision import runs_on_numpy, survives
 from hamtorch.support.checks import check_number, check_whole
 from hamtorch.support.seeds import drawing_device
 from hamtorch.support.tables import describe
@@ -183,6 +183,8 @@ def random_positions(
     device = drawing_device(generator)
     if picks > _FEW_PICKS:
         keys = torch.rand(tuple(shape), generator=generator, device=device)
+        if runs_on_numpy(keys):
+            return torch.from_numpy(keys.numpy().argpartition(-picks)[..., -picks:])
         return keys.topk(picks, sorted=False).indices
     # Floyd's sampling: a position drawn twice gives way to the newest one allowed.
     *rows, size = shape

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import hamtorch as ham
+import hamtorch.patterns.damage
 
 
 def test_flips_count_over_a_whole_picture_and_ensembles_say_so(generator):
@@ -67,3 +68,8 @@ def test_names_round_trip(text):
 def test_bad_damage(call, cause):
     with pytest.raises(ValueError, match=cause):
         call()
+
+
+def test_the_module_is_there_before_anything_has_imported_it(monkeypatch):
+    monkeypatch.delattr(ham.patterns, "damage")
+    assert ham.patterns.damage.square(2) == ham.damage.square(2)

@@ -8,7 +8,6 @@ from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint, milp
 
 from hamtorch.sparse.connections import Connections
-from hamtorch.sparse.products import sparse_product
 from hamtorch.sparse.rounding import code_range
 from hamtorch.storing.job import Job
 from hamtorch.storing.stages.repair import PATIENCE
@@ -36,7 +35,7 @@ class Mending:
             if hopeless == PATIENCE:
                 break
         weights, bias = (
-            torch.from_numpy(each).to(network.bias) for each in (state.weights, state.bias)
+            torch.from_numpy(each).float().to(network.bias) for each in (state.weights, state.bias)
         )
         kept = weights != 0
         counts = network.row_sums(kept.long())
@@ -56,18 +55,16 @@ class _Network:
         task, network = job.task, network.to("cpu")
         self.bits, self.symmetric = job.limits.bits, job.limits.wiring.symmetric
         self.clearance, self.step = task.clearance, task.step
-        offsets = torch.nn.functional.pad(network.counts.cumsum(0), (1, 0))
-        inputs = task.inputs.cpu().double()
-        fields = sparse_product(inputs, offsets, network.sources, network.values()) + network.bias
-        low, high = task.intervals(torch.arange(task.neurons, device=task.inputs.device))
-        self.below, self.above = (fields - low.cpu()).T.numpy(), (high.cpu() - fields).T.numpy()
+        self.inputs, self.sources = task.inputs.cpu().double().numpy().T, network.sources.numpy()
+        self.offsets = np.append(0, network.counts.numpy().cumsum())
+        self.weights, self.scale, self.bias = (each.numpy().astype(float) for each in network[2:])
+        lists = network.values().numpy(), self.sources, self.offsets
+        fields = sparse.csr_array(lists, (task.neurons, task.size)) @ self.inputs
+        fields += self.bias[:, None]
+        neurons = torch.arange(task.neurons, device=task.inputs.device)
+        low, high = (edges.cpu().numpy().T for edges in task.intervals(neurons))
+        self.below, self.above = fields - low, high - fields
         self.waiting = np.minimum(self.below, self.above).min(1) < self.clearance
-        self.inputs, self.offsets, self.sources = (
-            inputs.T.numpy(),
-            offsets.numpy(),
-            network.sources.numpy(),
-        )
-        self.weights, self.scale, self.bias = (each.double().numpy() for each in network[2:])
 
     def mend(self, neuron: int) -> bool:
         """Put `neuron` right on every pattern, and say whether that was possible."""

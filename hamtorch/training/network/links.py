@@ -154,11 +154,16 @@ class _CompactWires:
 
 def wires_of(layer: Any) -> Wires:
     """The way into the connections of `layer`."""
-    if isinstance(layer, HebbianLayer):
+    if layer.overrides("forward", "features", "masked_weight", "field"):
+        raise ValueError(
+            f"whole-network training needs a plain weighted sum, but this {type(layer).__name__} "
+            "computes a field of its own"
+        )
+    if isinstance(layer, HebbianLayer) and layer.weight.is_leaf and layer.weight.requires_grad:
         return _MaskedWires(layer)
     if isinstance(layer, CompactLayer) and layer.weights.requires_grad:
         return _CompactWires(layer)
     raise ValueError(
-        "whole-network training needs a HebbianLayer, or a CompactLayer from "
+        "whole-network training needs a HebbianLayer that is not frozen, or a CompactLayer from "
         f"compact(trainable=True), got {type(layer).__name__}"
     )

@@ -87,6 +87,9 @@ class ConnectionAdam(torch.optim.Optimizer):
         variance, centre = torch.var_mean((rows - middle) / half, 1, correction=0)
         if not self._trains_bias:
             centre = (-middle / half).expand_as(centre)
+        else:
+            # `compact` makes up for its rounding there, as training does.
+            self.layer.centre.copy_((middle + half * centre).view_as(self.layer.centre))
         links = self.links()
         unit = links.row_sums(self.wires.weights(links).float().square()).sqrt() * half / 2
         unit = torch.where(unit > 0, unit, unit.max().clamp_min(1e-12))

@@ -141,7 +141,7 @@ class Rewiring(Callback):
             if self.allowed is not None:
                 gradient *= self.allowed[neurons][:, columns]
             best = gradient.topk(each, sorted=False)
-            rows = outputs * torch.arange(networks).to(kept).unsqueeze(1) + neurons
+            rows = outputs * torch.arange(networks, device=kept.device).unsqueeze(1) + neurons
             keys.append((size * rows.unsqueeze(2) + columns[best.indices]).flatten())
             gradients.append(best.values.flatten())
         ascending, order = torch.cat(keys).sort()

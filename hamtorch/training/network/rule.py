@@ -79,6 +79,10 @@ class RecallRule(Rule):
         """Adam over the kept connections."""
         if self.symmetric and not layer.autoassociative:
             raise ValueError("symmetric=True needs an auto-associative layer")
+        if threshold.overrides("forward"):
+            raise ValueError(
+                "RecallRule needs plain neurons, but this threshold has its own forward"
+            )
         return ConnectionAdam(layer, threshold.stairs, self.learning_rate, self.symmetric)
 
     @torch.no_grad()
@@ -133,7 +137,8 @@ class RecallRule(Rule):
         generator: torch.Generator,
     ) -> tuple[Tensor, Tensor]:
         """The probes and targets of the rows `picks`. Every eighth probe is clean."""
-        rows = (picks + given[0].shape[1] * torch.arange(len(picks)).to(picks)[:, None]).flatten()
+        networks = torch.arange(len(picks), device=picks.device).unsqueeze(1)
+        rows = (picks + given[0].shape[1] * networks).flatten()
         inputs, targets = (
             each.flatten(0, 1).index_select(0, rows).unflatten(0, picks.shape) for each in given
         )
@@ -215,7 +220,7 @@ def _update_need(need: Tensor, picks: Tensor, doubts: Tensor) -> None:
 
 def _shares(depth: int, tiles: Tensor) -> Tensor:
     """How much each step counts. A clean probe must be right from the first."""
-    by_step = _EARLIER_STEP ** torch.arange(depth - 1, -1, -1).to(tiles)
+    by_step = _EARLIER_STEP ** torch.arange(depth - 1, -1, -1, device=tiles.device).to(tiles)
     shares = by_step.view(-1, 1, 1, 1).repeat(1, len(tiles), 1, LANES)
     shares[..., ::_CLEAN_EVERY] = by_step.flip(0).view(-1, 1, 1, 1)
     return shares
