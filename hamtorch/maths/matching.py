@@ -9,7 +9,7 @@ Every sum is of whole numbers, so no order of summing decides a result. Ties go 
 """
 
 from functools import reduce
-from operator import and_
+from operator import add, and_
 from typing import NamedTuple
 
 import torch
@@ -78,6 +78,11 @@ class Match(NamedTuple):
     errors: Tensor
 
 
+def capped_costs(codes: Tensor, expected: Tensor, cap: int) -> Tensor:
+    """What each input adds to its neuron's score."""
+    return (codes.int() - expected.int()).abs().clamp(0, cap)
+
+
 def scores(
     codes: Tensor, known: Tensor | None, sources: Tensor, expected: Tensor, cap: int
 ) -> Tensor:
@@ -86,7 +91,7 @@ def scores(
     With a mask it is the mean cost of the known inputs and of one more at half the cap, so that a
     neuron with hardly any known input does not win by that.
     """
-    costs = (codes[:, sources].int() - expected.int()).abs().clamp(0, cap)
+    costs = capped_costs(codes[:, sources], expected, cap)
     if known is None:
         return costs.sum(-1)
     seen = known[:, sources]
@@ -172,4 +177,6 @@ def soft_output(
     squares = (seen - (weight[candidates].to(dtype) + 1) * (coding.top / 2)).square()
     costs = (squares / (squares + (coding.cap / 2) ** 2)).mean(-1)
     shares = (-_SHARPNESS * costs).softmax(-1)
-    return (shares.unsqueeze(-1) * outputs[candidates]).sum(1)
+    # One candidate at a time, so that long patterns are never held in that many copies.
+    pairs = zip(shares.unbind(1), candidates.unbind(1), strict=True)
+    return reduce(add, (share.unsqueeze(1) * outputs[neurons] for share, neurons in pairs))

@@ -13,6 +13,8 @@ from hamtorch.support.seeds import seeded
 
 # Longer patterns are searched on about this many of their positions.
 _POOL = 4096
+# By this many inputs every rival is far off, and further ones are drawn at random.
+_SEARCHED = 512
 _REGIONS_A_SIDE = 4
 # Noise hides small differences, so the search values them up to half the range.
 _SEARCH_CAP = 128
@@ -51,7 +53,10 @@ def choose_positions(
         return torch.arange(fan_in, dtype=torch.int32, device="cpu").repeat(len(neurons), 1)
     random = np.random.default_rng(seeded(seed, "positions").initial_seed())
     firsts, groups = distinct_rows(codes)
-    pool = _pool(codes[firsts], fan_in, random)
+    varies, searched = codes.min(0) != codes.max(0), min(fan_in, _SEARCHED)
+    order = random.permutation(len(varies))
+    order = np.concatenate([order[varies[order]], order[~varies[order]]])
+    pool = _pool(codes[firsts], order[: max(int(varies.sum()), searched)], searched, random)
     regions = _regions(pool, shape)
     pool = pool[regions.argsort(kind="stable")]
     edges = np.concatenate([[0], np.bincount(regions).cumsum()])
@@ -61,9 +66,9 @@ def choose_positions(
     arrays = rows, np.ascontiguousarray(rows.T), edges, appeal, cap
 
     wanted, places = np.unique(groups[neurons], return_inverse=True)
-    mine, work = shard(len(wanted)), fan_in * (RIVALS * len(pool) + len(rows))
+    mine, work = shard(len(wanted)), searched * (RIVALS * len(pool) + len(rows))
     own = wanted[mine.start : mine.stop]
-    chosen, twins = np.empty((len(own), fan_in), np.int32), np.empty((len(own), 2), np.int64)
+    chosen, twins = np.empty((len(own), searched), np.int32), np.empty((len(own), 2), np.int64)
     step = max(torch.get_num_threads(), _BLOCK_WORK // work)
     with progress_bar(len(own), "store", "pattern", progress) as bar:
         for first in range(0, len(own), step):
@@ -72,7 +77,11 @@ def choose_positions(
             bar.update(len(own[block]))
     chosen, twins = map(np.concatenate, zip(*gather((chosen, twins)), strict=True))
     _share_with_twins(rows, wanted, chosen, twins, cap)
-    return torch.from_numpy(np.sort(pool[chosen], 1)[places].astype(np.int32))
+    sources = pool[chosen]
+    if fan_in > searched:
+        rest = [np.setdiff1d(order[:fan_in], each, True)[: fan_in - searched] for each in sources]
+        sources = np.hstack([sources, rest])
+    return torch.from_numpy(np.sort(sources, 1)[places].astype(np.int32))
 
 
 def _share_with_twins(
@@ -92,19 +101,18 @@ def _share_with_twins(
             leaders[slot] = slot
 
 
-def _pool(rows: np.ndarray, fan_in: int, random: np.random.Generator) -> np.ndarray:
-    """The positions to choose from, on which the distinct `rows` are still distinct."""
-    varies, wanted = rows.min(0) != rows.max(0), max(_POOL, 4 * fan_in)
-    varying = np.flatnonzero(varies)
-    if len(varying) <= wanted:
-        return np.concatenate([varying, np.flatnonzero(~varies)[: max(fan_in - len(varying), 0)]])
-    varying = random.permutation(varying)
-    pool = varying[:wanted]
+def _pool(
+    rows: np.ndarray, useful: np.ndarray, fan_in: int, random: np.random.Generator
+) -> np.ndarray:
+    """Enough of the shuffled `useful` positions to choose from, on which `rows` stay distinct."""
+    pool = useful[:_POOL]
+    if len(useful) <= _POOL:
+        return pool
     # Chance would miss the few positions that make a sparse pattern what it is.
-    if each := min(2 * wanted // len(rows), fan_in // 4):
-        usual = rows.mean(0, dtype=np.float32)[varying]
-        odd = [np.argpartition(abs(row[varying] - usual), -each)[-each:] for row in rows]
-        pool = np.union1d(pool, varying[np.concatenate(odd)])
+    if each := min(2 * _POOL // len(rows), fan_in // 4):
+        usual = rows.mean(0, dtype=np.float32)[useful]
+        odd = [np.argpartition(abs(row[useful] - usual), -each)[-each:] for row in rows]
+        pool = np.union1d(pool, useful[np.concatenate(odd)])
     while True:
         firsts, groups = distinct_rows(rows.take(pool, 1))
         if len(firsts) == len(rows):

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hamtorch.maths.matching import scores
+from hamtorch.maths.matching import capped_costs
 from hamtorch.maths.scales import coding_of
 from hamtorch.nn.hidden import HiddenMemory, readout_connections
 from hamtorch.patterns.damage import change_positions, damaged
 from hamtorch.patterns.levels import Levels
+from hamtorch.sparse.matching import HiddenLayer
 from hamtorch.sparse.positions import choose_positions, codes_of, distinct_rows
 from hamtorch.storing.request import Request, StorageError
 from hamtorch.support.checks import check_fits
@@ -145,14 +146,19 @@ class _Builder:
         """Which of the first neurons, with these `sources`, read too little of a later pattern."""
         old, fan_in = sources.shape
         codes, noise = torch.from_numpy(self.codes), self.request.noise
-        # Three deviations of the difference that noise makes between two neurons' scores.
-        needed = 3 * math.sqrt(2 * fan_in * noise * (1 - noise)) / (1 - 2 * noise)
+        # Two deviations of the difference that noise makes between two neurons' scores.
+        needed = 2 * math.sqrt(2 * fan_in * noise * (1 - noise)) / (1 - 2 * noise)
         # With more levels the shortlist settles close calls, so only a crowd of them matters.
         bar = needed if self.coding.top == 1 else needed * self.coding.cap / 4
-        expected, confused = codes[:old].gather(1, sources.long()), np.zeros(old, bool)
-        for later in codes[old:].split(max(1, 2**22 // max(sources.numel(), 1))):
-            margins = scores(later, None, sources.long(), expected, self.coding.cap)
-            confused |= (margins <= bar).any(0).numpy()
+        expected = codes[:old].gather(1, sources.long())
+        layer = HiddenLayer(sources, self.coding.weights(expected), self.rows[:old], self.coding)
+        confused, step = np.zeros(old, bool), max(1, _TRIAL_VALUES // max(self.size, 8 * fan_in))
+        for first in range(old, self.count if old else 0, step):
+            later = slice(first, first + step)
+            near = layer.shortlist(self.rows[later], None, 8).expand(len(codes[later]), -1)
+            seen = codes[later].gather(1, sources[near].flatten(1).long()).view(*near.shape, fan_in)
+            margins = capped_costs(seen, expected[near], self.coding.cap).sum(-1)
+            confused[near[margins <= bar].numpy()] = True
         return confused
 
 

@@ -1,6 +1,7 @@
 """The `store` call: it checks its arguments, and hands them to the right kind of memory."""
 
 from collections.abc import Iterable
+from dataclasses import fields
 
 import numpy as np
 import torch
@@ -24,6 +25,9 @@ from hamtorch.support.checks import check_number, check_whole
 from hamtorch.support.files import StrPath, new_run_folder
 from hamtorch.support.processes import local_device, on_main
 from hamtorch.support.seeds import seeded
+
+# `store` sets these afresh. Any other settings of `start`, such as a table's headings, stay.
+_OWN_SETTINGS = {"fan_in", "connections", "why_hidden", *(each.name for each in fields(Wiring))}
 
 
 def store(
@@ -123,6 +127,10 @@ def store(
         )
         memory = store_as(request, None if hidden is None else bool(hidden))
         memory.names, memory.rounds_probes = contents.names, rounds
+        if start is not None:
+            memory.settings |= {
+                name: value for name, value in start.settings.items() if name not in _OWN_SETTINGS
+            }
         if request.folder is not None:
             # Only logging needs TensorBoard, which is slow to import.
             from hamtorch.storing.reports import log_memory

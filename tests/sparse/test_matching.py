@@ -135,5 +135,6 @@ def test_positions_are_distinct_and_spread_over_every_quarter():
     codes = np.random.default_rng(0).integers(100, size=(10, 40, 40))
     codes[:, :20, :20] *= 2
     chosen = positions(codes.reshape(10, -1), 128, (40, 40))
-    assert (chosen.diff() > 0).all()
+    for each in (chosen, positions(codes.reshape(10, -1), 1500)):
+        assert (each.diff() > 0).all()
     assert ((chosen // 40 < 20) & (chosen % 40 < 20)).float().mean() < 0.6

@@ -97,11 +97,13 @@ def test_a_warm_start_keeps_the_budget_when_rounding_dropped_weights(generator):
 
 @both_kinds
 def test_forgetting_by_index_or_name(hidden, patterns, tmp_path):
-    old = ham.store(patterns[:6], 30, hidden=hidden, names="a b c d e f".split())
+    old = ham.store(patterns[:6], 30, hidden=hidden, names=list("abcdef"))
+    old.settings["headings"] = ["x"]
     ham.save(ham.store(patterns[6:], start=old, forget=[1, "e"]), tmp_path / "m")
     memory, kept = ham.load(tmp_path / "m"), [0, 2, 3, 5, 6, 7]
     assert (type(memory), memory.names) == (type(old), ("a", "c", "d", "f", "4", "5"))
     assert torch.equal(memory.patterns, patterns[kept]) and memory.facts()["fan_in"] == 30
+    assert memory.settings["headings"] == ["x"]
     back = (memory.recall(patterns).state == patterns).all(1)
     assert back.nonzero()[:, 0].tolist() == kept
     assert ham.store(start=old, forget=np.int64(-1)).names == tuple("abcde")

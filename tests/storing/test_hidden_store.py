@@ -168,7 +168,8 @@ def test_processes_share_the_search(digits, monkeypatch):
 
 
 def test_it_does_without_lightning():
-    code = "import sys, hamtorch; hamtorch.store([[0.5, 1.5], [2.5, 1]]); assert 'lightning' not in sys.modules"
+    code = "import sys, hamtorch; hamtorch.store([[0.5, 1.5], [2.5, 1]])\n"
+    code += "assert 'lightning' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
