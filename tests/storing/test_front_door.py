@@ -65,7 +65,9 @@ def test_the_proof_of_overload_agrees_with_a_linear_program(values, generator):
         rows = ham.random_patterns(count, 9, values, generator=generator)
         low, high = levels.intervals(levels.indices(rows[:, 0], ""))
         proved = is_unlearnable(rows[:, 1:], low, high)
-        problem = NeuronProblem(*(each.double().numpy() for each in (rows[:, 1:], low, high)), 1, True)
+        problem = NeuronProblem(
+            *(each.double().numpy() for each in (rows[:, 1:], low, high)), 1, True
+        )
         verdicts.add((proved, problem.can_store()))
     assert {(False, True), (True, False)} <= verdicts and (True, True) not in verdicts
 
