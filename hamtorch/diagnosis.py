@@ -220,7 +220,7 @@ class _Sorter:
         found = torch.zeros_like(apart, dtype=torch.bool)
         for mixed in (number for number in _MIXED if number <= len(parts)):
             majority = signed[:, :mixed].median(1).values
-            found |= _NEARER * (majority - swings).abs().sum(1) <= apart
+            found |= _NEARER * (majority - swings).abs().sum(1) <= apart * (1 + 1e-5)
         return found
 
 

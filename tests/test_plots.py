@@ -77,6 +77,11 @@ def test_weights_and_wiring_show_the_connections():
     assert np.array_equal(first, expected[0].view(2, 2), equal_nan=True)
 
 
+def test_a_layer_without_connections_is_drawn():
+    layer = ham.HebbianLayer.from_patterns([[1, -1, 1]], min_weight=9)
+    assert np.isnan(images(ham.plots.weights(layer))[0]).all()
+
+
 def test_a_large_matrix_keeps_each_blocks_strongest_weight():
     weight = torch.ones(2, 800)
     weight[1, 5] = -7

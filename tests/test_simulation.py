@@ -46,6 +46,17 @@ def test_the_kernel_steps_as_plain_torch_does(size, count, half_cutoff):
         assert fast.connections == plain.connections
 
 
+def test_the_kernel_counts_past_what_a_byte_holds():
+    # With one pattern of all +1, every bit that is counted is set.
+    case, packed = Case(1056, 1), torch.full((1, 1, 33), -1, dtype=torch.int32)
+    fast = networks.Packed(case, "hebb", packed, CPU)
+    assert torch.equal(fast.step(packed, ALL), packed) and fast.connections == 1056 * 1055
+    case = Case(1100, 6, 4, 500)
+    (packed, packed_probes), (_, probes) = drawn(case, 1)
+    fast, plain = (kind(case, "hebb", packed, CPU) for kind in (networks.Packed, networks.Pruned))
+    assert torch.equal(fast.decode(fast.step(packed_probes, ALL)), plain.step(probes, ALL))
+
+
 @pytest.mark.parametrize("flips", [1, 20, 70])
 def test_probes_have_exactly_their_flips_and_anywhere(flips):
     _, (patterns, probes) = drawn(Case(70, 10, flips=flips), 1000)

@@ -145,7 +145,7 @@ def wiring(memory: Memory | Layer, neurons: Sequence[int] | None = None) -> Figu
 def histogram(panel: Axes, values: np.ndarray, label: str, counted: str) -> None:
     """A bar for each value if there are few, and otherwise 40 bins."""
     kinds, counts = np.unique(values, return_counts=True)
-    if len(kinds) <= 40 and (len(kinds) < 2 or np.ptp(kinds) <= 100 * np.diff(kinds).min()):
+    if 0 < len(kinds) <= 40 and (len(kinds) < 2 or np.ptp(kinds) <= 100 * np.diff(kinds).min()):
         gap = np.diff(kinds).min() if len(kinds) > 1 else 1
         width = min(gap, max(np.ptp(kinds) / 8, 1 if values.dtype.kind == "i" else 0)) or 1
         panel.bar(kinds, counts, 0.8 * width)

@@ -1,6 +1,6 @@
 """`Lanes`: 32 words of 32 bits, which a compiled loop handles as one number.
 
-They take `&`, `|`, `^`, `+`, `-` and `*`, with each other or with a number on the right. LLVM
+They take `&`, `|`, `^`, `+` and `-`, with each other or with a number on the right. LLVM
 keeps them in vector registers, and lowers each operation to what the processor has.
 """
 
@@ -14,6 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 WIDTH = 32
+MOST_COUNTS = 255 // 8
 
 _WORD = ir.IntType(WIDTH)
 _VECTOR = ir.VectorType(_WORD, WIDTH)
@@ -66,13 +67,31 @@ def store(_: Any, array: Any, row: Any, lanes: Any) -> Any:
 
 
 @intrinsic
-def count_bits(_: Any, lanes: Any) -> Any:
-    """The number of bits set in each lane."""
+def count_in_bytes(_: Any, lanes: Any) -> Any:
+    """The number of bits set in each byte. `MOST_COUNTS` of these can be added together.
+
+    Without an instruction to count bits, this takes half the time of counting whole words.
+    """
 
     def emit(_context: Any, build: Any, _signature: Any, arguments: Any) -> Any:
-        kind = ir.FunctionType(_VECTOR, [_VECTOR])
-        function = cgutils.get_or_insert_function(build.module, kind, "llvm.ctpop.v32i32")
-        return build.call(function, arguments)
+        octets = ir.VectorType(ir.IntType(8), 4 * WIDTH)
+        kind, name = ir.FunctionType(octets, [octets]), f"llvm.ctpop.v{octets.count}i8"
+        function = cgutils.get_or_insert_function(build.module, kind, name)
+        return build.bitcast(build.call(function, [build.bitcast(arguments[0], octets)]), _VECTOR)
+
+    return _LANES(lanes), emit
+
+
+@intrinsic
+def add_bytes(_: Any, lanes: Any) -> Any:
+    """The sum of each lane's four bytes."""
+
+    def emit(_context: Any, build: Any, _signature: Any, arguments: Any) -> Any:
+        total = arguments[0]
+        for shift, low in ((8, 0x00FF00FF), (16, 0x0000FFFF)):
+            halves = total, build.lshr(total, _VECTOR([shift] * WIDTH))
+            total = build.add(*(build.and_(half, _VECTOR([low] * WIDTH)) for half in halves))
+        return total
 
     return _LANES(lanes), emit
 
@@ -117,5 +136,5 @@ def _define(symbol: Callable, instruction: str) -> None:
         return (lambda left, right: apply(left, right)) if left == _LANES else None
 
 
-for _name in ("and_", "or_", "xor", "add", "sub", "mul"):
+for _name in ("and_", "or_", "xor", "add", "sub"):
     _define(getattr(operator, _name), _name)
