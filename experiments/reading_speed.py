@@ -1,16 +1,11 @@
-"""Times `read_patterns` on large files, beside the libraries that users would call themselves."""
+"""Large files to time `read_patterns` on, and the libraries that users would call themselves."""
 
-import tempfile
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from PIL import Image
 from sklearn.datasets import load_sample_images
-
-import hamtorch as ham
-from experiments.common import best_times, report, start
 
 
 def with_pillow(folder):
@@ -50,19 +45,3 @@ def cases(folder, count):
         photo = np.roll(load_sample_images().images[number % 2], 9 * number, 1)
         Image.fromarray(photo).save(path / f"{number}.jpg", quality=90)
     yield f"{count // 200} JPEGs of 640 x 427", path, {"Pillow": partial(with_pillow, path)}
-
-
-def main():
-    folder, quick = start("reading_speed", __doc__)
-    rows = []
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, path, others in cases(Path(scratch), 400 if quick else 10_000):
-            times = best_times({"ours": partial(ham.read_patterns, path), **others}, rounds=3)
-            ours = times.pop("ours")
-            beside = ", ".join(f"{time / ours:.2f} ({peer})" for peer, time in times.items())
-            rows.append([name, f"{1000 * ours:,.1f}", beside])
-    report(folder / "reading.md", ["Input", "Milliseconds", "Speed, as a multiple of"], rows)
-
-
-if __name__ == "__main__":
-    main()

@@ -191,6 +191,8 @@ def _stored(
     start: ham.Memory | None,
     forget: list[int] | None,
 ) -> ham.Memory:
+    from hamtorch.patterns.damage import parse
+
     device = local_device(args.device)
     patterns: Any = None if source is None else source.values.to(device)
     options: dict[str, Any] = {
@@ -198,7 +200,7 @@ def _stored(
         "names": None if source is None else source.names,
         "hidden": True if args.hidden is None and _needs_hidden(args, source) else args.hidden,
         "wiring": _wiring(args, source, targets, start),
-        "damage": None if args.damage is None else ham.damage.parse(args.damage),
+        "damage": None if args.damage is None else parse(args.damage),
         "noise": args.noise,
         "seed": args.seed,
         "bits": args.bits,
@@ -270,9 +272,10 @@ def _wiring(
 def _measured(memory: ham.Memory, args: Namespace) -> tuple[dict[str, Any], list[list[object]]]:
     """The recall of clean and of damaged probes, as data and as rows of a table."""
     from hamtorch.io.source import hashes
+    from hamtorch.patterns.damage import parse
 
     flips = 0 if args.damage else round(args.noise * memory.size)
-    damage = None if args.damage is None else ham.damage.parse(args.damage)
+    damage = None if args.damage is None else parse(args.damage)
     probes = max(1, min(_PROBES, _PROBE_VALUES // memory.size))
     clean = ham.measure_recall(memory)
     noisy = ham.measure_recall(

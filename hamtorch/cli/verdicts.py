@@ -53,7 +53,9 @@ def verdicts_of(
     reached, distances = result.pattern.cpu(), result.distance.cpu()
     if max_distance is None:
         farthest = _FAR_BITS if memory.levels is not None and len(memory.levels) == 2 else _FAR
-        doubtful = (distances > farthest) | (_support(memory, probes, known, reached) < _SUPPORT)
+        # A whole probe that is its pattern leaves nothing to weigh.
+        weighed = reached.where(distances > 0, -1) if known is None else reached
+        doubtful = (distances > farthest) | (_support(memory, probes, known, weighed) < _SUPPORT)
     else:
         doubtful = distances > max_distance
     verdicts = []

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import chardet
@@ -152,12 +153,12 @@ def _delimiter(lines: list[str]) -> str:
     parsers = parser("point"), parser("comma")
 
     def score(delimiter: str) -> int:
-        cells = [cell for line in sample for cell in _split(line, delimiter)]
-        kinds = Counter(max(parse(cell)[1] for parse in parsers) for cell in cells)
-        return sum(count for kind, count in kinds.items() if kind >= NUMBER) - kinds[WORD]
+        cells = Counter(chain.from_iterable(_split(line, delimiter) for line in sample))
+        kinds = ((max(parse(cell)[1] for parse in parsers), count) for cell, count in cells.items())
+        return sum(count * ((kind >= NUMBER) - (kind == WORD)) for kind, count in kinds)
 
     present = [mark for mark in _DELIMITERS if any(mark in line.strip() for line in sample)]
-    best = max([*present, " "], key=score)
+    best = max(dict.fromkeys([*present, " "]), key=score)
     # Tabs that only line values up are white space, and not empty cells.
     uneven = len({line.rstrip().count("\t") for line in sample if line[:1].isdecimal()}) > 1
     return " " if best == "\t" and uneven and score(" ") == score("\t") else best

@@ -90,7 +90,7 @@ def test_black_and_white_is_asked_for_and_never_blanks_a_picture(run, command):
     assert run("store shapes --out colour")["shape"] == [5, 5, 3]
     assert "'yellow' would be blank" in command("store shapes --out m --levels 2")[2]
     Path("shapes/yellow.png").unlink()
-    found = run("store shapes --out m --levels 2")
+    found = run("store shapes --out m --levels 2 --hidden")
     assert (found["shape"], len(found["levels"])) == ([5, 5], 2)
     assert found["input"]["changes"] == ["made grey", "rounded to 2 levels"]
     shown = {
@@ -205,6 +205,39 @@ def test_probe_columns_are_matched_by_their_headings(run):
     run("store p.csv --out m")
     run("recall m q.csv --out o.csv")
     assert Path("o.csv").read_text() == "61.5,1.5,2.5\n"
+
+
+def test_wiring_options_reach_the_memory(run, generator):
+    np.save("p.npy", ham.random_patterns(2, 24, generator=generator))
+    allowed = np.add.outer(np.arange(24), np.arange(24)) % 3 > 0
+    np.savetxt("allowed.csv", allowed, fmt="%d", delimiter=",")
+    line = "store p.npy --out m --symmetric --fan-out 8 --connections 150 --allowed allowed.csv"
+    found = run(f"{line} --weight-noise 0.05 --damage changed:0.05")
+    layer = ham.load("m").layer
+    weight = (layer.weight * layer.mask).detach().numpy()
+    assert (found["damage"], found["clean_recall"]) == ("changed:0.05", 1)
+    assert np.array_equal(weight, weight.T) and not weight[~allowed].any()
+    assert (weight != 0).sum(0).max() <= 8 and (weight != 0).sum() <= 150
+    assert ham.load("m").settings["weight_noise"] == 0.05
+
+
+def test_recall_searches_for_the_fewest_connections(run, generator):
+    np.save("p.npy", ham.random_patterns(2, 20, generator=generator))
+    found = run("store p.npy --out m --recall 0.9 --fewest connections --noise 0")
+    assert found["recall"] == 1 and ham.load("m").settings["connections"] < 20 * 3
+
+
+def test_a_near_stranger_is_doubtful_and_a_far_noisy_copy_is_not(run):
+    patterns = np.zeros((2, 100), int)
+    patterns[0, :10] = patterns[1, 10:20] = 1
+    ham.save(ham.store(patterns, hidden=True), "m")
+    places = np.arange(100)
+    np.save(
+        "p.npy", [(places < 7) | (places % 2 * (places // 10 == 1)), patterns[0] | (places >= 80)]
+    )
+    found = run("recall m p.npy --out o.npy")
+    assert found["distances"] == pytest.approx([0.08, 0.2])
+    assert found["marks"] == ["doubtful", None]
 
 
 def test_a_temperature_is_seeded(letters, run):
