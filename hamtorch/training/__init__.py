@@ -1,4 +1,4 @@
-"""Training with Lightning: one module, one data module, two rules and their callbacks."""
+"""Training with Lightning: one module, one data module, the rules and their callbacks."""
 
 from hamtorch.training.checkpoints import AtomicCheckpointIO
 from hamtorch.training.curves import RecallCurves

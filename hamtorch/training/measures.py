@@ -32,7 +32,7 @@ def recalled(
         }
         if iterate:
             end, at_rest = _settled(layer, threshold, probes)
-            hits["settled"] = measures.exact(end, targets) & at_rest.to(end.device)
+            hits["settled"] = measures.exact(end, targets) & at_rest
     return hits
 
 
@@ -50,4 +50,4 @@ def _settled(layer: Any, threshold: MultilevelThreshold, probes: Tensor) -> tupl
     if layer.networks is not None:
         return settle_networks(update, probes, _MAX_STEPS)
     end = settle(update, probes, _MAX_STEPS)
-    return end.state, end.converged
+    return end.state, torch.as_tensor(end.converged, device=probes.device)

@@ -36,7 +36,7 @@ class MemoryModule(LightningModule):
             `rule` takes.
         threshold: The neurons, which the rules leave as they are. By default they are the sign,
             or take the levels of the first data that is not ±1.
-        rule: A `DeltaRule` (the default), a `MarginRule` or any other `Rule`.
+        rule: A `DeltaRule` (the default), a `MarginRule`, a `RecallRule` or any other `Rule`.
 
     Attributes:
         shape: The shape of one probe in the data.
@@ -70,14 +70,14 @@ class MemoryModule(LightningModule):
 
     def forward(self, probes: Tensor) -> Tensor:
         """One step of recall: (*, in) gives (*, out). A square layer keeps the shape of images."""
-        dimensions = len(self.shape) if probes.shape[-len(self.shape) :] == self.shape else 1
-        flat = probes.flatten(-dimensions)
-        output = self.threshold(
-            self.layer(flat if flat.is_floating_point() else flat.to(self.layer.centre))
-        )
-        return (
-            output.view_as(probes) if self.layer.out_features == math.prod(self.shape) else output
-        )
+        size, sides = self.layer.in_features, [int(side) for side in probes.shape]
+        # A pattern is the fewest last dimensions that hold its positions, or the data's shape.
+        fitting = [count for count in range(1, len(sides) + 1) if math.prod(sides[-count:]) == size]
+        as_data = tuple(sides[-len(self.shape) :]) == self.shape
+        flat = probes.flatten(-(len(self.shape) if as_data else min(fitting, default=1)))
+        field = self.layer(flat if flat.is_floating_point() else flat.to(self.layer.centre))
+        output = self.threshold(field)
+        return output.reshape(probes.shape) if self.layer.out_features == size else output
 
     def to_memory(self) -> AssociativeMemory:
         """A memory over this layer and threshold, for `recall`, `compact` and `save`."""

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Collection, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import Tensor
@@ -90,6 +91,9 @@ def _plain_fields(rule: Any) -> dict[str, Any] | None:
     if not dataclasses.is_dataclass(rule):
         return None
     fields = {each.name: getattr(rule, each.name) for each in dataclasses.fields(rule) if each.init}
+    fields = {
+        name: each.item() if isinstance(each, np.generic) else each for name, each in fields.items()
+    }
     plain = (type(None), bool, int, float, str)
     return fields if all(type(value) in plain for value in fields.values()) else None
 

@@ -17,6 +17,7 @@ from hamtorch.training import (
     MemoryModule,
     PatternData,
     RecallCurves,
+    RecallRule,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(LeafSpec|many workers|`val_dataloader`)")
@@ -45,7 +46,7 @@ def test_a_checkpoint_of_the_first_release_resumes_to_its_result(name, rule, own
         MemoryModule.load_from_checkpoint(path)
 
 
-@pytest.mark.parametrize("kind", ["images", "ensemble", "quadratic"])
+@pytest.mark.parametrize("kind", ["images", "ensemble", "compact", "quadratic"])
 def test_a_checkpoint_alone_rebuilds_its_module(kind, generator, own_trainer, tmp_path):
     patterns = ham.random_patterns(3, 6, networks=2, generator=generator)
     if kind == "images":
@@ -58,6 +59,9 @@ def test_a_checkpoint_alone_rebuilds_its_module(kind, generator, own_trainer, tm
     elif kind == "ensemble":
         layer = ham.HebbianLayer.from_patterns(probes := patterns.double(), fan_in=2, ensemble=True)
         module, data = MemoryModule(layer, rule=DeltaRule(np.True_)), PatternData(probes)
+    elif kind == "compact":
+        layer = ham.HebbianLayer.from_patterns(probes := patterns[0]).compact(trainable=True)
+        module, data = MemoryModule(layer, rule=RecallRule(steps=5, bits=4)), DataLoader(probes, 3)
     else:
         threshold = ham.MultilevelThreshold(thresholds=[0.5], scale=2, learnable=True)
         module, probes = MemoryModule(ham.QuadraticLayer(6, 2), threshold), patterns[0]

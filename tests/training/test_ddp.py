@@ -22,7 +22,9 @@ def train_each(devices):
             training.MarginRule(steps=12),
             [training.GradualPruning(12, 8, every=2)],
         ),
+        "recall": (training.RecallRule(steps=12, depth=2, probes=64), [training.Rewiring(240)]),
     }
+    cases["compact"] = cases["recall"][0], [training.Rewiring(240)]
     for name, (rule, callbacks) in cases.items():
         trainer = lightning.Trainer(
             accelerator="cpu",
@@ -38,6 +40,7 @@ def train_each(devices):
         )
         rank = trainer.strategy.cluster_environment.local_rank() if devices > 1 else 0
         layer = ham.HebbianLayer(20, bias=True, generator=torch.Generator().manual_seed(rank))
+        layer = layer.compact(trainable=True) if name == "compact" else layer
         sampler = DistributedSampler(patterns, devices, rank, shuffle=False)
         batches = DataLoader(patterns, 4 // devices, sampler=sampler)
         module = training.MemoryModule(layer, ham.MultilevelThreshold((0, 1)), rule)
@@ -55,7 +58,9 @@ def test_two_processes_train_the_network_that_one_would(tmp_path):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     torch.testing.assert_close(first, train_each(1)[1], rtol=1e-3, atol=1e-4)
     assert first["delta"][1]["val/settled"] == 1
-    assert first["margin"][1]["connections"] == 12 * 20
+    assert {first[name][1]["connections"].item() for name in ("margin", "recall", "compact")} == {
+        240
+    }
 
 
 if __name__ == "__main__":

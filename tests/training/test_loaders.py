@@ -58,6 +58,7 @@ def layer(generator):
 def test_images_are_learnt_in_their_own_values(rule, levels, dtype, bias, generator, own_trainer):
     images = ham.random_patterns(3, 36, levels, generator=generator).to(dtype).view(3, 6, 6)
     module = MemoryModule(ham.HebbianLayer(36, bias=bias, generator=generator), rule=rule)
+    assert module(images).shape == images.shape
     trainer = own_trainer(40, check_val_every_n_epoch=40)
     trainer.fit(module, DataLoader(images, 2), loader(images))
     assert module.threshold.levels.tolist() == list(levels)
