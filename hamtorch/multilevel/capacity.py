@@ -23,6 +23,7 @@ from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.coercion import Values
 from hamtorch.patterns.levels import signed_levels
 from hamtorch.support.checks import check_whole
+from hamtorch.support.devices import on_cpu
 from hamtorch.support.intervals import wilson_interval
 from hamtorch.support.progress import progress_bar
 from hamtorch.support.seeds import seeded
@@ -76,6 +77,7 @@ class _Procedure(NamedTuple):
     adjustments: int
 
 
+@on_cpu
 def storage_rate(
     size: int,
     count: int,
@@ -102,6 +104,7 @@ def storage_rate(
     )
 
 
+@on_cpu
 def sweep(
     size: int | Iterable[int],
     count: int | Iterable[int],

@@ -20,6 +20,7 @@ from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
 from hamtorch.patterns.levels import Levels
 from hamtorch.patterns.precision import survives
 from hamtorch.support.checks import check_choice, check_whole
+from hamtorch.support.devices import on_cpu
 from hamtorch.support.progress import progress_bar
 from hamtorch.support.tables import describe
 
@@ -45,6 +46,7 @@ class Storage:
     bits: float
 
 
+@on_cpu
 def store(
     patterns: Values,
     levels: Values | None = None,
@@ -59,7 +61,7 @@ def store(
 ) -> Storage:
     """Make multilevel patterns fixed points of a memory with no self-connections.
 
-    A fixed point need not correct errors. For that, use `hamtorch.store`.
+    The memory is on the CPU. A fixed point need not correct errors. For that, use `hamtorch.store`.
 
     Args:
         patterns: Shape (count, ...).
