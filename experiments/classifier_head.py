@@ -40,13 +40,8 @@ class Classifier(LightningModule):
 def _heads(pixels: Tensor, labels: Tensor) -> dict[str, nn.Module]:
     targets = nn.functional.one_hot(labels).float()
     hebbian = ham.HebbianLayer.from_patterns(
-        pixels, targets=targets, prior="covariance", fan_in=_FAN_IN
+        pixels, targets=targets, prior="covariance", fan_in=_FAN_IN, field_std=1
     )
-    with torch.no_grad():
-        # Hebbian fields grow with the number of patterns, and logits should be a few units.
-        spread = hebbian(pixels).std() / 2
-        for parameter in hebbian.parameters():
-            parameter /= spread
     masks = {"a random mask": hebbian.mask[:, torch.randperm(64)], "the Hebbian mask": hebbian.mask}
     linear = {
         f"nn.Linear on {name}": prune.custom_from_mask(nn.Linear(64, 10), "weight", mask)
