@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import hamtorch as ham
+from hamtorch.cli.main import COMMANDS
 
 HAMTORCH = [sys.executable, "-m", "hamtorch"]
 SMALL = {
@@ -42,7 +43,8 @@ def test_start_up_imports_nothing_heavy(tmp_path):
         ham.AssociativeMemory.from_patterns([[1, -1]]).recall([1, 1]), ham.load, ham.multilevel
         assert not {"lightning", "numba", "matplotlib"} & set(sys.modules)
     """
-    assert output_of([sys.executable, "-c", program], tmp_path).count("usage: hamtorch") == 8
+    usages = output_of([sys.executable, "-c", program], tmp_path).count("usage: hamtorch")
+    assert usages == 1 + len(COMMANDS)
 
 
 def test_sigterm_fails_the_command_with_no_framework_noise(tmp_path):
