@@ -108,7 +108,7 @@ def mixtures(folder: Path, quick: bool) -> Iterator[Check]:
     yield name, 0.5, cold, 0.03
     yield "The same, orthogonal patterns", 0.5, runs[-1][0], 0.001
 
-    # The barrier around a mixture grows as size × (melting point - T)², and noise crosses a low one.
+    # A mixture's barrier is size × (melting point - T)². It falls until noise crosses it.
     points, smallness = [point for _, point, _ in runs], np.array(sizes) ** -0.5
     slope, endless = np.polyfit(smallness, points, 1)
     yield "Melting point of a mixture, extrapolated to endless size", melting_point(), endless, 0.02

@@ -60,7 +60,7 @@ def _simulations(folder: Path, quick: bool) -> None:
     for case, most in _CASES:
         trials = max(1, most // 10) if quick else most
         calls = {name: partial(method, *case, trials) for name, method in methods.items()}
-        ours, *others = best_times(calls, rounds=3, repeats=2).values()
+        ours, *others = best_times(calls, rounds=3, repeats=3, pause=0.15).values()
         recalls = " / ".join(f"{call():.1%}" for call in calls.values())
         ratios = (f"{seconds / ours:.0f}" for seconds in others)
         rows.append([case, f"{trials:,}", recalls, f"{trials / ours:,.0f}", *ratios])

@@ -56,9 +56,9 @@ def _(layer: Layer) -> _Graph:
     else:
         listed, inputs = layer.connection_list(), layer.in_features
     listed = listed.to("cpu")
-    arrays = (each.detach().numpy() for each in (listed.targets(), listed.sources, listed.values()))
+    arrays = listed.targets().numpy(), listed.sources.numpy(), listed.values().detach().numpy()
     in_place = layer.autoassociative and layer.order == 1
-    return _Graph(*arrays, (layer.out_features,), (inputs,), in_place)  # type: ignore[call-arg]
+    return _Graph(*arrays, (layer.out_features,), (inputs,), in_place)
 
 
 @_graph.register

@@ -130,10 +130,10 @@ def before_and_after(
     """
     rows, painter = rows_of(memory, probes, "probes"), Painter.for_memory(memory)
     total, rows = len(rows), rows[: check_whole("limit", limit, 1)]
-    seen, mask = rows, None
-    if known is not None:
-        flat = flatten(as_tensor(probes, "probes"), memory.shape, "probes")
-        mask = known_rows(known, flat, memory.shape)[: len(rows)]
+    flat = flatten(as_tensor(probes, "probes"), memory.shape, "probes")
+    seen, mask = rows, known_rows(known, flat, memory.shape)
+    if mask is not None:
+        mask = mask[: len(rows)]
         seen = rows.cpu().double().masked_fill(~mask.cpu(), torch.nan)
     end = memory.recall(rows, known=mask, **options)
 

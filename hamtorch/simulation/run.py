@@ -149,7 +149,8 @@ def sweep(
     Every case is checked before the first one runs.
     """
     axes = map(_values, (prior, size, count, min_weight, flips))
-    cases = [(rule, Case(*point)) for rule, *point in itertools.product(*axes, [order])]
+    grid: Iterable[Any] = itertools.product(*axes, [order])
+    cases = [(rule, Case(*point)) for rule, *point in grid]
     where = local_device(device)
     for rule, case in cases:
         _checked_kind(case, rule, where)
