@@ -49,8 +49,9 @@ def test_kinds_are_told_apart_among_similar_patterns(generator):
     memory = M(layer, patterns=patterns)
     memory.recall = lambda probes, *_, **__: ham.Recall(probes, None, probes[:, 0] != 0)
     three, five = patterns[[1, 4, 7]].sum(0).sign(), -patterns[:5].sum(0).sign()
+    against = (patterns[0] + patterns[1] - patterns[2]).sign()
     ends = {
-        "mixture": [three, five, ham.corrupt(three, 4, generator=generator)],
+        "mixture": [three, five, against, ham.corrupt(three, 4, generator=generator)],
         "other": [ham.corrupt(patterns[2], 2, generator=generator), base[0].roll(1)],
         "inverted": [-patterns[8]],
     }
