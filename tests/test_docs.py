@@ -4,27 +4,23 @@ import doctest
 import importlib.util
 import inspect
 import re
+import runpy
 from pathlib import Path
 from types import FunctionType
 
 import pytest
 import torch
 
-import hamtorch as ham
 from hamtorch.cli.main import COMMANDS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLE = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+API = runpy.run_path(str(ROOT / "docs" / "write_api.py"))
 
 
 def text_of(path):
     return path.read_text(encoding="utf-8")
-
-
-def public_objects():
-    for package in (ham, ham.theory, ham.multilevel, ham.information, ham.training):
-        yield from (getattr(package, name) for name in package.__all__)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -55,13 +51,17 @@ def test_links_and_experiments_exist(page):
         assert importlib.util.find_spec(name)
 
 
+def test_the_api_reference_is_current():
+    assert text_of(ROOT / "docs" / "api.md") == API["reference"](), "run python docs/write_api.py"
+
+
 def test_every_command_has_its_row():
     assert all(f"| `{name}` |" in text_of(ROOT / "docs" / "commands.md") for name in COMMANDS)
 
 
 def test_public_names_and_their_methods_have_docstrings():
     missing = []
-    for public in public_objects():
+    for _, public in API["public_objects"]():
         members = vars(public).items() if inspect.isclass(public) else ()
         methods = [
             getattr(public, name)

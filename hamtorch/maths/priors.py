@@ -4,13 +4,16 @@ Each takes inputs (*, count, in) and targets (*, count, out) and returns weights
 Hebbian units, so that one `min_weight` means much the same for all of them.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from hamtorch.maths.fields import linear_field
 from hamtorch.support.checks import check_choice
 
-PRIORS = ("hebb", "covariance", "storkey", "projection")
+# Takes the patterns and their targets, or None if they are to recall themselves.
+Prior = Callable[[Tensor, Tensor | None], Tensor]
 
 
 def hebb(inputs: Tensor, targets: Tensor, out: Tensor | None = None) -> Tensor:
@@ -66,18 +69,41 @@ def mean_energy(inputs: Tensor) -> Tensor:
     return inputs.square().sum(-1, keepdim=True).mean(-2, keepdim=True)
 
 
-def prior_weight(prior: str, patterns: Tensor, targets: Tensor | None = None) -> Tensor:
-    """The named prior's weights, before any mask. Without `targets`, patterns recall themselves."""
-    check_choice("prior", prior, PRIORS)
-    if prior == "storkey":
-        if targets is not None:
-            raise ValueError("the storkey prior is auto-associative, so it takes no targets")
-        return storkey(patterns)
+def _storkey_prior(patterns: Tensor, targets: Tensor | None) -> Tensor:
+    if targets is not None:
+        raise ValueError("the storkey prior is auto-associative, so it takes no targets")
+    return storkey(patterns)
+
+
+def _projection_prior(patterns: Tensor, targets: Tensor | None) -> Tensor:
+    own = torch.arange(patterns.shape[-1], device=patterns.device) if targets is None else None
     outputs = patterns if targets is None else targets
-    if prior == "projection":
-        own = torch.arange(patterns.shape[-1], device=patterns.device) if targets is None else None
-        return projection(dual_basis(patterns), outputs, own) * mean_energy(patterns)
-    return (hebb if prior == "hebb" else covariance)(patterns, outputs)
+    return projection(dual_basis(patterns), outputs, own) * mean_energy(patterns)
+
+
+def _on_pairs(rule: Callable[[Tensor, Tensor], Tensor]) -> Prior:
+    return lambda patterns, targets: rule(patterns, patterns if targets is None else targets)
+
+
+PRIORS: dict[str, Prior] = {
+    "hebb": _on_pairs(hebb),
+    "covariance": _on_pairs(covariance),
+    "storkey": _storkey_prior,
+    "projection": _projection_prior,
+}
+
+
+def prior_weight(prior: str | Prior, patterns: Tensor, targets: Tensor | None = None) -> Tensor:
+    """The prior's weights, before any mask. Without `targets`, patterns recall themselves."""
+    if not callable(prior):
+        check_choice("prior", prior, PRIORS)
+        return PRIORS[prior](patterns, targets)
+    weight = prior(patterns, targets)
+    outputs = patterns if targets is None else targets
+    expected = (*patterns.shape[:-2], outputs.shape[-1], patterns.shape[-1])
+    if not (isinstance(weight, Tensor) and weight.shape == expected and weight.isfinite().all()):
+        raise ValueError(f"prior must return a finite tensor of shape {expected}")
+    return weight.to(patterns, copy=True)
 
 
 def centred_bias(weight: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:

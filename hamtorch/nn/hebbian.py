@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from hamtorch.maths.fields import linear_field
 from hamtorch.maths.masks import other_neurons, prune_mask
-from hamtorch.maths.priors import centred_bias, prior_weight
+from hamtorch.maths.priors import Prior, centred_bias, prior_weight
 from hamtorch.nn.masked import MaskedLayer, check_dense_fits, inputs_and_targets
 from hamtorch.patterns.coercion import Values, as_tensor
 from hamtorch.patterns.precision import field_dtype, float32_is_ieee, holding_dtype
@@ -75,7 +75,7 @@ class HebbianLayer(MaskedLayer):
         patterns: Values,
         *,
         targets: Values | None = None,
-        prior: str = "hebb",
+        prior: str | Prior = "hebb",
         min_weight: float | None = None,
         fan_in: int | None = None,
         density: float | None = None,
@@ -91,7 +91,8 @@ class HebbianLayer(MaskedLayer):
         Args:
             patterns: Shape (count, in_features).
             targets: Shape (count, out_features), for a hetero-associative layer.
-            prior: "hebb", "covariance" (centred, always with a bias), "storkey" or "projection".
+            prior: "hebb", "covariance" (centred, always with a bias), "storkey", "projection",
+                or a function `(patterns, targets or None) -> weights`.
             min_weight: Keep weights of at least this magnitude.
             fan_in: Keep each neuron's strongest inputs, this many.
             density: Keep the strongest connections, this share of the possible ones.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hamtorch.maths import measures
+from hamtorch.maths.priors import Prior
 from hamtorch.maths.staircase import level_cost
 from hamtorch.nn import naming
 from hamtorch.nn.base import Memory
@@ -110,7 +111,7 @@ class AssociativeMemory(Memory):
         patterns: Values,
         *,
         levels: Values | None = None,
-        prior: str = "hebb",
+        prior: str | Prior = "hebb",
         min_weight: float | None = None,
         fan_in: int | None = None,
         density: float | None = None,
@@ -124,7 +125,7 @@ class AssociativeMemory(Memory):
         Args:
             patterns: Shape (count, ...).
             levels: The values that a position can take; by default, those found in `patterns`.
-            prior: "hebb", "covariance", "storkey" or "projection".
+            prior: "hebb", "covariance", "storkey", "projection", or a function.
             min_weight: Keep weights of at least this magnitude.
             fan_in: Keep each neuron's strongest inputs, this many.
             density: Keep the strongest connections, this share of the possible ones.

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hamtorch.maths.priors import Prior
 from hamtorch.maths.staircase import matched
 from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.threshold import MultilevelThreshold
@@ -14,7 +15,7 @@ from hamtorch.patterns.precision import holding_dtype
 
 
 def untrained_parts(
-    patterns: Tensor, levels: Values | None, prior: str, bias: bool, **pruning: Any
+    patterns: Tensor, levels: Values | None, prior: str | Prior, bias: bool, **pruning: Any
 ) -> tuple[HebbianLayer, MultilevelThreshold]:
     """What `AssociativeMemory.from_patterns` builds."""
     found = Levels.of(patterns, levels)

@@ -93,6 +93,7 @@ def test_gradients_are_right(kind, generator):
         ({"fan_in": 2, "density": 0.5}, "only one of"),
         ({"fan_in": 4}, "from 1 to 3"),
         ({"density": 1.5}, "at most 1"),
+        ({"prior": lambda patterns, targets: patterns}, r"shape \(4, 4\)"),
         ({"prior": "oja"}, "one of 'hebb'"),
         ({"targets": torch.ones(2, 3)}, "one row for each"),
         ({"targets": torch.ones(3, 3), "prior": "storkey"}, "auto-associative"),
