@@ -38,6 +38,11 @@ def load_all(data: Dataset | DataLoader) -> Loaded:
                 "each item of a dataset must be a pattern, (pattern, label) or (key, value), got "
                 f"a {type(item).__name__} of {len(item)}"
             )
+        if batched and isinstance(parts[0], Sequence):
+            # A loader turns patterns that are lists into one tensor for each position.
+            raise ValueError(
+                "a DataLoader must give tensors or arrays, got lists; pass its dataset"
+            )
         first = as_tensor(parts[0], "patterns").detach()
         patterns.append(first if batched else first.unsqueeze(0))
         for second in parts[1:]:

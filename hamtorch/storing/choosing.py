@@ -70,9 +70,8 @@ def _hopeless(request: Request) -> str | None:
     if rows.shape[1] > _MOST_POSITIONS:
         return f"each pattern has {rows.shape[1]:,} positions"
     varying = int((rows != rows[0]).any(0).sum())
-    if len(rows) > (load := varying + 2) and len(rows.unique(dim=0)) > (
-        load if damaged else 2 * load
-    ):
+    load = (varying + 2) * (1 if damaged else 2)
+    if len(rows) > load and len(rows[: 2 * load].unique(dim=0)) > load:
         return f"there are {len(rows):,} patterns, and only {varying:,} positions that vary"
     return None
 

@@ -13,7 +13,7 @@ from hamtorch.nn.base import Memory
 from hamtorch.nn.hidden import HiddenMemory
 from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
 from hamtorch.patterns.datasets import is_shuffled, load_all
-from hamtorch.patterns.levels import Levels
+from hamtorch.patterns.levels import MAX_LEVELS, Levels
 from hamtorch.patterns.precision import survives
 from hamtorch.support.checks import check_whole
 
@@ -164,10 +164,16 @@ def on_levels(
 
 
 def _distinct(patterns: Tensor) -> Tensor:
-    """`patterns.unique()`, which for bytes would take many times the time and memory."""
-    if patterns.dtype in (torch.uint8, torch.bool):
-        return patterns.flatten().byte().bincount().nonzero()[:, 0].to(patterns.dtype)
-    return patterns.unique()
+    """The values in `patterns`; or, if they are too many for levels, some and the two extremes."""
+    flat = patterns.flatten()
+    if flat.dtype in (torch.uint8, torch.bool):
+        return flat.byte().bincount().nonzero()[:, 0].to(flat.dtype)
+    found = torch.stack(flat.aminmax())
+    for piece in flat.split(2**20):
+        found = torch.cat([found, piece]).unique()
+        if len(found) > MAX_LEVELS:
+            break
+    return found
 
 
 def _rounded(patterns: Tensor, grid: Levels) -> tuple[Tensor, Levels, bool]:

@@ -186,7 +186,7 @@ def _budget(request: Request, builder: _Builder) -> int | None:
         return fan_in
     readout = readout_connections(builder.patterns if builder.targets is None else builder.targets)
     if connections < readout + builder.count:
-        raise ValueError(
+        raise StorageError(
             f"connections={connections} is too few: the readout of these patterns takes "
             f"{readout:,}, and each of the {builder.count:,} hidden neurons needs inputs too"
         )

@@ -155,6 +155,8 @@ def test_datasets_and_loaders(patterns):
     assert memory.names == tuple(map(str, range(3, 11)))
     pairs = ham.store(DataLoader(TensorDataset(patterns, -patterns), 3, shuffle=True), hidden=True)
     assert torch.equal(pairs(patterns), -patterns)
+    with pytest.raises(ValueError, match="got lists"):
+        ham.store(DataLoader(patterns.tolist(), 8))
     with pytest.raises(ValueError, match="shuffles"):
         ham.store(DataLoader(patterns, shuffle=True), targets=range(8))
 

@@ -111,6 +111,25 @@ def test_patterns_one_position_apart_survive_damage_elsewhere(levels, generator)
     assert recalled(ham.store(patterns, fan_in=40, hidden=True), probes, patterns) == 1
 
 
+@pytest.mark.parametrize("fan_in", [None, 1])
+@pytest.mark.parametrize(
+    "patterns",
+    [
+        [[0, 1, 1, 0]],
+        [[0.0] * 50] * 3,
+        [[0.5] * 4, [0.5] * 4],
+        [[3], [7], [4.5]],
+        [[1e-320, 1], [0, 1]],
+    ],
+    ids=["single", "blank", "constant", "one position", "subnormal"],
+)
+def test_awkward_sets(patterns, fan_in):
+    patterns = np.array(patterns)
+    assert (
+        ham.store(patterns, fan_in, hidden=True).recall(patterns).state.numpy() == patterns
+    ).all()
+
+
 def test_too_few_inputs_and_clashing_keys_are_reported():
     patterns = torch.eye(12).roll(1, 0) * (torch.arange(12) > 0).unsqueeze(1)
     with pytest.raises(ham.StorageError, match="raise fan_in above 3") as caught:
