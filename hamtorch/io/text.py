@@ -81,7 +81,7 @@ def _decoded(data: bytes) -> str:
             "it is not text, a picture, or a .npy, .npz, .pt, .mat, .xlsx or idx file; "
             "save it as one of those"
         )
-    return data.decode(found["encoding"], errors="replace")
+    return data.decode(found["encoding"], errors="replace").removeprefix("\ufeff")
 
 
 class _Content(NamedTuple):
