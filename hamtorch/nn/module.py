@@ -21,8 +21,8 @@ class ExactModule(nn.Module):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        libraries = ("hamtorch.", "torch.", "builtins")
-        own = (each for each in cls.__mro__ if not each.__module__.startswith(libraries))
+        libraries = ("hamtorch.", "torch.")
+        own = (each for each in cls.__mro__[:-1] if not each.__module__.startswith(libraries))
         cls._users_attributes = frozenset(name for each in own for name in vars(each))
 
     def overrides(self, *names: str) -> bool:
