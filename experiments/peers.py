@@ -23,7 +23,7 @@ from hamtorch.plots.figures import new_figure, save_figure
 from hamtorch.support.files import write_json
 from hamtorch.support.seeds import seeded
 
-_PROBES, _STEPS = 1000, 50
+_PROBES, _STEPS = 600, 50
 _HIDDEN_FAN_INS = (2, 4, 8, 16, 32)
 
 
@@ -137,13 +137,13 @@ def main() -> None:
     folder, quick = start("peers", __doc__)
     tasks = {
         "50 digits, 10% flips": _Case(
-            data.digits(50, 0), 0.1, (10, 15, 20, 39, 157, None), (3000, 4000, 5000, 8000)
+            data.digits(50, 0), 0.1, (10, 15, 20, 39, 157, None), (3000, 3800, 5000)
         ),
         "200 digits, 10% flips": _Case(
-            data.digits(200, 0), 0.1, (39, 78, 157, 392, None), (12_000, 17_000, 26_000, 40_000)
+            data.digits(200, 0), 0.1, (39, 78, 157, 392, None), (13_000, 18_000, 26_000)
         ),
         "160 random of size 256, 5% flips": _Case(
-            data.random(160, 0, 256), 0.05, (96, 128, 192, None), (18_000, 24_000, 32_000)
+            data.random(160, 0, 256), 0.05, (96, 128, 192, None), (22_000, 32_000)
         ),
     }
     ham.store(data.random(2, 0, size=300), bits=8).recall(data.random(400, 0, size=300))

@@ -15,12 +15,13 @@ class BudgetCurves(RecallCurves):
 
     Args:
         flips: As for `RecallCurves`.
-        budget: The criterion of `layer.prune` that brings a network within its budget.
+        budget: The connections that a network may have.
+        criterion: What `layer.prune` needs to bring it within that.
     """
 
-    def __init__(self, flips: Sequence[int], **budget: float) -> None:
+    def __init__(self, flips: Sequence[int], budget: int, **criterion: float) -> None:
         super().__init__(flips)
-        self.budget = budget
+        self.budget, self.criterion = budget, criterion
 
     @property
     def state_key(self) -> str:
@@ -46,7 +47,8 @@ class BudgetCurves(RecallCurves):
     @contextmanager
     def _pruned(self, module: Any) -> Iterator[None]:
         layer = module.layer
-        module.layer = copy.deepcopy(layer).prune(**self.budget)
+        if layer.connections > self.budget * layer.networks:
+            module.layer = copy.deepcopy(layer).prune(**self.criterion)
         try:
             yield
         finally:

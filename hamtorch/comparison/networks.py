@@ -20,7 +20,7 @@ from hamtorch.patterns.levels import Levels
 from hamtorch.patterns.sampling import random_patterns
 from hamtorch.storing.limits import Limits
 from hamtorch.storing.stages.margin import MarginTraining
-from hamtorch.storing.stages.network import NetworkTraining, head_start
+from hamtorch.storing.stages.network import NetworkTraining
 from hamtorch.support.processes import process_count, shard
 from hamtorch.support.seeds import seeded
 from hamtorch.training import DeltaRule, MemoryModule, PatternData, RecallCurves
@@ -28,8 +28,8 @@ from hamtorch.training.curves import flip_grid
 from hamtorch.training.fitting import fit
 
 # Hundreds of networks train at once, so the network run is shorter and shallower than in `store`.
-_HEAD_START_STEPS, _DEPTH, _PROBES = 100, 3, 64
-_LEAST_STEPS, _MOST_STEPS, _WORK = 100, 300, 40_000_000
+_HEAD_START, _HEAD_START_STEPS, _DEPTH, _PROBES = 1.25, 60, 3, 64
+_LEAST_STEPS, _MOST_STEPS, _WORK = 50, 300, 20_000_000
 
 
 class Training(NamedTuple):
@@ -113,15 +113,16 @@ class Networks:
         batches = math.ceil(MarginTraining.steps / epochs)
         module, callbacks = self._margin_module(MarginTraining(fan_in, batches * epochs))
         return Training(
-            module, self._data(0, batches), callbacks, BudgetCurves(flips, fan_in=fan_in)
+            module,
+            self._data(0, batches),
+            callbacks,
+            BudgetCurves(flips, fan_in * self.settings.size, fan_in=fan_in),
         )
 
     def _network_run(self, flips: list[int], device: torch.device) -> Training:
         """The whole-network stage of `store`, after a head start from the first."""
         settings, size = self.settings, self.settings.size
-        first = MarginTraining(
-            head_start(math.floor(self.mean_fan_in), size - 1), _HEAD_START_STEPS
-        )
+        first = MarginTraining(math.ceil(_HEAD_START * self.mean_fan_in), _HEAD_START_STEPS)
         module, callbacks = self._margin_module(first)
         fit(module, self._data(0, first.steps), 1, callbacks, device=device)
 
@@ -131,7 +132,7 @@ class Networks:
         rule, callbacks = NetworkTraining(batches * settings.epochs).method(
             Limits(connections=budget), self._noise, settings.seed, depth=_DEPTH, probes=_PROBES
         )
-        curves = BudgetCurves(flips, density=budget / (size * (size - 1)))
+        curves = BudgetCurves(flips, budget, density=budget / (size * (size - 1)))
         module = MemoryModule(module.layer, module.threshold, rule)
         return Training(module, self._data(0, batches), callbacks, curves)
 

@@ -7,7 +7,7 @@ from hamtorch.storing.stages.blocks import BlockStage
 from hamtorch.storing.stages.by_neuron import ByNeuron
 from hamtorch.storing.stages.margin import MarginTraining
 from hamtorch.storing.stages.mending import Mending
-from hamtorch.storing.stages.network import NetworkTraining, head_start
+from hamtorch.storing.stages.network import NetworkTraining
 from hamtorch.storing.stages.repair import Repair
 from hamtorch.storing.stages.rounding import Rounding
 
@@ -19,7 +19,7 @@ _HEAD_START_MAY_FAIL = 0.1
 # Steps grow with the root of the connections, and fall again where their product is too much work.
 _STEPS_A_ROOT, _LEAST_STEPS, _MOST_STEPS, _MOST_WORK = 20, 150, 1600, 8e7
 _SHORT_SHARE = 4
-_SPARE_INPUTS = 64
+_HEAD_START_EXTRA, _SPARE_INPUTS = 16, 64
 # With more levels, exact recall is beyond what a few steps of recall can be taught.
 _MOST_LEVELS = 4
 
@@ -52,7 +52,7 @@ def whole_network(job: Job) -> list[Plan]:
     # Steps cost in proportion to the connections, and more than these add little to recall.
     needed = len(task.inputs) * (0.5 if len(task.threshold.levels) == 2 else 2)
     ample = _SPARE_INPUTS + math.ceil(needed) if needed < task.size / 4 else task.size
-    wide = min(head_start(share, task.size), ample if share > ample else task.size)
+    wide = min(2 * share + _HEAD_START_EXTRA, ample if share > ample else task.size)
     share = min(share, wide)
     start = ByNeuron(wide, _first_stages(job, wide), _HEAD_START_MAY_FAIL)
     connections = max(1, share) * task.neurons

@@ -62,7 +62,8 @@ def fewest_connections(
     given, targets = as_patterns(patterns), options.get("targets")
     size = given[0].numel()
     outputs = size if targets is None else as_tensor(targets, "targets").numel() // len(given)
-    most = size * max(1, outputs)
+    # Hidden neurons each read and drive at most every position.
+    most = max(size * outputs, len(given) * (size + outputs) if options.get("hidden") else 1)
 
     def stored(connections: int) -> Memory:
         return store(given, noise=noise, seed=seed, connections=connections, **options)

@@ -27,11 +27,6 @@ _DAMAGED_ROWS = 192
 _MOST_EPOCHS = 40
 
 
-def head_start(share: int, inputs: int) -> int:
-    """The fan-in to start from, for neurons that will end with `share` of `inputs` on average."""
-    return min(inputs, 2 * share + 16)
-
-
 @dataclass(frozen=True)
 class NetworkTraining:
     """`steps` of `RecallRule` with `Rewiring`. It logs to the run `name`, inside the job's."""
