@@ -1,12 +1,14 @@
 """Curves on the common budget, for the runs that prune as they train."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from torch.nn.functional import normalize
 
+from hamtorch.maths.masks import strongest
+from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.training import MarginRule, RecallCurves
 
 
@@ -16,12 +18,12 @@ class BudgetCurves(RecallCurves):
     Args:
         flips: As for `RecallCurves`.
         budget: The connections that a network may have.
-        criterion: What `layer.prune` needs to bring it within that.
+        equal_shares: Whether every neuron gets as many of them as the others.
     """
 
-    def __init__(self, flips: Sequence[int], budget: int, **criterion: float) -> None:
+    def __init__(self, flips: Sequence[int], budget: int, equal_shares: bool) -> None:
         super().__init__(flips)
-        self.budget, self.criterion = budget, criterion
+        self.budget, self.equal_shares = budget, equal_shares
 
     @property
     def state_key(self) -> str:
@@ -48,8 +50,18 @@ class BudgetCurves(RecallCurves):
     def _pruned(self, module: Any) -> Iterator[None]:
         layer = module.layer
         if layer.connections > self.budget * layer.networks:
-            module.layer = copy.deepcopy(layer).prune(**self.criterion)
+            module.layer = self._within_budget(layer)
         try:
             yield
         finally:
             module.layer = layer
+
+    def _within_budget(self, layer: HebbianLayer) -> HebbianLayer:
+        weight = layer.weight.detach()
+        groups = layer.out_features if self.equal_shares else 1
+        # The scale of a neuron's weights means nothing, so it must not decide which stay.
+        strength, mask = (
+            each.view(len(weight), groups, -1) for each in (normalize(weight, dim=-1), layer.mask)
+        )
+        kept = strongest(strength, mask, self.budget // groups).view_as(weight)
+        return HebbianLayer.from_weight(weight, mask=kept, bias=layer.bias, centre=layer.centre)

@@ -116,12 +116,12 @@ class Networks:
             module,
             self._data(0, batches),
             callbacks,
-            BudgetCurves(flips, fan_in * self.settings.size, fan_in=fan_in),
+            BudgetCurves(flips, fan_in * self.settings.size, equal_shares=True),
         )
 
     def _network_run(self, flips: list[int], device: torch.device) -> Training:
         """The whole-network stage of `store`, after a head start from the first."""
-        settings, size = self.settings, self.settings.size
+        settings = self.settings
         first = MarginTraining(math.ceil(_HEAD_START * self.mean_fan_in), _HEAD_START_STEPS)
         module, callbacks = self._margin_module(first)
         fit(module, self._data(0, first.steps), 1, callbacks, device=device)
@@ -132,7 +132,7 @@ class Networks:
         rule, callbacks = NetworkTraining(batches * settings.epochs).method(
             Limits(connections=budget), self._noise, settings.seed, depth=_DEPTH, probes=_PROBES
         )
-        curves = BudgetCurves(flips, budget, density=budget / (size * (size - 1)))
+        curves = BudgetCurves(flips, budget, equal_shares=False)
         module = MemoryModule(module.layer, module.threshold, rule)
         return Training(module, self._data(0, batches), callbacks, curves)
 

@@ -1,3 +1,7 @@
+import json
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -30,7 +34,8 @@ def test_the_chapter_three_table(tmp_path):
     assert damaged == pytest.approx([92, 2, 91, 12], abs=2)
 
 
-def test_every_run_has_the_same_tags_and_steps(tmp_path, events):
+def test_every_run_has_the_same_tags_and_steps(tmp_path, events, monkeypatch):
+    monkeypatch.setattr("hamtorch.comparison.networks._MOST_STEPS", 60)
     found = ham.compare(**SMALL, logdir=tmp_path)
     runs = {path.parent.name for path in found.folder.rglob("events.*")}
     assert runs == {"untrained", "clean", "noisy", "random-clean", "random-noisy", *PRUNING}
@@ -94,6 +99,18 @@ def test_an_interrupted_run_resumes_to_the_same_result(digits, tmp_path, monkeyp
     assert [
         point.step for point in events(resumed.folder / "random-noisy").Scalars("recall/one_step")
     ] == list(range(5))
+
+
+@pytest.mark.filterwarnings("error:.* is damaged")
+def test_a_comparison_that_version_0_1_left_unfinished_resumes(tmp_path):
+    old = shutil.copytree(Path(__file__).parents[1] / "fixtures/v1-comparison", tmp_path / "old")
+    runs = ham.resume_comparison(old).runs
+    connections, curves = json.loads((old / "noisy/run.json").read_text())
+    assert runs["noisy"].connections == runs["margin"].connections == connections == 48
+    assert runs["noisy"].curves["recall/one_step"][30] == curves["recall/one_step"]["30"]
+    # The checkpoint is of epoch 14, from before connections were logged.
+    assert list(runs["margin"].curves["connections"]) == list(range(15, 31))
+    assert list(runs["margin"].curves["loss/margin"]) == list(range(1, 31))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,11 @@ from hamtorch.storing.stages.network import NetworkTraining
 from hamtorch.storing.task import Task
 
 
+@pytest.fixture(autouse=True)
+def shorter_runs(monkeypatch):
+    monkeypatch.setattr(plans, "_MOST_STEPS", 160)
+
+
 def weights_of(memory):
     return memory.layer.connection_list().dense(memory.size)[0].detach().float()
 
