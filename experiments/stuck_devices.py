@@ -59,7 +59,7 @@ def _capacities(build: Callable, stuck: float, draws: int) -> list[int]:
 def main() -> None:
     folder, quick = start("stuck-devices", __doc__)
     rows = [
-        [f"{stuck:.0%}", name, *_capacities(build, stuck, 1 if quick else 5)]
+        [f"{stuck:.0%}", name, *_capacities(build, stuck, 1 if quick else 3)]
         for stuck in (0, 0.5)
         for name, build in (("`store`", _stored), ("pseudo-inverse", _pseudo_inverse))
     ]

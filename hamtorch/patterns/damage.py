@@ -17,6 +17,8 @@ from hamtorch.support.checks import check_number, check_whole
 from hamtorch.support.seeds import drawing_device
 from hamtorch.support.tables import describe
 
+__all__ = ["changed", "gaussian", "parse", "square"]
+
 Damage = Callable[[Tensor, torch.Generator | None], Tensor]
 
 # Up to this many positions, drawing them in turn is quicker than ranking them all.

@@ -11,7 +11,7 @@ from hamtorch.storing.stages.network import NetworkTraining
 from hamtorch.storing.task import Task
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def shorter_runs(monkeypatch):
     monkeypatch.setattr(plans, "_MOST_STEPS", 160)
 
@@ -41,6 +41,7 @@ def test_easy_jobs_leave_the_whole_network_alone(generator, monkeypatch):
 
 
 @pytest.mark.parametrize(("levels", "bits"), [(2, 1), (3, None)])
+@pytest.mark.usefixtures("shorter_runs")
 def test_every_limit_holds_at_once_and_energy_never_rises(levels, bits, generator, tmp_path):
     patterns = torch.randint(levels, (5, 48), generator=generator)
     allowed = torch.rand(48, 48, generator=generator) < 0.85
@@ -60,15 +61,18 @@ def test_every_limit_holds_at_once_and_energy_never_rises(levels, bits, generato
         assert len(energy) > 1 and (energy.diff() <= 1e-6 * energy.abs().max()).all()
 
 
-def test_it_trains_for_the_damage_that_is_expected(digits):
+def test_it_trains_for_the_damage_that_is_expected(digits, monkeypatch):
     images, covered = digits[:12] > 7, ham.damage.square(4)
-    plain, ready = (ham.store(images, fan_in=16, damage=each) for each in (None, covered))
+    ready = ham.store(images, fan_in=16, damage=covered)
+    monkeypatch.setattr(plans, "worth_more", lambda *_: False)
+    plain = ham.store(images, fan_in=16)
     before, after = (
         ham.measure_recall(each, damage=covered, seed=5).mean for each in (plain, ready)
     )
     assert before < 0.9 < 0.95 < after
 
 
+@pytest.mark.usefixtures("shorter_runs")
 def test_it_trains_for_noisy_weights_in_the_datas_own_values(generator):
     patterns = ham.random_patterns(6, 50, (0, 1), generator=generator)
 
@@ -154,6 +158,7 @@ def test_bad_wirings(call, cause):
         ("binary", "pictures", {"wiring": ham.Wiring(fan_out=5)}),
     ],
 )
+@pytest.mark.usefixtures("shorter_runs")
 def test_keys_give_their_values(keys, values, options, generator):
     inputs = 100 + 30 * torch.randn(8, 60, generator=generator)
     inputs = inputs > 100 if keys == "binary" else inputs
