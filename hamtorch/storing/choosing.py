@@ -36,12 +36,12 @@ def store_as(request: Request, hidden: bool | None) -> Memory:
         try:
             memory = _store_visible(replace(request, best_effort=False, polish=True))
         except StorageError:
-            why = "without hidden neurons, some patterns are not stored"
+            why = "visible neurons alone lose some patterns"
         else:
             recall = _recall(memory, request)
             if recall >= _WANTED_RECALL:
                 return memory
-            why = f"without hidden neurons, only {recall:.1%} of damaged probes are recalled"
+            why = f"visible neurons alone recall only {recall:.1%} of damaged probes"
     memory = store_hidden(request)
     memory.settings["why_hidden"] = why
     return memory
