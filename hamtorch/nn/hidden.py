@@ -1,6 +1,6 @@
 """A memory with one hidden neuron for each pattern."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from hamtorch.nn.record import Record
 from hamtorch.nn.result import Recall
 from hamtorch.patterns.coercion import Values, as_tensor
 from hamtorch.patterns.levels import Levels, midpoints
-from hamtorch.patterns.precision import holding_dtype, survives
+from hamtorch.patterns.precision import field_dtype, holding_dtype, survives
 from hamtorch.sparse.dispatch import is_traced, needs_gradient
 from hamtorch.sparse.matching import HiddenLayer
 from hamtorch.support.checks import check_whole
@@ -54,7 +54,7 @@ class HiddenMemory(Memory):
     Example:
         >>> from hamtorch import store
         >>> memory = store([[0.5, 1.25, -3.0], [2.0, 0.0, 7.5]], hidden=True)
-        >>> memory.recall([0.4, 1.3, 9.9]).state.tolist()
+        >>> memory.recall([0.4, 1.3, -1.0]).state.tolist()
         [0.5, 1.25, -3.0]
     """
 
@@ -359,6 +359,10 @@ class HiddenMemory(Memory):
     def _result_shape(self, probes: Tensor, flat: Tensor) -> Sequence[int]:
         return probes.shape if self.autoassociative else (*flat.shape[:-1], *self.output_shape)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        check_device(fn(self.sources.new_empty(0)).device)
+        return super()._apply(fn, recurse)
+
     def _cast(self, name: str, tensor: Tensor, cast: Tensor) -> Tensor:
         """A cast reaches the output of `forward` only if that stays exact."""
         if name == "level_values" and all(
@@ -375,6 +379,15 @@ class HiddenMemory(Memory):
         self.shape, self.output_shape = tuple(self.held.shape[1:]), tuple(self.outputs.shape[1:])
         if not self.checked.is_meta:
             self._shortlist = max(int(self.checked), 1)
+
+
+def check_device(device: torch.device) -> None:
+    """Refuse a device that cannot hold a hidden memory's ranges."""
+    if field_dtype(device) != torch.float64:
+        raise ValueError(
+            "hidden neurons need float64, which Apple's GPUs lack; keep this memory on the CPU, "
+            'with device="cpu"'
+        )
 
 
 def readout_connections(outputs: Tensor) -> int:

@@ -154,7 +154,7 @@ def on_levels(
         if not lenient or torch.isin(values.to(old.values), old.values).all():
             given, name = old.values, "patterns added to start"
     # Past 2**53 every float is a whole number, which does not make it a level.
-    if given is None and len(values) > 2 and values.double().abs().max() >= 2**53:
+    if given is None and len(values) > 2 and values.cpu().double().abs().max() >= 2**53:
         return patterns, None, False
     levels = Levels.for_neurons(values, given)
     if given is not None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hamtorch.maths.matching import capped_costs
 from hamtorch.maths.scales import coding_of
-from hamtorch.nn.hidden import HiddenMemory, readout_connections
+from hamtorch.nn.hidden import HiddenMemory, check_device, readout_connections
 from hamtorch.patterns.damage import change_positions, damaged
 from hamtorch.patterns.levels import Levels
 from hamtorch.sparse.matching import HiddenLayer
@@ -20,7 +20,7 @@ from hamtorch.support.tables import describe
 
 # The shortlist is the first of these that holds the right neuron for nearly every noisy probe.
 _SHORTLISTS, _UNLISTED = (8, 12, 16, 24, 32, 48, 64), 0.003
-# The fan-in starts at a sixteenth of the size, within these bounds, and doubles up to the last.
+# The fan-in starts below a sixteenth of the size, within these bounds, and doubles up to the last.
 _FEWEST, _AMPLE, _MOST = 32, 256, 4096
 # It is enough once it loses at most this share of probes that a full lookup would recall.
 _AVOIDABLE = 0.002
@@ -29,6 +29,7 @@ _TRIAL_PROBES, _TRIAL_VALUES, _LOOKUPS = 3000, 2**23, 64
 
 def store_hidden(request: Request) -> HiddenMemory:
     """The verified memory that `request` asks for. It is built on the CPU, and then moved."""
+    check_device(request.patterns.device)
     builder = _Builder(request)
     budget = _budget(request, builder)
     memory = _with_enough_inputs(builder) if budget is None else builder.build(budget)
@@ -195,7 +196,7 @@ def _budget(request: Request, builder: _Builder) -> int | None:
 
 def _with_enough_inputs(builder: _Builder) -> HiddenMemory:
     size, start = builder.size, builder.start
-    fan_in = min(max(size // 16, _FEWEST), _AMPLE, size) if start is None else start.fan_in
+    fan_in = min(max((size - 1) // 16, _FEWEST), _AMPLE, size) if start is None else start.fan_in
     while True:
         memory = builder.build(fan_in)
         if fan_in >= min(size, _MOST) or (
