@@ -50,7 +50,7 @@ def export_nir(memory: Memory, path: StrPath, *, dt: float = 1e-4, overwrite: bo
     for place, (weight, edge) in enumerate(_layers(circuit)):
         ones, bias = np.ones(len(edge), np.float32), _THRESHOLD - edge
         nodes[f"affine{place}"] = nir.Affine(weight.float().numpy(), bias.float().numpy())
-        nodes[f"lif{place}"] = nir.LIF(dt * ones, ones, 0 * ones, _THRESHOLD * ones)
+        nodes[f"lif{place}"] = nir.LIF(dt * ones, ones, 0 * ones, _THRESHOLD * ones, 0 * ones)
     # The probe enters through the same weights as the state, so they are held only once.
     loop = [(f"lif{place}", "affine0")] if circuit.feeds_back else []
     nodes["output"] = nir.Output(np.array([len(edge)]))
