@@ -131,8 +131,9 @@ def sweep(
     axes = {"size": size, "count": count, "levels": levels, "thresholds": thresholds}
     studies = []
     for neurons, patterns, steps, edges in itertools.product(*map(_axis, axes, axes.values())):
-        values = signed_levels(steps) if isinstance(steps, Real) else steps
-        stairs = even_thresholds(len(values), edges) if isinstance(edges, Real) else edges
+        values = signed_levels(steps) if np.ndim(steps) == 0 else steps
+        is_spacing = edges is not None and np.ndim(edges) == 0
+        stairs = even_thresholds(len(values), edges) if is_spacing else edges
         studies.append(_study(neurons, patterns, values, stairs, trials, seed, method))
 
     results = []

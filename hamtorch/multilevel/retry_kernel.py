@@ -105,4 +105,3 @@ def train_sets(
             )
             if give_up_early and outcomes[trial, i] != STORED:
                 break
-    return outcomes

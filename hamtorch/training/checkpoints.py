@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from fsspec import url_to_fs
+from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
-from torch import Tensor
 
 from hamtorch.nn.compact import CompactLayer
 from hamtorch.nn.hebbian import HebbianLayer
@@ -62,7 +61,7 @@ def missing_parts(
         if "layer" in wanted:
             raise ValueError("this checkpoint does not describe its layer, so pass one as layer=")
         return {}
-    return {name: _build(name, *checkpoint[KEY][name], checkpoint["state_dict"]) for name in wanted}
+    return {name: _build(name, checkpoint) for name in wanted}
 
 
 def _read(source: Any, weights_only: bool) -> dict[str, Any]:
@@ -74,7 +73,8 @@ def _read(source: Any, weights_only: bool) -> dict[str, Any]:
     return checkpoint
 
 
-def _build(name: str, kind: str, arguments: dict[str, Any] | None, state: dict[str, Tensor]) -> Any:
+def _build(name: str, checkpoint: dict[str, Any]) -> Any:
+    (kind, arguments), state = checkpoint[KEY][name], checkpoint["state_dict"]
     kinds = {_full_name(each): each for each in _below(Rule)} if name == "rule" else _MODULES
     if arguments is None or kind not in kinds:
         raise ValueError(f"this checkpoint's {name} is a {kind}, so pass one as {name}=")
@@ -98,7 +98,7 @@ def _plain_fields(rule: Any) -> dict[str, Any] | None:
     return fields if all(type(value) in plain for value in fields.values()) else None
 
 
-def _below(kind: type) -> Iterator[type]:
+def _below(kind: Any) -> Iterator[type]:
     for each in kind.__subclasses__():
         yield each
         yield from _below(each)

@@ -33,7 +33,7 @@ def shrink_to_hebbian_units(layer: Layer, probes: Tensor, targets: Tensor) -> No
     if len(levels) == 2 and layer.is_plain:
         typical = layer(probes.to(layer.centre)).abs().mean(dtype=torch.float32) / levels.unit
         for parameter in layer.parameters():
-            parameter /= (typical / layer.in_features).clamp_min(1)
+            parameter.div_((typical / layer.in_features).clamp_min(1))
 
 
 @torch.no_grad()
