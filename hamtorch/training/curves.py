@@ -83,14 +83,14 @@ class RecallCurves(Callback):
         self._losses.append(outputs["losses"].reshape(-1))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        epoch = trainer.current_epoch + 1
+        epoch, (module, _) = trainer.current_epoch + 1, module_and_data(trainer)
         if self._losses:
             loss = torch.cat(gather(torch.stack(self._losses).mean(0).cpu())).mean().item()
             self._losses.clear()
-            self._keep(trainer, module_and_data(trainer)[0].rule.loss_tag, epoch, [loss])
+            self._keep(trainer, module.rule.loss_tag, epoch, [loss])
         self._measure_recall(trainer, epoch)
         # Loggers have these already, against the epoch. Monitors see only what `log` is given.
-        for tag, curve in self.curves.items():
+        for tag, curve in self.curves.items() if module.monitored else ():
             if epoch in curve and not tag.startswith("generalization"):
                 pl_module.log(tag, curve[epoch][0], logger=False, sync_dist=True)
 

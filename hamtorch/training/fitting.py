@@ -59,7 +59,8 @@ def fit(
 ) -> None:
     """Train `module` on one device, logging into `run_folder` and resuming from `checkpoint`."""
     device = device or torch.device("cpu")
-    module.measures_recall = False
+    # Nothing here monitors, and `log` costs as much as a small network's epoch.
+    module.monitored = False
     run = nullcontext() if run_folder is None else EventWriter(run_folder)
     with run as events, _quiet(), _honest_exits(), torch.enable_grad():
         trainer = Trainer(

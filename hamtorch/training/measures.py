@@ -38,16 +38,22 @@ def recalled(
 
 def _settled(layer: Any, threshold: MultilevelThreshold, probes: Tensor) -> tuple[Tensor, Tensor]:
     """Where each probe ends, and whether it is at rest there."""
-    unfinished = layer
+    if layer.networks is None:
+        end = settle(lambda states, _: threshold(layer(states)).to(states), probes, _MAX_STEPS)
+        return end.state, torch.as_tensor(end.converged, device=probes.device)
+    some, held = layer, torch.arange(layer.networks, device="cpu")
 
-    def update(states: Tensor, networks: Any) -> Tensor:
-        nonlocal unfinished
-        # Selecting copies the weights, so do it only when some networks have finished.
-        if unfinished.networks not in (None, len(networks)):
-            unfinished = layer if len(networks) == layer.networks else layer.select(networks)
-        return threshold(unfinished(states)).to(states.dtype)
+    def update(states: Tensor, networks: Tensor) -> Tensor:
+        nonlocal some, held
+        # Selecting copies the weights, so finished networks are carried along for a while.
+        if len(networks) == layer.networks:
+            some, held = layer, networks
+        elif len(networks) <= 0.7 * len(held):
+            some, held = layer.select(networks), networks
+        if len(networks) == len(held):
+            return threshold(some(states)).to(states)
+        places = torch.searchsorted(held, networks).to(states.device)
+        padded = states.new_zeros(len(held), *states.shape[1:]).index_copy_(0, places, states)
+        return threshold(some(padded).index_select(0, places)).to(states)
 
-    if layer.networks is not None:
-        return settle_networks(update, probes, _MAX_STEPS)
-    end = settle(update, probes, _MAX_STEPS)
-    return end.state, torch.as_tensor(end.converged, device=probes.device)
+    return settle_networks(update, probes, _MAX_STEPS)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
-from lightning.fabric.utilities.data import has_len
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
@@ -41,7 +41,8 @@ class MemoryModule(LightningModule):
     Attributes:
         shape: The shape of one probe in the data.
         examples: During a fit, the data that callbacks measure on.
-        measures_recall: Whether to add a `RecallCurves` to a Trainer that has none.
+        monitored: Whether each epoch's measures reach monitors, through a `RecallCurves` that is
+            added if the Trainer has none.
 
     Shape:
         A batch is patterns, (patterns,) or (probes, targets). Each is (count, ...), or
@@ -62,7 +63,7 @@ class MemoryModule(LightningModule):
         self.rule = DeltaRule() if rule is None else rule
         self.shape: tuple[int, ...] = (layer.in_features,)
         self.examples: PatternData | None = None
-        self.measures_recall = True
+        self.monitored = True
         # The rules make several updates in a step: a step costs Lightning more than an update.
         self.automatic_optimization = False
         self._awaits_levels = threshold is None
@@ -86,7 +87,7 @@ class MemoryModule(LightningModule):
     def configure_callbacks(self) -> Sequence[Callback]:
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
         present = any(isinstance(each, RecallCurves) for each in callbacks)
-        return [RecallCurves(flips=())] if self.measures_recall and not present else []
+        return [RecallCurves(flips=())] if self.monitored and not present else []
 
     def setup(self, stage: str) -> None:
         # The rules work at the weights' own precision, so a gradient scaler has nothing to scale.
@@ -107,9 +108,9 @@ class MemoryModule(LightningModule):
             self._prepare_for(pairs, data)
             return
         # The public `train_dataloader` is not there yet, and is being read once it is.
-        loader = self.trainer.fit_loop._data_source.dataloader()
+        loader: Any = self.trainer.fit_loop._data_source.dataloader()
         # A stream could not be read twice, so its first batch will have to do.
-        if has_len(loader):
+        if sized_len(loader) is not None:
             with isolate_rng():
                 sample = sample_of(loader, self.layer)
             if sample is not None:
@@ -119,14 +120,10 @@ class MemoryModule(LightningModule):
         return self.rule.optimizer(self.layer, self.threshold)
 
     def training_step(self, batch: Any) -> dict[str, Tensor]:
-        pairs = pairs_in(batch, self.layer)
         shared = self.trainer.world_size > 1
-        if not self._serves_patterns:
-            if self.examples is None:
-                self._prepare_for(self._of_all_processes(pairs))
-            pairs = replicas.joined(pairs) if shared else pairs
-            self._check_values(pairs)
-        probes, targets = (rows.to(self.layer.centre) for rows in (pairs.probes, pairs.targets))
+        # `PatternData` was checked whole, and gives every process the same batches.
+        given = batch if self._serves_patterns else self._checked_batch(batch, shared)
+        probes, targets = (rows.to(self.layer.centre) for rows in given)
         examples = Batch(probes, targets, self._input_levels.to(probes))
         optimizer: Any = self.optimizers()
         self.layer.zero_grad()
@@ -177,6 +174,14 @@ class MemoryModule(LightningModule):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"examples": None}
+
+    def _checked_batch(self, batch: Any, shared: bool) -> tuple[Tensor, Tensor]:
+        pairs = pairs_in(batch, self.layer)
+        if self.examples is None:
+            self._prepare_for(self._of_all_processes(pairs))
+        pairs = replicas.joined(pairs) if shared else pairs
+        self._check_values(pairs)
+        return pairs.probes, pairs.targets
 
     def _of_all_processes(self, pairs: Pairs) -> Pairs:
         return replicas.distinct(replicas.joined(pairs)) if self.trainer.world_size > 1 else pairs

@@ -21,12 +21,13 @@ class NeuronDescent(torch.optim.Optimizer):
         lr: The share of its norm that a neuron moves by in one step.
 
     Attributes:
-        input_scale: The typical size of a centred input, which sets the bias's step.
+        input_scale: The typical size of a centred input, which sets the bias's step. The rule
+            sets it from the first batch.
     """
 
     def __init__(self, layer: MaskedLayer, lr: float) -> None:
         super().__init__(layer.parameters(), {"lr": lr})
-        self.layer, self.input_scale = layer, 1.0
+        self.layer, self.input_scale = layer, 0.0
         # The loss reads the raw weight, so clear whatever was left under the mask.
         layer.weight.detach().masked_fill_(~layer.mask, 0)
 
@@ -39,14 +40,17 @@ class NeuronDescent(torch.optim.Optimizer):
         assert weight.grad is not None
         centre = self.layer.centre.unsqueeze(-2)
         kept = as_factor(self.layer.mask, weight.dtype)
-        norm = torch.linalg.vector_norm(weight.mul_(kept), dim=-1, keepdim=True)
+        norm = torch.linalg.vector_norm(weight, dim=-1, keepdim=True)
         reach = self.param_groups[0]["lr"] * norm
 
         if bias is not None and bias.grad is not None:
             weight.grad.addcmul_(bias.grad.unsqueeze(-1), centre, value=-1)
             centred_bias = bias + (centre @ weight.mT).squeeze(-2)
         momentum, rate = self._direction(weight, weight.grad.mul_(kept), norm)
-        weight.addcmul_(momentum.mul_(kept), reach * rate, value=-1)
+        weight.addcmul_(momentum, reach * rate, value=-1).mul_(kept)
+        if self.state[weight]["step"] % 100 == 0:
+            # A pruned weight's momentum would decay into denormal numbers, which are very slow.
+            momentum.mul_(kept)
         if bias is not None and bias.grad is not None:
             momentum, rate = self._direction(bias, bias.grad.unsqueeze(-1), norm)
             centred_bias -= self.input_scale * (momentum * reach * rate).squeeze(-1)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -64,9 +65,7 @@ class MemoryPictures(Callback):
     def _histogram(self, trainer: Trainer, epoch: int) -> None:
         layer = module_and_data(trainer)[0].layer
         for writer in _writers(trainer) if layer.connections else ():
-            writer.add_histogram(
-                "weights", _kept_weights(layer).cpu().float().numpy(), epoch, bins=64
-            )
+            writer.add_histogram("weights", _kept_weights(layer), epoch, bins=64)
 
 
 def _writers(trainer: Trainer) -> list[Any]:
@@ -74,10 +73,11 @@ def _writers(trainer: Trainer) -> list[Any]:
     return [each.experiment for each in drawing if trainer.is_global_zero]
 
 
-def _kept_weights(layer: Layer) -> Tensor:
+def _kept_weights(layer: Layer) -> np.ndarray:
     if isinstance(layer, MaskedLayer):
-        return layer.weight.detach()[layer.mask]
-    return layer.connection_list().values()
+        weights, mask = layer.weight.detach().cpu().float().numpy(), layer.mask.cpu().numpy()
+        return weights.take(np.flatnonzero(mask))
+    return layer.connection_list().values().cpu().float().numpy()
 
 
 def _first_mask(layer: Layer) -> Tensor | None:

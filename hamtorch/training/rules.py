@@ -71,14 +71,14 @@ class DeltaRule(Rule):
         # The rule's step and its tanh suit ±1, so train the same network in those units.
         if centre is not None and bias is not None:
             inputs = inputs - centre.unsqueeze(-2)
-            bias += linear_field(centre, weight)
-        weight *= unit / stairs.unit
+            bias.add_(linear_field(centre, weight))
+        weight.mul_(unit / stairs.unit)
         offset = None if bias is None else bias / stairs.unit
         balanced = Levels(stairs.values / stairs.unit, stairs.thresholds / stairs.unit)
         errors = delta_pass(
             weight, offset, kept, inputs / unit, targets / stairs.unit, balanced, *options
         )
-        weight *= stairs.unit / unit
+        weight.mul_(stairs.unit / unit)
         if bias is not None and offset is not None:
             bias.copy_(
                 offset * stairs.unit - (0 if centre is None else linear_field(centre, weight))
@@ -147,8 +147,9 @@ class MarginRule(Rule):
         """Leave the gradient of the loss for `optimizer`. Return each network's loss."""
         progress = step / self.steps
         optimizer.param_groups[0]["lr"] = self.learning_rate * min(1, max(0, 2 * (1 - progress)))
-        optimizer.input_scale = _deviation(batch.levels)
-        _centre(layer, batch.levels)
+        if not optimizer.input_scale:
+            optimizer.input_scale = _deviation(batch.levels)
+            _centre(layer, batch.levels)
         loss = self._loss(layer, layer.weight, threshold, batch)
         loss.sum().backward(
             inputs=[part for part in (layer.weight, layer.bias) if part is not None]
@@ -159,7 +160,7 @@ class MarginRule(Rule):
         self, layer: MaskedLayer, weight: Tensor, threshold: MultilevelThreshold, batch: Batch
     ) -> Tensor:
         inputs, stairs = layer.features(batch.probes), threshold.stairs.to(weight)
-        bias = layer.bias
+        bias: Tensor | None = layer.bias
         if not torch.equal(batch.levels.values, stairs.values):
             # The loss takes the noise from the neurons' levels, so put the inputs in those units.
             scale = _deviation(batch.levels) / _deviation(stairs)

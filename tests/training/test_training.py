@@ -178,3 +178,16 @@ def test_true_bfloat16_trains_and_logs(generator, tmp_path, events, own_trainer)
     trainer = own_trainer(2, precision="bf16-true", logger=logger, callbacks=[MemoryPictures()])
     trainer.fit(MemoryModule(ham.HebbianLayer.from_patterns(patterns)), PatternData(patterns))
     assert len(events(tmp_path).Histograms("weights")) == 3
+
+
+def test_an_ensembles_curves_are_those_of_its_memories(generator):
+    patterns = ham.random_patterns(6, 20, networks=12, generator=generator)
+    layer = ham.HebbianLayer.from_patterns(patterns, fan_in=10, ensemble=True)
+    curves, data = RecallCurves([3], repeats=2), PatternData(patterns)
+    fit(MemoryModule(layer, rule=DeltaRule(learning_rate=0)), data, 1, [curves])
+    hits = []
+    for index, (probes, targets) in enumerate(zip(*data.held_out(3, 2), strict=True)):
+        end = ham.AssociativeMemory(layer.select(index)).recall(probes)
+        hits.append((end.state == targets).all(1) & end.converged)
+    expected = torch.cat(hits).double().mean().item()
+    assert 0 < curves.curves["generalization/settled"][3][0] == pytest.approx(expected)
