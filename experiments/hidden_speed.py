@@ -83,6 +83,15 @@ def _storing_row(title: str, draw: Callable[[int], Tensor], fan_in: int | None) 
 
 def main() -> None:
     folder, quick = start("hidden-speed", __doc__)
+    # First, because a process starts from the peak memory of its parent.
+    loads = [
+        ("20 colour photographs, 640×427", partial(_photographs, 20), None),
+        ("10,000 Fashion", partial(data.fashion, 10_000), 48),
+        ("60,000 Fashion", partial(data.fashion, 60_000), None),
+    ]
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        rows = [pool.submit(_storing_row, *load).result() for load in loads[: 1 if quick else None]]
+    report(folder / "storing.md", ["Patterns", "Fan-in", "Store, s", "Peak, GB"], rows)
     digits, fashion, changed = data.digits(5000, 0), data.fashion(10_000, 0), ham.damage.changed
     cases = [
         ("5,000 digits, bool, 10% flips", digits > 0, 48, changed(0.1)),
@@ -94,14 +103,6 @@ def main() -> None:
     rows = [row for case in cases[: 1 if quick else None] for row in _recall_rows(*case)]
     header = ["Patterns", "Method", "Recall", "1,024 probes, ms", "Our lead", "1 probe, ms"]
     report(folder / "recall.md", header, rows)
-    loads = [
-        ("20 colour photographs, 640×427", partial(_photographs, 20), None),
-        ("10,000 Fashion", partial(data.fashion, 10_000), 48),
-        ("60,000 Fashion", partial(data.fashion, 60_000), None),
-    ]
-    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
-        rows = [pool.submit(_storing_row, *load).result() for load in loads[: 1 if quick else None]]
-    report(folder / "storing.md", ["Patterns", "Fan-in", "Store, s", "Peak, GB"], rows)
 
 
 if __name__ == "__main__":

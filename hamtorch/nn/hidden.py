@@ -211,9 +211,9 @@ class HiddenMemory(Memory):
         rows, layer = flat.reshape(-1, self.size), self.hidden_layer
         given = rows.detach()
         dtype = torch.promote_types(probes.dtype, self.level_values.dtype)
-        poison = None
+        finite = None
         if given.is_floating_point():
-            poison, given = (0 * given).sum(1, keepdim=True).abs(), given.nan_to_num(0, 0, 0)
+            finite, given = given.isfinite().all(1, keepdim=True), given.nan_to_num(0, 0, 0)
         outputs = self.outputs.reshape(self.count, -1)
         output = outputs.index_select(0, layer.match(given, None, self.shortlist).winner).to(dtype)
         # A trace is checked by running it again without gradients, so it always has this part.
@@ -221,8 +221,8 @@ class HiddenMemory(Memory):
             few = layer.shortlist(given, None, _CONTENDERS)
             soft = soft_output(rows, self.sources, self.weight, outputs, few, layer.coding)
             output = output - (soft.detach() - soft).to(dtype)
-        if poison is not None:
-            output = output - poison.to(dtype)
+        if finite is not None:
+            output = output.where(finite, torch.nan)
         return output.reshape(self._result_shape(probes, flat))
 
     @torch.no_grad()

@@ -14,6 +14,8 @@ _CHUNK_VALUES, _CHUNK_ROWS = 2**25, 4096
 _TRACED_ROWS = 16
 # A mask leaves each neuron fewer inputs, so more neurons are checked; and below this many, all.
 _MASKED_SHORTLIST, _FEW_KNOWN_INPUTS = 16, 16
+# With this many positions for each input, the scores cost too little to compile a kernel for.
+_LONG_PATTERN = 32
 
 
 class HiddenLayer(NamedTuple):
@@ -50,13 +52,22 @@ class HiddenLayer(NamedTuple):
         count, coding = int(self.sources.shape[0]), self.coding
         if length >= count:
             return torch.arange(count, device=probes.device).unsqueeze(0)
-        if runs_compiled(probes, self.weight):
+        sources, size = self.sources, int(probes.shape[1])
+        inputs = count * int(sources.shape[1])
+        if inputs < size:
+            # Most of a long pattern is never read, so only what is gets coded.
+            read = sources.flatten().long()
+            low, gain = (each.expand(size)[read] for each in coding[:2])
+            probes, coding = probes[:, read], Coding(low, gain, coding.top)
+            known = None if known is None else known[:, read]
+            sources = torch.arange(inputs, device=probes.device).view(count, -1)
+        if size < _LONG_PATTERN * inputs and runs_compiled(probes, self.weight):
             from hamtorch.sparse.kernels import matching as kernels
 
-            return kernels.shortlist(probes, known, self.sources, self.weight, coding, length)
+            return kernels.shortlist(probes, known, sources, self.weight, coding, length)
         codes, expected = coding.encode(probes), coding.rounded(self.weight.detach())
         return matching.shortlist(
-            codes, known, self.sources, expected, coding.cap, length, _rows_of(probes)
+            codes, known, sources, expected, coding.cap, length, _rows_of(probes)
         )
 
     def _match(self, probes: Tensor, known: Tensor | None, length: int) -> Match:

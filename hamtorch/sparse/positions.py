@@ -1,6 +1,7 @@
 """Chooses the positions that each hidden neuron reads. The search runs on the CPU."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -18,14 +19,14 @@ _SEARCHED = 512
 _REGIONS_A_SIDE = 4
 # Noise hides small differences, so the search values them up to half the range.
 _SEARCH_CAP = 128
-_BLOCK_WORK = 2**33
+_BLOCK_WORK = 2**31
 
 
 def codes_of(rows: Tensor, coding: Coding) -> np.ndarray:
     """`coding.encode(rows)`, without a wide copy of them."""
     from hamtorch.sparse.kernels.matching import encode
 
-    return encode(rows, coding)[: len(rows), : rows.shape[1]]
+    return encode(rows, coding, threaded=False)[: len(rows), : rows.shape[1]]
 
 
 def distinct_rows(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -69,12 +70,19 @@ def choose_positions(
     mine, work = shard(len(wanted)), searched * (RIVALS * len(pool) + len(rows))
     own = wanted[mine.start : mine.stop]
     chosen, twins = np.empty((len(own), searched), np.int32), np.empty((len(own), 2), np.int64)
-    step = max(torch.get_num_threads(), _BLOCK_WORK // work)
-    with progress_bar(len(own), "store", "pattern", progress) as bar:
-        for first in range(0, len(own), step):
-            block = slice(first, first + step)
-            choose(work * len(own[block]), *arrays, own[block], chosen[block], twins[block])
-            bar.update(len(own[block]))
+    threads = torch.get_num_threads()
+    step = max(1, min(_BLOCK_WORK // work, len(own) // threads))
+
+    def search(first: int) -> int:
+        block = slice(first, first + step)
+        choose(*arrays, own[block], chosen[block], twins[block])
+        return len(own[block])
+
+    # Blocks are long and free of the GIL, so plain threads do, and save compiling a parallel loop.
+    bar = progress_bar(len(own), "store", "pattern", progress)
+    with bar, ThreadPoolExecutor(threads) as workers:
+        for done in workers.map(search, range(0, len(own), step)):
+            bar.update(done)
     chosen, twins = map(np.concatenate, zip(*gather((chosen, twins)), strict=True))
     _share_with_twins(rows, wanted, chosen, twins, cap)
     sources = pool[chosen]

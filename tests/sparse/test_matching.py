@@ -107,6 +107,13 @@ def test_threaded_kernels_match_plain_torch(
     assert torch.equal(found, in_plain_torch(layer, probes, known, length))
 
 
+def test_a_long_pattern_follows_the_rule_too(generator):
+    layer = random_layer(generator, 6, 1500, 5, 255)
+    probes = torch.randint(4, (3, 1500), generator=generator)
+    expected = torch.tensor([by_the_book(layer, probe, 2) for probe in probes.tolist()]).T
+    assert torch.equal(torch.stack(layer.match(probes, None, 2)), expected)
+
+
 def test_sources_outside_the_pattern_are_refused(generator):
     layer = random_layer(generator, 5, 10, 4, 1)
     for stray in (10, -1):

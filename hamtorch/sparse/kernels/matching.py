@@ -276,12 +276,12 @@ def _tile_shaped(rows: int, size: int) -> np.ndarray:
     return np.empty((-(-rows // BLOCK) * BLOCK, (-(-size // 64) | 1) * 64), np.uint8)
 
 
-def encode(probes: Tensor, coding: Coding) -> np.ndarray:
+def encode(probes: Tensor, coding: Coding, threaded: bool = True) -> np.ndarray:
     """`coding.encode(probes)`, in the corner of an array that is padded with any bytes."""
     rows, size = probes.shape
     low, gain = _for_each_position(coding.low, size), _for_each_position(coding.gain, size)
     codes = _tile_shaped(rows, size)
-    _encode(rows * size, *_raw(probes), low, gain, float(coding.top), codes)
+    _encode(rows * size * threaded, *_raw(probes), low, gain, float(coding.top), codes)
     return codes
 
 
@@ -300,13 +300,6 @@ def shortlist(
     highest = _round_weights(weights, wired.ravel(), coding.top, expected.ravel())
     if highest >= size or wired.shape != expected.shape:
         raise ValueError(f"sources must be shaped as weight, and hold positions below {size}")
-    if wired.size < size:
-        # Most of a long pattern is never read, so only what is gets coded.
-        read, size = sources.flatten().long(), wired.size
-        low, gain = (each.expand(probes.shape[1])[read] for each in coding[:2])
-        probes, coding = probes[:, read], Coding(low, gain, coding.top)
-        known = None if known is None else known[:, read]
-        wired = np.arange(size, dtype=np.uint32).reshape(wired.shape)
     codes, limits = encode(probes, coding), _NO_MASK
     if known is not None:
         limits = _tile_shaped(rows, size)

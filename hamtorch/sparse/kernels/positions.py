@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from hamtorch.sparse.kernels.matching import insert
-from hamtorch.sparse.kernels.threads import bare_job, job, share, shared
+from hamtorch.sparse.kernels.threads import bare_job, job
 
 RIVALS = 24
 # A rival that is one cap further off counts exp(-_FALL) times as much, but never less than _LEAST.
@@ -43,10 +43,8 @@ def _nearest_rivals(margins: np.ndarray, near: np.ndarray, rivals: np.ndarray) -
                     bar = insert(near, rivals, 0, margins[rival], rival)
 
 
-@partial(shared, fastmath=True)
+@partial(job, fastmath=True)
 def choose(
-    part: int,
-    parts: int,
     rows: np.ndarray,
     columns: np.ndarray,
     regions: np.ndarray,
@@ -69,7 +67,7 @@ def choose(
     near, rivals = np.empty((1, few), np.int32), np.empty((1, few), np.int64)
     gains, free = np.empty(size, np.float32), np.empty(size, np.float32)
     taken = np.empty(len(regions) - 1, np.int64)
-    for slot in range(*share(len(neurons), part, parts)):
+    for slot in range(len(neurons)):
         twin = neuron = neurons[slot]
         own = rows[neuron]
         margins[:count], margins[count:], margins[neuron], taken[:] = 0, _OUT, _OUT, 0
