@@ -17,7 +17,11 @@ def serve_attention(parent: nn.Module, name: str, child: nn.Module | None) -> No
 def _show_weight(attention: nn.Module, inputs: Any) -> None:
     layer: Any = attention._modules["out_proj"]
     if hasattr(layer, "linear_weight"):
-        vars(attention)["out_proj"] = SimpleNamespace(weight=layer.linear_weight(), bias=layer.bias)
+        # A frozen compact layer does not follow a cast of the model.
+        dtype = next(attention.parameters()).dtype
+        weight, bias = layer.linear_weight().to(dtype), layer.bias
+        bias = None if bias is None else bias.to(dtype)
+        vars(attention)["out_proj"] = SimpleNamespace(weight=weight, bias=bias)
 
 
 def _show_layer(attention: nn.Module, inputs: Any, output: Any) -> None:

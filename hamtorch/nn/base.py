@@ -78,9 +78,14 @@ class Memory(ExactModule):
 
     @property
     @torch.no_grad()
-    def stored(self) -> Tensor:
-        """Whether each of `patterns` really comes back, unchanged or as its target: (count,)."""
+    def stored(self) -> Tensor | None:
+        """Whether each of `patterns` really comes back, unchanged or as its target: (count,).
+
+        It is None if the memory does not know its patterns.
+        """
         patterns, targets = self.patterns, self.targets
+        if len(patterns) == 0:
+            return None
         wanted = patterns if targets is None else targets
         found = self.recall(patterns, 1).state
         return (found == wanted).reshape(len(wanted), math.prod(wanted.shape[1:])).all(1)
@@ -119,7 +124,11 @@ class Memory(ExactModule):
     def check_plain(self, action: str) -> None:
         """Raise if part of this memory is the user's own code, which `action` cannot carry."""
         for part in self.modules():
-            if isinstance(part, ExactModule) and part.overrides(*part._defining):
+            if not isinstance(part, ExactModule):
+                continue
+            if part._hooks_change_output():
+                raise ValueError(f"cannot {action} a memory whose output a forward hook changes")
+            if part.overrides(*part._defining):
                 raise ValueError(
                     f"cannot {action} a memory with a {type(part).__name__}, whose code would be "
                     "left behind; keep its state_dict, or compact() a linear layer first"

@@ -54,11 +54,12 @@ def fast_engine(
     tensors += threshold.levels, threshold.unsorted_thresholds
     if not tensors[-1].is_cpu:
         return None
-    engines: dict[str, Any] = remembered(layer, "engines", tensors, dict)
-    if not engines:
-        floats = [each for each in tensors if each.is_floating_point()]
-        engines["finite"] = all(each.isfinite().all() for each in floats)
-        engines["connections"] = layer.connections
+
+    def first_look() -> dict[str, Any]:
+        finite = all(each.isfinite().all() for each in tensors if each.is_floating_point())
+        return {"finite": finite, "connections": layer.connections}
+
+    engines = remembered(layer, "engines", tensors, first_look)
     if not engines["finite"]:
         return None
     rows = probes.numel() // layer.in_features
@@ -90,4 +91,5 @@ def _dense_engine(layer: Layer, threshold: MultilevelThreshold) -> Engine | None
 
 
 def _copy(threshold: MultilevelThreshold) -> Levels:
-    return Levels(threshold.levels.clone(), threshold.thresholds.detach().clone())
+    stairs = threshold.stairs
+    return Levels(stairs.values.clone(), stairs.thresholds.detach().clone())

@@ -212,7 +212,7 @@ class CompactLayer(Layer):
 
     def connection_list(self) -> Connections:
         """The connections, sharing this layer's tensors."""
-        if self.overrides(*self._defining):
+        if self.overrides(*self._defining) or self._hooks_change_output():
             return super().connection_list()
         return self._listed()
 
@@ -232,9 +232,10 @@ class CompactLayer(Layer):
         return self._listed().norms()
 
     def field_tensors(self) -> list[Tensor]:
-        """The connections and the centre."""
+        """The connections and the centre, unless torch parametrizes one of them."""
         held: Any = self._buffers | self._parameters
-        return [held[name] for name in ("weights", "sources", "offsets", "scale", "bias", "centre")]
+        names = "weights", "sources", "offsets", "scale", "bias", "centre"
+        return [] if self._modules else [held[name] for name in names]
 
     def field_function(self) -> FieldFunction:
         """`field` for a slice of the neurons, which reads only their connections."""
@@ -274,7 +275,7 @@ class CompactLayer(Layer):
             torch.promote_types(torch.promote_types(dtype, self.bias.dtype), torch.float32)
         )
         sums = sparse_product(states, self.offsets, self.sources, self.weights)
-        return (sums * self.scale.to(sums.dtype)).add_(self.bias).to(dtype)
+        return (sums * self.scale.to(sums.dtype) + self.bias).to(dtype)
 
     def to_record(self) -> Record:
         """The connections, with few-bit weights packed."""

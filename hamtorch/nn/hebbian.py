@@ -60,12 +60,18 @@ class HebbianLayer(MaskedLayer):
         """
         if not isinstance(linear, nn.Linear):
             raise ValueError(f"linear must be an nn.Linear, got {type(linear).__name__}")
-        weight = getattr(linear, "weight_orig", linear.weight)
+        with torch.no_grad():
+            # Hooks that prune or normalise the weight bring it up to date only in a call.
+            linear(next(linear.parameters()).new_zeros(1, linear.in_features))
+        weight = linear.weight
         mask = getattr(linear, "weight_mask", weight.new_ones(())) != 0
         layer = cls._from_tensors(linear.in_features, False, weight, mask, linear.bias)
-        layer.weight.requires_grad_(weight.requires_grad)
+        trains = {name: each.requires_grad for name, each in linear.named_parameters()}
+        layer.weight.requires_grad_(
+            any(each for name, each in trains.items() if "bias" not in name)
+        )
         if layer.bias is not None:
-            layer.bias.requires_grad_(linear.bias.requires_grad)
+            layer.bias.requires_grad_(any(each for name, each in trains.items() if "bias" in name))
         layer.train(linear.training)
         return layer.prune(min_weight=min_weight, fan_in=fan_in, density=density)
 
@@ -187,9 +193,8 @@ class HebbianLayer(MaskedLayer):
         """The kept connections."""
         if self.networks is not None:
             raise ValueError("this needs one network; pick one with layer.select(index)")
-        if self.overrides("forward", "features", "field"):
+        if self.overrides("forward", "features", "field") or self._hooks_change_output():
             return super().connection_list()
-        self._refresh_weight()
         weight = self.masked_weight if self.overrides("masked_weight") else self.weight
         return Connections.from_rows(weight, self.mask, self.bias)
 

@@ -77,7 +77,7 @@ class Layer(ExactModule):
     def connection_list(self) -> Connections:
         """The connections whose weighted sum is the field. It may share this layer's tensors."""
         raise ValueError(
-            f"the field of a {type(self).__name__} is not a plain sum over connections, so it "
+            f"the field of this {type(self).__name__} is not a plain sum over connections, so it "
             "cannot be compacted or exported; a linear layer can define connection_list()"
         )
 
@@ -139,6 +139,10 @@ class Layer(ExactModule):
             raise ValueError(
                 f"input must have shape (*, {self.in_features}), got {tuple(input.shape)}"
             )
+
+    def _sample_input(self) -> Tensor:
+        rows = torch.arange(4 * self.in_features, device=self.centre.device).sin().view(4, -1)
+        return rows.to(self.centre.dtype).expand(*self.centre.shape[:-1], -1, -1)
 
     def _own_hooks(self) -> tuple[Callable, ...]:
         return (_keep_forward,)

@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.prune import BasePruningMethod
 
 from hamtorch.maths.fields import linear_field
 from hamtorch.maths.masks import prune_mask
@@ -210,7 +209,6 @@ class MaskedLayer(Layer):
 
     def to_record(self) -> Record:
         """The kept weights and the bias. The prior is left out."""
-        self._refresh_weight()
         record = Record.of_connections(
             Connections.from_rows(self.weight, self.mask), self.centre, None
         )
@@ -306,12 +304,6 @@ class MaskedLayer(Layer):
                 raise ValueError(f"{dtype} cannot hold this layer, whose values reach {largest:g}")
         return super()._apply(fn, recurse)
 
-    def _refresh_weight(self) -> None:
-        """`torch.nn.utils.prune` recomputes `weight` only in a forward hook."""
-        for hook in self._forward_pre_hooks.values():
-            if isinstance(hook, BasePruningMethod):
-                hook(self, ())
-
     def _restore_buffers(self) -> None:
         super()._restore_buffers()
         self.mask.copy_(self._possible(self.mask))
@@ -319,16 +311,34 @@ class MaskedLayer(Layer):
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         weight, bias = (state.get(prefix + name) for name in ("weight", "bias"))
         if weight is not None and prefix + "mask" not in state:
-            # The state of an `nn.Linear`, which has every connection and is its own prior.
-            state[prefix + "mask"] = torch.ones_like(weight, dtype=torch.bool)
-            state[prefix + "centre"] = torch.zeros_like(weight[..., 0, :])
-            state[prefix + "is_auto"] = weight.new_zeros((), dtype=torch.bool)
-            state[prefix + "prior_weight"] = weight.clone()
-            if bias is not None:
-                state[prefix + "prior_bias"] = bias.clone()
+            self._complete(state, prefix, weight)
         if self.bias is None and bias is not None:
             self._add_bias()
+        if bias is not None and (prior := self.prior_bias) is not None:
+            state.setdefault(prefix + "prior_bias", bias.clone() if prior.is_meta else prior)
         super()._load_from_state_dict(state, prefix, *args)
+
+    def _complete(self, state: dict[str, Tensor], prefix: str, weight: Tensor) -> None:
+        """Fill in a state of parameters alone, such as an `nn.Linear`'s. The mask stays."""
+        mask, centre, prior, auto = self.mask, self.centre, self.prior_weight, self.autoassociative
+        if mask.is_meta:
+            mask, centre, prior = (
+                self._possible(weight),
+                torch.zeros_like(weight[0]),
+                weight.clone(),
+            )
+        unpruned = torch.equal(mask, self._possible(mask)) and mask.shape == weight.shape
+        if unpruned and weight[~mask.to(weight.device)].any():
+            # Neurons that read their own inputs are not an auto-associative layer's.
+            mask, auto = torch.ones_like(mask), False
+        own = {
+            "mask": mask,
+            "centre": centre,
+            "prior_weight": prior,
+            "is_auto": mask.new_full((), auto),
+        }
+        for name, tensor in own.items():
+            state.setdefault(prefix + name, tensor)
 
     def _upgrade_pickle(self) -> None:
         self.out_features, inputs = self.mask.shape[-2], vars(self).pop("inputs_each")

@@ -27,7 +27,7 @@ from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.nn.untrained import untrained_parts
 from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
 from hamtorch.patterns.levels import Levels
-from hamtorch.patterns.precision import field_dtype
+from hamtorch.patterns.precision import field_dtype, holding_dtype
 from hamtorch.sparse.dispatch import needs_gradient
 from hamtorch.support.tables import describe
 
@@ -186,8 +186,9 @@ class AssociativeMemory(Memory):
         engine = None if learning else fast_engine(layer, threshold, flat)
         output = None if engine is None else engine.forward(flat.reshape(-1, self.size), dtype)
         if output is None:
-            poison = 0 * flat.detach().to(field_dtype(flat.device)).sum(-1, keepdim=True)
-            output = threshold(layer.field(flat) + poison).to(dtype)
+            field = layer.field(flat)
+            finite = flat.isfinite().all(-1, keepdim=True)
+            output = threshold(field.where(finite, field.new_full((), torch.nan))).to(dtype)
         return output.reshape(shape)
 
     def recall(
@@ -264,8 +265,10 @@ class AssociativeMemory(Memory):
         """
         layer, exact = CompactLayer.from_layer(self.layer, None if trainable else bits, trainable)
         threshold = copy.deepcopy(self.threshold)
-        if threshold.is_plain and not trainable:
-            threshold = MultilevelThreshold.from_stairs(threshold.stairs, scale=threshold.scale)
+        if threshold.learnable and not trainable:
+            edges, threshold.learnable = threshold.unsorted_thresholds.detach(), False
+            del threshold.unsorted_thresholds
+            threshold.register_buffer("unsorted_thresholds", edges)
         small = self._over(layer, threshold)
         held = self.pattern_rows(patterns) if patterns is not None or len(self.patterns) else None
         if held is not None and patterns is not None and self.keys is None:
@@ -336,7 +339,11 @@ class AssociativeMemory(Memory):
         header, tensors = record
         shape, options = header["shape"], header["threshold"]
         layer = _LAYERS[header["layer"]].from_record(record, size := math.prod(shape))
-        threshold = MultilevelThreshold(tensors["levels"], tensors["thresholds"], **options)
+        # Learnt thresholds may have met, which the constructor refuses.
+        threshold, edges = MultilevelThreshold(tensors["levels"], **options), tensors["thresholds"]
+        if edges.shape != threshold.thresholds.shape or not edges.isfinite().all():
+            raise ValueError("its thresholds do not fit its levels")
+        threshold.unsorted_thresholds.data = edges.to(holding_dtype(edges, edges.dtype))
         patterns = tensors.get("keys")
         if count := header.get("count", 0):
             indices = unpack(tensors["patterns"], _level_bits(threshold), count * size)

@@ -27,15 +27,30 @@ class ExactModule(nn.Module):
 
     def overrides(self, *names: str) -> bool:
         """Whether one of these attributes is the user's own, and not the library's."""
-        return not (
-            self._users_attributes.isdisjoint(names) and self.__dict__.keys().isdisjoint(names)
-        )
+        for name in names:  # noqa: SIM110 (a generator would cost a small recall 3%)
+            if name in self._users_attributes or name in self.__dict__:
+                return True
+        return False
 
     @property
     def is_plain(self) -> bool:
         """Whether no subclass or hook alters what it computes, so that a kernel may stand in."""
-        hooked = self._forward_hooks or tuple(self._forward_pre_hooks.values()) != self._own_hooks()
-        return not (hooked or self.overrides(*self._defining))
+        return not (self._hooked or self.overrides(*self._defining))
+
+    @torch.no_grad()
+    def _hooks_change_output(self) -> bool:
+        """Hooks that only watch do not. Running them also refreshes a weight that torch prunes."""
+        sample = self._sample_input() if self._hooked else None
+        return sample is not None and not torch.equal(self(sample), self.forward(sample))
+
+    def _sample_input(self) -> Tensor | None:
+        return None
+
+    @property
+    def _hooked(self) -> bool:
+        return (
+            bool(self._forward_hooks) or (*self._forward_pre_hooks.values(),) != self._own_hooks()
+        )
 
     def _own_hooks(self) -> tuple[Callable, ...]:
         return ()

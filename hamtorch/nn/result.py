@@ -26,13 +26,11 @@ class Recall(_End):
             cycle or needs a larger `max_steps`. Shape (*,).
     """
 
-    _identify: Identify
-
     @classmethod
     def of(cls, state: Tensor, steps: Tensor, converged: Tensor, identify: Identify) -> Self:
         """A result that calls `identify` only if `pattern` or `distance` is read."""
         result = cls(state, steps, converged)
-        result._identify = identify
+        vars(result)["_identify"] = identify
         return result
 
     @property
@@ -51,7 +49,13 @@ class Recall(_End):
 
     @cached_property
     def _found(self) -> tuple[Tensor, Tensor]:
-        return self._identify()
+        if "_identify" not in vars(self):
+            raise ValueError(
+                "this result was rebuilt from three tensors; read pattern and distance first"
+            )
+        return vars(self)["_identify"]()
 
     def __reduce__(self) -> Any:
+        if "_identify" not in vars(self):
+            return type(self), (*self,)
         return type(self).of, (*self, partial(tuple, self._found))

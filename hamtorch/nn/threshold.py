@@ -82,7 +82,12 @@ class MultilevelThreshold(ExactModule):
     @property
     def stairs(self) -> Levels:
         """The levels and the thresholds, as one value."""
-        return Levels(self.levels, self.thresholds)
+        levels, thresholds = self.levels, self.thresholds
+        if not torch.jit.is_tracing() and thresholds.shape != (levels.shape[0] - 1,):
+            raise ValueError(
+                f"{len(levels)} levels need one threshold fewer, got {len(thresholds)}"
+            )
+        return Levels(levels, thresholds)
 
     def forward(self, field: Tensor) -> Tensor:
         """The level of each `field`, in the field's dtype if that holds the levels."""
@@ -118,6 +123,9 @@ class MultilevelThreshold(ExactModule):
             ):
                 own.data.copy_(values)
         return self
+
+    def _sample_input(self) -> Tensor:
+        return torch.cat([self.thresholds, self.thresholds + 1])
 
     def _cast(self, name: str, tensor: Tensor, cast: Tensor) -> Tensor:
         return cast

@@ -101,6 +101,7 @@ def test_results_name_their_pattern_even_from_a_compact_file(generator, tmp_path
             assert found.pattern.tolist() == [[3, 2, 1], [0, -1, -1]]
             assert found.distance.flatten().tolist() == pytest.approx([0.05] * 4 + [1] * 2)
         assert (each.count, len(result)) == (4, 3)
+    assert blank.stored is None
     known = torch.arange(200) < 100
     assert memory.recall(patterns[1] * known, known=known).distance == 0
 

@@ -40,7 +40,7 @@ def test_it_starts_and_resets_as_a_linear_layer_does(linear):
 
 
 def test_it_loads_a_linear_layers_state_and_the_optimiser_trains_the_new_bias(linear, rows):
-    layer = H(12, 7).prune(fan_in=2)
+    layer = H(12, 7)
     optimizer = torch.optim.SGD(layer.named_parameters(), 1)
     layer.load_state_dict(linear.state_dict())
     assert torch.equal(layer(rows), linear(rows))
@@ -50,6 +50,53 @@ def test_it_loads_a_linear_layers_state_and_the_optimiser_trains_the_new_bias(li
     assert optimizer.param_groups[0]["param_names"] == ["weight", "bias"]
     with pytest.raises(RuntimeError, match="size mismatch"):
         H(12, 8).load_state_dict(linear.state_dict())
+
+
+def test_loading_parameters_alone_keeps_what_was_pruned(generator):
+    memory = M.from_patterns(ham.random_patterns(4, 60, generator=generator), fan_in=10)
+    memory.load_state_dict({"layer.weight": torch.ones(60, 60)}, strict=False)
+    assert (memory.connections, memory.autoassociative) == (600, True)
+    square, linear = H(5), nn.Linear(5, 5)
+    square.load_state_dict(linear.state_dict())
+    assert torch.equal(square.masked_weight, linear.weight) and not square.autoassociative
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "wrap", [nn.utils.spectral_norm, nn.utils.weight_norm, nn.utils.parametrizations.weight_norm]
+)
+def test_normalised_weights_are_converted_as_they_are_used(wrap, linear, rows):
+    for source, convert in ((linear, H.from_linear), (H(12, 7), H.compact)):
+        wrap(source).eval()
+        for parameter in source.parameters():
+            parameter.data *= 3
+        with torch.no_grad():
+            converted = convert(source)
+        torch.testing.assert_close(converted(rows), source(rows))
+        assert all(each.requires_grad for each in converted.parameters())
+
+
+def test_a_hook_that_changes_the_output_is_never_left_behind(tmp_path):
+    for part in ("layer", "threshold"):
+        memory = M(H(4))
+        memory.get_submodule(part).register_forward_hook(lambda *_: None)
+        ham.save(memory.compact(None), tmp_path / "m")
+        memory.get_submodule(part).register_forward_hook(lambda _, __, output: -output)
+        with pytest.raises(ValueError, match="forward hook changes"):
+            ham.save(memory, tmp_path / "m")
+        with pytest.raises(ValueError, match=r"not a plain sum|forward hook changes"):
+            ham.save(memory.compact(None), tmp_path / "m")
+
+
+def test_thresholds_that_have_met_still_save_and_too_few_are_refused(rows, tmp_path):
+    memory = M(H(12), ham.MultilevelThreshold((-1, 0, 1), learnable=True))
+    memory.threshold.unsorted_thresholds.data.fill_(0.1)
+    for each in (memory, memory.compact(None)):
+        ham.save(each, tmp_path / "m")
+        assert torch.equal(ham.load(tmp_path / "m")(rows), memory(rows))
+    memory.threshold.load_state_dict({"levels": torch.tensor([-1.0, 1])}, strict=False)
+    with pytest.raises(ValueError, match="2 levels need one threshold fewer, got 2"):
+        memory(rows)
 
 
 def test_from_linear_keeps_the_strongest_and_leaves_the_original(linear, rows):
