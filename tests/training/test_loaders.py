@@ -149,7 +149,7 @@ def test_tensorboard_gets_the_graph_curves_and_pictures(
 @pytest.mark.parametrize("averaging", [WeightAveraging, lambda: EMAWeightAveraging(decay=0.5)])
 def test_averaging_keeps_the_levels_and_the_budget(averaging, generator, layer, own_trainer):
     patterns = ham.random_patterns(2, 24, (0, 1, 2), generator=generator)
-    callbacks = [GradualPruning(15, steps=24), averaging()]
+    callbacks = [GradualPruning(15, steps=40), averaging()]
     module = MemoryModule(layer)
     own_trainer(20, callbacks=callbacks).fit(module, loader(patterns), loader(patterns))
     assert layer.mask.sum(1).tolist() == [15] * 24
