@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import hamtorch as ham
-from hamtorch.cli.common import Report, add_overwrite, add_seed
+from hamtorch.cli.common import Report, add_overwrite, add_reading, add_seed, read_input
 from hamtorch.support.tables import describe, format_share, format_table
 
 # Facts that only some kinds of memory have.
@@ -32,8 +32,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         "much damage each survives",
     )
     parser.add_argument(
+        "--patterns",
+        metavar="PATH",
+        help="the stored patterns, for --attractors on a few-bit memory, whose file lacks them",
+    )
+    parser.add_argument(
         "--csv", metavar="FOLDER", help="also export its connections and thresholds"
     )
+    add_reading(parser, pictures=False)
     add_overwrite(parser)
     add_seed(parser)
 
@@ -41,13 +47,17 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Report:
     from hamtorch.export.hardware import hardware_facts
 
+    if args.patterns is not None and not args.attractors:
+        raise ValueError("--patterns serves only --attractors")
     memory = ham.load(args.memory)
     facts = facts_of(memory, Path(args.memory)) | hardware_facts(memory)
     facts |= {"names": memory.names, "wiring": _wiring(memory), "exported": []}
     ends = ""
     if args.attractors:
-        radii: dict[str, Any] = {"repeats": 0} if memory.count > _MOST_RADII else {}
-        found = ham.attractors(memory, seed=args.seed, **radii)
+        options: dict[str, Any] = {"repeats": 0} if memory.count > _MOST_RADII else {}
+        if args.patterns is not None:
+            options["patterns"] = read_input(args.patterns, args, like=memory).values
+        found = ham.attractors(memory, seed=args.seed, **options)
         facts["attractors"], ends = found.summary(), f"\n\n{found}"
     if args.csv is not None:
         paths = ham.export_csv(memory, args.csv, overwrite=args.overwrite)

@@ -2,6 +2,7 @@ import json
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -146,3 +147,13 @@ def test_inspect_reports_the_attractors(facts, command):
     shares = facts(memory, "--attractors")["attractors"]["shares"]
     assert shares["stored"] + shares["inverted"] == pytest.approx(1)
     assert "inverted" in command("inspect m --attractors")[1]
+
+
+def test_the_attractors_of_a_compact_file_need_its_patterns(facts, command):
+    patterns = torch.tensor([[1, -1, 1, 1, -1, 1, 1]])
+    memory = ham.AssociativeMemory.from_patterns(patterns)
+    np.save("patterns.npy", patterns.numpy())
+    given = facts(memory.compact(), "--attractors --patterns patterns.npy")["attractors"]
+    code, _, err = command("inspect m --attractors")
+    assert (code, "--patterns" in err) == (1, True)
+    assert given == facts(memory, "--attractors")["attractors"]
