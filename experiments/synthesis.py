@@ -21,7 +21,7 @@ from hamtorch.support.seeds import seeded
 NOISE, PROBES = 0.1, 2000
 # The fan-in of a hidden neuron, and the connections at each width of weight, for each count.
 HIDDEN_FAN_INS = {10: 12, 50: 16}
-BUDGETS = {10: {1: 2500, 4: 2000}, 50: {1: 8000, 4: 6000}}
+BUDGETS = {10: {1: 2500, 4: 4000}, 50: {1: 8000, 4: 6000}}
 
 
 class Cost(NamedTuple):
