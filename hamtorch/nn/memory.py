@@ -12,29 +12,23 @@ from torch import Tensor
 from hamtorch.maths import measures
 from hamtorch.maths.priors import Prior
 from hamtorch.maths.staircase import level_cost
-from hamtorch.nn import naming
+from hamtorch.nn import memory_records
 from hamtorch.nn.base import Memory
 from hamtorch.nn.choosing import fast_engine
 from hamtorch.nn.compact import CompactLayer
-from hamtorch.nn.hebbian import HebbianLayer
+from hamtorch.nn.keyed import recall_values
 from hamtorch.nn.layer import Layer
-from hamtorch.nn.probes import flatten, known_rows
-from hamtorch.nn.quadratic import QuadraticLayer
+from hamtorch.nn.probes import flatten
 from hamtorch.nn.recalling import Run
-from hamtorch.nn.record import Record, pack, unpack
+from hamtorch.nn.record import Record
 from hamtorch.nn.result import Recall
 from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.nn.untrained import untrained_parts
 from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
 from hamtorch.patterns.levels import Levels
-from hamtorch.patterns.precision import field_dtype, holding_dtype
+from hamtorch.patterns.precision import field_dtype
 from hamtorch.sparse.dispatch import needs_gradient
 from hamtorch.support.tables import describe
-
-_LAYERS: dict[str, type[Layer]] = {
-    each.kind: each for each in (HebbianLayer, QuadraticLayer, CompactLayer)
-}
-_HELD = ("fingerprints", "keys", "key_targets")
 
 
 class AssociativeMemory(Memory):
@@ -96,7 +90,7 @@ class AssociativeMemory(Memory):
         self.threshold = MultilevelThreshold(device=device) if threshold is None else threshold
         dtype = torch.uint8 if len(self.threshold.levels) <= 256 else torch.int32
         self.register_buffer("pattern_indices", torch.empty(0, size, dtype=dtype, device=device))
-        for name in _HELD:
+        for name in memory_records.HELD:
             self.register_buffer(name, None)
         if targets is not None:
             self._hold_pairs(patterns, as_tensor(targets, "targets").detach())
@@ -220,7 +214,7 @@ class AssociativeMemory(Memory):
             that it reached, with its `distance`.
         """
         if self.keys is not None:
-            return self._recall_values(probes, known, asynchronous or temperature != 0)
+            return recall_values(self, probes, known, asynchronous or temperature != 0)
         run = self._run("recall", probes, known, asynchronous, temperature, generator)
         buffers: Any = self._buffers
         return run.result(max_steps, buffers["pattern_indices"], buffers["fingerprints"])
@@ -314,45 +308,12 @@ class AssociativeMemory(Memory):
 
     def to_record(self) -> Record:
         """The layer, the threshold, and the patterns or their fingerprints."""
-        header, tensors = self.layer.to_record()
-        threshold, indices = self.threshold, self.pattern_indices
-        header.update(
-            layer=self.layer.kind,
-            autoassociative=self.layer.autoassociative,
-            shape=list(self.shape),
-            threshold={"scale": threshold.scale, "learnable": threshold.learnable},
-        )
-        tensors.update(levels=threshold.levels, thresholds=threshold.thresholds)
-        tensors.update((name, held) for name in _HELD if (held := getattr(self, name)) is not None)
-        if len(indices) and self.layer.saves_patterns:
-            header["count"], tensors["patterns"] = (
-                len(indices),
-                pack(indices, _level_bits(threshold)),
-            )
-        elif len(indices):
-            tensors["fingerprints"] = naming.fingerprints(indices)
-        return Record(header, tensors)
+        return memory_records.to_record(self)
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
         """The memory of a `to_record`."""
-        header, tensors = record
-        shape, options = header["shape"], header["threshold"]
-        layer = _LAYERS[header["layer"]].from_record(record, size := math.prod(shape))
-        # Learnt thresholds may have met, which the constructor refuses.
-        threshold, edges = MultilevelThreshold(tensors["levels"], **options), tensors["thresholds"]
-        if edges.shape != threshold.thresholds.shape or not edges.isfinite().all():
-            raise ValueError("its thresholds do not fit its levels")
-        threshold.unsorted_thresholds.data = edges.to(holding_dtype(edges, edges.dtype))
-        patterns = tensors.get("keys")
-        if count := header.get("count", 0):
-            indices = unpack(tensors["patterns"], _level_bits(threshold), count * size)
-            patterns = threshold.levels[indices].view(count, size)
-        memory = cls(
-            layer, threshold, shape=shape, patterns=patterns, targets=tensors.get("key_targets")
-        )
-        memory.fingerprints = tensors.get("fingerprints")
-        return memory
+        return memory_records.from_record(cls, record)
 
     def extra_repr(self) -> str:
         return f"shape={self.shape}"
@@ -377,36 +338,6 @@ class AssociativeMemory(Memory):
         self.threshold.stairs.indices(targets, "targets")
         self.keys, self.key_targets = rows.to(device, copy=True), targets.to(device, copy=True)
         self.output_shape = tuple(targets.shape[1:])
-
-    @torch.no_grad()
-    def _recall_values(self, probes: Values, known: Values | None, dynamics: bool) -> Recall:
-        keys, targets = self.keys, self.key_targets
-        assert keys is not None and targets is not None
-        if dynamics:
-            raise ValueError(
-                "keys recall their values in one step, without asynchronous= or temperature="
-            )
-        flat = flatten(as_tensor(probes, "probes").to(keys.device), self.shape, "probes")
-        rows, mask = flat.reshape(-1, self.size).clone(), known_rows(known, flat, self.shape)
-        if self.rounds_probes and (levels := self.levels) is not None:
-            rows = levels.nearest(rows)
-        if mask is not None:
-            rows, mask = torch.where(mask, rows, self.layer.centre), mask.clone()
-        if not rows.isfinite().all():
-            raise ValueError("probes must be finite wherever they are known, got NaN or infinity")
-        values, batch = (
-            self(rows).to(targets.dtype).view(len(rows), self.layer.out_features),
-            flat.shape[:-1],
-        )
-
-        def identify() -> tuple[Tensor, Tensor]:
-            pattern, far = naming.name_values(rows, mask, values, keys, targets.view(len(keys), -1))
-            return pattern.view(batch), far.view(batch)
-
-        steps = torch.ones(batch, dtype=torch.long, device=keys.device)
-        return Recall.of(
-            values.view((*batch, *self.output_shape)).clone(), steps, steps.bool(), identify
-        )
 
     def _over(self, layer: Layer, threshold: MultilevelThreshold) -> Self:
         """A copy of this memory, over another layer and threshold."""
@@ -452,18 +383,14 @@ class AssociativeMemory(Memory):
             state.update(
                 names=None, rounds_probes=False, settings={"fan_in": budget} if budget else {}
             )
-            state["_buffers"].update(dict.fromkeys(_HELD))
+            state["_buffers"].update(dict.fromkeys(memory_records.HELD))
         super().__setstate__(state)
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         if prefix + "pattern_indices" in state:
-            for name in _HELD:
+            for name in memory_records.HELD:
                 setattr(self, name, None)
-        self._make_room(("pattern_indices", *_HELD), state, prefix)
+        self._make_room(("pattern_indices", *memory_records.HELD), state, prefix)
         if self.key_targets is not None:
             self.output_shape = tuple(self.key_targets.shape[1:])
         super()._load_from_state_dict(state, prefix, *args)
-
-
-def _level_bits(threshold: MultilevelThreshold) -> int:
-    return (len(threshold.levels) - 1).bit_length()

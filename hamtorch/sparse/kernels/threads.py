@@ -36,7 +36,7 @@ def shared(function: Callable, **options: Any) -> Callable[..., None]:
     """Turn `function(part, parts, *arguments)`, which does that share of a job, into the whole.
 
     The result is called as `run(work, *arguments)`, where `work` is about the number of
-    operations. The arguments are arrays, numbers and tuples of them.
+    operations. The arguments are arrays and numbers.
     """
     alone = job(function, **options)
     # numba caches by name and source file, so each job gets a copy of the driver under its own.

@@ -1,0 +1,71 @@
+"""An `AssociativeMemory` as the contents of a file."""
+
+import math
+from typing import TYPE_CHECKING, TypeVar
+
+from hamtorch.nn import naming
+from hamtorch.nn.compact import CompactLayer
+from hamtorch.nn.hebbian import HebbianLayer
+from hamtorch.nn.layer import Layer
+from hamtorch.nn.quadratic import QuadraticLayer
+from hamtorch.nn.record import Record, pack, unpack
+from hamtorch.nn.threshold import MultilevelThreshold
+from hamtorch.patterns.precision import holding_dtype
+
+if TYPE_CHECKING:
+    from hamtorch.nn.memory import AssociativeMemory
+
+M = TypeVar("M", bound="AssociativeMemory")
+
+_LAYERS: dict[str, type[Layer]] = {
+    each.kind: each for each in (HebbianLayer, QuadraticLayer, CompactLayer)
+}
+# The buffers that only some memories have.
+HELD = ("fingerprints", "keys", "key_targets")
+
+
+def to_record(memory: "AssociativeMemory") -> Record:
+    """The layer, the threshold, and the patterns or their fingerprints."""
+    header, tensors = memory.layer.to_record()
+    threshold, indices = memory.threshold, memory.pattern_indices
+    header.update(
+        layer=memory.layer.kind,
+        autoassociative=memory.layer.autoassociative,
+        shape=list(memory.shape),
+        threshold={"scale": threshold.scale, "learnable": threshold.learnable},
+    )
+    tensors.update(levels=threshold.levels, thresholds=threshold.thresholds)
+    tensors.update((name, held) for name in HELD if (held := getattr(memory, name)) is not None)
+    if len(indices) and memory.layer.saves_patterns:
+        header["count"], tensors["patterns"] = (
+            len(indices),
+            pack(indices, _level_bits(threshold)),
+        )
+    elif len(indices):
+        tensors["fingerprints"] = naming.fingerprints(indices)
+    return Record(header, tensors)
+
+
+def from_record(kind: type[M], record: Record) -> M:
+    """The memory of a `to_record`."""
+    header, tensors = record
+    shape, options = header["shape"], header["threshold"]
+    layer = _LAYERS[header["layer"]].from_record(record, size := math.prod(shape))
+    # Learnt thresholds may have met, which the constructor refuses.
+    threshold, edges = MultilevelThreshold(tensors["levels"], **options), tensors["thresholds"]
+    if edges.shape != threshold.thresholds.shape or not edges.isfinite().all():
+        raise ValueError("its thresholds do not fit its levels")
+    threshold.unsorted_thresholds.data = edges.to(holding_dtype(edges, edges.dtype))
+    patterns = tensors.get("keys")
+    if count := header.get("count", 0):
+        indices = unpack(tensors["patterns"], _level_bits(threshold), count * size)
+        patterns = threshold.levels[indices].view(count, size)
+    memory = kind(
+        layer, threshold, shape=shape, patterns=patterns, targets=tensors.get("key_targets")
+    )
+    memory.fingerprints = tensors.get("fingerprints")
+    return memory
+
+
+def _level_bits(threshold: MultilevelThreshold) -> int:
+    return (len(threshold.levels) - 1).bit_length()
