@@ -109,7 +109,8 @@ def shortlist(
 ) -> Tensor:
     """The `length` neurons of lowest score, best first, in blocks that suit this many `rows`."""
     count, fan_in = map(int, sources.shape)
-    step, best = max(1, _BLOCK_VALUES // (rows * fan_in)), []
+    step = max(1, _BLOCK_VALUES // (rows * fan_in))
+    best: list[Tensor] = []
     for first in range(0, count, step):
         block = slice(first, min(first + step, count))
         found = scores(codes, known, sources[block].long(), expected[block], cap)

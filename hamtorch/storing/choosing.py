@@ -49,7 +49,7 @@ def store_as(request: Request, hidden: bool | None) -> Memory:
 
 def _is_wired(request: Request) -> bool:
     """Whether the request, or the memory that it starts from, limits the connections."""
-    limits = [request.fan_in, request.connections, request.wiring, request.bits]
+    limits: list[object] = [request.fan_in, request.connections, request.wiring, request.bits]
     if (start := request.start) is not None:
         pruned = (start.settings.get("fan_in") or start.size) < start.size
         limits += [pruned, start.settings.get("connections"), start.facts()["bits"]]

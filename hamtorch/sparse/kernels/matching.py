@@ -191,7 +191,7 @@ def _elect(
         for probe in range(probes):
             (bit, lane), both = divmod(probe, BYTE_LANES), 0
             for digit in range(SCORE_DIGITS + index_digits):
-                both |= np.int64(best[digit * BYTE_LANES + lane] >> bit & 1) << digit
+                both |= (int(best[digit * BYTE_LANES + lane]) >> bit & 1) << digit
             scores[part, top + probe, 0] = both % 2**SCORE_DIGITS
             neurons[part, top + probe, 0] = both >> SCORE_DIGITS
 
