@@ -293,10 +293,10 @@ def complete(
             lists = offsets, sources, weights, terms, levels
             _soft_sweep(*lists, neurons, slopes * gain, grid, moves, used, tile, sums, other)
             tile, other = other, tile
-        for neuron in neurons:
-            sum_neuron(tile, sources, weights, offsets[neuron], offsets[neuron + 1], sums, 0)
-            _fire_lanes(sums, terms, levels, neuron, fired)
+        for each in neurons:
+            sum_neuron(tile, sources, weights, offsets[each], offsets[each + 1], sums, 0)
+            _fire_lanes(sums, terms, levels, each, fired)
             for lane in range(lanes):
-                new, old = fired[0, lane], held[neuron, lane]
-                held[neuron, lane] = new if moves[neuron, lane] else old
+                new, old = fired[0, lane], held[each, lane]
+                held[each, lane] = new if moves[each, lane] else old
         transpose(held, codes[top:], size, used, width)
