@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 from hamtorch.maths.masks import strongest
 from hamtorch.nn.hebbian import HebbianLayer
-from hamtorch.training import MarginRule, RecallCurves
+from hamtorch.training import RecallCurves
 
 
 class BudgetCurves(RecallCurves):
@@ -28,15 +28,6 @@ class BudgetCurves(RecallCurves):
     @property
     def state_key(self) -> str:
         return RecallCurves.__qualname__
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # Checkpoints of version 0.1 hold the margin rule's loss under the delta rule's tag.
-        super().load_state_dict(
-            {
-                MarginRule.loss_tag if tag == "loss" else tag: curve
-                for tag, curve in state_dict.items()
-            }
-        )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         with self._pruned(pl_module):

@@ -61,15 +61,20 @@ def test_every_limit_holds_at_once_and_energy_never_rises(levels, bits, generato
         assert len(energy) > 1 and (energy.diff() <= 1e-6 * energy.abs().max()).all()
 
 
-def test_it_trains_for_the_damage_that_is_expected(digits, monkeypatch):
-    images, covered = digits[:12] > 7, ham.damage.square(4)
-    ready = ham.store(images, fan_in=16, damage=covered)
+def test_it_trains_for_the_damage_that_is_expected(generator, monkeypatch):
+    images = ham.random_patterns(10, 64, generator=generator).view(10, 8, 8)
+
+    def scrambled(pictures, generator):
+        pictures[:, :, :4] = torch.randn(len(pictures), 8, 4, generator=generator)
+        return pictures
+
+    ready = ham.store(images, fan_in=16, damage=scrambled)
     monkeypatch.setattr(plans, "worth_more", lambda *_: False)
     plain = ham.store(images, fan_in=16)
     before, after = (
-        ham.measure_recall(each, damage=covered, seed=5).mean for each in (plain, ready)
+        ham.measure_recall(each, damage=scrambled, seed=5).mean for each in (plain, ready)
     )
-    assert before < 0.9 < 0.95 < after
+    assert before < 0.9 < 0.97 < after
 
 
 @pytest.mark.usefixtures("shorter_runs")
@@ -107,6 +112,22 @@ def test_mending_stores_every_pattern_within_the_wiring(bits, symmetric, generat
     old, new = weights_of(before), weights_of(after)
     assert not new[old == 0].any() and (old != new).float().mean() < 0.1
     assert torch.equal(new, new.T) == symmetric
+
+
+@pytest.mark.parametrize(("bits", "symmetric"), [(None, False), (1, False), (4, True)])
+def test_mending_finds_inputs_for_a_neuron_that_lost_its_own(bits, symmetric, generator):
+    patterns = ham.random_patterns(8, 60, generator=generator)
+    wiring = ham.Wiring(symmetric=symmetric)
+    task = Task(Request(patterns=patterns, levels=ham.MultilevelThreshold().stairs), wiring)
+    layer = ham.HebbianLayer.from_patterns(task.inputs, min_weight=2)
+    layer.mask[0] = layer.mask[:, 0] = False
+    hebbian = layer.connection_list()
+    network = hebbian._replace(weights=hebbian.weights.sign() if bits else hebbian.weights)
+    limits = Limits(connections=layer.connections, bits=bits, wiring=wiring)
+    mended = Mending()(Job(task, limits, 0, False, None, None), network)
+    memory = task.assemble(mended, bits)
+    assert torch.equal(memory(patterns), patterns) and mended.counts[0] > 0
+    assert limits.breaches(memory.layer.connection_list(), 60) == []
 
 
 @pytest.mark.parametrize(

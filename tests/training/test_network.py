@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import EMAWeightAveraging, LambdaCallback
 from torch.nn.functional import softplus
 
 import hamtorch as ham
@@ -139,3 +139,5 @@ def test_other_layers_and_rules_are_refused(start):
         fit(MemoryModule(layer), PatternData(patterns), 1, [Rewiring(100)])
     with pytest.raises(ValueError, match="needs a HebbianLayer"):
         trained(ham.QuadraticLayer.from_patterns(patterns), patterns, 1)
+    with pytest.raises(ValueError, match="beside weight averaging"):
+        trained(layer, patterns, 1, [EMAWeightAveraging()])

@@ -5,41 +5,64 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from scipy import sparse
-from scipy.optimize import Bounds, LinearConstraint, milp
+from scipy.optimize import Bounds, LinearConstraint, linprog, milp
+from torch import Tensor
 
 from hamtorch.sparse.connections import Connections
 from hamtorch.sparse.rounding import code_range
 from hamtorch.storing.job import Job
 from hamtorch.storing.stages.repair import PATIENCE
+from hamtorch.storing.stages.widening import widened
 
 # A mended field clears its threshold by this share of the weights' norm, if it can.
 _COMFORT = 0.1
 # A count, and not a time, bounds the search for whole codes, so that results repeat.
 _MOST_NODES = 50
 _MOST_WRONG_SHARE = 0.25
+_EXTRA_INPUTS = (6, 12, 24)
 
 
 @dataclass(frozen=True)
 class Mending:
-    """Changes the weights of each failing neuron as little as will do, on the inputs that it has.
+    """Changes the weights of each failing neuron as little as will do.
 
     Codes stay whole. A symmetric weight moves both ways, and only as far as leaves the other
-    neuron right. So the wiring holds, and most of what the network learnt is kept.
+    neuron right. So the wiring holds, and most of what the network learnt is kept. A neuron
+    whose own inputs cannot do gets more, at the cost of the network's weakest connections.
     """
 
     def __call__(self, job: Job, network: Connections) -> Connections:
-        state, hopeless = _Network(job, network), 0
-        for neuron in np.flatnonzero(state.waiting):
-            state.waiting[neuron] = False
-            hopeless += not state.mend(neuron)
-            if hopeless == PATIENCE:
+        network, neurons, pulls = _mended(job, network)
+        for extra in _EXTRA_INPUTS:
+            if not 0 < len(neurons) < _patience(job):
                 break
-        weights, bias = (
-            torch.from_numpy(each).float().to(network.bias) for each in (state.weights, state.bias)
-        )
-        kept = weights != 0
-        counts = network.row_sums(kept.long())
-        return Connections(counts, network.sources[kept], weights[kept], network.scale, bias)
+            again = _mended(job, widened(job, network, neurons, pulls, extra))
+            if len(again[1]) <= len(neurons):
+                network, neurons, pulls = again
+        return network
+
+
+def _patience(job: Job) -> int:
+    """The hopeless neurons that end the work. Two near patterns fail wherever they differ."""
+    return PATIENCE + job.task.neurons // 16
+
+
+def _mended(job: Job, network: Connections) -> tuple[Connections, Tensor, Tensor]:
+    """The network, the neurons that still fail, and which way each one's fields should move."""
+    state, hopeless = _Network(job, network), []
+    for neuron in np.flatnonzero(state.waiting):
+        state.waiting[neuron] = False
+        if not state.mend(neuron):
+            hopeless.append(int(neuron))
+        if len(hopeless) == _patience(job):
+            break
+    wishes = np.reshape([*map(state.pulls, hopeless)], (-1, len(job.task.inputs)))
+    weights, bias, pulls = (
+        torch.from_numpy(each).float().to(network.bias)
+        for each in (state.weights, state.bias, wishes)
+    )
+    mended = network._replace(weights=weights, bias=bias).nonzero()
+    return mended, torch.tensor(hopeless, dtype=torch.long, device=bias.device), pulls
 
 
 class _Network:
@@ -82,6 +105,31 @@ class _Network:
                 self._move(neuron, own, found[0], self.step * found[1])
                 return True
         return False
+
+    def pulls(self, neuron: int) -> np.ndarray:
+        """Which patterns' fields must rise (+) and fall (-) against one another, and how much.
+
+        They are the dual solution of making the worst error least. So a new input helps exactly
+        as far as it follows them, as one that tells two near patterns apart does.
+        """
+        own = slice(*self.offsets[neuron : neuron + 2])
+        room = np.concatenate([self.below[neuron], self.above[neuron]]) / self.step
+        effects = self.scale[neuron] / self.step * self.inputs[self.sources[own]].T
+        moves = np.column_stack([effects, np.ones(len(effects))])
+        rows, finite = (
+            np.column_stack([np.vstack([-moves, moves]), -np.ones_like(room)]),
+            np.isfinite(room),
+        )
+        rise, fall = self._leeway(neuron, own)
+        found = linprog(
+            np.eye(rows.shape[1])[-1],
+            rows[finite],
+            room[finite] - _COMFORT,
+            bounds=[*zip(-fall, rise, strict=True), (None, None), (-1, None)],
+        )
+        prices = np.zeros_like(room)
+        prices[finite] = -found.ineqlin.marginals if found.success else room[finite] < 0
+        return np.subtract(*prices.reshape(2, -1))
 
     def _leeway(self, neuron: int, own: slice) -> tuple[np.ndarray, np.ndarray]:
         """How far each of the neuron's weights may rise, and how far it may fall."""

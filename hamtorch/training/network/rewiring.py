@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor
 
 from hamtorch.patterns.coercion import Values, as_tensor
@@ -15,6 +16,8 @@ from hamtorch.training.network.selection import strongest_links
 
 # At first, connections on trial add this share to those kept.
 _ON_TRIAL = 0.3
+# The weights of a neuron that is losing a pattern count this much more, to keep those on trial.
+_SHELTER = 2.0
 # The limits are reached at this share of `steps`; the rest only swaps connections.
 _PRUNING_SHARE = 0.8
 # A round of a larger network looks for new connections among this many of its inputs.
@@ -62,6 +65,13 @@ class Rewiring(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._first = state_dict
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if any(isinstance(each, WeightAveraging) for each in trainer.callbacks):  # type: ignore[attr-defined]
+            raise ValueError(
+                "Rewiring cannot run beside weight averaging, whose copy would keep connections "
+                "that have since moved; average in a second fit, without Rewiring"
+            )
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         adam = trainer.optimizers[0]
         if not isinstance(adam, ConnectionAdam):
@@ -96,6 +106,8 @@ class Rewiring(Callback):
         # Dropping a weight costs less where its input seldom varies, as the bias takes over.
         swing = (links.of_columns(adam.frame.variance) + 0.3) ** 0.4
         strength = links.carried(old.keys, weights).abs() * swing
+        if adam.latest is not None:
+            strength *= 1 + _SHELTER * links.of_rows(adam.latest.unsettled)
         remaining = max(0, 1 - progress / _PRUNING_SHARE) ** 3
         limits = {
             name: round(limit * max(1, self._first[name] / limit) ** remaining)

@@ -15,12 +15,13 @@ from hamtorch.support.checks import check_number, check_whole
 from hamtorch.support.seeds import seeded
 from hamtorch.training.network.links import Links
 from hamtorch.training.network.optimizer import ConnectionAdam, Frame
-from hamtorch.training.network.unrolling import LANES, Signs, Stairs, as_tiles, unroll
+from hamtorch.training.network.unrolling import CLEAN_EVERY, LANES, Signs, Stairs, as_tiles, unroll
 from hamtorch.training.rule import Batch, Rule
 
-_CLEAN_EVERY = 8
 # Each step of recall counts this much of the next, so that early ones may be wrong.
 _EARLIER_STEP = 0.3
+# A clean probe counts this much, or the network would merge two patterns that are near.
+_CLEAN_SHARE = 5.0
 # This share of the probes goes to the patterns that were lately recalled worst.
 _TO_THE_NEEDY = 0.6
 _MOST_NEED = 10.0
@@ -65,15 +66,22 @@ class RecallRule(Rule):
     seed: int = 0
 
     def __post_init__(self) -> None:
-        check_number("noise", self.noise, 0, 1)
-        check_number("learning_rate", self.learning_rate)
-        check_number("weight_noise", self.weight_noise, 0, 1)
-        check_number("origin", self.origin, -math.inf)
-        for name in ("steps", "depth", "probes"):
-            check_whole(name, getattr(self, name), 1)
-        check_whole("seed", self.seed)
         if self.bits is not None:
             code_range(self.bits)
+        # A checkpoint can hold Python's numbers, but not NumPy's.
+        vars(self).update(
+            {
+                name: check_whole(name, getattr(self, name), 1)
+                for name in ("steps", "depth", "probes")
+            },
+            noise=check_number("noise", self.noise, 0, 1),
+            learning_rate=check_number("learning_rate", self.learning_rate),
+            bits=None if self.bits is None else int(self.bits),
+            symmetric=bool(self.symmetric),
+            weight_noise=check_number("weight_noise", self.weight_noise, 0, 1),
+            origin=check_number("origin", self.origin, -math.inf),
+            seed=check_whole("seed", self.seed),
+        )
 
     def optimizer(self, layer: Any, threshold: MultilevelThreshold) -> ConnectionAdam:
         """Adam over the kept connections."""
@@ -147,7 +155,7 @@ class RecallRule(Rule):
             flips = max(1, round(self.noise * inputs.shape[-1]))
             values = levels if autoassociative else Levels.of(given[0]).to(inputs)
             probes = _changed(inputs, flips, values, generator)
-        probes[:, ::_CLEAN_EVERY] = (targets if autoassociative else inputs)[:, ::_CLEAN_EVERY]
+        probes[:, ::CLEAN_EVERY] = (targets if autoassociative else inputs)[:, ::CLEAN_EVERY]
         return probes, targets
 
     def _rounded(self, links: Links, weights: Tensor, progress: float) -> Tensor:
@@ -222,5 +230,6 @@ def _shares(depth: int, tiles: Tensor) -> Tensor:
     """How much each step counts. A clean probe must be right from the first."""
     by_step = _EARLIER_STEP ** torch.arange(depth - 1, -1, -1, device=tiles.device).to(tiles)
     shares = by_step.view(-1, 1, 1, 1).repeat(1, len(tiles), 1, LANES)
-    shares[..., ::_CLEAN_EVERY] = by_step.flip(0).view(-1, 1, 1, 1)
+    shares[..., ::CLEAN_EVERY] = 0
+    shares[0, ..., ::CLEAN_EVERY] = _CLEAN_SHARE
     return shares

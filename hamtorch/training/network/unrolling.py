@@ -15,6 +15,8 @@ from hamtorch.sparse.products import TILE_BYTES, TiledMatrix
 from hamtorch.training.network.links import Links
 
 LANES = TILE_BYTES // 4
+# The first of every this many probes is clean.
+CLEAN_EVERY = 8
 # A field costs softplus(_MARGIN - its distance from the wrong side of a threshold).
 _MARGIN = 0.5
 # A step passes gradients as tanh(_SLOPE × field) would. Twice this makes them explode.
@@ -93,6 +95,7 @@ class Unrolled(NamedTuple):
         weights: The gradient of each connection's weight.
         biases: The gradient of each neuron's bias.
         doubts: The neurons likely to be wrong after the last step, (networks, probes).
+        unsettled: How likely each neuron is to be wrong on its worst clean probe, at once.
     """
 
     inputs: list[Tensor]
@@ -100,6 +103,7 @@ class Unrolled(NamedTuple):
     weights: Tensor
     biases: Tensor
     doubts: Tensor
+    unsettled: Tensor
 
 
 def unroll(
@@ -127,20 +131,22 @@ def unroll(
             inputs.append(states)
             slopes.append(slope)
         doubt, push = neurons.errors(fields)
+        if step == 1:
+            unsettled = doubt[..., ::CLEAN_EVERY].amax((0, 2))
         pushes.append(push.mul_(share))
     for step in reversed(range(len(slopes))):
-        push = pushes[step].addcmul_(
-            matrix.transposed_product(weights, pushes[step + 1]), slopes[step]
-        )
+        back = matrix.transposed_product(weights, pushes[step + 1]).mul_(slopes[step])
         # A probe that is lost in a cycle has a huge gradient, which says little.
-        apart = push.unflatten(1, (networks, -1))
-        apart.mul_(apart.square().sum(2, keepdim=True).clamp_min_(1).rsqrt_())
+        back = back.unflatten(1, (networks, -1))
+        shrink = back.square().sum(2, keepdim=True).clamp_min_(1).rsqrt_()
+        pushes[step].view_as(back).addcmul_(back, shrink)
     return Unrolled(
         inputs,
         pushes,
         torch.stack([*map(matrix.weight_gradient, inputs, pushes)]).sum(0),
         torch.stack([push.sum(2).sum(0) for push in pushes]).sum(0),
         doubt.unflatten(1, (networks, -1)).sum(2).transpose(0, 1).flatten(1),
+        unsettled,
     )
 
 
