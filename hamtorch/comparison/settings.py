@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -86,9 +85,10 @@ def settings_for(
     regimes: Sequence[str] | None,
 ) -> Settings:
     """Fill in the defaults, which depend on whether the patterns are random or the user's."""
+    levels = levels.item() if isinstance(levels, np.generic) else levels
     if patterns is None:
         size, count = 60 if size is None else size, 6 if count is None else count
-        levels = signed_levels(int(levels)) if isinstance(levels, Integral) else levels
+        levels = signed_levels(levels) if isinstance(levels, int) else levels
         values = as_ascending(BINARY if levels is None else levels, "levels", 2)
     else:
         found = {"count": len(patterns), "size": math.prod(patterns.shape[1:])}
@@ -123,7 +123,7 @@ def settings_for(
 
 
 def _levels_in(patterns: Tensor, levels: int | Values | None) -> Tensor:
-    if levels is not None and not isinstance(levels, Integral):
+    if levels is not None and not isinstance(levels, int):
         return as_ascending(levels, "levels", 2)
     found = Levels.of(patterns).values
     if len(found) != 2:

@@ -65,7 +65,7 @@ def test_it_trains_for_the_damage_that_is_expected(generator, monkeypatch):
     images = ham.random_patterns(10, 64, generator=generator).view(10, 8, 8)
 
     def scrambled(pictures, generator):
-        pictures[:, :, :4] = torch.randn(len(pictures), 8, 4, generator=generator)
+        pictures[:, :, :5] = torch.randn(len(pictures), 8, 5, generator=generator)
         return pictures
 
     ready = ham.store(images, fan_in=16, damage=scrambled)
@@ -74,7 +74,7 @@ def test_it_trains_for_the_damage_that_is_expected(generator, monkeypatch):
     before, after = (
         ham.measure_recall(each, damage=scrambled, seed=5).mean for each in (plain, ready)
     )
-    assert before < 0.9 < 0.97 < after
+    assert before < 0.95 < 0.98 < after
 
 
 @pytest.mark.usefixtures("shorter_runs")

@@ -42,7 +42,8 @@ class ByNeuron:
         groups = torch.arange(task.neurons, device=device).split(rows)
         if len(task.inputs) > max(_HEAVY_LOAD, 2 * self.fan_in) and len(groups[0]) > 2 * _PILOT:
             groups = (*groups[0].tensor_split([_PILOT]), *groups[1:])
-        mine, parts, failed = shard(len(groups)), [], False
+        mine, failed = shard(len(groups)), False
+        parts: list[Connections] = []
         with progress_bar(100, "store", "%", job.progress) as bar, alone():
             for number in mine:
                 neurons = groups[number]

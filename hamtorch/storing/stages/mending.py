@@ -1,6 +1,7 @@
 """Makes every pattern a fixed point again after the whole network has trained."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,8 +17,9 @@ from hamtorch.storing.stages.widening import widened
 
 # A mended field clears its threshold by this share of the weights' norm, if it can.
 _COMFORT = 0.1
-# A count, and not a time, bounds the search for whole codes, so that results repeat.
-_MOST_NODES = 50
+# Counts, and not a time, bound the search for whole codes, so that results repeat: the nodes of
+# one program, and the entries of all the programs of a pass.
+_MOST_NODES, _MOST_SEARCH = 50, 200_000
 _MOST_WRONG_SHARE = 0.25
 _EXTRA_INPUTS = (6, 12, 24)
 
@@ -50,10 +52,10 @@ def _patience(job: Job) -> int:
 def _mended(job: Job, network: Connections) -> tuple[Connections, Tensor, Tensor]:
     """The network, the neurons that still fail, and which way each one's fields should move."""
     state, hopeless = _Network(job, network), []
-    for neuron in np.flatnonzero(state.waiting):
+    for neuron in np.flatnonzero(state.waiting).tolist():
         state.waiting[neuron] = False
         if not state.mend(neuron):
-            hopeless.append(int(neuron))
+            hopeless.append(neuron)
         if len(hopeless) == _patience(job):
             break
     wishes = np.reshape([*map(state.pulls, hopeless)], (-1, len(job.task.inputs)))
@@ -77,7 +79,7 @@ class _Network:
     def __init__(self, job: Job, network: Connections) -> None:
         task, network = job.task, network.to("cpu")
         self.bits, self.symmetric = job.limits.bits, job.limits.wiring.symmetric
-        self.clearance, self.step = task.clearance, task.step
+        self.clearance, self.step, self.search_left = task.clearance, task.step, _MOST_SEARCH
         self.inputs, self.sources = task.inputs.cpu().double().numpy().T, network.sources.numpy()
         self.offsets = np.append(0, network.counts.numpy().cumsum())
         self.weights, self.scale, self.bias = (each.numpy().astype(float) for each in network[2:])
@@ -100,10 +102,16 @@ class _Network:
         comfort = min(_COMFORT * scale * np.linalg.norm(self.weights[own]), self.step / 4)
         for margin in (max(comfort, 2 * self.clearance), 2 * self.clearance):
             wanted = (margin - below) / self.step, (above - margin) / self.step
-            found = _least_change(effects, *wanted, *self._leeway(neuron, own), self.bits)
-            if found is not None:
-                self._move(neuron, own, found[0], self.step * found[1])
+            solve = partial(_least_change, effects, *wanted, *self._leeway(neuron, own), self.bits)
+            if (changes := solve(whole=False)) is None:
+                continue
+            if self._move(neuron, own, changes, margin):
                 return True
+            if self.bits is not None and self.search_left >= effects.size:
+                self.search_left -= effects.size
+                changes = solve(whole=True)
+                if changes is not None and self._move(neuron, own, changes, margin):
+                    return True
         return False
 
     def pulls(self, neuron: int) -> np.ndarray:
@@ -148,16 +156,24 @@ class _Network:
             fall = np.minimum(fall, (np.where(effect > 0, below, above) / size).min(1))
         return rise, fall
 
-    def _move(self, neuron: int, own: slice, changes: np.ndarray, shift: float) -> None:
+    def _move(self, neuron: int, own: slice, changes: np.ndarray, margin: float) -> bool:
+        """Make these `changes` if a bias then puts the neuron right, by up to `margin`."""
         partners = self.sources[own]
+        effect = self.scale[neuron] * changes @ self.inputs[partners]
+        fall, rise = (self.below[neuron] + effect).min(), (self.above[neuron] - effect).min()
+        margin = min(margin, (fall + rise) / 2)
+        if margin < self.clearance:
+            return False
+        shift = min(max(0, margin - fall), rise - margin)
         self.weights[own] += changes
         self.bias[neuron] += shift
-        self._raise(neuron, self.scale[neuron] * changes @ self.inputs[partners] + shift)
+        self._raise(neuron, effect + shift)
         if self.symmetric:
             for partner, weight, change in zip(partners, self.weights[own], changes, strict=True):
                 first, last = self.offsets[partner : partner + 2]
                 self.weights[first + self.sources[first:last].searchsorted(neuron)] = weight
                 self._raise(partner, self.scale[neuron] * change * self.inputs[neuron])
+        return True
 
     def _raise(self, neuron: int, by: np.ndarray) -> None:
         self.below[neuron] += by
@@ -171,25 +187,29 @@ def _least_change(
     rise: np.ndarray,
     fall: np.ndarray,
     bits: int | None,
-) -> tuple[np.ndarray, float] | None:
-    """The smallest (changes, shift) with least <= effects @ changes + shift <= most, or None."""
+    whole: bool,
+) -> np.ndarray | None:
+    """The smallest changes with least <= effects @ changes + some shift <= most, or None.
+
+    Changes of codes are searched for among `whole` numbers, or else rounded afterwards.
+    """
     count, width = effects.shape
     # One bit moves between -1 and 1. Floats move in a unit that keeps the program well scaled.
     stride = 1 / max(np.abs(effects).max(initial=0), 1e-30) if bits is None else 1 + (bits == 1)
     reach = np.concatenate([rise, fall]) / stride
     moves = sparse.csr_array(np.hstack([stride * effects, -stride * effects, np.ones((count, 1))]))
-    whole = np.append(np.full(2 * width, bits is not None), False)
+    costs = np.append(np.ones(2 * width), 0)
     found = milp(
-        np.append(np.ones(2 * width), 0),
+        costs,
         constraints=LinearConstraint(moves, least, most),
         bounds=Bounds(
             np.append(np.zeros(2 * width), -np.inf),
             np.append(reach if bits is None else np.floor(reach), np.inf),
         ),
-        integrality=whole,
+        integrality=costs * whole,
         options={"node_limit": _MOST_NODES, "mip_rel_gap": 0.5},
     ).x
     if found is None:
         return None
-    found = np.where(whole, found.round(), found)
-    return stride * (found[:width] - found[width:-1]), found[-1]
+    changes = found[:width] - found[width:-1]
+    return stride * (changes if bits is None else changes.round())
