@@ -156,6 +156,8 @@ def test_on_a_full_disk_the_old_results_are_kept(letters, command, run):
     resource = pytest.importorskip("resource")
     np.save("many.npy", np.tile(BITS, (4, 1)))
     run("recall m probes.csv --out o.npy")
+    # Batches have a kernel of their own, which numba must not be left to cache under the limit.
+    run("recall m many.npy --out all.npy")
     before, limits = files(), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2048, limits[1]))
     try:
