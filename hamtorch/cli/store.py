@@ -86,7 +86,7 @@ def run(args: Namespace) -> Report:
     source, levels = (None, None) if given is None else _on_levels(given, args.levels, start)
     targets = None
     if source is not None and args.targets is not None:
-        targets = read_targets(Path(args.targets), len(source.values), args.picture_size)
+        targets = read_targets(Path(args.targets), source, args.picture_size)
     read = {"input": source, "targets": targets}
     files = [file for each in read.values() if each for file in each.files]
     on_main(lambda: check_all_writable([out, sheet], overwrite=True, sources=files))
@@ -175,6 +175,8 @@ def _to_forget(words: list[str] | None, start: ham.Memory) -> list[int] | None:
         if word in names:
             found |= {index for index, name in enumerate(names) if name == word}
         elif number.isdecimal() and (number != word or not names):
+            if int(number) >= start.count:
+                raise ValueError(f"--forget {word}: the {start.count:,} patterns count from 0")
             found.add(int(number))
         else:
             raise ValueError(

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hamtorch.io import signs
 from hamtorch.io.options import DoubtError, Options, check_value_count
 from hamtorch.io.rows import LABEL_HEADING
 from hamtorch.io.source import PatternFile
@@ -54,6 +55,8 @@ def read_pt(data: bytes, options: Options) -> PatternFile:
             saved = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:
             raise ValueError("it holds other objects, and loading those could run code") from None
+        if isinstance(saved, list | tuple) and saved and all(map(_is_labelled, saved)):
+            saved = dict(zip(("patterns", "labels"), zip(*saved, strict=True), strict=True))
         if isinstance(saved, list | tuple) and len({np.shape(part) for part in saved}) > 1:
             saved = dict(enumerate(saved))
         parts = saved if isinstance(saved, Mapping) else {"": saved}
@@ -74,11 +77,25 @@ def read_mat(data: bytes, options: Options) -> PatternFile:
         variables = scipy.io.loadmat(io.BytesIO(data), simplify_cells=True)
     arrays = {
         name: np.asarray(value.toarray() if scipy.sparse.issparse(value) else value, dtype)
-        for name, value in variables.items()
-        for dtype in [object if isinstance(value, list | dict) else None]
+        for name, value in _fields(variables)
+        for dtype in [object if isinstance(value, list) else None]
         if not name.startswith("__")
     }
     return _chosen(arrays, MATLAB, options)
+
+
+def _fields(struct: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in struct.items():
+        if isinstance(value, dict):
+            yield from _fields(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def _is_labelled(item: Any) -> bool:
+    """Whether `item` is a pattern and its label, as a `Dataset` gives them."""
+    pair = isinstance(item, list | tuple) and len(item) == 2
+    return pair and isinstance(item[0], torch.Tensor) and item[0].ndim > 0 == np.ndim(item[1])
 
 
 def read_idx(data: bytes, options: Options) -> PatternFile:
@@ -134,7 +151,18 @@ def _chosen(arrays: dict[str, np.ndarray], form: str, options: Options) -> Patte
     numeric = {name: array for name, array in arrays.items() if array.dtype.kind in "biuf"}
     matrices = [name for name, array in numeric.items() if np.squeeze(array).ndim > 1]
     found = matrices or [name for name, array in numeric.items() if array.size > 1]
-    alike = len({arrays[name].shape for name in found}) == 1
+    labelled = [name for name in numeric if _speaks_of_labels(name)]
+    if options.count is not None:
+        # Targets often share a file with their keys.
+        found = labelled or found
+    elif (
+        len(found) == 2
+        and not _alike(arrays, found)
+        and len({len(arrays[at]) for at in found}) == 1
+    ):
+        # One-hot labels have two axes, as the patterns do.
+        found = [name for name in found if name not in labelled] or found
+    alike = _alike(arrays, found)
     if options.array == "all" and alike and "all" not in arrays:
         check_value_count(len(found) * arrays[found[0]].size, "the stack of arrays")
         stack = _patterns(np.stack([arrays[name] for name in found]), "several arrays", options)
@@ -160,13 +188,21 @@ def _chosen(arrays: dict[str, np.ndarray], form: str, options: Options) -> Patte
         for key, array in arrays.items()
         if key != name and np.squeeze(array).ndim == 1 and array.size in counts
     ]
-    labels = [key for key in vectors if LABEL_HEADING.fullmatch(key.removesuffix("s"))]
-    labels = labels or [key for key in vectors if arrays[key].dtype.kind != "f" or key == "y"]
+    labels = [key for key in vectors if LABEL_HEADING.fullmatch(key.rpartition(".")[2])]
+    labels = labels or [key for key in vectors if arrays[key].dtype.kind != "f" or key in labelled]
     notes = [
         f"array {key!r}" + ", kept as names" * (key in labels[:1]) for key in arrays if key != name
     ]
     names = _names(arrays[labels[0]]) if labels else None
     return replace(patterns, names=patterns.names or names, left_out=(*patterns.left_out, *notes))
+
+
+def _speaks_of_labels(name: str) -> bool:
+    return name.rpartition(".")[2].lower() in ("y", "label", "labels", "target", "targets")
+
+
+def _alike(arrays: dict[str, np.ndarray], names: list[str]) -> bool:
+    return len({arrays[name].shape for name in names}) == 1
 
 
 def _names(labels: np.ndarray) -> tuple[str, ...]:
@@ -179,6 +215,17 @@ def _names(labels: np.ndarray) -> tuple[str, ...]:
 def _patterns(array: np.ndarray, form: str, options: Options) -> PatternFile:
     check_value_count(array.size, f"shape {array.shape}")
     names, notes = None, []
+    if array.dtype.names:
+        raise ValueError(
+            f"it holds records with fields such as {array.dtype.names[0]!r}; save a plain array"
+        )
+    told = options.pattern_shape is not None or options.count is not None
+    if array.ndim == 2 and array.size and array.dtype.kind in "biuf" and not told:
+        # MATLAB's columns are a doubt anyway. NumPy saves a transposed array in column order.
+        if not form.startswith(MATLAB):
+            signs.doubt_columns(array, by_shape=not array.flags.c_contiguous)
+        if options.label_column is None:
+            signs.doubt_end_columns(array)
     if options.label_column not in (None, "none"):
         choice = str(options.label_column)
         column = {"first": 0, "last": -1}.get(

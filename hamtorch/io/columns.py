@@ -9,11 +9,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from hamtorch.io import signs
 from hamtorch.io.cells import EMPTY, NUMBER, TRUTH, WORD, Cells
 from hamtorch.io.options import DoubtError, Options
-from hamtorch.io.rows import INDEX_HEADING, LABEL_HEADING, Rows
+from hamtorch.io.rows import INDEX_HEADING, LABEL_HEADING, SUMMARY_LABEL, Rows
 
-_FEW_LEVELS = 32
+# A heading with such a word may be over labels, or over one more measurement.
+_LABEL_WORD = re.compile(
+    r"(?i)(.*[\W_])?(label|class|classe|clase|klasse|target|category|outcome|species|cluster"
+    r"|group|id)([\W_].*)?"
+)
 # Such as [1, 5% or "1 (cat)": a value gone wrong, and no label.
 _WRAPPED_NUMBER = re.compile(r"[^\w#]*\d+(?:[.,]\d+)?(?:[^\w:.)]*|\s.*)")
 
@@ -55,10 +60,10 @@ class _Peeling:
         joined = bool(strings) and len(self.kept) - len(strings) <= 1
         if joined:
             self._peel(lambda column: None if column in strings else "labels")
-        elif choice != "none" and len(self.kept) > 2 and not (self._fits() or self._ragged()):
+        elif choice != "none" and len(self.kept) > 1 and not (self._fits() or self._ragged()):
             if self._counts_rows(self.kept[0]):
                 self._remove(self.kept[0], "row numbers")
-            if choice is None and not self._fits():
+            if choice is None and len(self.kept) > 2 and not self._fits():
                 self._settle_numeric_labels()
         labels = [column for column, what in self.removed.items() if what == "labels"]
         labels.sort(key=lambda at: (at != chosen, not self._headed(at, LABEL_HEADING), at))
@@ -191,7 +196,7 @@ class _Peeling:
     def _counts_rows(self, column: int) -> bool:
         """Whether `column` runs 0, 1, 2 for longer than values of this table might by chance."""
         count, size = len(self.rows.body), self.options.pattern_size
-        if count < 2 or not self._ascends(column):
+        if count < (2 if len(self.kept) > 2 else 5) or not self._ascends(column):
             return False
         levels = len(np.unique(self.sample))
         spare = size is not None and len(self.kept) > size
@@ -204,13 +209,13 @@ class _Peeling:
         if size is not None and not spare:
             return
         ends = {"first": self.kept[0], "last": self.kept[-1]}
-        signs = {
+        hints = {
             end: self._odd_heading(column) + self._odd_values(column)
             for end, column in ends.items()
         }
-        end = max(signs, key=signs.__getitem__)
-        if signs[end] + (spare and min(signs.values()) == 0) > 1:
-            self._remove(ends[end], "labels")
+        end = max(hints, key=hints.__getitem__)
+        if hints[end] + (spare and min(hints.values()) == 0) > 1:
+            self._remove(ends[end], "totals" if self._adds_up(ends[end]) else "labels")
             if len(self.kept) > 2 and not self._fits():
                 self._settle_numeric_labels()
         elif spare:
@@ -218,49 +223,38 @@ class _Peeling:
                 f"its rows have {len(self.kept)} values, one more than a pattern",
                 'if they hold labels, give label_column="first" or label_column="last"',
             )
-        elif signs[end]:
-            raise DoubtError(
-                f"{self._called(ends[end])} is unlike the others, so it could hold labels",
-                f"give label_column={ends[end] + 1} if it does, "
-                'or label_column="none" if it is part of the patterns',
+        elif hints[end]:
+            raise signs.column_doubt(
+                {at: self._called(at) for end, at in ends.items() if hints[end]}
             )
 
     def _odd_heading(self, column: int) -> bool:
-        """Whether the other headings are a series, such as pixel0, pixel1, and this is not."""
+        """Whether it alone speaks of labels or totals, or breaks a series, as of pixel0, pixel1."""
         if not self.headings:
             return False
+        for pattern in (_LABEL_WORD, SUMMARY_LABEL):
+            if self._headed(column, pattern) and not self._headed(
+                self.kept[len(self.kept) // 2], pattern
+            ):
+                return True
         stems = {at: re.sub(r"\d+", "0", self.headings[at].lower()) for at in self.kept[-40:]}
         usual, count = Counter(stems.values()).most_common(1)[0]
         own = re.sub(r"\d+", "0", self.headings[column].lower())
         return "0" in usual and count >= max(3, len(stems) - 3) and own != usual
 
     def _odd_values(self, column: int) -> bool:
-        """Whether `column` holds whole numbers that the rest of the table would not."""
+        """Whether `column` holds totals, or whole numbers that the rest of the table would not."""
         inner = [at for at in self.kept[1:-1] or self.kept if at != column]
         if (self.kinds[:, column] == TRUTH).all() != (self.kinds[:, inner[0]] == TRUTH).all():
             return True
         own, rest = self.sample[:, column], self.sample[:, inner]
-        own, rest = own[np.isfinite(own)], rest[np.isfinite(rest)]
-        if not (own.size and rest.size) or (own != own.round()).any():
-            return False
-        levels, uses = np.unique(rest, return_counts=True)
-        if len(levels) <= _FEW_LEVELS and uses.min() >= 4 and not np.isin(own, levels).all():
-            return len(levels) > 1
-        commonest = np.unique(own, return_counts=True)[1].max()
-        if len(own) < 3 or rest.size < 16 or commonest > 0.7 * len(own):
-            return False
+        if signs.off_the_levels(own, rest) or self._adds_up(column):
+            return True
         # Named columns are measurements, each on its own scale.
         if self.headings and not self._odd_heading(column):
             return False
-        if np.mean((own < levels[0]) | (own > levels[-1])) > 0.5:
-            return True
-        fractional = np.mean(levels != levels.round()) > 0.9 or np.mean(rest != rest.round()) > 0.7
-        if len(levels) > _FEW_LEVELS and fractional:
-            return True
-        # Class numbers cover a narrow range, and often make one column more than a square picture.
-        pictured = any(math.sqrt((len(self.kept) - 1) / depth) % 1 == 0 for depth in (1, 3))
-        chance = np.mean((levels >= own.min()) & (levels <= own.max())) ** len(own)
-        digits = own.min() >= 0 and own.max() <= 10 < min(len(levels), levels[-1])
-        if pictured and digits and len(self.kept) > 50:
-            return True
-        return len(self.kept) > 15 and chance < (1e-3 if pictured else 1e-5 * digits)
+        return signs.like_labels(own, rest, len(self.kept))
+
+    def _adds_up(self, column: int) -> bool:
+        others = [at for at in self.kept if at != column]
+        return signs.adds_up(self.sample[:, column], self.sample[:, others])

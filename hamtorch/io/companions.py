@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from torch import Tensor
 
-from hamtorch.io.folders import holds_pictures
+from hamtorch.io.folders import holds_pictures, picture_suffixes
 from hamtorch.io.options import DoubtError, Options
 from hamtorch.io.patterns import read_patterns, read_with
 from hamtorch.io.shapes import ListDoubtError
@@ -37,16 +37,54 @@ def read_mask(path: Path, shape: tuple[int, ...]) -> PatternFile:
     return replace(found, values=masks)
 
 
-def read_targets(path: Path, count: int, size: int | str | None = None) -> PatternFile:
-    """One target for each of `count` keys: a label, a pattern, or a picture of `size`."""
+def read_targets(path: Path, keys: PatternFile, size: int | str | None = None) -> PatternFile:
+    """One target for each of the `keys`: a label, a pattern, or a picture of `size`."""
+    count = len(keys.values)
     with _without_options():
         try:
-            found = read_patterns(path, size=size if holds_pictures(path) else None)
+            if holds_pictures(path):
+                found = read_patterns(path, size=size)
+            else:
+                found = read_with(path, Options(count=count)).checked_distinct()
         except ListDoubtError:
-            found = read_patterns(path, shape=())
+            found = read_with(path, Options(count=count, shape=()))
     if len(found.values) != count:
-        raise ValueError(f"{path} has {len(found.values):,} targets, for {count:,} patterns")
-    return found
+        headed = found.text and len(found.values) == count + 1 and not found.values[0].any()
+        hint = "; if its first 0 is pandas' heading, save it with header=False" if headed else ""
+        raise ValueError(f"{path} has {len(found.values):,} targets, for {count:,} patterns{hint}")
+    # Targets of the keys' own kind may well be those patterns in another order, as in a sequence.
+    alike = found.values.shape == keys.values.shape
+    return found if alike else _matched(found, keys, path)
+
+
+def _matched(targets: PatternFile, keys: PatternFile, path: Path) -> PatternFile:
+    """`targets` in the order of the `keys` whose names they bear, if they bear any."""
+    if keys.names is None or targets.names is None:
+        return targets
+    own, given = _plain(keys.names), _plain(targets.names)
+    if not set(own) & set(given):
+        own, given = ([name.rpartition("/")[2] for name in names] for names in (own, given))
+    places = {name: place for place, name in enumerate(given)}
+    if own == given or len(places) < len(given) or not places.keys() & set(own):
+        return targets
+    for name, plain in zip(keys.names, own, strict=True):
+        if plain not in places:
+            raise ValueError(f"{path} names other patterns, but has no target for {name!r}")
+    order = [places[name] for name in own]
+    changes = (*targets.changes, "put in the order of the patterns' names")
+    names = tuple(targets.names[place] for place in order)
+    return replace(
+        targets, values=targets.values[order], names=names, changes=changes, origins=None
+    )
+
+
+def _plain(names: tuple[str, ...]) -> list[str]:
+    """Names as a folder of pictures gives them: with forward slashes, and no suffix."""
+    paths = (PurePosixPath(name.replace("\\", "/")) for name in names)
+    return [
+        str(path.with_suffix("") if path.suffix.lower() in picture_suffixes() else path)
+        for path in paths
+    ]
 
 
 def read_allowed(path: Path, outputs: int, inputs: int) -> PatternFile:

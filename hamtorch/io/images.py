@@ -20,7 +20,7 @@ from hamtorch.support.files import bytes_of, write_files
 
 # Masks and cameras often fill only the low bits of a 16-bit file.
 _WHITES = (1, 255, 1023, 4095, 65535)
-_BACKGROUNDS = {255: "white", 0: "black", 128: "grey"}
+_BACKGROUNDS = {255: "white", 0: "black", 128: "grey", 192: "light grey", 64: "dark grey"}
 _LEAST_CONTRAST = 64
 _SHEET_TAG = ("Title", "hamtorch sheet")
 # Other formats' extra frames are previews or layers.
@@ -68,7 +68,7 @@ def read_pictures(path: Path, options: Options) -> PatternFile:
     changes = sorted(frozenset().union(*(picture.changes for picture in pictures)))
     layers, background = [picture.pixels for picture in pictures], None
     if any(picture.alpha is not None for picture in pictures):
-        background = _background(pictures) if options.background is None else options.background
+        background = _background(pictures, options.background)
         layers = [_flattened(picture, background) for picture in pictures]
         changes.append(f"put on a {_BACKGROUNDS[background]} background")
     layers, white, scaled = _on_one_scale(layers, options.white)
@@ -245,21 +245,26 @@ def _check_sizes(first: _Picture, frames: list[_Picture], count: int) -> None:
         check_value_count(count * frame.pixels.size, what, "give a smaller size=, such as size=256")
 
 
-def _background(pictures: list[_Picture]) -> int:
-    """One grey for all transparency: white, unless a picture would all but vanish on it."""
-    ranges = [
-        (int(visible.min()), int(visible.max()))
+def _background(pictures: list[_Picture], given: int | None) -> int:
+    """One grey for all transparency: that `given`, or white unless a picture would fade on it."""
+    ranges = {
+        picture.name: (int(visible.min()), int(visible.max()))
         for picture in pictures
         if picture.alpha is not None
         for visible in [picture.pixels[2 * picture.alpha[..., 0].astype(int) > picture.alpha.max()]]
         if visible.size
-    ]
+    }
 
     def contrast(grey: int) -> int:
-        each = (max(abs(low - grey), abs(high - grey)) for low, high in ranges)
+        each = (max(abs(low - grey), abs(high - grey)) for low, high in ranges.values())
         return min(_LEAST_CONTRAST, min(each, default=_LEAST_CONTRAST))
 
-    return max(_BACKGROUNDS, key=contrast)
+    best = max(_BACKGROUNDS, key=contrast) if given is None else given
+    for name in [name for name, span in ranges.items() if span == (best, best)][:1]:
+        raise ValueError(
+            f"{name} would vanish on the {_BACKGROUNDS[best]} background of the others; give it one"
+        )
+    return best
 
 
 def _flattened(picture: _Picture, background: int) -> np.ndarray:

@@ -20,6 +20,7 @@ class Options:
 
     Attributes:
         expected: The shape of a memory's patterns. Unlike `shape`, it never cuts a row in pieces.
+        count: The number of patterns, if another file tells it.
         headings: The names of its columns, in its order.
         colour: Whether pictures become colour or grey; by default they stay as they are.
         white: The value that white pixels are scaled to; by default none is scaled.
@@ -34,6 +35,7 @@ class Options:
     size: tuple[int, int] | None = None
     gaps: bool = False
     expected: tuple[int, ...] | None = None
+    count: int | None = None
     headings: tuple[str, ...] | None = None
     colour: bool | None = None
     white: int | None = None

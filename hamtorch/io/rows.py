@@ -1,17 +1,31 @@
 """Tells a table's rows of values from its titles, header, totals and notes."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from hamtorch.io.cells import EMPTY, NUMBER, WORD, Cells
 from hamtorch.io.options import DoubtError, Options
+from hamtorch.io.signs import adds_up, sampling_step
 
-LABEL_HEADING = re.compile(r"(?i)label|name|class|target|category|digit|letter|file_?(name)?")
+LABEL_HEADING = re.compile(r"(?i)(label|name|target|file_?(name)?)s?|class|category|digit|letter")
 INDEX_HEADING = re.compile(r"(?i)#|id|index|row|unnamed: 0(\.\d+)?")
-SUMMARY_LABEL = re.compile(r"(?i)(grand |sub)?totals?|sum|mean|average")
-_SAMPLE_VALUES = 2**17
+SUMMARY_LABEL = re.compile(
+    r"(?i)(grand |sub|row[ _]?)?(total[se]?|sum)|mean|average|avg"
+    r"|summe|gesamt|somme|somma|suma|totaal|итого|合计|合計|mittelwert|moyenne|promedio"
+)
+# These are also names, as Max is, so they count only if their values agree.
+_STATISTICS: dict[str, Callable[..., Any]] = {
+    "all": np.sum,
+    "min": np.min,
+    "max": np.max,
+    "median": np.median,
+    **dict.fromkeys(["std", "sd", "stdev"], partial(np.std, ddof=1)),
+}
 
 
 @dataclass
@@ -40,8 +54,7 @@ class Rows:
 
     def sample(self) -> list[int]:
         """Enough evenly spread rows of the body to judge its values by."""
-        most = max(200, _SAMPLE_VALUES // self.cells.numbers.shape[1])
-        return self.body[:: len(self.body) // most + 1]
+        return self.body[:: sampling_step(len(self.body), self.cells.numbers.shape[1])]
 
     def text(self, row: int) -> str:
         """The first cells of `row` that are not empty."""
@@ -63,11 +76,13 @@ def pattern_rows(cells: Cells, options: Options) -> Rows:
     rows = Rows(cells, np.flatnonzero(chosen & ~wordy).tolist())
     if not rows.body:
         raise ValueError("the file has no rows of numbers" + " in those rows=" * (not chosen.all()))
-    summaries = []
+    summaries, numbered = [], None
     if options.rows is None:
-        if len(rows.body) > 1 and (_gives_sizes(rows) or _is_header(rows, options)):
+        if len(rows.body) > 1 and _gives_sizes(rows):
             rows.body.pop(0)
-        while _is_summary(rows):
+        elif len(rows.body) > 1 and _is_header(rows):
+            numbered = rows.body.pop(0)
+        while _is_statistic(rows) or _is_summary(rows):
             summaries.append(rows.body.pop())
         if options.expected is None:
             _doubt_odd_ends(rows)
@@ -77,7 +92,7 @@ def pattern_rows(cells: Cells, options: Options) -> Rows:
     # Of several rows of headings, the fullest with the most distinct names is the header.
     full = [row for row in above[-3:] if usual <= 2 * (cells.kinds[row] != EMPTY).sum() + 1]
     full = [row for row in full if cells.lengths[row] >= cells.lengths[rows.body[0]] - 2]
-    if full and (wordy[full].any() or _is_ramp(cells, full[-1])):
+    if full and (wordy[full].any() or numbered in full or _is_ramp(cells, full[-1])):
         rows.header = max(full, key=lambda row: len({cells.text(row, at) for at in range(8)}))
     kinds = {rows.header: "header"} | dict.fromkeys(summaries, "total or mean")
     outside = [*above, *range(rows.body[-1] + 1, len(lines))]
@@ -121,16 +136,18 @@ def _gives_sizes(rows: Rows) -> bool:
     return np.nanprod(cells.numbers[first], dtype=float) in counts
 
 
-def _is_header(rows: Rows, options: Options) -> bool:
+def _is_header(rows: Rows) -> bool:
     """Whether a first row of numbers names the columns, as pandas' 0, 1, 2 does."""
     cells, first = rows.cells, rows.body[0]
     ends = [cells.text(first, column) for column in (0, int(cells.lengths[first]) - 1)]
     if first > 0 and 2 * (cells.kinds[first - 1] == WORD).sum() > max(4, cells.lengths[first]):
         return False
-    if not _is_ramp(cells, first):
-        return first == 0 and any(end.lower() == "label" for end in ends)
-    ramp = cells.numbers[first][cells.kinds[first] == NUMBER]
     cornered = ends[0] == "" != cells.text(rows.body[1], 0)
+    if not _is_ramp(cells, first):
+        # pandas heads a series, or a frame of two, with too few numbers to show a ramp.
+        series = cornered and (cells.lengths[first] == 2 or cells.texts(first, 3) == ["", "0", "1"])
+        return first == 0 and (series or any(end.lower() == "label" for end in ends))
+    ramp = cells.numbers[first][cells.kinds[first] == NUMBER]
     if cornered or any(
         LABEL_HEADING.fullmatch(end) or INDEX_HEADING.fullmatch(end) for end in ends
     ):
@@ -138,7 +155,7 @@ def _is_header(rows: Rows, options: Options) -> bool:
     rest = cells.numbers[rows.sample()[1:]]
     if not (rest := rest[np.isfinite(rest)]).size:
         return True
-    counts = ramp[0] in (0, 1) and ramp[1] - ramp[0] == 1
+    counts = ramp[0] in (0, 1) and (np.diff(ramp) == 1).all()
     if counts and not np.isin(ramp, rest).all() and ramp[-1] != rest.max():
         return True
     if counts or not rest.min() <= np.median(ramp) <= rest.max():
@@ -148,7 +165,38 @@ def _is_header(rows: Rows, options: Options) -> bool:
 
 def _is_ramp(cells: Cells, row: int) -> bool:
     steps = np.diff(cells.numbers[row][cells.kinds[row] == NUMBER])
-    return len(steps) > 1 and steps[0] > 0 and bool(np.allclose(steps, steps[0]))
+    # Times and wavelengths are often rounded or uneven.
+    rising = len(steps) > 1 and (steps > 0).all()
+    return bool(rising and (len(steps) > 7 or np.allclose(steps, steps[0])))
+
+
+def _labels(cells: Cells, row: int) -> list[str]:
+    words = np.flatnonzero(cells.kinds[row] == WORD)[:3]
+    return [cells.text(row, int(at)).rstrip(":") for at in words]
+
+
+def _without_summaries(rows: Rows) -> np.ndarray:
+    """The values of the body, less the rows at its end whose labels speak of statistics."""
+    count = len(rows.body) - 1
+    while count > 2 and any(
+        SUMMARY_LABEL.fullmatch(label) or label.lower() in _STATISTICS
+        for label in _labels(rows.cells, rows.body[count - 1])
+    ):
+        count -= 1
+    return rows.cells.numbers[rows.place][:count]
+
+
+def _is_statistic(rows: Rows) -> bool:
+    """Whether the last row is such as the maximum of the others, by its label and its values."""
+    cells, last = rows.cells, rows.body[-1]
+    for label in _labels(cells, last) if len(rows.body) > 2 else ():
+        if statistic := _STATISTICS.get(label.lower()):
+            expected, values = statistic(_without_summaries(rows), axis=0), cells.numbers[last]
+            compared = np.isfinite(expected) & np.isfinite(values)
+            return compared.sum() > 2 and np.allclose(
+                values[compared], expected[compared], 1e-5, 0.006
+            )
+    return False
 
 
 def _is_summary(rows: Rows) -> bool:
@@ -156,23 +204,24 @@ def _is_summary(rows: Rows) -> bool:
     if len(rows.body) < 3:
         return False
     cells, last = rows.cells, rows.body[-1]
-    labels = [cells.text(last, int(at)) for at in np.flatnonzero(cells.kinds[last] == WORD)[:3]]
-    named = any(SUMMARY_LABEL.fullmatch(label.rstrip(":")) for label in labels)
+    labels = _labels(cells, last)
+    named = any(map(SUMMARY_LABEL.fullmatch, labels))
     table, values = cells.numbers[rows.place][:-1], cells.numbers[last]
-    adds_up = False
+    agrees = False
     # A mean may have a total above it, and the other way round.
-    for others in (table, table[:-1]) if named else (table,):
+    for others in (table, _without_summaries(rows)) if named else (table,):
         totals = others.sum(0, np.float64)
         compared = np.flatnonzero(np.isfinite(totals) & np.isfinite(values))
         for expected, slack in ((totals, 1e-6), (totals / len(others), 0.006)):
             agree = np.isclose(values, expected, rtol=1e-6, atol=slack)[compared]
             # Numbered labels at the ends need not add up.
-            adds_up |= bool(agree[2:-1].all() and agree.sum() >= min(3, max(1, len(compared))))
-    if named and adds_up:
+            agrees |= bool(agree[2:-1].all() and agree.sum() >= min(3, max(1, len(compared))))
+    if named and agrees:
         return True
     if named:
         raise _end_in_doubt(rows, -1, f"is called {labels[0]!r}, so it may not be a pattern")
-    if adds_up:
+    # One or two numbers often agree by chance.
+    if agrees and len(compared) > 2:
         inner = compared[1:] if len(compared) > 3 else compared
         seen = table[:: len(table) // 2000 + 1, inner]
         spread = np.ptp(seen)
@@ -183,10 +232,14 @@ def _is_summary(rows: Rows) -> bool:
 
 
 def _doubt_odd_ends(rows: Rows) -> None:
-    """An end row with values of its own, in a table of two levels, is probably no pattern."""
+    """A total on top, or an end row off the two levels of the rest, is probably no pattern."""
     if len(rows.body) < 4:
         return
     numbers = rows.cells.numbers
+    few = numbers[rows.place, 1:64]
+    few = few[:, np.isfinite(few).all(0)]
+    if adds_up(few[0], few[1:].T):
+        raise _end_in_doubt(rows, 0, "is the total or mean of the others")
     levels = np.unique(numbers[rows.sample()[1:-1], 2:-1])
     levels = levels[np.isfinite(levels)]
     for end in (0, -1) if len(levels) == 2 and numbers.shape[1] > 7 else ():
@@ -197,6 +250,8 @@ def _doubt_odd_ends(rows: Rows) -> None:
 
 def _end_in_doubt(rows: Rows, end: int, doubt: str) -> DoubtError:
     lines = [rows.cells.lines[row] for row in rows.body]
+    if lines[0] == lines[-1]:
+        return DoubtError(f"a list on line {lines[0]} {doubt}", "save the patterns alone, as rows")
     without = lines[1:] if end == 0 else lines[:-1]
     return DoubtError(
         f"line {lines[end]} {doubt}",

@@ -18,7 +18,9 @@ def in_shape(found: PatternFile, options: Options) -> PatternFile:
     listed = len(given) == 1 or (len(given) == 2 and given[1] == 1)
     listed |= len(given) == 2 and given[0] == 1 and found.text is not None
     if shape is None:
-        _doubt_without_shape(given, listed, matlab)
+        _doubt_without_shape(
+            given, listed, matlab and len(found.values) != options.count, found.names
+        )
         return _shaped(found, given[1:])
     if _agree(given[1:], shape) or _agree(given, shape):
         return _shaped(found, shape)
@@ -31,7 +33,7 @@ def in_shape(found: PatternFile, options: Options) -> PatternFile:
         return _shaped(found, shape, f"cut into grids of {shape[0]} rows")
     if by_columns:
         turned = replace(found, values=found.values.movedim(-1, 0).contiguous(), headings=None)
-        turned = replace(turned, names=found.headings) if not matlab else turned
+        turned = replace(turned, names=found.column_names) if not matlab else turned
         return _shaped(turned, shape, "read along the last axis, one pattern a column")
     wanted = f"shape={shape} was given" if asked else f"the memory takes patterns of shape {shape}"
     raise ValueError(f"{wanted}, but it holds {given[0]:,} of shape {given[1:] or (1,)}")
@@ -41,7 +43,9 @@ class ListDoubtError(DoubtError):
     """A plain list of values, which could be one pattern, several, or a label for each."""
 
 
-def _doubt_without_shape(given: tuple[int, ...], listed: bool, matlab: bool) -> None:
+def _doubt_without_shape(
+    given: tuple[int, ...], listed: bool, matlab: bool, names: tuple[str, ...] | None
+) -> None:
     if listed:
         total = math.prod(given)
         raise ListDoubtError(
@@ -51,6 +55,9 @@ def _doubt_without_shape(given: tuple[int, ...], listed: bool, matlab: bool) -> 
     # MATLAB's users often keep one pattern a column, or one picture a page.
     columns = len(given) == 2 and given[0] > given[1] and math.isqrt(given[1]) ** 2 != given[1]
     pages = len(given) == 3 and given[0] == given[1] != given[2]
+    # A label for each shows which axis counts them.
+    if names and given[0] != given[-1]:
+        columns, pages = len(names) == given[-1], False
     if matlab and (columns or pages):
         raise DoubtError(
             f"its shape is {given}, so the patterns could lie along the first axis or the last",

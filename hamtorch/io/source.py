@@ -48,6 +48,8 @@ class PatternFile:
     files: tuple[Path, ...] = ()
     # The names of the columns, if they are more than numbers.
     headings: tuple[str, ...] | None = None
+    # All distinct headings, which name the patterns if those turn out to be the columns.
+    column_names: tuple[str, ...] | None = None
     text: TextStyle | None = None
     pictures: PictureStyle | None = None
     # The shape that one pattern has in the file, and so a result should have.

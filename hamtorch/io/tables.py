@@ -1,5 +1,6 @@
 """Finds the patterns among a table's cells, by the rules in docs/files.md."""
 
+import math
 import re
 from collections import Counter
 from dataclasses import replace
@@ -7,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from hamtorch.io import signs
 from hamtorch.io.cells import EMPTY, FAULT, GAP, NUMBER, WORD, Cells
 from hamtorch.io.columns import Columns, value_columns
 from hamtorch.io.options import DoubtError, Options
@@ -14,6 +16,8 @@ from hamtorch.io.rows import SUMMARY_LABEL, Rows, pattern_rows
 from hamtorch.io.source import PatternFile
 
 _SHAPE_REMEDY = "give shape=({}, {}) if each block is a pattern, or shape={} if each line is"
+_PATTERN_NAME = re.compile(r"(?i)(pat(tern)?|sample|image|img|memory|example)[\W_]?\d+")
+_POSITION_NAME = re.compile(r"(?i)(pixel|px|bit|neuron|unit|feature|dim|pos(ition)?)[\W_]?\d+")
 
 
 def patterns_in(cells: Cells, options: Options, drawn: bool = False) -> PatternFile:
@@ -32,13 +36,14 @@ def patterns_in(cells: Cells, options: Options, drawn: bool = False) -> PatternF
             _doubt_totals(rows, names)
     order = None if columns.digit_strings else _order(columns.headings, options.headings)
     numbers = numbers if order is None else numbers[:, order]
-    named = len(set(columns.headings)) == numbers.shape[1] and not _series(columns.headings)
+    distinct = len(set(columns.headings)) == numbers.shape[1]
+    named = distinct and not _series(columns.headings)
     height = _grid_height(cells, rows, numbers.shape[1], options, drawn, labelled=bool(names))
     if height > 1:
         numbers = numbers.reshape(-1, height, numbers.shape[1])
         names = names and tuple(max(names[top : top + height], key=len) for top in rows.tops)
-    elif options.pattern_shape is None:
-        _doubt_tall(numbers)
+    elif options.pattern_shape is None and len(numbers) != options.count:
+        _doubt_layout(numbers, names, columns.headings)
     titles = [title for title in rows.titles if title is not None]
     if names is None and len(titles) == len(numbers) > 1:
         names, unused = tuple(map(rows.text, titles)), []
@@ -51,6 +56,7 @@ def patterns_in(cells: Cells, options: Options, drawn: bool = False) -> PatternF
         (*unused[:1], *rows.left_out, *unused[1:], *columns.left_out),
         () if order is None else ("columns put in the order of their headings",),
         headings=tuple(columns.headings) if named else None,
+        column_names=tuple(columns.headings) if distinct else None,
     )
 
 
@@ -70,16 +76,38 @@ def _doubt_totals(rows: Rows, names: tuple[str, ...]) -> None:
             )
 
 
-def _doubt_tall(numbers: np.ndarray) -> None:
-    """Short lines that often repeat are seldom whole patterns."""
+def _doubt_layout(numbers: np.ndarray, names: tuple[str, ...] | None, headings: list[str]) -> None:
+    """Ask where the rows may be something else than whole patterns."""
     count, width = numbers.shape
+    if count > width > 1 and (
+        (headings and all(map(_PATTERN_NAME.fullmatch, headings[:8])))
+        or (names and all(map(_POSITION_NAME.fullmatch, names[:8])))
+    ):
+        raise signs.columns_doubt(count, width, "are named as if each column were a pattern")
+    if width in (3, 4) and count > 11 and _lists_places(numbers[:, :-1]):
+        raise DoubtError(
+            "its first columns list every place in a grid, so each row may be just one value",
+            f"save one pattern a row, or give shape={width} if each row is one",
+        )
     sample = numbers[:200]
+    # Short lines that often repeat are seldom whole patterns.
     if 1 < width <= min(32, count // 2) and len(np.unique(sample, axis=0)) <= 0.9 * len(sample):
         raise DoubtError(
             f"its {count:,} lines of {width} often repeat, so they may be parts of patterns",
             f"give shape={width} if each line is a pattern, shape={count} if each column is, "
             f"or such as shape=({width}, {width}) if they are grids",
         )
+    plain = not headings or headings[0].isdecimal()
+    if not (names or (headings and _POSITION_NAME.fullmatch(headings[0]))):
+        signs.doubt_columns(numbers, by_shape=not _series(headings) or plain, named=not plain)
+    elif names and _series(list(names[:8])):
+        signs.doubt_columns(numbers, by_shape=True, named=True)
+
+
+def _lists_places(places: np.ndarray) -> bool:
+    sides = [len(np.unique(column)) for column in places.T]
+    whole = min(sides) > 1 and math.prod(sides) == len(places) and (places == places.round()).all()
+    return bool(whole and len(np.unique(places, axis=0)) == len(places))
 
 
 def _series(headings: list[str]) -> list[int] | None:

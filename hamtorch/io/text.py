@@ -37,6 +37,8 @@ _BLANK = re.compile(r"""[\s,;|"']*|\s*[-=_*]{3,}\s*""")
 _COMMENT = re.compile(r"\s*(?:#(?![,;\t])|%|//|```)")
 _REMARK = re.compile(r"(?<=[\d,;\s])\s#\s.*|(?<=\d) #[ a-z].*")
 _OPEN_QUOTE = re.compile(r'(?:^|[,;\t]) *"(?:[^"]|"")*$')
+# MATLAB's screen scales a matrix by one factor, and it and R wrap wide ones.
+_FOR_SCREEN = re.compile(r"(?m)^ *(?:\d\.\d+e[-+]\d+ \*|Columns \d+ through \d+|\[,\d+\] .*)\s*$")
 # Titles and totals lie within this many lines of either end. NumPy parses the lines between.
 _MARGIN = 12
 
@@ -44,6 +46,11 @@ _MARGIN = 12
 def read_text(data: bytes, options: Options) -> PatternFile:
     """The patterns in delimited text, bracketed lists or character grids."""
     text = _decoded(data)
+    if shown := _FOR_SCREEN.search(text, 0, 2**12):
+        raise ValueError(
+            f"{shown[0].strip()[:24]!r} shows that it was printed for a screen, perhaps scaled or "
+            "wrapped; save it as CSV, as writematrix and write.csv do"
+        )
     numbered = notations.unbracketed(text) or list(enumerate(text.splitlines(), 1))
     numbered, symbols = notations.undrawn(numbered, options.pattern_shape)
     content = _content(numbered)
