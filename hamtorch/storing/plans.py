@@ -38,7 +38,8 @@ def worth_more(job: Job, all_stored: bool, polish: bool) -> bool:
     """Whether training the whole network may beat `by_neuron`. It does not raise the capacity."""
     task, limits = job.task, job.limits
     if not all_stored:
-        return limits.connections is not None
+        # A mask can leave a neuron unable to store. It then errs less if trained with the others.
+        return limits.connections is not None or (job.best_effort and task.allowed is not None)
     pruned = limits.equal_share(task.neurons, task.size) < task.size - 1 or task.allowed is not None
     steps_help = task.autoassociative and (pruned or polish)
     improvable = steps_help or limits.connections is not None or task.damage is not None

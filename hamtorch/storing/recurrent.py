@@ -75,10 +75,9 @@ class _Attempt:
         """The number of patterns that are not fixed points."""
         return int(self.wrong.any(1).sum())
 
-    @property
-    def good(self) -> bool:
-        """Whether no other plan need be tried."""
-        return not self.lost and self.recall >= _GOOD_RECALL
+    def reaches(self, recall: float) -> bool:
+        """Whether every pattern is stored, and this share of the probes is recalled."""
+        return not self.lost and self.recall >= recall
 
 
 def _best_attempt(job: Job, polish: bool) -> _Attempt:
@@ -103,12 +102,12 @@ def _best_attempt(job: Job, polish: bool) -> _Attempt:
         attempt(plan)
         first = attempts[0]
         nearly = polish and not first.lost and _POLISHED[0] <= first.recall < _POLISHED[1]
-        if not plans.worth_more(job, not first.lost, nearly) or first.good:
+        if not plans.worth_more(job, not first.lost, nearly) or first.reaches(_GOOD_RECALL):
             return first
     for plan in plans.whole_network(job):
         if not attempt(plan):
             return attempts[0]
-        if attempts[-1].good:
+        if attempts[-1].reaches(_POLISHED[1] if polish else _GOOD_RECALL):
             return attempts[-1]
         if attempts[-1].wrong.any(1).all() and not job.best_effort:
             break
