@@ -92,14 +92,25 @@ def test_threads_and_forked_children_get_the_same_sums(generator):
         torch.set_num_threads(threads)
 
 
-def test_kernels_compile_where_nothing_can_be_cached():
-    program = """if True:
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        "caching.CacheImpl._locator_classes = []",
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (9, 9))",
+    ],
+    ids=["read-only", "full"],
+)
+def test_kernels_compile_where_nothing_can_be_cached(trouble, tmp_path):
+    program = f"""if True:
+        import resource, torch
         from numba.core import caching
-        caching.CacheImpl._locator_classes = []
+        import hamtorch.sparse.kernels
+        {trouble}
         from hamtorch.sparse.kernels.threads import share
         assert share(10, 1, 2) == (5, 10)
     """
-    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+    cold = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    assert subprocess.run([sys.executable, "-B", "-c", program], env=cold).returncode == 0
 
 
 def test_remembered_work_follows_edits_that_torch_does_not_count():

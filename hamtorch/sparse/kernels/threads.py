@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
@@ -22,9 +23,17 @@ def job(function: Callable, **options: Any) -> Any:
     """Compile `function` on first use, and keep the result on disk if there is a place for it."""
     options = {"nogil": True, "error_model": "numpy", **options}
     try:
-        return njit(cache=True, **options)(function)
+        compiled = njit(cache=True, **options)(function)
     except RuntimeError:
         return njit(**options)(function)
+    save = compiled._cache.save_overload
+
+    def save_if_there_is_room(*arguments: Any) -> None:
+        with suppress(OSError):
+            save(*arguments)
+
+    compiled._cache.save_overload = save_if_there_is_room
+    return compiled
 
 
 def bare_job(function: Callable) -> Any:
