@@ -47,7 +47,7 @@ def worth_more(job: Job, all_stored: bool, polish: bool) -> bool:
 
 
 def whole_network(job: Job) -> list[Plan]:
-    """The plans that train all the neurons together: a short one if that pays, and a long one."""
+    """The plans that train all the neurons together: briefly, at length, and on from there."""
     task = job.task
     share = job.limits.equal_share(task.neurons, task.size)
     # Steps cost in proportion to the connections, and more than these add little to recall.
@@ -60,11 +60,15 @@ def whole_network(job: Job) -> list[Plan]:
     steps = round(
         min(_STEPS_A_ROOT * math.sqrt(connections), _MOST_STEPS, _MOST_WORK / connections)
     )
-    stages = [NetworkTraining(max(_LEAST_STEPS, steps))]
-    # Recall under weight noise is not measured, so nothing could show that a short run will do.
-    if steps >= _SHORT_SHARE * _LEAST_STEPS and not job.limits.wiring.weight_noise:
-        stages.insert(0, NetworkTraining(steps // _SHORT_SHARE, "network-short"))
-    return [(start, stage, Mending()) for stage in stages]
+    long = start, NetworkTraining(max(_LEAST_STEPS, steps)), Mending()
+    # Recall under weight noise is not measured, so nothing could show which run is best.
+    if steps < _SHORT_SHARE * _LEAST_STEPS or job.limits.wiring.weight_noise:
+        return [long]
+    short, more = (
+        (NetworkTraining(steps // _SHORT_SHARE, f"network-{name}"), Mending())
+        for name in ("short", "more")
+    )
+    return [(start, *short), long, (*long, *more)]
 
 
 def _first_stages(job: Job, fan_in: int) -> tuple[BlockStage, ...]:

@@ -59,6 +59,8 @@ class NetworkTraining:
         task, limits, device = job.task, job.limits, network.bias.device
         noise = task.noise if task.damage is None else 0
         rule, callbacks = self.method(limits, noise, job.seed, task.allowed, origin=task.origin)
+        plain = network.values().float()
+        network = network._replace(weights=plain, scale=torch.ones_like(network.scale))
         layer = CompactLayer.from_connections(
             network, task.centre, None, autoassociative=task.autoassociative, trainable=True
         )

@@ -17,7 +17,7 @@ from hamtorch.training.network.selection import strongest_links
 # At first, connections on trial add this share to those kept.
 _ON_TRIAL = 0.3
 # The weights of a neuron that is losing a pattern count this much more, to keep those on trial.
-_SHELTER = 2.0
+_SHELTER = 10.0
 # The limits are reached at this share of `steps`; the rest only swaps connections.
 _PRUNING_SHARE = 0.8
 # A round of a larger network looks for new connections among this many of its inputs.
