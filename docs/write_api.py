@@ -15,7 +15,6 @@ _SECTION = re.compile(
 )
 # Methods for files and engines, which users neither call nor override.
 _INTERNAL = re.compile(r"_.*|.*_record|extra_repr|field_(function|tensors)|matrix|of|wired")
-_DAMAGES = ("changed", "gaussian", "square")
 
 
 def public_objects() -> Iterator[tuple[str, object]]:
@@ -24,7 +23,7 @@ def public_objects() -> Iterator[tuple[str, object]]:
     yield from ((name, each) for name, each in names if not inspect.ismodule(each))
     for prefix, module in names:
         if inspect.ismodule(module):
-            for name in sorted(getattr(module, "__all__", _DAMAGES), key=str.lower):
+            for name in sorted(module.__all__, key=str.lower):
                 yield f"{prefix}.{name}", getattr(module, name)
 
 
@@ -67,9 +66,7 @@ def reference() -> str:
     """The text of the page."""
     objects = dict(public_objects())
     index = ", ".join(f"[{name}](#{name.lower().replace('.', '')})" for name in objects)
-    parts = [
-        f"# API reference\n\nFrom the docstrings, by `python docs/write_api.py`.\n\n{index}\n"
-    ]
+    parts = [f"# API reference\n\nFrom the docstrings, by `python docs/write_api.py`.\n\n{index}\n"]
     for name, public in objects.items():
         parts.append(f"## {name}\n\n`ham.{name}{_signature(public)}`\n\n{_text(public)}")
         if inspect.isclass(public):

@@ -188,7 +188,7 @@ class _Sorter:
     def __init__(self, rows: Tensor, levels: Levels | None) -> None:
         outer = rows if levels is None else levels.values
         self.middle = (float(outer.min()) + float(outer.max())) / 2
-        inverses = 2 * self.middle - rows
+        inverses = 2 * self.middle - (rows.float() if rows.dtype == torch.bool else rows)
         if levels is not None:
             # Rounding may leave a mirrored level, such as 1 - 0.9, a hair from the real one.
             nearest = levels.nearest(inverses).to(inverses)

@@ -12,6 +12,12 @@ def kernels_for_small_memories(monkeypatch):
     monkeypatch.setattr("hamtorch.nn.choosing._PATIENCE", 0)
 
 
+@pytest.fixture(autouse=True)
+def default_seed():
+    """Layers and loaders that take no generator draw the same numbers in every run."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def generator():
     return torch.Generator().manual_seed(0)

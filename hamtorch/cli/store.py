@@ -47,7 +47,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         action=BooleanOptionalAction,
         help="use hidden neurons (default: if a memory without them would recall too little)",
     )
-    add("--noise", type=float, default=0.05, help="share of wrong positions (default: 0.05)")
+    add("--noise", type=float, help="share of wrong positions (default: 0.05, or that of --start)")
     add("--damage", help="expect this instead: changed:0.1, square:12 or gaussian:0.2")
     add("--start", metavar="FILE", help="a memory file to add the patterns to")
     add("--forget", nargs="+", metavar="NAME", help="patterns of --start, by name or as index:N")
@@ -203,7 +203,7 @@ def _stored(
         "hidden": True if args.hidden is None and _needs_hidden(args, source) else args.hidden,
         "wiring": _wiring(args, source, targets, start),
         "damage": None if args.damage is None else parse(args.damage),
-        "noise": args.noise,
+        **({} if args.noise is None else {"noise": args.noise}),
         "seed": args.seed,
         "bits": args.bits,
         "levels": levels,
@@ -276,8 +276,9 @@ def _measured(memory: ham.Memory, args: Namespace) -> tuple[dict[str, Any], list
     from hamtorch.io.source import hashes
     from hamtorch.patterns.damage import parse
 
-    flips = 0 if args.damage else round(args.noise * memory.size)
-    damage = None if args.damage is None else parse(args.damage)
+    named = memory.settings.get("damage")
+    flips = 0 if named else round(memory.settings["noise"] * memory.size)
+    damage = None if named is None else parse(named)
     probes = max(1, min(_PROBES, _PROBE_VALUES // memory.size))
     clean = ham.measure_recall(memory)
     noisy = ham.measure_recall(
@@ -290,12 +291,12 @@ def _measured(memory: ham.Memory, args: Namespace) -> tuple[dict[str, Any], list
         "distinct": distinct,
         "clean_recall": clean.mean,
         "flips": flips,
-        "damage": args.damage,
+        "damage": named,
         "recall": noisy.mean,
         "interval": noisy.interval,
     }
     return data, [
         ["distinct patterns", f"{distinct:,}"],
         ["clean recall", format_share(clean.mean)],
-        [f"recall from {args.damage or changed}", format_share(*noisy)],
+        [f"recall from {named or changed}", format_share(*noisy)],
     ]

@@ -24,11 +24,10 @@ class Memory(ExactModule):
 
     Attributes:
         names: A name for each pattern, or None.
-        rounds_probes: Whether `recall` moves probes to the nearest level, or refuses other values.
         settings: What `store` was asked for and a warm start keeps, such as `fan_in`. Its values
             are tensors, or anything that JSON can hold.
 
-    A saved file holds these three attributes; a `state_dict` does not.
+    A saved file holds these two; a `state_dict` does not.
     """
 
     kind: ClassVar[str]
@@ -38,13 +37,23 @@ class Memory(ExactModule):
         self.shape = tuple(map(int, shape))
         self.output_shape = self.shape if output_shape is None else tuple(map(int, output_shape))
         self.names: tuple[str, ...] | None = None
-        self.rounds_probes = False
+        self.register_buffer("rounding", None)
         self.settings: dict[str, Any] = {}
 
     @property
     def size(self) -> int:
         """The number of positions in a pattern."""
         return math.prod(self.shape)
+
+    @property
+    def rounds_probes(self) -> bool:
+        """Whether `recall` first moves probes to the nearest level. It can be set."""
+        return self._buffers["rounding"] is not None
+
+    @rounds_probes.setter
+    def rounds_probes(self, rounds: bool) -> None:
+        device = next(self.buffers()).device
+        self.rounding = torch.ones((), dtype=torch.bool, device=device) if rounds else None
 
     @property
     def levels(self) -> Levels | None:
@@ -168,3 +177,14 @@ class Memory(ExactModule):
         swings = flatten(as_tensor(states, "states"), self.shape, "states").to(rows) - middle
         rows = rows - middle
         return swings @ rows.T / rows.square().sum(1).clamp_min(torch.finfo(rows.dtype).tiny)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        own = {prefix + name: each for name, each in self.named_buffers(recurse=False)}
+        if given := [key for key in own if key in state]:
+            self.rounds_probes = prefix + "rounding" in state
+        # Names belong to the patterns that they were given with.
+        if self.names and not all(
+            torch.equal(own[key], state[key].to(own[key].device)) for key in given
+        ):
+            self.names = None
+        super()._load_from_state_dict(state, prefix, *args)

@@ -25,7 +25,7 @@ from hamtorch.nn.result import Recall
 from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.nn.untrained import untrained_parts
 from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
-from hamtorch.patterns.levels import Levels
+from hamtorch.patterns.levels import Levels, midpoints
 from hamtorch.patterns.precision import field_dtype
 from hamtorch.sparse.dispatch import needs_gradient
 from hamtorch.support.tables import describe
@@ -42,6 +42,7 @@ class AssociativeMemory(Memory):
             on them. They name results, let `compact` check its rounding and `store` add more.
         targets: What each should recall, (count, ...), in the threshold's levels. The patterns
             are then keys of any values, and `recall` is one step.
+        key_levels: The values that a position of a key can take; by default, those of the keys.
 
     Shape:
         Input and output: (*, size) or (*, *shape).
@@ -59,6 +60,7 @@ class AssociativeMemory(Memory):
     fingerprints: Tensor | None
     keys: Tensor | None
     key_targets: Tensor | None
+    key_levels: Tensor | None
 
     def __init__(
         self,
@@ -68,6 +70,7 @@ class AssociativeMemory(Memory):
         shape: Sequence[int] | None = None,
         patterns: Values | None = None,
         targets: Values | None = None,
+        key_levels: Values | None = None,
     ) -> None:
         if not isinstance(layer, Layer):
             raise ValueError(
@@ -93,7 +96,7 @@ class AssociativeMemory(Memory):
         for name in memory_records.HELD:
             self.register_buffer(name, None)
         if targets is not None:
-            self._hold_pairs(patterns, as_tensor(targets, "targets").detach())
+            self._hold_pairs(patterns, as_tensor(targets, "targets").detach(), key_levels)
         elif patterns is not None:
             self.pattern_indices = self.threshold.stairs.indices(
                 self.pattern_rows(patterns), "patterns"
@@ -133,7 +136,10 @@ class AssociativeMemory(Memory):
     @property
     def levels(self) -> Levels | None:
         """The values that a position can take; None for continuous keys."""
-        return self.threshold.stairs if self.keys is None else Levels.for_neurons(self.keys)
+        if self.keys is None:
+            return self.threshold.stairs
+        values = self.key_levels
+        return None if values is None else Levels(values, midpoints(values))
 
     @property
     def autoassociative(self) -> bool:
@@ -269,7 +275,8 @@ class AssociativeMemory(Memory):
             small.pattern_indices = self.threshold.stairs.indices(held, "patterns").to(
                 self.pattern_indices
             )
-            small.fingerprints, small.names = None, None
+            small.fingerprints = None
+            small.names = self.names if torch.equal(small.patterns, self.patterns) else None
         if not exact and held is None:
             warnings.warn(
                 f"the weights were rounded to {bits} bits unchecked, because this memory does not "
@@ -322,7 +329,7 @@ class AssociativeMemory(Memory):
         self._check_iterates(method)
         return Run(self.layer, self.threshold, self.shape, self.rounds_probes, *arguments)
 
-    def _hold_pairs(self, keys: Values | None, targets: Tensor) -> None:
+    def _hold_pairs(self, keys: Values | None, targets: Tensor, levels: Values | None) -> None:
         if keys is None:
             raise ValueError("targets= needs the keys too, as patterns=")
         device = self.pattern_indices.device
@@ -337,6 +344,8 @@ class AssociativeMemory(Memory):
             )
         self.threshold.stairs.indices(targets, "targets")
         self.keys, self.key_targets = rows.to(device, copy=True), targets.to(device, copy=True)
+        found = Levels.for_neurons(self.keys) if levels is None else Levels.listed(levels)
+        self.key_levels = None if found is None else found.values.to(device)
         self.output_shape = tuple(targets.shape[1:])
 
     def _over(self, layer: Layer, threshold: MultilevelThreshold) -> Self:
@@ -380,10 +389,8 @@ class AssociativeMemory(Memory):
             state["output_shape"] = (
                 state["shape"] if neurons == math.prod(state["shape"]) else (neurons,)
             )
-            state.update(
-                names=None, rounds_probes=False, settings={"fan_in": budget} if budget else {}
-            )
-            state["_buffers"].update(dict.fromkeys(memory_records.HELD))
+            state.update(names=None, settings={"fan_in": budget} if budget else {})
+            state["_buffers"].update(dict.fromkeys((*memory_records.HELD, "rounding")))
         super().__setstate__(state)
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:

@@ -21,7 +21,7 @@ _LAYERS: dict[str, type[Layer]] = {
     each.kind: each for each in (HebbianLayer, QuadraticLayer, CompactLayer)
 }
 # The buffers that only some memories have.
-HELD = ("fingerprints", "keys", "key_targets")
+HELD = ("fingerprints", "keys", "key_targets", "key_levels")
 
 
 def to_record(memory: "AssociativeMemory") -> Record:
@@ -61,7 +61,12 @@ def from_record(kind: type[M], record: Record) -> M:
         indices = unpack(tensors["patterns"], _level_bits(threshold), count * size)
         patterns = threshold.levels[indices].view(count, size)
     memory = kind(
-        layer, threshold, shape=shape, patterns=patterns, targets=tensors.get("key_targets")
+        layer,
+        threshold,
+        shape=shape,
+        patterns=patterns,
+        targets=tensors.get("key_targets"),
+        key_levels=tensors.get("key_levels"),
     )
     memory.fingerprints = tensors.get("fingerprints")
     return memory

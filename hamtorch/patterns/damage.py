@@ -24,6 +24,7 @@ Damage = Callable[[Tensor, torch.Generator | None], Tensor]
 # Up to this many positions, drawing them in turn is quicker than ranking them all.
 _FEW_PICKS = 8
 _MOST_CHANNELS = 4
+OWN = "own"
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,11 @@ def gaussian(deviation: float) -> Damage:
     Data in two levels or in whole numbers is then rounded to its levels.
     """
     return _Gaussian(check_number("deviation", deviation))
+
+
+def name_of(damage: Damage) -> str:
+    """The text that `parse` turns back into `damage`, or `OWN` for a function of the user's."""
+    return repr(damage) if isinstance(damage, _Changed | _Square | _Gaussian) else OWN
 
 
 def parse(text: str) -> Damage:

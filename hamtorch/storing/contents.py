@@ -140,14 +140,24 @@ def _joined(old: Tensor, new: Tensor, name: str, typed: bool) -> Tensor:
 
 
 def on_levels(
-    patterns: Tensor, given: int | Values | None, start: Memory | None
+    patterns: Tensor, given: int | Values | None, start: Memory | None, forgets: bool
 ) -> tuple[Tensor, Levels | None, bool]:
     """The patterns to store, their levels if any, and whether those are a grid to round to."""
     old = None if start is None or given is not None else start.levels
     if isinstance(given, Integral):
         return _rounded(patterns, Levels.of(_distinct(patterns), given))
     if start is not None and old is not None and start.rounds_probes:
+        low, high = float(old.values[0]), float(old.values[-1])
+        least, most, slack = float(patterns.min()), float(patterns.max()), (high - low) / 4
+        if least < low - slack or most > high + slack:
+            raise ValueError(
+                f"start rounds to levels from {low:g} to {high:g}, which would flatten values from "
+                f"{least:g} to {most:g}; scale them, or give levels= anew"
+            )
         return _rounded(patterns, old.to(patterns.device))
+    if forgets and isinstance(start, HiddenMemory):
+        # Its levels are only the values seen, and a forgotten pattern's must not stay among them.
+        old = None
     values, name = _distinct(patterns), "patterns"
     if old is not None:
         lenient = len(old) > _FEW_LEVELS or (isinstance(start, HiddenMemory) and len(values) > 4)

@@ -36,7 +36,7 @@ def store_hidden(request: Request) -> HiddenMemory:
     lost = builder.lost(memory)
     if len(lost) and not request.best_effort:
         raise StorageError(_why_lost(memory, lost), lost.tolist())
-    for name in ("fan_in", "connections"):
+    for name in ("fan_in", "connections", "bits"):
         if (value := _asked(request, name)) is not None:
             memory.settings[name] = value
     return memory.to(request.patterns.device)
@@ -165,9 +165,8 @@ class _Builder:
 
 def _asked(request: Request, name: str) -> int | None:
     """A budget as given, or else as a hidden `start` was given it."""
-    if request.fan_in is None and request.connections is None:
-        return request.start.settings.get(name) if isinstance(request.start, HiddenMemory) else None
-    return getattr(request, name)
+    old = request.start.settings if isinstance(request.start, HiddenMemory) else {}
+    return getattr(request, name) or old.get(name)
 
 
 def _budget(request: Request, builder: _Builder) -> int | None:
@@ -177,10 +176,10 @@ def _budget(request: Request, builder: _Builder) -> int | None:
             "wiring= limits connections between visible neurons, which a hidden memory does not "
             "have; leave it out, or use hidden=False"
         )
-    if request.bits is not None and request.bits < builder.coding.top.bit_length():
+    if (bits := _asked(request, "bits")) is not None and bits < builder.coding.top.bit_length():
         raise ValueError(
-            f"hidden neurons need 8 bits a weight for more than two levels, got bits={request.bits}"
-            "; leave it out, or give levels=2"
+            f"hidden neurons need 8 bits a weight for more than two levels, got bits={bits}"
+            "; use bits=8, or give levels=2"
         )
     fan_in, connections = _asked(request, "fan_in"), _asked(request, "connections")
     if connections is None:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import fields
+from typing import Any
 
 import numpy as np
 import torch
 
 from hamtorch.nn.base import Memory
 from hamtorch.patterns.coercion import Values
-from hamtorch.patterns.damage import Damage, damaged
+from hamtorch.patterns.damage import OWN, Damage, damaged, name_of, parse
 from hamtorch.sparse.rounding import code_range
 from hamtorch.storing.choosing import store_as
 from hamtorch.storing.contents import (
@@ -26,14 +27,23 @@ from hamtorch.support.files import StrPath, new_run_folder
 from hamtorch.support.processes import local_device, on_main
 from hamtorch.support.seeds import seeded
 
+_USUAL_NOISE = 0.05
 # `store` sets these afresh. Any other settings of `start`, such as a table's headings, stay.
-_OWN_SETTINGS = {"fan_in", "connections", "why_hidden", *(each.name for each in fields(Wiring))}
+_OWN_SETTINGS = {
+    "fan_in",
+    "connections",
+    "bits",
+    "noise",
+    "damage",
+    "why_hidden",
+    *(each.name for each in fields(Wiring)),
+}
 
 
 def store(
     patterns: Patterns | None = None,
     fan_in: int | None = None,
-    noise: float = 0.05,
+    noise: float | None = None,
     seed: int = 0,
     *,
     targets: Values | None = None,
@@ -61,7 +71,8 @@ def store(
         patterns: Shape (count, ...), of any real values; or a `Dataset` or `DataLoader` of them.
         fan_in: The most inputs a neuron may have. By default a visible neuron has all, and a
             hidden one as many as it needs; or as many as `start` was given.
-        noise: The share of positions that probes are expected to have wrong.
+        noise: The share of positions that probes are expected to have wrong; by default 0.05,
+            or what `start` was trained for.
         seed: Fixes the result.
         targets: A label or a pattern for each of `patterns`, which it is to recall instead.
         hidden: Whether to use hidden neurons; by default as above, or as `start` does.
@@ -92,11 +103,12 @@ def store(
         >>> store(patterns, fan_in=3).recall(patterns).steps.tolist()
         [0, 0, 0]
     """
-    _check_options(noise, hidden, wiring, bits)
     with torch.inference_mode(False), torch.no_grad():
         kept = () if start is None else kept_of(start, forget)
         if start is None and forget is not None:
             raise ValueError("forget= needs start=, the memory that holds those patterns")
+        noise, damage = _expected(noise, damage, {} if start is None else start.settings)
+        _check_options(noise, hidden, wiring, bits)
         contents = _contents(patterns, targets, names, start, kept)
         where = local_device(contents.patterns.device if device is None else device)
         given, values = (
@@ -104,7 +116,7 @@ def store(
             for each in contents[:2]
         )
         assert given is not None
-        given, found, rounds = on_levels(given, levels, start)
+        given, found, rounds = on_levels(given, levels, start, forget is not None)
         size = given[0].numel()
         if damage is not None:
             damaged(given[:2], damage, None, seeded(0, "trial"))
@@ -127,6 +139,9 @@ def store(
         )
         memory = store_as(request, None if hidden is None else bool(hidden))
         memory.names, memory.rounds_probes = contents.names, rounds
+        memory.settings["noise"] = float(noise)
+        if damage is not None:
+            memory.settings["damage"] = name_of(damage)
         if start is not None:
             memory.settings |= {
                 name: value for name, value in start.settings.items() if name not in _OWN_SETTINGS
@@ -137,6 +152,20 @@ def store(
 
             log_memory(memory, request)
         return memory
+
+
+def _expected(
+    noise: float | None, damage: Damage | None, old: dict[str, Any]
+) -> tuple[float, Damage | None]:
+    """The noise and damage to train for: those given, or else those in `start`'s settings."""
+    if noise is None and damage is None and "damage" in old:
+        if old["damage"] == OWN:
+            raise ValueError(
+                "start was trained for a damage of your own, which a memory cannot keep; give "
+                "damage= again, or noise= to train for that instead"
+            )
+        damage = parse(old["damage"])
+    return old.get("noise", _USUAL_NOISE) if noise is None else noise, damage
 
 
 def _check_options(noise: float, hidden: object, wiring: object, bits: int | None) -> None:

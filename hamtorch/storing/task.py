@@ -155,6 +155,7 @@ class Task:
             shape=request.patterns.shape[1:],
             patterns=request.patterns,
             targets=request.targets,
+            key_levels=None if request.levels is None else request.levels.values,
         )
 
     def _coding_of_keys(self) -> Levels:

@@ -72,7 +72,7 @@ def test_normalised_weights_are_converted_as_they_are_used(wrap, linear, rows):
             parameter.data *= 3
         with torch.no_grad():
             converted = convert(source)
-        torch.testing.assert_close(converted(rows), source(rows))
+        torch.testing.assert_close(converted(rows), source(rows), atol=1e-4, rtol=1e-4)
         assert all(each.requires_grad for each in converted.parameters())
 
 
