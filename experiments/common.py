@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import math
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -65,3 +66,11 @@ def best_times(
         time.sleep(pause)
         best[name] = min(best[name], *(timed(call)[1] for _ in range(repeats)))
     return best
+
+
+def peak_gigabytes() -> float:
+    """The most memory that this process has held. Windows has no such module."""
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9

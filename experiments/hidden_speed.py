@@ -13,9 +13,8 @@ from torch import Tensor
 
 import hamtorch as ham
 from experiments import data
-from experiments.common import best_times, report, start, timed
+from experiments.common import best_times, peak_gigabytes, report, start, timed
 from experiments.hidden_recall import embeddings
-from experiments.scale import _peak_gigabytes
 from hamtorch.support.seeds import seeded
 
 _PROBES = 1024
@@ -78,7 +77,7 @@ def _storing_row(title: str, draw: Callable[[int], Tensor], fan_in: int | None) 
     patterns = draw(0)
     memory, seconds = timed(lambda: ham.store(patterns, fan_in, hidden=fan_in and True))
     found = f"{memory.facts()['fan_in']}, {'given' if fan_in else 'found'}"
-    return [title, found, f"{seconds:.1f}", f"{_peak_gigabytes():.2f}"]
+    return [title, found, f"{seconds:.1f}", f"{peak_gigabytes():.2f}"]
 
 
 def main() -> None:

@@ -1,7 +1,5 @@
 """Large compact memories: time, peak memory and file size, and how they grow tenfold."""
 
-import resource
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -9,15 +7,10 @@ import torch
 
 import hamtorch as ham
 from experiments import data
-from experiments.common import best_times, report, start, timed
+from experiments.common import best_times, peak_gigabytes, report, start, timed
 from hamtorch.support.seeds import seeded
 
 _FAN_IN, _NOISE = 128, 0.05
-
-
-def _peak_gigabytes() -> float:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
 def _measure(count: int, side: int, probes: int) -> list[str]:
@@ -31,7 +24,7 @@ def _measure(count: int, side: int, probes: int) -> list[str]:
     )
     recalling = best_times({"recall": lambda: memory.recall(damaged)})["recall"]
     share = float((memory.recall(damaged).state == targets).all(1).double().mean())
-    measured = f"{storing:.1f}", f"{1000 * recalling:.1f}", f"{_peak_gigabytes():.2f}"
+    measured = f"{storing:.1f}", f"{1000 * recalling:.1f}", f"{peak_gigabytes():.2f}"
     return [f"{count} of {side}×{side}", f"{probes:,}", *measured, f"{share:.1%}"]
 
 

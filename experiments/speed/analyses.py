@@ -66,7 +66,10 @@ def _measures(count: int, size: int) -> Iterator[Race]:
         yield Race(f"{call}, {case}", ours, "NumPy", theirs, REASONS.get(call, ""))
 
 
-REASONS = {"`energy`": "it sums in float64, so that a fall in energy is never lost to rounding"}
+REASONS = {
+    "`corrupt`": "it also finds the levels and checks every value",
+    "`energy`": "it sums in float64, so that a fall in energy is never lost to rounding",
+}
 
 
 def _scan(count: int, recall: float) -> tuple[float, int, int]:

@@ -90,7 +90,7 @@ def hidden_races() -> Iterator[Race]:
                 partial(memory.recall, some),
                 "torch lookup",
                 partial(lookup, some),
-                _FIXED_COST,
+                "one probe fills one lane of a tile, and every weight is rounded afresh",
             )
 
 

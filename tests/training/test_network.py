@@ -118,7 +118,8 @@ def test_a_neuron_that_was_cut_off_wins_connections_back(start):
     assert torch.equal(ham.AssociativeMemory(layer)(patterns)[:, 3], patterns[:, 3])
 
 
-def test_a_compact_layer_resumes_while_it_is_being_rewired(start, tmp_path):
+def test_a_compact_layer_resumes_while_it_is_being_rewired(start, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     patterns, layer = start
 
     def save(trainer, _):
