@@ -209,7 +209,7 @@ def test_a_warm_start_needs_the_same_shape():
 
 def test_whole_moves_recover_what_rounding_to_signs_loses(generator):
     memory = ham.store(ham.random_patterns(14, 80, generator=generator), fan_in=16, bits=1)
-    assert ham.measure_recall(memory, flips=4, max_steps=1).mean >= 0.855
+    assert ham.measure_recall(memory, flips=4, max_steps=1).mean >= 0.865
 
 
 def test_rounding_keeps_the_fields_of_many_levels(generator):
