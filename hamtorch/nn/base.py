@@ -37,7 +37,6 @@ class Memory(ExactModule):
         self.shape = tuple(map(int, shape))
         self.output_shape = self.shape if output_shape is None else tuple(map(int, output_shape))
         self.names: tuple[str, ...] | None = None
-        self.register_buffer("rounding", None)
         self.settings: dict[str, Any] = {}
 
     @property
@@ -48,12 +47,14 @@ class Memory(ExactModule):
     @property
     def rounds_probes(self) -> bool:
         """Whether `recall` first moves probes to the nearest level. It can be set."""
-        return self._buffers["rounding"] is not None
+        return "rounding" in self._buffers
 
     @rounds_probes.setter
     def rounds_probes(self, rounds: bool) -> None:
-        device = next(self.buffers()).device
-        self.rounding = torch.ones((), dtype=torch.bool, device=device) if rounds else None
+        # Absent rather than None, because torch.export miscounts buffers that follow a None.
+        self._buffers.pop("rounding", None)
+        if rounds:
+            self.register_buffer("rounding", next(self.buffers()).new_ones((), dtype=torch.bool))
 
     @property
     def levels(self) -> Levels | None:

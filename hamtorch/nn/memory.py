@@ -390,7 +390,7 @@ class AssociativeMemory(Memory):
                 state["shape"] if neurons == math.prod(state["shape"]) else (neurons,)
             )
             state.update(names=None, settings={"fan_in": budget} if budget else {})
-            state["_buffers"].update(dict.fromkeys((*memory_records.HELD, "rounding")))
+            state["_buffers"].update(dict.fromkeys(memory_records.HELD))
         super().__setstate__(state)
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:

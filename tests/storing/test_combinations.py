@@ -58,6 +58,8 @@ def test_a_state_dict_brings_its_rounding_and_drops_other_names(hidden, reals):
     other.load_state_dict(source.state_dict())
     assert (source.names, other.names) == (("x", "y", "z"), None)
     assert other.recall(reals[:3]).distance.tolist() == [0, 0, 0]
+    exported = torch.export.export(other, (other.patterns,)).module()
+    assert torch.equal(exported(other.patterns), other.patterns)
 
 
 def test_a_forgotten_patterns_values_go_too(generator):
