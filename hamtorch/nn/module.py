@@ -27,7 +27,7 @@ class ExactModule(nn.Module):
 
     def overrides(self, *names: str) -> bool:
         """Whether one of these attributes is the user's own, and not the library's."""
-        for name in names:  # noqa: SIM110 (a generator would cost a small recall 3%)
+        for name in names:  # noqa: SIM110 (every recall runs this, and a generator is slower)
             if name in self._users_attributes or name in self.__dict__:
                 return True
         return False
