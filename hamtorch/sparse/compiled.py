@@ -58,7 +58,10 @@ class CompiledEngine(Engine):
             self._codes = ((values - self._low) / self._spacing).astype(np.uint8)
             values = self._low + self._spacing * np.arange(int(self._codes[-1]) + 1.0)
         self._gapless = len(values) == len(self._codes)
-        self._width, self._out_width = _padded(self._inputs), _padded(self._neurons)
+        self._width, self._out_width = (
+            wholes.padded_width(self._inputs),
+            wholes.padded_width(self._neurons),
+        )
         costs = level_cost(self._wide.values, self._wide)
         # Few arrays, because each argument adds to the cost of a call.
         terms = np.stack([connections.scale.double(), connections.bias.double()], 1)
@@ -215,11 +218,6 @@ def _spacing(levels: Levels) -> int:
         return 0
     spacing = math.gcd(*values.diff().long().tolist())
     return spacing if values[-1] - values[0] <= 255 * spacing else 0
-
-
-def _padded(count: int) -> int:
-    """An odd number of cache lines. Rows a power of two apart would evict one another."""
-    return (-(-count // 64) | 1) * 64
 
 
 def _in_blocks(rows: np.ndarray) -> np.ndarray:

@@ -23,7 +23,8 @@ from hamtorch.sparse.kernels.threads import (
     share_of_tile,
     shared,
 )
-from hamtorch.sparse.kernels.vectors import BLOCK, BYTE_LANES, transpose_block
+from hamtorch.sparse.kernels.vectors import BLOCK, BYTE_LANES
+from hamtorch.sparse.kernels.wholes import load_tile, padded_width
 
 _KINDS = {
     torch.bool: 0,
@@ -110,16 +111,6 @@ def insert(scores: np.ndarray, items: np.ndarray, row: int, score: float, item: 
     return scores[row, last]
 
 
-@job
-def _fill_tile(codes: np.ndarray, top: int, tile: np.ndarray) -> None:
-    rows, width = codes.shape
-    for lane in range(0, min(BYTE_LANES, rows - top), BLOCK):
-        for j in range(0, width, BLOCK):
-            transpose_block(
-                codes, (top + lane) * width + j, width, tile, j * BYTE_LANES + lane, BYTE_LANES
-            )
-
-
 @shared
 def _rank(
     part: int,
@@ -141,8 +132,8 @@ def _rank(
         if first >= last:
             continue
         top = number * BYTE_LANES
-        _fill_tile(codes, top, tile)
-        _fill_tile(limits, top, mask)
+        load_tile(codes, top, tile)
+        load_tile(limits, top, mask)
         for lane in range(BYTE_LANES):
             bars[lane] = np.inf if top + lane < rows else -np.inf
         for neuron in range(first, last):
@@ -185,7 +176,7 @@ def _elect(
             weight = np.uint8(1 << bit)
             for j in range(width):
                 packed[lane, j] |= weight if codes[top + probe, j] else np.uint8(0)
-        _fill_tile(packed, 0, tile)
+        load_tile(packed, 0, tile)
         for neuron in range(first, last):
             challenge(tile, sources, flips, neuron * fan_in, (neuron + 1) * fan_in, neuron, best)
         for probe in range(probes):
@@ -272,8 +263,8 @@ def _for_each_position(values: Tensor, size: int) -> np.ndarray:
 
 
 def _tile_shaped(rows: int, size: int) -> np.ndarray:
-    """Whole blocks of rows, an odd number of cache lines apart so as not to evict one another."""
-    return np.empty((-(-rows // BLOCK) * BLOCK, (-(-size // 64) | 1) * 64), np.uint8)
+    """Whole blocks of padded rows, as `load_tile` takes them."""
+    return np.empty((-(-rows // BLOCK) * BLOCK, padded_width(size)), np.uint8)
 
 
 def encode(probes: Tensor, coding: Coding, threaded: bool = True) -> np.ndarray:

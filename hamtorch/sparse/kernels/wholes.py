@@ -9,8 +9,14 @@ from hamtorch.sparse.kernels.threads import aligned_bytes, job, share, share_of_
 from hamtorch.sparse.kernels.vectors import BLOCK, BYTE_LANES, fire_neuron, transpose_block
 
 
+def padded_width(count: int) -> int:
+    """An odd number of cache lines. Rows a power of two apart would evict one another."""
+    return (-(-count // 64) | 1) * 64
+
+
 @job
-def _load_tile(rows: np.ndarray, top: int, tile: np.ndarray) -> None:
+def load_tile(rows: np.ndarray, top: int, tile: np.ndarray) -> None:
+    """Lay up to 64 rows of bytes, from `top` on, side by side in `tile`."""
     width = rows.shape[1]
     for lane in range(0, min(BYTE_LANES, len(rows) - top), BLOCK):
         for j in range(0, width, BLOCK):
@@ -46,7 +52,7 @@ def step(
     for number in range(tiles):
         first, last = share_of_tile(tiles, width // BLOCK, part, parts, number)
         if first < last:
-            _load_tile(codes, number * BYTE_LANES, tile)
+            load_tile(codes, number * BYTE_LANES, tile)
             for neuron in range(first * BLOCK, min(last * BLOCK, len(cuts))):
                 place = neuron * BYTE_LANES
                 fire_neuron(tile, offsets, sources, weights, cuts, rises, neuron, fired, place)
@@ -71,8 +77,8 @@ def sweep(
     tile, mask = aligned_bytes(width * BYTE_LANES), aligned_bytes(clamps * width * BYTE_LANES)
     fired = aligned_bytes(BYTE_LANES)
     for number in range(*share(-(-len(codes) // BYTE_LANES), part, parts)):
-        _load_tile(codes, number * BYTE_LANES, tile)
-        _load_tile(free, number * BYTE_LANES, mask)
+        load_tile(codes, number * BYTE_LANES, tile)
+        load_tile(free, number * BYTE_LANES, mask)
         for neuron in order:
             place = neuron * BYTE_LANES
             if not clamps:
