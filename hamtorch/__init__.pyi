@@ -14,6 +14,9 @@ from .export.verilog import export_verilog as export_verilog
 from .io.memories import load as load
 from .io.memories import save as save
 from .io.patterns import read_patterns as read_patterns
+from .memories.sizing import fewest_connections as fewest_connections
+from .memories.sizing import smallest_fan_in as smallest_fan_in
+from .memories.store import store as store
 from .nn.base import Memory as Memory
 from .nn.compact import CompactLayer as CompactLayer
 from .nn.hebbian import HebbianLayer as HebbianLayer
@@ -31,8 +34,5 @@ from .simulation import simulate as simulate
 from .simulation import sweep as sweep
 from .sparse.connections import Connections as Connections
 from .storing.request import StorageError as StorageError
-from .storing.sizing import fewest_connections as fewest_connections
-from .storing.sizing import smallest_fan_in as smallest_fan_in
-from .storing.store import store as store
 from .storing.wiring import Wiring as Wiring
 from .support.processes import distributed as distributed

@@ -9,7 +9,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def kernels_for_small_memories(monkeypatch):
     """Otherwise the engine that a test covers would depend on the tests before it."""
-    monkeypatch.setattr("hamtorch.nn.choosing._PATIENCE", 0)
+    monkeypatch.setattr("hamtorch.nn.engine_choice._PATIENCE", 0)
 
 
 @pytest.fixture(autouse=True)

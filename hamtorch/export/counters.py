@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hamtorch.export.circuit import Network
+from hamtorch.circuits.circuit import Network
 from hamtorch.sparse.connections import Connections
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from hamtorch.export.circuit import Circuit, Lookup, Network
+from hamtorch.circuits.circuit import Circuit, Lookup, Network
 from hamtorch.export.folding import circuit_of
 from hamtorch.export.writing import write_folder
 from hamtorch.nn.base import Memory

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hamtorch.export.circuit import Circuit, Lookup, Network
+from hamtorch.circuits.circuit import Circuit, Lookup, Network
 from hamtorch.maths.matching import Coding
 from hamtorch.nn.base import Memory
 from hamtorch.nn.hidden import HiddenMemory

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hamtorch.export.circuit import Circuit, Lookup, Network
+from hamtorch.circuits.circuit import Circuit, Lookup, Network
 from hamtorch.export.counters import counted, index_bits
 from hamtorch.export.folding import circuit_of
 from hamtorch.nn.base import Memory

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hamtorch.export.circuit import Circuit, Lookup, Network
+from hamtorch.circuits.circuit import Circuit, Lookup, Network
 from hamtorch.export.folding import circuit_of
 from hamtorch.export.writing import optional_package
 from hamtorch.nn.base import Memory

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from hamtorch.export.circuit import Circuit
+from hamtorch.circuits.circuit import Circuit
 from hamtorch.export.folding import circuit_of
 from hamtorch.export.onnx_graph import Graph, Port
 from hamtorch.export.onnx_steps import nearest_levels, step

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hamtorch.export.circuit import Circuit, Lookup, Network
+from hamtorch.circuits.circuit import Circuit, Lookup, Network
 from hamtorch.export.onnx_graph import Graph
 from hamtorch.maths.matching import DETAIL, FINE, RUN, Coding
 from hamtorch.patterns.levels import Levels, midpoints

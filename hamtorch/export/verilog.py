@@ -4,7 +4,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from hamtorch.export.circuit import Circuit
+from hamtorch.circuits.circuit import Circuit
 from hamtorch.export.counters import index_bits
 from hamtorch.export.folding import circuit_of
 from hamtorch.export.verilog_bench import bench

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hamtorch.export.circuit import Circuit
+from hamtorch.circuits.circuit import Circuit
 from hamtorch.export.counters import index_bits
 from hamtorch.export.verilog_logic import level_indices, literal, wrapped
 from hamtorch.nn.base import Memory

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hamtorch.export.circuit import Circuit, Lookup, Network
+from hamtorch.circuits.circuit import Circuit, Lookup, Network
 from hamtorch.export.counters import Counters, counted, index_bits
 
 _LINE = 100

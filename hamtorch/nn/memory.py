@@ -14,8 +14,8 @@ from hamtorch.maths.priors import Prior
 from hamtorch.maths.staircase import level_cost
 from hamtorch.nn import memory_records
 from hamtorch.nn.base import Memory
-from hamtorch.nn.choosing import fast_engine
 from hamtorch.nn.compact import CompactLayer
+from hamtorch.nn.engine_choice import fast_engine
 from hamtorch.nn.keyed import recall_values
 from hamtorch.nn.layer import Layer
 from hamtorch.nn.probes import flatten

@@ -9,7 +9,7 @@ from torch import Tensor
 from hamtorch.maths.dynamics import FIXED, End, settle
 from hamtorch.maths.staircase import coldness
 from hamtorch.nn import naming
-from hamtorch.nn.choosing import fast_engine, reference_engine
+from hamtorch.nn.engine_choice import fast_engine, reference_engine
 from hamtorch.nn.layer import Layer
 from hamtorch.nn.probes import Probes
 from hamtorch.nn.result import Recall

@@ -10,7 +10,7 @@ from hamtorch.nn.module import ExactModule
 from hamtorch.patterns.coercion import Values
 from hamtorch.patterns.levels import BINARY, Levels
 from hamtorch.patterns.precision import survives
-from hamtorch.sparse.firing import fire
+from hamtorch.sparse.threshold import fire
 from hamtorch.support.checks import check_number
 
 

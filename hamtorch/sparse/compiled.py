@@ -18,7 +18,7 @@ from hamtorch.patterns.levels import Levels
 from hamtorch.patterns.precision import holding_dtype
 from hamtorch.sparse.connections import Connections
 from hamtorch.sparse.engines import Engine, Heat
-from hamtorch.sparse.kernels import codes, counts, floats, wholes
+from hamtorch.sparse.kernels import codes, counts, floats, integers
 from hamtorch.sparse.kernels.vectors import BLOCK, COUNT_DIGITS
 
 # Below these many probes, a tile's empty lanes cost more than the next cheapest way.
@@ -59,8 +59,8 @@ class CompiledEngine(Engine):
             values = self._low + self._spacing * np.arange(int(self._codes[-1]) + 1.0)
         self._gapless = len(values) == len(self._codes)
         self._width, self._out_width = (
-            wholes.padded_width(self._inputs),
-            wholes.padded_width(self._neurons),
+            integers.padded_width(self._inputs),
+            integers.padded_width(self._neurons),
         )
         costs = level_cost(self._wide.values, self._wide)
         # Few arrays, because each argument adds to the cost of a call.
@@ -153,7 +153,7 @@ class CompiledEngine(Engine):
         if order is not None:
             out, mask = _in_blocks(states), _NO_MASK if free is None else _in_blocks(free)
             out = out.copy() if out is states else out
-            wholes.sweep(work, *neurons, order, mask, out)
+            integers.sweep(work, *neurons, order, mask, out)
             return out[:rows]
         if rows >= _FEW_FOR_BITS and self._counters is not None:
             out = np.empty((rows, self._out_width), np.uint8)
@@ -161,7 +161,7 @@ class CompiledEngine(Engine):
         else:
             padded = _in_blocks(states)
             out = np.empty((len(padded), self._out_width), np.uint8)
-            wholes.step(work, *neurons, padded, out)
+            integers.step(work, *neurons, padded, out)
             out = out[:rows]
         return out if free is None else states ^ ((states ^ out) & free)
 

@@ -13,7 +13,7 @@ from hamtorch.maths.staircase import sampled_staircase, staircase
 from hamtorch.patterns.levels import Levels
 from hamtorch.patterns.precision import field_dtype
 from hamtorch.sparse.dispatch import as_array
-from hamtorch.sparse.firing import fire
+from hamtorch.sparse.threshold import fire
 
 # Takes states (*, in) in the field dtype and a slice of neurons; gives those neurons' fields.
 FieldFunction = Callable[[Tensor, slice], Tensor]

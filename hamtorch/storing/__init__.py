@@ -1,1 +1,1 @@
-"""`store`: one call from patterns to a trained, pruned and verified memory."""
+"""What `store` is asked, and the stages that train a network, which `compare` runs too."""

@@ -6,9 +6,9 @@ from hamtorch.storing.job import Job, Stage
 from hamtorch.storing.stages.blocks import BlockStage
 from hamtorch.storing.stages.by_neuron import ByNeuron
 from hamtorch.storing.stages.margin import MarginTraining
-from hamtorch.storing.stages.mending import Mending
 from hamtorch.storing.stages.network import NetworkTraining
-from hamtorch.storing.stages.repair import Repair
+from hamtorch.storing.stages.network_repair import Mending
+from hamtorch.storing.stages.neuron_repair import Repair
 from hamtorch.storing.stages.rounding import Rounding
 
 Plan = tuple[Stage, ...]

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hamtorch as ham
-from hamtorch.nn.choosing import fast_engine
+from hamtorch.nn.engine_choice import fast_engine
 from hamtorch.sparse.engines import DenseEngine
 
 LEVELS = [(-1, 1), (0, 255), (-4, -1, 1, 4), tuple(range(256)), (-300, 1, 2), (0.25, 0.5)]

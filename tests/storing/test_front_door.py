@@ -39,7 +39,7 @@ def test_it_keeps_visible_neurons_only_where_they_recall(patterns, digits):
 def test_plain_cases_go_to_hidden_neurons_without_training(
     shape, levels, why, generator, monkeypatch
 ):
-    monkeypatch.setattr("hamtorch.storing.choosing._store_visible", None)
+    monkeypatch.setattr("hamtorch.memories.kind_choice._store_visible", None)
     memory = ham.store(ham.random_patterns(*shape, levels, generator=generator))
     assert why in memory.settings["why_hidden"] and memory.stored.all()
 
@@ -48,7 +48,7 @@ def test_plain_cases_go_to_hidden_neurons_without_training(
     "options", [{"hidden": False}, {"fan_in": 9}, {"bits": 4}, {"connections": 99}]
 )
 def test_an_overload_is_refused_before_training_and_never_switches(options, generator, monkeypatch):
-    monkeypatch.setattr("hamtorch.storing.recurrent.store_recurrent", None)
+    monkeypatch.setattr("hamtorch.memories.associative.storing.store_recurrent", None)
     with pytest.raises(ham.StorageError, match="hidden=True"):
         ham.store(ham.random_patterns(500, 80, generator=generator), **options)
 

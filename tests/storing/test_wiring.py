@@ -6,8 +6,8 @@ from hamtorch.storing import plans
 from hamtorch.storing.job import Job
 from hamtorch.storing.limits import Limits
 from hamtorch.storing.request import Request
-from hamtorch.storing.stages.mending import Mending
 from hamtorch.storing.stages.network import NetworkTraining
+from hamtorch.storing.stages.network_repair import Mending
 from hamtorch.storing.task import Task
 
 
@@ -206,5 +206,5 @@ def test_the_fewest_connections_are_found(generator, monkeypatch):
             raise ham.StorageError("too few")
         return whole
 
-    monkeypatch.setattr("hamtorch.storing.sizing.store", store)
+    monkeypatch.setattr("hamtorch.memories.sizing.store", store)
     assert 333 <= ham.fewest_connections(patterns, 0.9).connections < 350 and len(tried) < 11

@@ -9,6 +9,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
 from hamtorch.maths.matching import DETAIL, FINE, RUN, Coding, Match
+from hamtorch.sparse.kernels.integers import load_tile, padded_width
 from hamtorch.sparse.kernels.matching_vectors import (
     SCORE_DIGITS,
     challenge,
@@ -24,7 +25,6 @@ from hamtorch.sparse.kernels.threads import (
     shared,
 )
 from hamtorch.sparse.kernels.vectors import BLOCK, BYTE_LANES
-from hamtorch.sparse.kernels.wholes import load_tile, padded_width
 
 _KINDS = {
     torch.bool: 0,

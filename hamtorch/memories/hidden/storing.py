@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from hamtorch.maths.matching import capped_costs
-from hamtorch.maths.scales import coding_of
+from hamtorch.memories.hidden.positions import choose_positions, codes_of, distinct_rows
+from hamtorch.memories.hidden.ranges import coding_of
 from hamtorch.nn.hidden import HiddenMemory, check_device, readout_connections
 from hamtorch.patterns.damage import change_positions, damaged
 from hamtorch.patterns.levels import Levels
 from hamtorch.sparse.matching import HiddenLayer
-from hamtorch.sparse.positions import choose_positions, codes_of, distinct_rows
 from hamtorch.storing.request import Request, StorageError
 from hamtorch.support.checks import check_fits
 from hamtorch.support.seeds import seeded

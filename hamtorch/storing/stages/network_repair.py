@@ -12,7 +12,7 @@ from torch import Tensor
 from hamtorch.sparse.connections import Connections
 from hamtorch.sparse.rounding import code_range
 from hamtorch.storing.job import Job
-from hamtorch.storing.stages.repair import PATIENCE
+from hamtorch.storing.stages.neuron_repair import PATIENCE
 from hamtorch.storing.stages.widening import widened
 
 # A mended field clears its threshold by this share of the weights' norm, if it can.

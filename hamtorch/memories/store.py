@@ -7,12 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hamtorch.nn.base import Memory
-from hamtorch.patterns.coercion import Values
-from hamtorch.patterns.damage import OWN, Damage, damaged, name_of, parse
-from hamtorch.sparse.rounding import code_range
-from hamtorch.storing.choosing import store_as
-from hamtorch.storing.contents import (
+from hamtorch.memories.contents import (
     Contents,
     Patterns,
     after_start,
@@ -20,6 +15,11 @@ from hamtorch.storing.contents import (
     new_contents,
     on_levels,
 )
+from hamtorch.memories.kind_choice import store_as
+from hamtorch.nn.base import Memory
+from hamtorch.patterns.coercion import Values
+from hamtorch.patterns.damage import OWN, Damage, damaged, name_of, parse
+from hamtorch.sparse.rounding import code_range
 from hamtorch.storing.request import Request
 from hamtorch.storing.wiring import Wiring
 from hamtorch.support.checks import check_number, check_whole
@@ -148,7 +148,7 @@ def store(
             }
         if request.folder is not None:
             # Only logging needs TensorBoard, which is slow to import.
-            from hamtorch.storing.reports import log_memory
+            from hamtorch.memories.reports import log_memory
 
             log_memory(memory, request)
         return memory

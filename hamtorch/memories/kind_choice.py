@@ -6,10 +6,10 @@ import torch
 
 from hamtorch.evaluation import measure_recall
 from hamtorch.maths.separability import is_unlearnable
+from hamtorch.memories.hidden.storing import store_hidden
 from hamtorch.nn.base import Memory
 from hamtorch.nn.hidden import HiddenMemory
 from hamtorch.patterns.levels import Levels
-from hamtorch.storing.hidden import store_hidden
 from hamtorch.storing.request import Request, StorageError
 from hamtorch.storing.wiring import Wiring
 
@@ -89,7 +89,7 @@ def _store_visible(request: Request) -> Memory:
     if request.targets is None and not request.best_effort:
         _refuse_overload(request)
     # Lightning takes seconds to import, and hidden memories do without it.
-    from hamtorch.storing.recurrent import store_recurrent
+    from hamtorch.memories.associative.storing import store_recurrent
 
     start, kept, forgets = request.start, request.kept, request.forgets
     if isinstance(start, HiddenMemory):

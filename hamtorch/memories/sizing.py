@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from hamtorch.evaluation import measure_recall
+from hamtorch.memories.store import store
 from hamtorch.nn.base import Memory
 from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
 from hamtorch.storing.request import StorageError
-from hamtorch.storing.store import store
 from hamtorch.support.checks import check_number
 from hamtorch.support.intervals import Share
 from hamtorch.support.search import first_that

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from hamtorch.evaluation import measure_recall
+from hamtorch.memories.associative.refusal import refusal
 from hamtorch.nn.masked import check_dense_fits
 from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.sparse.connections import Connections
 from hamtorch.storing import plans
 from hamtorch.storing.job import GaveUp, Job
 from hamtorch.storing.limits import Limits
-from hamtorch.storing.refusal import refusal
 from hamtorch.storing.request import Request
 from hamtorch.storing.task import Task
 from hamtorch.support.checks import check_fits

@@ -1,0 +1,1 @@
+"""What every circuit has, and the tools with which a circuit writes itself in a format."""

@@ -1,0 +1,1 @@
+"""Memories of visible neurons alone."""

@@ -1,0 +1,1 @@
+"""Memories with one hidden neuron for each pattern."""
