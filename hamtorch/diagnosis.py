@@ -17,7 +17,7 @@ from hamtorch.nn.result import Recall
 from hamtorch.patterns.coercion import Values, as_patterns
 from hamtorch.patterns.damage import Damage
 from hamtorch.patterns.levels import Levels
-from hamtorch.support.checks import check_number, check_whole
+from hamtorch.support.checks import check_integer, check_number
 from hamtorch.support.seeds import seeded
 from hamtorch.support.tables import format_share, format_table
 
@@ -117,7 +117,7 @@ def attractors(
         raise ValueError("this memory maps keys to values in one step, so it has no attractors")
     if flips is not None and damage is not None:
         raise ValueError("give only one of flips= and damage=")
-    recall, repeats = check_number("recall", recall, 1e-6, 1), check_whole("repeats", repeats)
+    recall, repeats = check_number("recall", recall, 1e-6, 1), check_integer("repeats", repeats)
     rows, levels = memory.pattern_rows(patterns), memory.levels
     order = seeded(seed, "order") if asynchronous else None
 
@@ -161,7 +161,7 @@ def _starts(
         given = flatten(as_patterns(starts, "starts"), memory.shape, "starts")
         yield from given.reshape(-1, memory.size).split(batch)
         return
-    total = check_whole("starts", starts, 1)
+    total = check_integer("starts", starts, 1)
     if damaged:
         yield from probe_batches(memory, rows, flips or 0, damage, -(-total // len(rows)), seed)
         return

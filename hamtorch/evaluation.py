@@ -11,7 +11,7 @@ from hamtorch.nn.base import Memory
 from hamtorch.patterns.coercion import Values, as_tensor
 from hamtorch.patterns.damage import Damage, change_positions, damaged
 from hamtorch.patterns.levels import Levels
-from hamtorch.support.checks import check_whole
+from hamtorch.support.checks import check_integer
 from hamtorch.support.intervals import Share, wilson_interval
 from hamtorch.support.seeds import seeded
 
@@ -22,10 +22,10 @@ def probe_batches(
     memory: Memory, rows: Tensor, flips: int, damage: Damage | None, repeats: int, seed: int
 ) -> Iterator[Tensor]:
     """`repeats` probes of each of `rows`, in flat batches of whole repeats."""
-    check_whole("flips", flips, 0, memory.size)
+    check_integer("flips", flips, 0, memory.size)
     levels, batch = memory.levels, max(1, _BATCH_VALUES // rows.numel())
     choices = (levels or Levels.of(rows)) if flips else None
-    for done in range(0, check_whole("repeats", repeats, 1), batch):
+    for done in range(0, check_integer("repeats", repeats, 1), batch):
         probes, generator = rows.repeat(min(batch, repeats - done), 1), seeded(seed, "probes", done)
         if damage is not None:
             probes = damaged(probes.view(-1, *memory.shape), damage, levels, generator).flatten(1)
@@ -64,7 +64,7 @@ def measure_recall(
     rows = memory.pattern_rows(patterns)
     wanted = _wanted(memory, rows, patterns is None, targets)
     sampled = bool(flips) or damage is not None
-    repeats, hits = -(-check_whole("probes", probes, 1) // len(rows)) if sampled else 1, 0
+    repeats, hits = -(-check_integer("probes", probes, 1) // len(rows)) if sampled else 1, 0
     for batch in probe_batches(memory, rows, flips, damage, repeats, seed):
         end = memory.recall(batch, max_steps)
         right = exact(end.state.reshape(-1, *wanted.shape), wanted).flatten()

@@ -13,7 +13,7 @@ from hamtorch.nn.base import Memory
 from hamtorch.nn.magnitudes import MagnitudeGroups
 from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.patterns.coercion import Values, as_tensor
-from hamtorch.support.checks import check_whole
+from hamtorch.support.checks import check_integer
 
 __all__ = ["Information", "Survival", "channel_matrix", "classify", "survival", "transfer"]
 
@@ -89,7 +89,7 @@ def channel_matrix(
         seed: Fixes the probes.
     """
     rows, wanted = _sent_and_wanted(memory, patterns)
-    repeats, index = check_whole("repeats", repeats, 1) if flips else 1, RowIndex(wanted)
+    repeats, index = check_integer("repeats", repeats, 1) if flips else 1, RowIndex(wanted)
     counts = torch.zeros(len(rows), len(rows) + 1, dtype=torch.float64, device="cpu")
     for probes in probe_batches(memory, rows, flips, None, repeats, seed):
         states = memory.recall(probes, max_steps).state.reshape(-1, *wanted.shape)
@@ -139,7 +139,7 @@ def survival(
             "do not have; compare channel_matrix for memories of different fan_in instead"
         )
     rows, wanted = _sent_and_wanted(memory, patterns)
-    repeats, count = check_whole("repeats", repeats, 1) if flips else 1, len(rows)
+    repeats, count = check_integer("repeats", repeats, 1) if flips else 1, len(rows)
     source, groups = _source(count, distribution), MagnitudeGroups(memory.layer, _MOST_MAGNITUDES)
     if not groups.cutoffs:
         return []

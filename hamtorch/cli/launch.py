@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import psutil
 
-from hamtorch.support.checks import check_whole
+from hamtorch.support.checks import check_integer
 from hamtorch.support.machine import core_count
 
 _LAUNCHER = "HAMTORCH_LAUNCHER"
@@ -43,7 +43,7 @@ def launch(argv: list[str], devices: int) -> int:
 
     Unlike `torchrun`, this adds nothing to their output, so an error is still one line.
     """
-    check_whole("devices", devices, 1, 256)
+    check_integer("devices", devices, 1, 256)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

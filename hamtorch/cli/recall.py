@@ -43,7 +43,7 @@ def run(args: Namespace) -> Report:
     from hamtorch.cli.pictures import recalled_sheet
     from hamtorch.cli.verdicts import verdicts_of
     from hamtorch.io.results import Results
-    from hamtorch.support.checks import check_number, check_whole
+    from hamtorch.support.checks import check_integer, check_number
     from hamtorch.support.processes import local_device
     from hamtorch.support.seeds import seeded
 
@@ -61,7 +61,7 @@ def run(args: Namespace) -> Report:
         known,
         asynchronous=args.asynchronous,
         temperature=args.temperature,
-        generator=seeded(check_whole("seed", args.seed), "recall"),
+        generator=seeded(check_integer("seed", args.seed), "recall"),
     )
     verdicts = verdicts_of(memory, probes, known, result, source.names, args.max_distance)
     states, memory = result.state.cpu(), memory.cpu()

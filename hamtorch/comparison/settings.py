@@ -12,7 +12,7 @@ from hamtorch.comparison.regimes import DEFAULT_REGIMES, REGIMES
 from hamtorch.maths.priors import PRIORS
 from hamtorch.patterns.coercion import Values, as_ascending
 from hamtorch.patterns.levels import BINARY, Levels, signed_levels
-from hamtorch.support.checks import check_choice, check_number, check_whole
+from hamtorch.support.checks import check_choice, check_integer, check_number
 from hamtorch.support.tables import describe
 
 # On networks × size × max(size, 8 × count). A run at the limit takes about 6 GB.
@@ -45,11 +45,11 @@ class Settings:
         if self.min_weight is not None:
             check_number("min_weight", self.min_weight)
         if self.fan_in is not None:
-            check_whole("fan_in", self.fan_in, 1, self.size - 1)
-        check_whole("flips", self.flips, 0, self.size)
-        check_whole("epochs", self.epochs, 1, 100_000)
-        check_whole("networks", self.networks, 1)
-        check_whole("seed", self.seed)
+            check_integer("fan_in", self.fan_in, 1, self.size - 1)
+        check_integer("flips", self.flips, 0, self.size)
+        check_integer("epochs", self.epochs, 1, 100_000)
+        check_integer("networks", self.networks, 1)
+        check_integer("seed", self.seed)
         for regime in self.regimes:
             check_choice("a regime", regime, REGIMES)
         values = self.networks * self.size * max(self.size, 8 * self.count)
@@ -96,7 +96,7 @@ def settings_for(
             if given not in (None, found[name]):
                 raise ValueError(f"{name} is {given}, but the patterns have {name} {found[name]}")
         size, count, values = found["size"], found["count"], _levels_in(patterns, levels)
-    size, count = check_whole("size", size, 2), check_whole("count", count, 1)
+    size, count = check_integer("size", size, 2), check_integer("count", count, 1)
 
     thesis_case = patterns is None and len(values) == 2
     if min_weight is None and fan_in is None:
@@ -112,7 +112,7 @@ def settings_for(
     if networks is None:
         networks = 500 if patterns is None else max(1, min(100, _DEFAULT_WEIGHTS // size**2))
     names = list(dict.fromkeys(regimes or DEFAULT_REGIMES))
-    if not regimes and not _fits_network_run(check_whole("networks", networks, 1), size):
+    if not regimes and not _fits_network_run(check_integer("networks", networks, 1), size):
         names.remove("network")
     # NumPy's scalars become Python's, which JSON can hold.
     numbers: list[Any] = [

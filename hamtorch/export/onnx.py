@@ -10,7 +10,7 @@ from hamtorch.export.folding import circuit_of
 from hamtorch.export.onnx_graph import Graph, Port
 from hamtorch.export.onnx_steps import nearest_levels, step
 from hamtorch.nn.base import Memory
-from hamtorch.support.checks import check_whole
+from hamtorch.support.checks import check_integer
 from hamtorch.support.files import StrPath, check_writable, write_files
 
 _COUNTS: Port = (torch.long, ["batch"])
@@ -32,7 +32,7 @@ def export_onnx(
         max_steps: As for `recall`. With 1, the graph is one step and has no loop.
         overwrite: Whether to replace a file that exists.
     """
-    graph, max_steps = Graph(), check_whole("max_steps", max_steps, 1, 2**62)
+    graph, max_steps = Graph(), check_integer("max_steps", max_steps, 1, 2**62)
     path, circuit = check_writable(path, overwrite=overwrite), circuit_of(memory)
     dtype = circuit.probe_dtype
     rows = graph("Flatten", graph.input("probes", (dtype, ["batch", *circuit.shape])))

@@ -12,7 +12,7 @@ from hamtorch.export.verilog_logic import step_logic
 from hamtorch.export.writing import write_folder
 from hamtorch.nn.base import Memory
 from hamtorch.patterns.coercion import Values
-from hamtorch.support.checks import check_whole
+from hamtorch.support.checks import check_integer
 from hamtorch.support.files import StrPath
 
 _MODULE = """\
@@ -118,7 +118,7 @@ def export_verilog(
         max_steps: The most steps that the test bench gives a probe.
         overwrite: Whether to replace files that exist.
     """
-    max_steps, circuit = check_whole("max_steps", max_steps, 1, 2**31 - 1), circuit_of(memory)
+    max_steps, circuit = check_integer("max_steps", max_steps, 1, 2**31 - 1), circuit_of(memory)
     module, levels = module_text(circuit), circuit.levels
     assert levels is not None
     note = _NOTE.format(

@@ -21,7 +21,7 @@ from hamtorch.io.shapes import in_shape
 from hamtorch.io.source import PatternFile
 from hamtorch.io.text import read_text
 from hamtorch.nn.base import Memory
-from hamtorch.support.checks import check_whole
+from hamtorch.support.checks import check_integer
 from hamtorch.support.files import StrPath
 
 MAX_BYTES = 8 * MAX_VALUES + 2**16
@@ -80,7 +80,7 @@ def read_patterns(
         raise ValueError(f"depth= can only be 8, got {depth!r}")
     sides: Any = [shape] if isinstance(shape, Integral) else shape
     options = Options(
-        shape=None if shape is None else tuple(check_whole("shape=", side, 1) for side in sides),
+        shape=None if shape is None else tuple(check_integer("shape=", side, 1) for side in sides),
         label_column=None if label_column is None else str(label_column),
         rows=None if rows is None else _line_range(rows),
         array=array,

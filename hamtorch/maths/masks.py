@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from hamtorch.patterns.precision import runs_on_numpy
-from hamtorch.support.checks import check_number, check_whole
+from hamtorch.support.checks import check_integer, check_number
 
 
 def other_neurons(neurons: Tensor, size: int) -> Tensor:
@@ -76,7 +76,7 @@ def prune_mask(
     if min_weight is not None:
         return allowed & (weight.abs() >= check_number("min_weight", min_weight))
     if fan_in is not None:
-        return strongest(weight, allowed, check_whole("fan_in", fan_in, 1, possible_inputs))
+        return strongest(weight, allowed, check_integer("fan_in", fan_in, 1, possible_inputs))
     if density is not None:
         keep = round(check_number("density", density, 0, 1) * possible_inputs * weight.shape[-2])
         one_row = (*weight.shape[:-2], 1, -1)

@@ -15,7 +15,7 @@ from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
 from hamtorch.patterns.datasets import is_shuffled, load_all
 from hamtorch.patterns.levels import MAX_LEVELS, Levels
 from hamtorch.patterns.precision import survives
-from hamtorch.support.checks import check_whole
+from hamtorch.support.checks import check_integer
 
 Patterns = Values | Dataset | DataLoader
 # New patterns in other values than these few are more likely a slip, such as 0/1 for ±1.
@@ -86,7 +86,7 @@ def kept_of(start: Memory, forget: Any) -> tuple[int, ...]:
         )
     for each in [] if forget is None else _listed(forget):
         if not isinstance(each, str):
-            dropped.add(check_whole("each index in forget", each, -count, count - 1) % count)
+            dropped.add(check_integer("each index in forget", each, -count, count - 1) % count)
         elif each in (start.names or ()):
             dropped.update(place for place, name in enumerate(start.names or ()) if name == each)
         else:

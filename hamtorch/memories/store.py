@@ -22,7 +22,7 @@ from hamtorch.patterns.damage import OWN, Damage, damaged, name_of, parse
 from hamtorch.sparse.rounding import code_range
 from hamtorch.storing.request import Request
 from hamtorch.storing.wiring import Wiring
-from hamtorch.support.checks import check_number, check_whole
+from hamtorch.support.checks import check_integer, check_number
 from hamtorch.support.files import StrPath, new_run_folder
 from hamtorch.support.processes import local_device, on_main
 from hamtorch.support.seeds import seeded
@@ -124,13 +124,15 @@ def store(
             patterns=given,
             levels=found,
             targets=values,
-            fan_in=None if fan_in is None else check_whole("fan_in", fan_in, 1, size),
-            connections=None if connections is None else check_whole("connections", connections, 1),
+            fan_in=None if fan_in is None else check_integer("fan_in", fan_in, 1, size),
+            connections=None
+            if connections is None
+            else check_integer("connections", connections, 1),
             wiring=wiring,
             bits=None if bits is None else int(bits),
             noise=float(noise),
             damage=damage,
-            seed=check_whole("seed", seed),
+            seed=check_integer("seed", seed),
             start=start,
             kept=kept,
             best_effort=best_effort,

@@ -22,7 +22,7 @@ from hamtorch.multilevel.storage import check_method, neuron_problems
 from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.coercion import Values
 from hamtorch.patterns.levels import signed_levels
-from hamtorch.support.checks import check_whole
+from hamtorch.support.checks import check_integer
 from hamtorch.support.devices import on_cpu
 from hamtorch.support.intervals import wilson_interval
 from hamtorch.support.progress import progress_bar
@@ -169,13 +169,16 @@ def _study(
     seed: int,
     method: str,
 ) -> _Study:
-    size, count = check_whole("size", size, 2, MAX_SIZE), check_whole("count", count, 1, MAX_COUNT)
+    size, count = (
+        check_integer("size", size, 2, MAX_SIZE),
+        check_integer("count", count, 1, MAX_COUNT),
+    )
     threshold = neurons_for(size, levels, thresholds)
     check_distinct_exist(count, size, len(threshold.levels))
     if method != "solver":
         check_exact(threshold.stairs, count, size)
     return _Study(
-        size, count, threshold, check_whole("trials", trials, 1), check_whole("seed", seed)
+        size, count, threshold, check_integer("trials", trials, 1), check_integer("seed", seed)
     )
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hamtorch.patterns.levels import Levels
-from hamtorch.support.checks import check_whole
+from hamtorch.support.checks import check_integer
 from hamtorch.support.seeds import seeded
 from hamtorch.support.tables import describe
 
@@ -38,7 +38,7 @@ class Limits(NamedTuple):
 def checked_limits(limits: Iterable[int]) -> Limits:
     """`limits` as `Limits` of Python's numbers."""
     given = Limits(*limits)._asdict()
-    return Limits(*(check_whole(name, limit, 1, 100_000) for name, limit in given.items()))
+    return Limits(*(check_integer(name, limit, 1, 100_000) for name, limit in given.items()))
 
 
 class Attempt(NamedTuple):
@@ -67,7 +67,7 @@ def check_exact(
     levels: Levels, count: int, size: int, scale: int = 1, largest_rate: float = 1
 ) -> int:
     """Raise unless the rule is exact in units of 1 / `scale`. Return the most an amount may be."""
-    if not levels.whole:
+    if not levels.is_integer:
         raise ValueError(
             f"the delta rule needs whole levels, got {describe(levels.values)}; use the solver"
         )

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from hamtorch.sparse.kernels.threads import job, shared
+from hamtorch.sparse.kernels.threads import jit, parallel_kernel
 
 STORED, OUT_OF_RETRIES, TOO_LARGE, SKIPPED = range(4)
 
 
-@job
+@jit
 def _train_neuron(
     gram: np.ndarray,
     wanted: np.ndarray,
@@ -56,7 +56,7 @@ def _train_neuron(
     return STORED if ((low < fields) & (fields <= high)).all() else OUT_OF_RETRIES
 
 
-@shared
+@parallel_kernel
 def train_sets(
     part: int,
     parts: int,

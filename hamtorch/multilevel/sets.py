@@ -9,7 +9,7 @@ from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.coercion import Values, as_ascending
 from hamtorch.patterns.levels import midpoints
 from hamtorch.patterns.sampling import random_patterns
-from hamtorch.support.checks import check_number, check_whole
+from hamtorch.support.checks import check_integer, check_number
 
 _REDRAWS = 1000
 
@@ -45,7 +45,7 @@ def distinct_patterns(
 
 def check_distinct_exist(count: int, size: int, levels: int) -> None:
     """Raise if there are not `count` patterns that all differ in two neurons."""
-    count, size = check_whole("count", count, 1), check_whole("size", size, 1)
+    count, size = check_integer("count", count, 1), check_integer("size", size, 1)
     if levels ** min(size - 1, count.bit_length()) < count:
         raise _too_many(count, size, levels)
 
@@ -59,7 +59,7 @@ def _too_many(count: int, size: int, levels: int) -> ValueError:
 
 def even_thresholds(levels: int, spacing: float) -> tuple[float, ...]:
     """The thresholds for that many `levels`, `spacing` apart and balanced about 0."""
-    levels = check_whole("the number of levels", levels, 2)
+    levels = check_integer("the number of levels", levels, 2)
     spacing = check_number("spacing", spacing, strict=True)
     return tuple(spacing * (place - (levels - 2) / 2) for place in range(levels - 1))
 

@@ -19,7 +19,7 @@ from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
 from hamtorch.patterns.levels import Levels
 from hamtorch.patterns.precision import survives
-from hamtorch.support.checks import check_choice, check_whole
+from hamtorch.support.checks import check_choice, check_integer
 from hamtorch.support.devices import on_cpu
 from hamtorch.support.progress import progress_bar
 from hamtorch.support.tables import describe
@@ -129,7 +129,7 @@ def check_method(method: str, bias: bool | None, adjustments: int) -> bool:
     check_choice("method", method, METHODS)
     if bias and method != "solver":
         raise ValueError(f"only the solver takes a bias, got method {method!r}")
-    if check_whole("adjustments", adjustments, 0, 100) and method == "solver":
+    if check_integer("adjustments", adjustments, 0, 100) and method == "solver":
         raise ValueError("adjustments are for the delta rule; the solver needs none")
     return method == "solver" if bias is None else bool(bias)
 

@@ -17,7 +17,7 @@ from hamtorch.sparse.connections import Connections
 from hamtorch.sparse.engines import FieldFunction
 from hamtorch.sparse.products import plain_product, sparse_product
 from hamtorch.sparse.rounding import code_range
-from hamtorch.support.checks import check_whole
+from hamtorch.support.checks import check_integer
 from hamtorch.support.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -161,7 +161,7 @@ class CompactLayer(Layer):
         """
         given, _ = inputs_and_targets(patterns, None, ensemble=False)
         size, device = given.shape[1], given.device
-        fan_in = check_whole("fan_in", fan_in, 1, size - 1)
+        fan_in = check_integer("fan_in", fan_in, 1, size - 1)
         largest = given.to(field_dtype(device)).abs().max()
         inputs = given.to(holding_dtype(len(given) * largest.square(), given.dtype))
         blocks = []
@@ -344,8 +344,8 @@ class CompactLayer(Layer):
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         if prefix + "sources" in state:
             state[prefix + "sources"] = _widened(state[prefix + "sources"])
-        self._make_room(("sources", "weights"), state, prefix)
-        self._make_room(("scale", "bias", "centre"), state, prefix, resize=False)
+        self._resize_for_load(("sources", "weights"), state, prefix)
+        self._resize_for_load(("scale", "bias", "centre"), state, prefix, resize=False)
         super()._load_from_state_dict(state, prefix, *args)
 
 

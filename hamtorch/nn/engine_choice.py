@@ -12,7 +12,7 @@ from hamtorch.patterns.levels import Levels
 from hamtorch.patterns.precision import float32_is_ieee
 from hamtorch.sparse.dispatch import runs_compiled
 from hamtorch.sparse.engines import DenseEngine, Engine, TorchEngine
-from hamtorch.sparse.snapshots import remembered
+from hamtorch.sparse.snapshots import cached
 
 # Loading the kernels takes as long as many small jobs, so the first few do without them.
 _SMALL_WEIGHTS, _PATIENCE = 2**12, 10
@@ -59,13 +59,15 @@ def fast_engine(
         finite = all(each.isfinite().all() for each in tensors if each.is_floating_point())
         return {"finite": finite, "connections": layer.connections}
 
-    engines = remembered(layer, "engines", tensors, first_look)
+    engines = cached(layer, "engines", tensors, first_look)
     if not engines["finite"]:
         return None
     rows = probes.numel() // layer.in_features
     sums = rows * engines["connections"]
     if rows >= _WORTH_LISTING and "bytes" not in engines:
-        engines["bytes"] = threshold.stairs.whole and torch.equal(tensors[0], tensors[0].char())
+        engines["bytes"] = threshold.stairs.is_integer and torch.equal(
+            tensors[0], tensors[0].char()
+        )
     in_bytes = rows >= _WORTH_LISTING and engines["bytes"]
     if not one_by_one and sums > _FEW_SUMS and float32_is_ieee(probes.device) and not in_bytes:
         if "dense" not in engines:

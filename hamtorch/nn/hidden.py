@@ -18,7 +18,7 @@ from hamtorch.patterns.levels import Levels, midpoints
 from hamtorch.patterns.precision import field_dtype, holding_dtype, survives
 from hamtorch.sparse.dispatch import is_traced, needs_gradient
 from hamtorch.sparse.matching import HiddenLayer
-from hamtorch.support.checks import check_whole
+from hamtorch.support.checks import check_integer
 from hamtorch.support.seeds import drawing_device
 
 # Gradients flow through a soft choice among this many of the best neurons.
@@ -72,7 +72,7 @@ class HiddenMemory(Memory):
         self, shape: int | Sequence[int], *, device: torch.device | str | None = None
     ) -> None:
         sides: Any = [shape] if isinstance(shape, Integral) else shape
-        super().__init__([check_whole("shape", side, 1) for side in sides])
+        super().__init__([check_integer("shape", side, 1) for side in sides])
         self.weight = nn.Parameter(torch.zeros(1, 1, device=device))
         self.register_buffer("readout", None)
         for name, dtype, form in (
@@ -141,7 +141,7 @@ class HiddenMemory(Memory):
 
     @shortlist.setter
     def shortlist(self, length: int) -> None:
-        self._shortlist = min(check_whole("shortlist", length, 1), self.count)
+        self._shortlist = min(check_integer("shortlist", length, 1), self.count)
         self.checked = torch.full_like(self.checked, self._shortlist)
 
     @property
@@ -250,7 +250,7 @@ class HiddenMemory(Memory):
         Returns:
             A `Recall`, whose `state` has the dtype of the stored patterns or targets.
         """
-        check_whole("max_steps", max_steps, 1)
+        check_integer("max_steps", max_steps, 1)
         if temperature != 0:
             raise ValueError(
                 f"a hidden memory always takes the best neuron, so it has no temperature=, got "
@@ -374,7 +374,7 @@ class HiddenMemory(Memory):
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         stored = state.get(prefix + "held", self.held)
         if stored.shape[1:].numel() == self.size:
-            self._make_room(["weight", *self._buffers], state, prefix)
+            self._resize_for_load(["weight", *self._buffers], state, prefix)
         super()._load_from_state_dict(state, prefix, *args)
         self.shape, self.output_shape = tuple(self.held.shape[1:]), tuple(self.outputs.shape[1:])
         if not self.checked.is_meta:

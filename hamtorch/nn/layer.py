@@ -12,7 +12,7 @@ from hamtorch.nn.record import Record
 from hamtorch.patterns.precision import field_dtype
 from hamtorch.sparse.connections import Connections
 from hamtorch.sparse.engines import FieldFunction
-from hamtorch.support.checks import check_whole
+from hamtorch.support.checks import check_integer
 
 if TYPE_CHECKING:
     from hamtorch.nn.compact import CompactLayer
@@ -51,10 +51,10 @@ class Layer(ExactModule):
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
-        self.in_features = check_whole("in_features", in_features, 1, 2**31 - 1)
+        self.in_features = check_integer("in_features", in_features, 1, 2**31 - 1)
         self.autoassociative = out_features is None
         neurons = in_features if out_features is None else out_features
-        self.out_features = check_whole("out_features", neurons, 1)
+        self.out_features = check_integer("out_features", neurons, 1)
         self.register_buffer("centre", torch.zeros(self.in_features, device=device))
         self.register_buffer("is_auto", torch.full((), self.autoassociative, device=device))
         self.register_forward_pre_hook(_keep_forward)

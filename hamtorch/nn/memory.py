@@ -397,7 +397,7 @@ class AssociativeMemory(Memory):
         if prefix + "pattern_indices" in state:
             for name in memory_records.HELD:
                 setattr(self, name, None)
-        self._make_room(("pattern_indices", *memory_records.HELD), state, prefix)
+        self._resize_for_load(("pattern_indices", *memory_records.HELD), state, prefix)
         if self.key_targets is not None:
             self.output_shape = tuple(self.key_targets.shape[1:])
         super()._load_from_state_dict(state, prefix, *args)

@@ -81,7 +81,7 @@ class ExactModule(nn.Module):
                 self._restore_buffers()
         return self
 
-    def _make_room(
+    def _resize_for_load(
         self,
         names: Iterable[str],
         state: Mapping[str, Tensor],

@@ -12,7 +12,7 @@ from hamtorch.maths.priors import hebb
 from hamtorch.nn.masked import MaskedLayer, check_dense_fits, inputs_and_targets
 from hamtorch.patterns.coercion import Values
 from hamtorch.patterns.precision import field_dtype, holding_dtype
-from hamtorch.support.checks import check_whole
+from hamtorch.support.checks import check_integer
 
 
 class QuadraticLayer(MaskedLayer):
@@ -44,7 +44,7 @@ class QuadraticLayer(MaskedLayer):
 
     @staticmethod
     def _feature_count(size: int) -> int:
-        return math.comb(check_whole("in_features", size, 2), 2)
+        return math.comb(check_integer("in_features", size, 2), 2)
 
     @classmethod
     def from_patterns(
@@ -65,7 +65,7 @@ class QuadraticLayer(MaskedLayer):
             patterns (count, in_features) and targets (count, out_features).
         """
         given, wanted = inputs_and_targets(patterns, targets, ensemble)
-        pairs = math.comb(check_whole("the size of a pattern", given.shape[-1], 2), 2)
+        pairs = math.comb(check_integer("the size of a pattern", given.shape[-1], 2), 2)
         check_dense_fits(pairs * max(wanted[..., 0, :].numel(), given[..., 0].numel()))
         inputs = given.to(field_dtype(given.device))
         weight = hebb(pair_products(inputs), wanted.to(inputs))

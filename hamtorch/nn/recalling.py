@@ -16,7 +16,7 @@ from hamtorch.nn.result import Recall
 from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.coercion import Values, as_tensor
 from hamtorch.sparse.engines import Heat, States
-from hamtorch.support.checks import check_fits, check_number, check_whole
+from hamtorch.support.checks import check_fits, check_integer, check_number
 from hamtorch.support.seeds import drawing_device
 
 
@@ -67,7 +67,7 @@ class Run:
 
     def finish(self, max_steps: int, watch: Callable[[States], None] | None = None) -> End:
         """Update the probes until they rest. `watch` is shown the states after each step."""
-        max_steps, engine = check_whole("max_steps", max_steps, 1), self.engine
+        max_steps, engine = check_integer("max_steps", max_steps, 1), self.engine
 
         def update(states: States, rows: np.ndarray, heat: Heat | None = None) -> States:
             free = self._free

@@ -10,7 +10,7 @@ from hamtorch.nn.module import ExactModule
 from hamtorch.patterns.coercion import Values
 from hamtorch.patterns.levels import BINARY, Levels
 from hamtorch.patterns.precision import survives
-from hamtorch.sparse.threshold import fire
+from hamtorch.sparse.threshold import threshold_with_surrogate
 from hamtorch.support.checks import check_number
 
 
@@ -94,7 +94,7 @@ class MultilevelThreshold(ExactModule):
         stairs = self.stairs
         if stairs.values.device != field.device:
             stairs = Levels(stairs.values.to(field.device), stairs.thresholds.to(field.device))
-        return fire(field, stairs, self.scale)
+        return threshold_with_surrogate(field, stairs, self.scale)
 
     def extra_repr(self) -> str:
         if len(self.levels) > 8 or self.levels.is_meta:
@@ -131,5 +131,5 @@ class MultilevelThreshold(ExactModule):
         return cast
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        self._make_room(("levels", "unsorted_thresholds"), state, prefix, widen=True)
+        self._resize_for_load(("levels", "unsorted_thresholds"), state, prefix, widen=True)
         super()._load_from_state_dict(state, prefix, *args)

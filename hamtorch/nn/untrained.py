@@ -19,7 +19,7 @@ def untrained_parts(
 ) -> tuple[HebbianLayer, MultilevelThreshold]:
     """What `AssociativeMemory.from_patterns` builds."""
     found = Levels.of(patterns, levels)
-    most = MAX_LEVELS if found.whole else max(2, min(256, patterns.numel() // 2))
+    most = MAX_LEVELS if found.is_integer else max(2, min(256, patterns.numel() // 2))
     if levels is None and len(found) > most:
         raise ValueError(
             f"the patterns look continuous, with {len(found):,} distinct values; store(patterns) "

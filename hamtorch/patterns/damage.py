@@ -13,7 +13,7 @@ from torch import Tensor
 from hamtorch.patterns.coercion import Values, as_tensor
 from hamtorch.patterns.levels import Levels
 from hamtorch.patterns.precision import runs_on_numpy, survives
-from hamtorch.support.checks import check_number, check_whole
+from hamtorch.support.checks import check_integer, check_number
 from hamtorch.support.seeds import drawing_device
 from hamtorch.support.tables import describe
 
@@ -94,7 +94,7 @@ def square(side: int) -> Damage:
 
     Pictures are (height, width), with or without up to four channels before or after.
     """
-    return _Square(check_whole("side", side, 1))
+    return _Square(check_integer("side", side, 1))
 
 
 def gaussian(deviation: float) -> Damage:
@@ -158,7 +158,7 @@ def corrupt(
         stairs = None if levels is None else checked_levels(given, levels)
         return damaged(each, damage, stairs, generator).reshape(given.shape)
     rows = each.flatten(1)
-    flips = check_whole("flips", flips, 0, rows.shape[1])
+    flips = check_integer("flips", flips, 0, rows.shape[1])
     probes = change_positions(rows, flips, checked_levels(given, levels), generator)
     return probes.reshape(given.shape)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hamtorch.patterns.coercion import Values, as_ascending
 from hamtorch.patterns.precision import field_dtype, holding_dtype, runs_on_numpy, survives
-from hamtorch.support.checks import check_whole
+from hamtorch.support.checks import check_integer
 from hamtorch.support.tables import describe
 
 BINARY = (-1, 1)
@@ -59,7 +59,9 @@ class Levels:
         if given is None:
             values = _values_in(patterns)
         elif isinstance(given, Integral):
-            values = _spread_over(_values_in(patterns), check_whole("levels", given, 2, MAX_LEVELS))
+            values = _spread_over(
+                _values_in(patterns), check_integer("levels", given, 2, MAX_LEVELS)
+            )
         return cls.listed(values).to(patterns.device)
 
     @classmethod
@@ -67,7 +69,9 @@ class Levels:
         """Like `of`, but a grey scale gets its unused values, and continuous data gets None."""
         levels = cls.of(patterns, given)
         values = levels.values
-        if len(levels) > MAX_LEVELS or not (levels.whole or len(levels) == 2 or given is not None):
+        if len(levels) > MAX_LEVELS or not (
+            levels.is_integer or len(levels) == 2 or given is not None
+        ):
             return None
         if given is None and len(levels) > _FEW_LEVELS:
             gaps = values.diff().long()
@@ -91,7 +95,7 @@ class Levels:
         return Levels(self.values, gain * midpoints(self.values))
 
     @property
-    def whole(self) -> bool:
+    def is_integer(self) -> bool:
         """Whether every value is a whole number."""
         return torch.equal(self.values, self.values.round())
 
@@ -204,5 +208,5 @@ def _spread_over(found: Values, count: int) -> Values:
 
 def signed_levels(count: int) -> tuple[int, ...]:
     """`count` whole levels, balanced about 0: ±1, ±2 and so on, with 0 only if `count` is odd."""
-    outer = check_whole("the number of levels", count, 2, MAX_LEVELS) // 2
+    outer = check_integer("the number of levels", count, 2, MAX_LEVELS) // 2
     return tuple(level for level in range(-outer, outer + 1) if level != 0 or count % 2)

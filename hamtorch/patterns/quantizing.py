@@ -5,7 +5,7 @@ from torch import Tensor
 from hamtorch.patterns.coercion import Values, as_patterns
 from hamtorch.patterns.levels import MAX_LEVELS
 from hamtorch.patterns.precision import field_dtype
-from hamtorch.support.checks import check_whole
+from hamtorch.support.checks import check_integer
 
 
 def quantize(values: Values, levels: int, *, like: Values | None = None) -> Tensor:
@@ -23,7 +23,7 @@ def quantize(values: Values, levels: int, *, like: Values | None = None) -> Tens
         >>> quantize([[0.3, 0.6, 1.4]], 3, like=[[0.0, 1.0]]).tolist()
         [[1, 1, 2]]
     """
-    top = check_whole("levels", levels, 2, MAX_LEVELS) - 1
+    top = check_integer("levels", levels, 2, MAX_LEVELS) - 1
     data = as_patterns(values, "values")
     data = data.to(field_dtype(data.device))
     low, high = (data if like is None else as_patterns(like, "like").to(data)).aminmax()

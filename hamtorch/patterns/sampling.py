@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hamtorch.patterns.coercion import Values, as_ascending
 from hamtorch.patterns.levels import BINARY
-from hamtorch.support.checks import check_whole
+from hamtorch.support.checks import check_integer
 from hamtorch.support.seeds import drawing_device
 
 
@@ -29,9 +29,9 @@ def random_patterns(
     Shape:
         Output: (count, size), or (networks, count, size).
     """
-    shape = [check_whole("count", count, 1), check_whole("size", size, 1)]
+    shape = [check_integer("count", count, 1), check_integer("size", size, 1)]
     if networks is not None:
-        shape.insert(0, check_whole("networks", networks, 1))
+        shape.insert(0, check_integer("networks", networks, 1))
     device = drawing_device(generator)
     values = as_ascending(levels, "levels", 2).to(device)
     return values[torch.randint(len(values), shape, generator=generator, device=device)]

@@ -21,7 +21,7 @@ from hamtorch.plots.figures import AS_TEXT, Plot, as_chart, new_figure, shortene
 from hamtorch.plots.pictures import pattern_name
 from hamtorch.plots.sheets import as_pictures
 from hamtorch.sparse.connections import Connections
-from hamtorch.support.checks import check_whole
+from hamtorch.support.checks import check_integer
 
 # A larger matrix is drawn in blocks, each with its strongest weight.
 _MOST_CELLS = 400
@@ -115,7 +115,7 @@ def wiring(memory: Memory | Layer, neurons: Sequence[int] | None = None) -> Figu
         neurons = np.unique(busy[((np.arange(6) + 0.5) * len(busy) / 6).astype(int)]).tolist()
     if not 0 < len(neurons) <= _MOST_NEURONS:
         raise ValueError(f"neurons must list 1 to {_MOST_NEURONS}, got {len(neurons)}")
-    chosen = [check_whole("neurons", neuron, 0, count - 1) for neuron in neurons]
+    chosen = [check_integer("neurons", neuron, 0, count - 1) for neuron in neurons]
 
     figure = Plot(9.2, 5.6)
     above, below = figure.subfigures(2, height_ratios=(3, 2))  # type: ignore[misc]

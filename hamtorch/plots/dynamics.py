@@ -17,7 +17,7 @@ from hamtorch.patterns.coercion import Values
 from hamtorch.plots.connections import histogram
 from hamtorch.plots.figures import Plot, as_chart, name_lines, shortened
 from hamtorch.plots.pictures import Painter, pattern_name, rows_of
-from hamtorch.support.checks import check_number, check_whole
+from hamtorch.support.checks import check_integer, check_number
 from hamtorch.support.tables import format_share
 
 _STILLS = 7
@@ -78,7 +78,7 @@ def animation(
         seconds: How long it plays.
     """
     rows, painter = rows_of(memory, states, "states"), Painter.for_memory(memory)
-    moments = _spread(len(rows), check_whole("frames", frames, 2))
+    moments = _spread(len(rows), check_integer("frames", frames, 2))
     interval = 1000 * check_number("seconds", seconds, strict=True) / len(moments)
     draws = _charts(memory, patterns)
     figure = Plot(3.1 * (1 + len(draws)), 3)

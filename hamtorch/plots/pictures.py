@@ -15,7 +15,7 @@ from hamtorch.nn.probes import flatten, known_rows
 from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
 from hamtorch.plots.figures import AS_TEXT, Plot, shortened
 from hamtorch.plots.sheets import GUTTER, as_pictures
-from hamtorch.support.checks import check_whole
+from hamtorch.support.checks import check_integer
 
 _TILE_INCHES = 1.25
 
@@ -99,8 +99,8 @@ def patterns(
     if len(titles) != len(rows):
         raise ValueError(f"names must have one name for each of {len(rows)}, got {len(titles)}")
 
-    shown = min(len(rows), check_whole("limit", limit, 1))
-    across = min(shown, check_whole("columns", columns, 1))
+    shown = min(len(rows), check_integer("limit", limit, 1))
+    across = min(shown, check_integer("columns", columns, 1))
     figure, panels = _tiles(-(-shown // across), across, shown, len(rows))
     for panel, row, title in zip(panels.flat, rows[:shown], titles, strict=False):
         painter.draw(panel, row, title)
@@ -129,7 +129,7 @@ def before_and_after(
         options: The other arguments of `recall`.
     """
     rows, painter = rows_of(memory, probes, "probes"), Painter.for_memory(memory)
-    total, rows = len(rows), rows[: check_whole("limit", limit, 1)]
+    total, rows = len(rows), rows[: check_integer("limit", limit, 1)]
     flat = flatten(as_tensor(probes, "probes"), memory.shape, "probes")
     seen, mask = rows, known_rows(known, flat, memory.shape)
     if mask is not None:

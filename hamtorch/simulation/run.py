@@ -15,7 +15,7 @@ from hamtorch.maths.priors import PRIORS
 from hamtorch.simulation.bits import draw
 from hamtorch.simulation.networks import BATCH_VALUES, Networks, quickest
 from hamtorch.support.case import Case
-from hamtorch.support.checks import check_choice, check_fits, check_whole
+from hamtorch.support.checks import check_choice, check_fits, check_integer
 from hamtorch.support.intervals import Share, interval_from_moments
 from hamtorch.support.processes import gather, local_device, shard
 from hamtorch.support.progress import progress_bar
@@ -88,8 +88,8 @@ def simulate(
         (1.0, 1.0)
     """
     case, where = Case(size, count, min_weight, flips, order), local_device(device)
-    kind, trials = _checked_kind(case, prior, where), check_whole("trials", trials, 1)
-    max_steps = check_whole("max_steps", max_steps, 1)
+    kind, trials = _checked_kind(case, prior, where), check_integer("trials", trials, 1)
+    max_steps = check_integer("max_steps", max_steps, 1)
     # The draws depend on this alone, so every prior and device meets the same patterns.
     batch = max(1, BATCH_VALUES // (case.count * case.size))
     at_once = max(1, BATCH_VALUES // kind.values_each(case))

@@ -214,7 +214,7 @@ class CompiledEngine(Engine):
 def _spacing(levels: Levels) -> int:
     """The spacing of a whole grid of at most 256 points that holds the levels; 0 if none does."""
     values = levels.values.double()
-    if not levels.whole or values.abs().max() >= 2**20:
+    if not levels.is_integer or values.abs().max() >= 2**20:
         return 0
     spacing = math.gcd(*values.diff().long().tolist())
     return spacing if values[-1] - values[0] <= 255 * spacing else 0

@@ -13,7 +13,7 @@ from hamtorch.maths.staircase import sampled_staircase, staircase
 from hamtorch.patterns.levels import Levels
 from hamtorch.patterns.precision import field_dtype
 from hamtorch.sparse.dispatch import as_array
-from hamtorch.sparse.threshold import fire
+from hamtorch.sparse.threshold import threshold_with_surrogate
 
 # Takes states (*, in) in the field dtype and a slice of neurons; gives those neurons' fields.
 FieldFunction = Callable[[Tensor, slice], Tensor]
@@ -227,7 +227,7 @@ class DenseEngine(TorchEngine):
             field = torch.addmm(self._bias, states, self._weight.T)
         values, edges = self._narrow.values, self._narrow.thresholds
         if len(values) == 2:
-            output = fire(field, self._narrow, None)
+            output = threshold_with_surrogate(field, self._narrow, None)
             clearance = field if doubt is None else field.sub_(edges).abs_()
         else:
             indices = torch.bucketize(field, edges)

@@ -28,7 +28,7 @@ def _places(tensors: Sequence[Tensor]) -> list[tuple]:
     return [(each.data_ptr(), each.dtype, each.nbytes, each.is_contiguous()) for each in tensors]
 
 
-def remembered(owner: Any, name: str, tensors: Sequence[Tensor], build: Callable[[], T]) -> T:
+def cached(owner: Any, name: str, tensors: Sequence[Tensor], build: Callable[[], T]) -> T:
     """`build()`, or its last result for this `owner` and `name` if the CPU `tensors` are unchanged.
 
     Every byte is compared with a copy, because a tensor's version counter misses fused

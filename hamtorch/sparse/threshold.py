@@ -13,7 +13,7 @@ from hamtorch.sparse.dispatch import as_array, needs_gradient, worth_compiling
 _MOST_LEVELS = 32
 
 
-def fire(field: Tensor, levels: Levels, scale: float | None) -> Tensor:
+def threshold_with_surrogate(field: Tensor, levels: Levels, scale: float | None) -> Tensor:
     """The level of each `field`, with the gradient of `surrogate`."""
     values, thresholds = levels.values, levels.thresholds
     if (

@@ -7,8 +7,8 @@ from hamtorch.storing.stages.blocks import BlockStage
 from hamtorch.storing.stages.by_neuron import ByNeuron
 from hamtorch.storing.stages.margin import MarginTraining
 from hamtorch.storing.stages.network import NetworkTraining
-from hamtorch.storing.stages.network_repair import Mending
-from hamtorch.storing.stages.neuron_repair import Repair
+from hamtorch.storing.stages.network_repair import NetworkRepair
+from hamtorch.storing.stages.neuron_repair import NeuronRepair
 from hamtorch.storing.stages.rounding import Rounding
 
 Plan = tuple[Stage, ...]
@@ -60,12 +60,12 @@ def whole_network(job: Job) -> list[Plan]:
     steps = round(
         min(_STEPS_A_ROOT * math.sqrt(connections), _MOST_STEPS, _MOST_WORK / connections)
     )
-    long = start, NetworkTraining(max(_LEAST_STEPS, steps)), Mending()
+    long = start, NetworkTraining(max(_LEAST_STEPS, steps)), NetworkRepair()
     # Recall under weight noise is not measured, so nothing could show which run is best.
     if steps < _SHORT_SHARE * _LEAST_STEPS or job.limits.wiring.weight_noise:
         return [long]
     short, more = (
-        (NetworkTraining(steps // _SHORT_SHARE, f"network-{name}"), Mending())
+        (NetworkTraining(steps // _SHORT_SHARE, f"network-{name}"), NetworkRepair())
         for name in ("short", "more")
     )
     return [(start, *short), long, (*long, *more)]
@@ -73,4 +73,4 @@ def whole_network(job: Job) -> list[Plan]:
 
 def _first_stages(job: Job, fan_in: int) -> tuple[BlockStage, ...]:
     training = MarginTraining(fan_in, _WARM_STEPS) if job.task.warm else MarginTraining(fan_in)
-    return training, Repair()
+    return training, NeuronRepair()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hamtorch.patterns.coercion import as_tensor
 from hamtorch.sparse.connections import Connections
-from hamtorch.support.checks import check_number, check_whole
+from hamtorch.support.checks import check_integer, check_number
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +38,7 @@ class Wiring:
         if not isinstance(self.symmetric, bool | np.bool_):
             raise ValueError(f"symmetric must be True or False, got {self.symmetric!r}")
         checked = {
-            "fan_out": None if self.fan_out is None else check_whole("fan_out", self.fan_out, 1),
+            "fan_out": None if self.fan_out is None else check_integer("fan_out", self.fan_out, 1),
             "symmetric": bool(self.symmetric),
             "allowed": None if self.allowed is None else _as_mask(self.allowed),
             "weight_noise": check_number("weight_noise", self.weight_noise, 0, 1),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hamtorch.support.checks import check_choice, check_number, check_whole, plain
+from hamtorch.support.checks import check_choice, check_integer, check_number, plain
 
 MAX_SIZE = 1_000_000
 # A second-order memory holds of the order of size² patterns.
@@ -24,16 +24,16 @@ class Case:
 
     def __post_init__(self) -> None:
         check_choice("order", self.order, (1, 2))
-        order = check_whole("order", self.order)
-        size = check_whole("size", self.size, 2, MAX_SIZE)
+        order = check_integer("order", self.order)
+        size = check_integer("size", self.size, 2, MAX_SIZE)
         check_number("min_weight", self.min_weight)
         # NumPy's numbers become Python's, whose products cannot overflow.
         vars(self).update(
             order=order,
             size=size,
-            count=check_whole("count", self.count, 1, MAX_COUNT[order]),
+            count=check_integer("count", self.count, 1, MAX_COUNT[order]),
             min_weight=plain(self.min_weight),
-            flips=check_whole("flips", self.flips, 0, size),
+            flips=check_integer("flips", self.flips, 0, size),
         )
 
     @property

@@ -4,7 +4,7 @@ import hashlib
 
 import torch
 
-from hamtorch.support.checks import check_whole
+from hamtorch.support.checks import check_integer
 
 
 def seeded(seed: int, *stream: int | str) -> torch.Generator:
@@ -12,7 +12,7 @@ def seeded(seed: int, *stream: int | str) -> torch.Generator:
 
     Nothing depends on what was drawn before, so a resumed or sharded run draws the same numbers.
     """
-    name = "/".join(map(str, (check_whole("seed", seed), *stream)))
+    name = "/".join(map(str, (check_integer("seed", seed), *stream)))
     digest = hashlib.blake2b(name.encode(), digest_size=8).digest()
     return torch.Generator().manual_seed(int.from_bytes(digest))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from hamtorch.support.case import MAX_COUNT, MAX_SIZE
-from hamtorch.support.checks import check_choice, check_number, check_whole
+from hamtorch.support.checks import check_choice, check_integer, check_number
 from hamtorch.support.search import first_that
 from hamtorch.theory.prediction import METHODS, connections, recall_probability
 
@@ -67,11 +67,11 @@ def design(
     Raises:
         ValueError: If `size` is too small. The message gives the least size that would do.
     """
-    count = check_whole("count", count, 1, MAX_COUNT[1])
-    flips = check_whole("flips", flips, 0, MAX_SIZE)
+    count = check_integer("count", count, 1, MAX_COUNT[1])
+    flips = check_integer("flips", flips, 0, MAX_SIZE)
     check_choice("method", method, METHODS)
     search = _Search(count, check_number("recall", recall, 0, 1, strict=True), flips, method)
-    step = check_whole("size_step", size_step, 1, MAX_SIZE)
+    step = check_integer("size_step", size_step, 1, MAX_SIZE)
     plan = search.cheapest(step) if size is None else search.at_size(size, step)
     if confirm:
         from hamtorch.simulation import simulate
@@ -128,7 +128,7 @@ class _Search:
         return replace(best, alternatives=tuple(near[:_MOST_ALTERNATIVES]))
 
     def at_size(self, size: int, step: int) -> Plan:
-        size = check_whole("size", size, 2, MAX_SIZE)
+        size = check_integer("size", size, 2, MAX_SIZE)
         cutoffs = self.cutoffs
 
         def too_sparse(place: int) -> bool:

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import gammaln
 
 from hamtorch.support.case import MAX_COUNT
-from hamtorch.support.checks import check_choice, check_whole
+from hamtorch.support.checks import check_choice, check_integer
 
 
 def signed_sum(terms: int) -> tuple[np.ndarray, np.ndarray]:
@@ -25,7 +25,7 @@ def weight_distribution(count: int, method: str = "exact") -> tuple[np.ndarray, 
         Both arrays are (count + 1,).
     """
     check_choice("method", method, ("exact", "gaussian"))
-    count = check_whole("count", count, 1, MAX_COUNT[1])
+    count = check_integer("count", count, 1, MAX_COUNT[1])
     values, log_shares = signed_sum(count)
     if method == "exact":
         return values, np.exp(log_shares)

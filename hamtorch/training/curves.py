@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from hamtorch.support.checks import check_whole
+from hamtorch.support.checks import check_integer
 from hamtorch.support.intervals import share_across
 from hamtorch.support.processes import gather
 from hamtorch.training.data import PatternData
@@ -53,8 +53,8 @@ class RecallCurves(Callback):
     """
 
     def __init__(self, flips: Sequence[int] | None = None, repeats: int = 4) -> None:
-        self.flips = None if flips is None else [check_whole("flips", each) for each in flips]
-        self.repeats = check_whole("repeats", repeats, 1)
+        self.flips = None if flips is None else [check_integer("flips", each) for each in flips]
+        self.repeats = check_integer("repeats", repeats, 1)
         self.curves: Curves = {}
         self._losses: list[Tensor] = []
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from hamtorch.patterns.coercion import Values, as_patterns, as_targets
 from hamtorch.patterns.damage import change_positions, checked_levels
 from hamtorch.patterns.levels import Levels
-from hamtorch.support.checks import check_whole
+from hamtorch.support.checks import check_integer
 from hamtorch.support.seeds import seeded
 
 
@@ -44,9 +44,9 @@ class PatternData(LightningDataModule):
         outputs = self._patterns if targets is None else as_targets(targets, self._patterns)
         self.patterns, self.targets = self._patterns[networks], outputs[networks]
         self.autoassociative = targets is None
-        self.flips = check_whole("flips", flips, 0, self._patterns.shape[-1])
-        self.batches = check_whole("batches", batches, 1)
-        self.seed = check_whole("seed", seed)
+        self.flips = check_integer("flips", flips, 0, self._patterns.shape[-1])
+        self.batches = check_integer("batches", batches, 1)
+        self.seed = check_integer("seed", seed)
         self._given_levels, self._networks = levels, networks
 
     @cached_property
@@ -74,7 +74,7 @@ class PatternData(LightningDataModule):
 
     def _damage(self, patterns: Tensor, flips: int, *stream: int | str) -> Tensor:
         if flips != 0:
-            check_whole("flips", flips, 0, patterns.shape[-1])
+            check_integer("flips", flips, 0, patterns.shape[-1])
             patterns = change_positions(patterns, flips, self._levels, seeded(self.seed, *stream))
         return patterns[self._networks]
 

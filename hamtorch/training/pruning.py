@@ -5,7 +5,7 @@ from typing import Any, cast
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from hamtorch.nn.masked import MaskedLayer
-from hamtorch.support.checks import check_whole
+from hamtorch.support.checks import check_integer
 
 
 class GradualPruning(Callback):
@@ -21,9 +21,9 @@ class GradualPruning(Callback):
     """
 
     def __init__(self, fan_in: int, steps: int = 200, every: int = 5) -> None:
-        self.fan_in = check_whole("fan_in", fan_in, 1)
-        self.steps = check_whole("steps", steps, 1)
-        self.every = check_whole("every", every, 1)
+        self.fan_in = check_integer("fan_in", fan_in, 1)
+        self.steps = check_integer("steps", steps, 1)
+        self.every = check_integer("every", every, 1)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not isinstance(layer := getattr(pl_module, "layer", None), MaskedLayer):

@@ -13,7 +13,7 @@ from hamtorch.maths.masks import as_factor
 from hamtorch.nn.masked import MaskedLayer
 from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.levels import Levels
-from hamtorch.support.checks import check_number, check_whole
+from hamtorch.support.checks import check_integer, check_number
 from hamtorch.training.optimizer import NeuronDescent
 from hamtorch.training.rule import Batch, Rule
 from hamtorch.training.suitability import masked_layer
@@ -110,7 +110,7 @@ class MarginRule(Rule):
             raise ValueError(f"noise must be a share below 0.5, such as 0.1, got {self.noise}")
         vars(self).update(
             noise=float(self.noise),
-            steps=check_whole("steps", self.steps, 1),
+            steps=check_integer("steps", self.steps, 1),
             learning_rate=check_number("learning_rate", self.learning_rate),
         )
 

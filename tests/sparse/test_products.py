@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hamtorch.sparse.products import TiledMatrix, plain_product, sparse_product
-from hamtorch.sparse.snapshots import remembered
+from hamtorch.sparse.snapshots import cached
 
 
 def ragged(out, size, generator, dtype=torch.float32):
@@ -106,8 +106,8 @@ def test_kernels_compile_where_nothing_can_be_cached(trouble, tmp_path):
         from numba.core import caching
         import hamtorch.sparse.kernels
         {trouble}
-        from hamtorch.sparse.kernels.threads import share
-        assert share(10, 1, 2) == (5, 10)
+        from hamtorch.sparse.kernels.threads import thread_range
+        assert thread_range(10, 1, 2) == (5, 10)
     """
     cold = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
     assert subprocess.run([sys.executable, "-B", "-c", program], env=cold).returncode == 0
@@ -117,7 +117,7 @@ def test_remembered_work_follows_edits_that_torch_does_not_count():
     owner, values, builds = torch.nn.Identity(), torch.zeros(3), []
 
     def total():
-        return remembered(owner, "sum", [values], lambda: builds.append(1) or float(values.sum()))
+        return cached(owner, "sum", [values], lambda: builds.append(1) or float(values.sum()))
 
     assert (total(), total(), len(builds)) == (0, 0, 1)
     values.data[1] = 2

@@ -7,7 +7,7 @@ from hamtorch.storing.job import Job
 from hamtorch.storing.limits import Limits
 from hamtorch.storing.request import Request
 from hamtorch.storing.stages.network import NetworkTraining
-from hamtorch.storing.stages.network_repair import Mending
+from hamtorch.storing.stages.network_repair import NetworkRepair
 from hamtorch.storing.task import Task
 
 
@@ -105,7 +105,7 @@ def test_mending_stores_every_pattern_within_the_wiring(bits, symmetric, generat
     codes = hebbian.weights.sign() if bits == 1 else hebbian.weights / 2
     network = hebbian._replace(weights=codes)
     limits = Limits(bits=bits, wiring=wiring)
-    mended = Mending()(Job(task, limits, 0, False, None, None), network)
+    mended = NetworkRepair()(Job(task, limits, 0, False, None, None), network)
     before, after = (task.assemble(each, bits) for each in (network, mended))
     assert task.size == 40 and (before(patterns) != patterns).any(1).sum() >= 4
     assert torch.equal(after(patterns), patterns)
@@ -124,7 +124,7 @@ def test_mending_finds_inputs_for_a_neuron_that_lost_its_own(bits, symmetric, ge
     hebbian = layer.connection_list()
     network = hebbian._replace(weights=hebbian.weights.sign() if bits else hebbian.weights)
     limits = Limits(connections=layer.connections, bits=bits, wiring=wiring)
-    mended = Mending()(Job(task, limits, 0, False, None, None), network)
+    mended = NetworkRepair()(Job(task, limits, 0, False, None, None), network)
     memory = task.assemble(mended, bits)
     assert torch.equal(memory(patterns), patterns) and mended.counts[0] > 0
     assert limits.breaches(memory.layer.connection_list(), 60) == []

@@ -7,10 +7,10 @@ that the loops vectorise at that width.
 import numpy as np
 
 from hamtorch.maths.dynamics import CYCLING, FIXED, MOVING
-from hamtorch.sparse.kernels.threads import job, share, shared
+from hamtorch.sparse.kernels.threads import jit, parallel_kernel, thread_range
 
 
-@shared
+@parallel_kernel
 def encode(
     part: int,
     parts: int,
@@ -22,7 +22,7 @@ def encode(
 ) -> None:
     low, spacing, top, inverse, zero, half = grid[0], grid[1], grid[2], grid[3], grid[4], grid[5]
     masked = len(known) > 0
-    for row in range(*share(len(rows), part, parts)):
+    for row in range(*thread_range(len(rows), part, parts)):
         values, out, stray = rows[row], codes[row], False
         for j in range(len(values)):
             value = low if masked and not known[row, j] else grid.dtype.type(values[j])
@@ -36,16 +36,16 @@ def encode(
             strays[0] = True
 
 
-@shared
+@parallel_kernel
 def decode(part: int, parts: int, codes: np.ndarray, grid: np.ndarray, rows: np.ndarray) -> None:
     low, spacing = np.int32(grid[0]), np.int32(grid[1])
-    for row in range(*share(len(rows), part, parts)):
+    for row in range(*thread_range(len(rows), part, parts)):
         values, out = codes[row], rows[row]
         for j in range(len(out)):
             out[j] = np.int32(np.int32(values[j]) * spacing + low)
 
 
-@job
+@jit
 def compare(following: np.ndarray, state: np.ndarray, earlier: np.ndarray) -> np.ndarray:
     verdicts = np.empty(len(state), np.int8)
     for row in range(len(state)):

@@ -5,7 +5,7 @@ A tile holds each input's bits and their inverse, so a connection only picks one
 
 import numpy as np
 
-from hamtorch.sparse.kernels.threads import aligned_bytes, job, share_of_tile, shared
+from hamtorch.sparse.kernels.threads import aligned_bytes, jit, parallel_kernel, tile_range
 from hamtorch.sparse.kernels.vectors import (
     BIT_LANES,
     BLOCK,
@@ -19,7 +19,7 @@ _WORDS = _OCTETS // 8
 _LOW_BITS = np.uint64(0x0101010101010101)
 
 
-@job
+@jit
 def plan(
     offsets: np.ndarray, sources: np.ndarray, weights: np.ndarray, cuts: np.ndarray, width: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -37,7 +37,7 @@ def plan(
     return starts, places[: starts[-1]], head_starts
 
 
-@job
+@jit
 def _load_tile(words: np.ndarray, packed: np.ndarray, tile: np.ndarray) -> None:
     """Pack rows of codes, eight codes to a word, into `tile`."""
     packed[:] = 0
@@ -58,7 +58,7 @@ def _load_tile(words: np.ndarray, packed: np.ndarray, tile: np.ndarray) -> None:
             bits[at + np.uint64(_WORDS)] = ~bits[at]
 
 
-@shared
+@parallel_kernel
 def step(
     part: int,
     parts: int,
@@ -77,7 +77,7 @@ def step(
     bits, fired_bits = tile.view(np.uint64), fired.view(np.uint64)
     octet_words, out_words = unpacked.view(np.uint64), out.view(np.uint64)
     for number in range(tiles):
-        first, last = share_of_tile(tiles, out_width // BLOCK, part, parts, number)
+        first, last = tile_range(tiles, out_width // BLOCK, part, parts, number)
         if first >= last:
             continue
         first, last, top = first * BLOCK, last * BLOCK, number * BIT_LANES

@@ -10,12 +10,18 @@ from functools import partial
 
 import numpy as np
 
-from hamtorch.sparse.kernels.threads import aligned_bytes, job, share, share_of_tile, shared
+from hamtorch.sparse.kernels.threads import (
+    aligned_bytes,
+    jit,
+    parallel_kernel,
+    thread_range,
+    tile_range,
+)
 from hamtorch.sparse.kernels.tiles import row_sum, transpose
 from hamtorch.sparse.kernels.vectors import sum_neuron
 from hamtorch.sparse.products import TILE_BYTES
 
-_inline = partial(job, inline="always")
+_inline = partial(jit, inline="always")
 # The rows of `levels`, which has a column for each.
 _VALUE, _CODE, _THRESHOLD, _COST = range(4)
 _LANES, _FEW_LEVELS = TILE_BYTES // 8, 16
@@ -32,7 +38,7 @@ def _level(field: float, levels: np.ndarray, count: int) -> int:
     return np.int64(low) + (levels[_THRESHOLD, low] < field)
 
 
-@job
+@jit
 def _sampled_level(field: float, levels: np.ndarray, count: int, cold: float, draw: float) -> int:
     if count == 2:
         lead = cold * (levels[_VALUE, 1] - levels[_VALUE, 0]) * (field - levels[_THRESHOLD, 0])
@@ -49,7 +55,7 @@ def _sampled_level(field: float, levels: np.ndarray, count: int, cold: float, dr
     return count - 1
 
 
-@job
+@jit
 def _turned(rows: np.ndarray, top: int, out: np.ndarray) -> None:
     """Lay the rows from `top` on side by side in `out`, (width, lanes)."""
     transpose(
@@ -57,7 +63,7 @@ def _turned(rows: np.ndarray, top: int, out: np.ndarray) -> None:
     )
 
 
-@job
+@jit
 def _values_of(codes: np.ndarray, values: np.ndarray, tile: np.ndarray) -> None:
     given, wanted = codes.reshape(-1), tile.reshape(-1)
     low, high = values[0], values[1]
@@ -83,14 +89,14 @@ def _fire_lanes(
             fired[0, lane] = code if sums[0, lane] * scale + bias > edge else below
 
 
-@job
+@jit
 def _new_tile(size: int, like: np.ndarray) -> np.ndarray:
     memory = aligned_bytes(size * TILE_BYTES)
     memory[:] = 0
     return memory.view(like.dtype).reshape(size, TILE_BYTES // like.itemsize)
 
 
-@shared
+@parallel_kernel
 def update_rows(
     part: int,
     parts: int,
@@ -112,7 +118,7 @@ def update_rows(
     edge, gapless = levels[_THRESHOLD, 0], len(values) == count
     units = 1 if in_turn else len(terms)
     for row in range(len(codes)):
-        first, last = share_of_tile(len(codes), units, part, parts, row)
+        first, last = tile_range(len(codes), units, part, parts, row)
         if first >= last:
             continue
         for j in range(len(inputs)):
@@ -135,7 +141,7 @@ def update_rows(
                 inputs[neuron] = values[out[row, neuron]]
 
 
-@shared
+@parallel_kernel
 def update_tiles(
     part: int,
     parts: int,
@@ -163,7 +169,7 @@ def update_tiles(
     held = np.zeros((max(width, out.shape[1]), _LANES), out.dtype)
     moves = np.ones(held.shape, np.uint8)
     for number in range(tiles):
-        first, last = share_of_tile(tiles, 1 if in_turn else neurons, part, parts, number)
+        first, last = tile_range(tiles, 1 if in_turn else neurons, part, parts, number)
         if first >= last:
             continue
         top, last = number * _LANES, neurons if in_turn else last
@@ -207,7 +213,7 @@ def _eased_level(field: float, level: int, slope: float, levels: np.ndarray) -> 
     return value + (levels[_VALUE, above] - value) * rise - (value - levels[_VALUE, below]) * fall
 
 
-@job
+@jit
 def _soft_sweep(
     offsets: np.ndarray,
     sources: np.ndarray,
@@ -251,7 +257,7 @@ def _soft_sweep(
             out[neuron, lane] = new if moves[neuron, lane] else old
 
 
-@shared
+@parallel_kernel
 def complete(
     part: int,
     parts: int,
@@ -274,7 +280,7 @@ def complete(
     lanes = sums.shape[1]
     held, fired = np.zeros((width, lanes), codes.dtype), np.zeros((1, lanes), codes.dtype)
     moves = np.zeros((width, lanes), np.uint8)
-    for number in range(*share(-(-len(codes) // lanes), part, parts)):
+    for number in range(*thread_range(-(-len(codes) // lanes), part, parts)):
         top = number * lanes
         moves[:] = 0
         _turned(codes, top, held)

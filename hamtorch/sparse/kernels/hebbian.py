@@ -19,16 +19,16 @@ from hamtorch.sparse.kernels.lanes import (
     spread_bits,
     store,
 )
-from hamtorch.sparse.kernels.threads import aligned_bytes, share, shared
+from hamtorch.sparse.kernels.threads import aligned_bytes, parallel_kernel, thread_range
 
 DRAW_BITS = 31
 
 
-@shared
+@parallel_kernel
 def flip_bits(part: int, parts: int, rows: np.ndarray, draws: np.ndarray, size: int) -> None:
     """Flip one distinct position of each of `rows` for each of its `draws` of `DRAW_BITS` bits."""
     flips, chosen = draws.shape[1], np.empty(rows.shape[1], np.int32)
-    first, last = share(len(rows), part, parts)
+    first, last = thread_range(len(rows), part, parts)
     for row in range(first, last):
         for word in range(len(chosen)):
             chosen[word] = 0
@@ -42,7 +42,7 @@ def flip_bits(part: int, parts: int, rows: np.ndarray, draws: np.ndarray, size: 
             rows[row, place // WIDTH] ^= 1 << place % WIDTH
 
 
-@shared
+@parallel_kernel
 def step(
     part: int,
     parts: int,
@@ -72,7 +72,7 @@ def step(
     low, high = start + (count - cutoff) // 2, start + (count + cutoff - 1) // 2
     last_word = (1 << size - (words - 1) * WIDTH) - 1
 
-    first, last = share(networks * words, part, parts)
+    first, last = thread_range(networks * words, part, parts)
     for task in range(first, last):
         network, tile = task // words, task % words
         for digit in range(digits):

@@ -5,7 +5,13 @@ A neuron's code is the sum of the `rises` whose `cuts` its sum exceeds. Rows com
 
 import numpy as np
 
-from hamtorch.sparse.kernels.threads import aligned_bytes, job, share, share_of_tile, shared
+from hamtorch.sparse.kernels.threads import (
+    aligned_bytes,
+    jit,
+    parallel_kernel,
+    thread_range,
+    tile_range,
+)
 from hamtorch.sparse.kernels.vectors import BLOCK, BYTE_LANES, fire_neuron, transpose_block
 
 
@@ -14,7 +20,7 @@ def padded_width(count: int) -> int:
     return (-(-count // 64) | 1) * 64
 
 
-@job
+@jit
 def load_tile(rows: np.ndarray, top: int, tile: np.ndarray) -> None:
     """Lay up to 64 rows of bytes, from `top` on, side by side in `tile`."""
     width = rows.shape[1]
@@ -24,7 +30,7 @@ def load_tile(rows: np.ndarray, top: int, tile: np.ndarray) -> None:
             transpose_block(rows, at, width, tile, j * BYTE_LANES + lane, BYTE_LANES)
 
 
-@job
+@jit
 def _store_tile(tile: np.ndarray, top: int, first: int, last: int, rows: np.ndarray) -> None:
     width = rows.shape[1]
     for lane in range(0, min(BYTE_LANES, len(rows) - top), BLOCK):
@@ -33,7 +39,7 @@ def _store_tile(tile: np.ndarray, top: int, first: int, last: int, rows: np.ndar
             transpose_block(tile, j * BYTE_LANES + lane, BYTE_LANES, rows, at, width)
 
 
-@shared
+@parallel_kernel
 def step(
     part: int,
     parts: int,
@@ -50,7 +56,7 @@ def step(
     tile, fired = aligned_bytes(codes.shape[1] * BYTE_LANES), aligned_bytes(width * BYTE_LANES)
     fired[len(cuts) * BYTE_LANES :] = 0
     for number in range(tiles):
-        first, last = share_of_tile(tiles, width // BLOCK, part, parts, number)
+        first, last = tile_range(tiles, width // BLOCK, part, parts, number)
         if first < last:
             load_tile(codes, number * BYTE_LANES, tile)
             for neuron in range(first * BLOCK, min(last * BLOCK, len(cuts))):
@@ -59,7 +65,7 @@ def step(
             _store_tile(fired, number * BYTE_LANES, first * BLOCK, last * BLOCK, out)
 
 
-@shared
+@parallel_kernel
 def sweep(
     part: int,
     parts: int,
@@ -76,7 +82,7 @@ def sweep(
     width, clamps = codes.shape[1], len(free) > 0
     tile, mask = aligned_bytes(width * BYTE_LANES), aligned_bytes(clamps * width * BYTE_LANES)
     fired = aligned_bytes(BYTE_LANES)
-    for number in range(*share(-(-len(codes) // BYTE_LANES), part, parts)):
+    for number in range(*thread_range(-(-len(codes) // BYTE_LANES), part, parts)):
         load_tile(codes, number * BYTE_LANES, tile)
         load_tile(free, number * BYTE_LANES, mask)
         for neuron in order:

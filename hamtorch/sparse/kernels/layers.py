@@ -4,17 +4,17 @@ from functools import partial
 
 import numpy as np
 
-from hamtorch.sparse.kernels.threads import job, share, shared
+from hamtorch.sparse.kernels.threads import jit, parallel_kernel, thread_range
 
 _CHUNK = 2048
 
 
-@shared
+@parallel_kernel
 def find_unmasked(
     part: int, parts: int, bits: np.ndarray, mask: np.ndarray, found: np.ndarray
 ) -> None:
     """Set found[0] if a weight outside `mask` has any of its `bits` set."""
-    first, last = share(len(bits), part, parts)
+    first, last = thread_range(len(bits), part, parts)
     bits, mask, seen = bits[first:last], mask[first:last], bits.dtype.type(0)
     for j in range(len(bits)):
         seen = bits.dtype.type(seen | (bits[j] & bits.dtype.type(bits.dtype.type(mask[j]) - 1)))
@@ -22,21 +22,21 @@ def find_unmasked(
         found[0] = True
 
 
-@shared
+@parallel_kernel
 def clear_unmasked(part: int, parts: int, bits: np.ndarray, mask: np.ndarray) -> None:
     """Zero the entries outside `mask`."""
-    first, last = share(len(bits), part, parts)
+    first, last = thread_range(len(bits), part, parts)
     bits, mask = bits[first:last], mask[first:last]
     for j in range(len(bits)):
         bits[j] &= bits.dtype.type(-bits.dtype.type(mask[j]))
 
 
-@shared
+@parallel_kernel
 def staircase(
     part: int, parts: int, field: np.ndarray, values: np.ndarray, edges: np.ndarray, out: np.ndarray
 ) -> None:
     """`maths.staircase.staircase`, on flat arrays, passing over a chunk once for each threshold."""
-    for chunk in range(*share(-(-len(field) // _CHUNK), part, parts)):
+    for chunk in range(*thread_range(-(-len(field) // _CHUNK), part, parts)):
         first = chunk * _CHUNK
         given, wanted = field[first : first + _CHUNK], out[first : first + _CHUNK]
         edge, low, high = edges[0], values[0], values[1]
@@ -49,7 +49,7 @@ def staircase(
                 wanted[j] = high if given[j] > edge else wanted[j]
 
 
-@partial(job, fastmath={"reassoc"})
+@partial(jit, fastmath={"reassoc"})
 def _mean(sizes: np.ndarray) -> float:
     total = zero = sizes.dtype.type(0)
     for j in range(len(sizes)):
@@ -57,7 +57,7 @@ def _mean(sizes: np.ndarray) -> float:
     return total / sizes.dtype.type(len(sizes))
 
 
-@shared
+@parallel_kernel
 def surrogate_gradient(
     part: int,
     parts: int,
@@ -73,7 +73,7 @@ def surrogate_gradient(
     kind, size = field.dtype.type, field.shape[1]
     sizes, rises, half = np.empty(size, field.dtype), np.empty(size, field.dtype), kind(0.5)
     limit = kind(np.finfo(field.dtype).max / (4 * size))
-    for row in range(*share(len(field), part, parts)):
+    for row in range(*thread_range(len(field), part, parts)):
         given, incoming, wanted = field[row], gradient[row], out[row]
         edge, rise = edges[0], half * (values[1] - values[0])
         for j in range(size):

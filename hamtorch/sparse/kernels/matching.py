@@ -18,11 +18,11 @@ from hamtorch.sparse.kernels.matching_vectors import (
 )
 from hamtorch.sparse.kernels.threads import (
     aligned_bytes,
-    bare_job,
-    job,
-    share,
-    share_of_tile,
-    shared,
+    jit,
+    jit_without_allocation,
+    parallel_kernel,
+    thread_range,
+    tile_range,
 )
 from hamtorch.sparse.kernels.vectors import BLOCK, BYTE_LANES
 
@@ -41,13 +41,13 @@ _BIT_LANES = 8 * BYTE_LANES
 _NO_MASK = np.empty((0, 0), np.uint8)
 
 
-@bare_job
+@jit_without_allocation
 def _copy(values: np.ndarray, out: np.ndarray) -> None:
     for j in range(len(out)):
         out[j] = values[j]
 
 
-@bare_job
+@jit_without_allocation
 def _widen(raw: np.ndarray, kind: int, first: int, out: np.ndarray) -> None:
     """Fill `out` with a row's values from `first` on."""
     if kind == 0:
@@ -64,7 +64,7 @@ def _widen(raw: np.ndarray, kind: int, first: int, out: np.ndarray) -> None:
         _copy(raw.view(np.float64)[first:], out)
 
 
-@shared
+@parallel_kernel
 def _encode(
     part: int,
     parts: int,
@@ -76,7 +76,7 @@ def _encode(
     codes: np.ndarray,
 ) -> None:
     piece = np.empty(_PIECE)
-    for row in range(*share(len(probes), part, parts)):
+    for row in range(*thread_range(len(probes), part, parts)):
         for first in range(0, len(low), _PIECE):
             values = piece[: len(low) - first]
             _widen(probes[row], kind, first, values)
@@ -87,7 +87,7 @@ def _encode(
                 out[j] = np.int32(code if code < top else top)
 
 
-@job
+@jit
 def _round_weights(weight: np.ndarray, sources: np.ndarray, top: int, out: np.ndarray) -> int:
     """Fill `out` with the weights' codes, and give the highest source."""
     one, half, most, zero = np.float32(1), np.float32(top / 2), np.float32(top), np.float32(0)
@@ -100,7 +100,7 @@ def _round_weights(weight: np.ndarray, sources: np.ndarray, top: int, out: np.nd
     return highest  # type: ignore[return-value]
 
 
-@bare_job
+@jit_without_allocation
 def insert(scores: np.ndarray, items: np.ndarray, row: int, score: float, item: int) -> float:
     """Put `item` in its place in an ascending row, after its equals; give the row's last score."""
     last = place = scores.shape[1] - 1
@@ -111,7 +111,7 @@ def insert(scores: np.ndarray, items: np.ndarray, row: int, score: float, item: 
     return scores[row, last]
 
 
-@shared
+@parallel_kernel
 def _rank(
     part: int,
     parts: int,
@@ -128,7 +128,7 @@ def _rank(
     tile, mask = aligned_bytes(codes.shape[1] * BYTE_LANES), aligned_bytes(limits.shape[1] * 64)
     bars, found = np.empty(BYTE_LANES, np.float32), np.empty(BYTE_LANES, np.float32)
     for number in range(tiles):
-        first, last = share_of_tile(tiles, count, part, parts, number)
+        first, last = tile_range(tiles, count, part, parts, number)
         if first >= last:
             continue
         top = number * BYTE_LANES
@@ -148,7 +148,7 @@ def _rank(
                 bars[lane] = insert(best, listed, top + lane, found[lane], neuron)
 
 
-@shared
+@parallel_kernel
 def _elect(
     part: int,
     parts: int,
@@ -165,7 +165,7 @@ def _elect(
     best = aligned_bytes((SCORE_DIGITS + index_digits) * BYTE_LANES)
     packed = np.empty((min(len(codes), BYTE_LANES), width), np.uint8)
     for number in range(tiles):
-        first, last = share_of_tile(tiles, count, part, parts, number)
+        first, last = tile_range(tiles, count, part, parts, number)
         if first >= last:
             continue
         top = number * _BIT_LANES
@@ -187,7 +187,7 @@ def _elect(
             neurons[part, top + probe, 0] = both >> SCORE_DIGITS
 
 
-@job
+@jit
 def _merge(scores: np.ndarray, neurons: np.ndarray) -> None:
     """Merge each part's lists into the first part's."""
     best, listed, (parts, rows, length) = scores[0], neurons[0], scores.shape
@@ -198,7 +198,7 @@ def _merge(scores: np.ndarray, neurons: np.ndarray) -> None:
                     insert(best, listed, row, scores[part, row, place], neurons[part, row, place])
 
 
-@shared
+@parallel_kernel
 def _compare(
     part: int,
     parts: int,
@@ -218,7 +218,7 @@ def _compare(
     values, others, weights = np.empty(lead + _PIECE), np.empty(_PIECE), np.empty(_PIECE, np.int32)
     errors, ranks = np.empty(few, np.int64), np.empty(few, np.int64)
     weights[:] = DETAIL
-    for row in range(*share(len(probes), part, parts)):
+    for row in range(*thread_range(len(probes), part, parts)):
         listed = candidates[row % len(candidates)]
         errors[:], ranks[:], values[_PIECE:] = 0, 0, np.nan
         for first in range(0, len(gain), _PIECE):

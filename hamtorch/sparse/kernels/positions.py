@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from hamtorch.sparse.kernels.matching import insert
-from hamtorch.sparse.kernels.threads import bare_job, job
+from hamtorch.sparse.kernels.threads import jit, jit_without_allocation
 
 RIVALS = 24
 # A rival that is one cap further off counts exp(-_FALL) times as much, but never less than _LEAST.
@@ -19,12 +19,12 @@ _CROWD = 16
 _OUT, _RUN = 2**30, 64
 
 
-@job
+@jit
 def _cost(first: np.uint8, second: np.uint8, cap: np.uint8) -> np.uint8:
     return min(np.uint8(max(first, second) - min(first, second)), cap)
 
 
-@bare_job
+@jit_without_allocation
 def _nearest_rivals(margins: np.ndarray, near: np.ndarray, rivals: np.ndarray) -> None:
     """Refill `rivals` (1, few) with those of least margin, and `near` with their margins."""
     bar = np.int32(0)
@@ -43,7 +43,7 @@ def _nearest_rivals(margins: np.ndarray, near: np.ndarray, rivals: np.ndarray) -
                     bar = insert(near, rivals, 0, margins[rival], rival)
 
 
-@partial(job, fastmath=True)
+@partial(jit, fastmath=True)
 def choose(
     rows: np.ndarray,
     columns: np.ndarray,

@@ -19,7 +19,7 @@ _pool = threading.Lock()
 _pool_owner = os.getpid()
 
 
-def job(function: Callable, **options: Any) -> Any:
+def jit(function: Callable, **options: Any) -> Any:
     """Compile `function` on first use, and keep the result on disk if there is a place for it."""
     options = {"nogil": True, "error_model": "numpy", **options}
     try:
@@ -36,18 +36,18 @@ def job(function: Callable, **options: Any) -> Any:
     return compiled
 
 
-def bare_job(function: Callable) -> Any:
-    """A `job` that allocates nothing, and so spares threads the fight over reference counts."""
-    return job(function, _nrt=False)
+def jit_without_allocation(function: Callable) -> Any:
+    """A `jit` that allocates nothing, and so spares threads the fight over reference counts."""
+    return jit(function, _nrt=False)
 
 
-def shared(function: Callable, **options: Any) -> Callable[..., None]:
+def parallel_kernel(function: Callable, **options: Any) -> Callable[..., None]:
     """Turn `function(part, parts, *arguments)`, which does that share of a job, into the whole.
 
     The result is called as `run(work, *arguments)`, where `work` is about the number of
     operations. The arguments are arrays and numbers.
     """
-    alone = job(function, **options)
+    alone = jit(function, **options)
     # numba caches by name and source file, so each job gets a copy of the driver under its own.
     name, source = f"{function.__name__}_threaded", function.__code__
     code = _every_part.__code__.replace(
@@ -57,7 +57,7 @@ def shared(function: Callable, **options: Any) -> Callable[..., None]:
         co_firstlineno=source.co_firstlineno,
     )
     names = {"__name__": function.__module__, "np": np, "prange": prange, "_one_part": alone}
-    together = job(FunctionType(code, names), parallel=True)
+    together = jit(FunctionType(code, names), parallel=True)
 
     def run(work: int, *arguments: Any) -> None:
         threads = 1 if work < _WORTH_THREADS else torch.get_num_threads()
@@ -80,20 +80,20 @@ def _every_part(parts: int, *arguments: Any) -> None:
         _one_part(np.int64(part), parts, *arguments)
 
 
-@job
-def share(total: int, part: int, parts: int) -> tuple[int, int]:
+@jit
+def thread_range(total: int, part: int, parts: int) -> tuple[int, int]:
     """The first and the past-the-last of this part's run of `total` items."""
     return total * part // parts, total * (part + 1) // parts
 
 
-@job
-def share_of_tile(tiles: int, units: int, part: int, parts: int, tile: int) -> tuple[int, int]:
+@jit
+def tile_range(tiles: int, units: int, part: int, parts: int, tile: int) -> tuple[int, int]:
     """This part's run of the `units` of work in `tile`. Whole tiles stay with one thread."""
-    first, last = share(tiles * units, part, parts)
+    first, last = thread_range(tiles * units, part, parts)
     return max(first - tile * units, 0), min(last - tile * units, units)
 
 
-@job
+@jit
 def aligned_bytes(count: int) -> np.ndarray:
     """Memory that starts on a cache line, so that no row of a tile straddles two."""
     memory = np.empty(count + 64, np.uint8)

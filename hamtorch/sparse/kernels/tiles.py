@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from hamtorch.sparse.kernels.threads import job, share, share_of_tile, shared
+from hamtorch.sparse.kernels.threads import jit, parallel_kernel, thread_range, tile_range
 from hamtorch.sparse.kernels.vectors import (
     BLOCK,
     correlate_neuron,
@@ -14,7 +14,7 @@ from hamtorch.sparse.kernels.vectors import (
 )
 
 
-@job
+@jit
 def fit(offsets: np.ndarray, sources: np.ndarray, size: int) -> bool:
     sound = offsets[0] == 0 and offsets[-1] == len(sources)
     for neuron in range(len(offsets) - 1):
@@ -25,7 +25,7 @@ def fit(offsets: np.ndarray, sources: np.ndarray, size: int) -> bool:
     return sound and largest < size
 
 
-@job
+@jit
 def transpose(
     source: np.ndarray, out: np.ndarray, rows: int, columns: int, out_stride: int
 ) -> None:
@@ -40,25 +40,25 @@ def transpose(
             flat[j * out_stride + i] = source[i, j]
 
 
-@shared
+@parallel_kernel
 def to_tiles(part: int, parts: int, rows: np.ndarray, tiles: np.ndarray) -> None:
     _, size, lanes = tiles.shape
-    for number in range(*share(len(tiles), part, parts)):
+    for number in range(*thread_range(len(tiles), part, parts)):
         used = min(lanes, len(rows) - number * lanes)
         if used < lanes:
             tiles[number] = 0
         transpose(rows[number * lanes :], tiles[number], used, size, lanes)
 
 
-@shared
+@parallel_kernel
 def from_tiles(part: int, parts: int, tiles: np.ndarray, rows: np.ndarray) -> None:
     _, size, lanes = tiles.shape
-    for number in range(*share(len(tiles), part, parts)):
+    for number in range(*thread_range(len(tiles), part, parts)):
         used = max(0, min(lanes, len(rows) - number * lanes))
         transpose(tiles[number], rows[number * lanes :], size, used, size)
 
 
-@shared
+@parallel_kernel
 def product(
     part: int,
     parts: int,
@@ -70,11 +70,11 @@ def product(
 ) -> None:
     for number in range(len(tiles)):
         tile, sums = tiles[number], out[number]
-        for neuron in range(*share_of_tile(len(tiles), len(sums), part, parts, number)):
+        for neuron in range(*tile_range(len(tiles), len(sums), part, parts, number)):
             sum_neuron(tile, sources, weights, offsets[neuron], offsets[neuron + 1], sums, neuron)
 
 
-@shared
+@parallel_kernel
 def transposed_product(
     part: int,
     parts: int,
@@ -85,7 +85,7 @@ def transposed_product(
     out: np.ndarray,
 ) -> None:
     # Neurons share inputs, so a tile cannot be split among threads.
-    for number in range(*share(len(tiles), part, parts)):
+    for number in range(*thread_range(len(tiles), part, parts)):
         tile, sums = tiles[number], out[number]
         sums[:] = 0
         for neuron in range(len(tile)):
@@ -93,7 +93,7 @@ def transposed_product(
             spread_neuron(sums, sources, weights, start, stop, tile, neuron)
 
 
-@shared
+@parallel_kernel
 def weight_gradient(
     part: int,
     parts: int,
@@ -105,12 +105,12 @@ def weight_gradient(
 ) -> None:
     for number in range(len(inputs)):
         tile, errors = inputs[number], gradients[number]
-        for neuron in range(*share(len(errors), part, parts)):
+        for neuron in range(*thread_range(len(errors), part, parts)):
             start, stop = offsets[neuron], offsets[neuron + 1]
             correlate_neuron(tile, sources, out, start, stop, errors, neuron)
 
 
-@partial(job, inline="always")
+@partial(jit, inline="always")
 def row_sum(
     row: np.ndarray, sources: np.ndarray, weights: np.ndarray, start: int, stop: int
 ) -> float:
@@ -130,7 +130,7 @@ def row_sum(
     return (a + b) + (c + d)
 
 
-@shared
+@parallel_kernel
 def product_of_rows(
     part: int,
     parts: int,
@@ -142,7 +142,7 @@ def product_of_rows(
 ) -> None:
     for number in range(len(rows)):
         row = rows[number]
-        for neuron in range(*share(out.shape[1], part, parts)):
+        for neuron in range(*thread_range(out.shape[1], part, parts)):
             out[number, neuron] = row_sum(
                 row, sources, weights, offsets[neuron], offsets[neuron + 1]
             )

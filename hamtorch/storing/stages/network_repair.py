@@ -25,7 +25,7 @@ _EXTRA_INPUTS = (6, 12, 24)
 
 
 @dataclass(frozen=True)
-class Mending:
+class NetworkRepair:
     """Changes the weights of each failing neuron as little as will do.
 
     Codes stay whole. A symmetric weight moves both ways, and only as far as leaves the other

@@ -17,7 +17,7 @@ _LARGE_PROGRAM, _HOPELESS_SHARE = 100_000, 0.1
 
 
 @dataclass(frozen=True)
-class Repair:
+class NeuronRepair:
     """Training trades margins softly, which is too inexact for many levels or near capacity."""
 
     def __call__(self, job: Job, block: Block, rows: Rows) -> Rows:

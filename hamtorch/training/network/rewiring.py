@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor
 
 from hamtorch.patterns.coercion import Values, as_tensor
-from hamtorch.support.checks import check_whole
+from hamtorch.support.checks import check_integer
 from hamtorch.support.seeds import seeded
 from hamtorch.training.network.links import Links
 from hamtorch.training.network.optimizer import ConnectionAdam
@@ -52,11 +52,13 @@ class Rewiring(Callback):
     ) -> None:
         given = {"connections": connections, "fan_in": fan_in, "fan_out": fan_out}
         self.limits = {
-            name: check_whole(name, limit, 1) for name, limit in given.items() if limit is not None
+            name: check_integer(name, limit, 1)
+            for name, limit in given.items()
+            if limit is not None
         }
         self.allowed = None if allowed is None else as_tensor(allowed, "allowed").bool()
-        self.steps = None if steps is None else check_whole("steps", steps, 1)
-        self.every = None if every is None else check_whole("every", every, 1)
+        self.steps = None if steps is None else check_integer("steps", steps, 1)
+        self.every = None if every is None else check_integer("every", every, 1)
         self._first: dict[str, int] = {}
 
     def state_dict(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.damage import random_positions
 from hamtorch.patterns.levels import Levels, midpoints
 from hamtorch.sparse.rounding import code_range
-from hamtorch.support.checks import check_number, check_whole
+from hamtorch.support.checks import check_integer, check_number
 from hamtorch.support.seeds import seeded
 from hamtorch.training.network.links import Links
 from hamtorch.training.network.optimizer import ConnectionAdam, Frame
@@ -71,7 +71,7 @@ class RecallRule(Rule):
         # A checkpoint can hold Python's numbers, but not NumPy's.
         vars(self).update(
             {
-                name: check_whole(name, getattr(self, name), 1)
+                name: check_integer(name, getattr(self, name), 1)
                 for name in ("steps", "depth", "probes")
             },
             noise=check_number("noise", self.noise, 0, 1),
@@ -80,7 +80,7 @@ class RecallRule(Rule):
             symmetric=bool(self.symmetric),
             weight_noise=check_number("weight_noise", self.weight_noise, 0, 1),
             origin=check_number("origin", self.origin, -math.inf),
-            seed=check_whole("seed", self.seed),
+            seed=check_integer("seed", self.seed),
         )
 
     def optimizer(self, layer: Any, threshold: MultilevelThreshold) -> ConnectionAdam:
