@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hamtorch.maths.matching import Coding
+from hamtorch.nn.base import Memory
 from hamtorch.patterns.levels import Levels
+from hamtorch.patterns.precision import survives
 from hamtorch.sparse.connections import Connections
 
 
@@ -129,3 +132,33 @@ class Lookup(Circuit):
             )
         if self.shortlist != 1:
             raise ValueError(f"{job} needs memory.shortlist to be 1, got {self.shortlist}")
+
+
+def grain_of(values: Tensor) -> float:
+    """The largest power of two, up to 1, of which each of `values` is a multiple."""
+    if torch.equal(values, values.round()):
+        return 1.0
+    mantissas, exponents = torch.frexp(values[values != 0].double())
+    digits = (mantissas * 2**53).long()
+    return float(torch.ldexp((digits & -digits).double(), exponents.double() - 53).min())
+
+
+def ports_of(memory: Memory, outputs: Tensor) -> dict[str, Any]:
+    """The fields that every circuit has, but for `iterates`."""
+    levels, targets = memory.levels, memory.targets
+    keeps_dtype = targets is not None and not targets.is_floating_point()
+    return {
+        "shape": memory.shape,
+        "output_shape": memory.output_shape,
+        "levels": None if levels is None else levels.to("cpu"),
+        "rounds_probes": memory.rounds_probes and levels is not None,
+        "feeds_back": targets is None and memory.output_shape == memory.shape,
+        "probe_dtype": _float_holding(memory.patterns if levels is None else levels.values),
+        "state_dtype": targets.dtype
+        if targets is not None and keeps_dtype
+        else _float_holding(outputs),
+    }
+
+
+def _float_holding(values: Tensor) -> torch.dtype:
+    return torch.float32 if survives(values, torch.float32) else torch.float64

@@ -12,14 +12,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from hamtorch.memories.registry import kind_named, kind_of
 from hamtorch.nn.base import Memory
-from hamtorch.nn.hidden import HiddenMemory
-from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.nn.record import Record
 from hamtorch.support.files import StrPath, atomic_path, check_writable
 
 FORMAT_VERSION = 2
-_KINDS: dict[str, type[Memory]] = {each.kind: each for each in (AssociativeMemory, HiddenMemory)}
 _SETTING = "settings."
 
 
@@ -36,7 +34,7 @@ def save(memory: Memory, path: StrPath) -> None:
         )
     memory.check_plain("save")
     check_writable(path, overwrite=True)
-    header, tensors = memory.to_record()
+    header, tensors = kind_of(memory).to_record(memory)
     settings = {name: each for name, each in memory.settings.items() if not torch.is_tensor(each)}
     tensors |= {
         _SETTING + name: each for name, each in memory.settings.items() if name not in settings
@@ -79,7 +77,7 @@ def load(path: StrPath) -> Memory:
                 for name in [*tensors]
                 if name.startswith(_SETTING)
             }
-            memory = _KINDS[header["kind"]].from_record(Record(header, tensors))
+            memory = kind_named(header["kind"]).from_record(Record(header, tensors))
         memory.names = None if header["names"] is None else tuple(header["names"])
         memory.rounds_probes, memory.settings = (
             header["rounds_probes"],
@@ -154,7 +152,7 @@ def _from_version_1(header: dict[str, Any], tensors: dict[str, Tensor]) -> dict[
         raise ValueError("its count does not fit its patterns")
     budget = header.get("fan_in_budget")
     return header | {
-        "kind": AssociativeMemory.kind,
+        "kind": "associative",
         "autoassociative": auto[header["layer"]],
         "bits": header["bits"] if compact else None,
         "parameters": [],

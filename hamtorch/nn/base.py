@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from hamtorch.nn.module import ExactModule
 from hamtorch.nn.probes import flatten
-from hamtorch.nn.record import Record
 from hamtorch.nn.result import Recall
 from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
 from hamtorch.patterns.levels import Levels
@@ -143,15 +142,6 @@ class Memory(ExactModule):
                     f"cannot {action} a memory with a {type(part).__name__}, whose code would be "
                     "left behind; keep its state_dict, or compact() a linear layer first"
                 )
-
-    def to_record(self) -> Record:
-        """What `save` writes, but for `names`, `rounds_probes` and `settings`."""
-        raise NotImplementedError
-
-    @classmethod
-    def from_record(cls, record: Record) -> Self:
-        """The memory of a `to_record`. It checks every size before it allocates by one."""
-        raise NotImplementedError
 
     def pattern_rows(self, patterns: Values | None = None) -> Tensor:
         """`patterns` if given, else the memory's own, as checked rows (count, size)."""

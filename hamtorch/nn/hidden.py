@@ -8,10 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from hamtorch.maths.matching import FINE, Coding, Match, soft_output
-from hamtorch.nn import hidden_records
 from hamtorch.nn.base import Memory
 from hamtorch.nn.probes import flatten, known_rows
-from hamtorch.nn.record import Record
 from hamtorch.nn.result import Recall
 from hamtorch.patterns.coercion import Values, as_tensor
 from hamtorch.patterns.levels import Levels, midpoints
@@ -323,13 +321,6 @@ class HiddenMemory(Memory):
             "shortlist": self.shortlist,
             "reads": self.reads,
         }
-
-    def to_record(self) -> Record:
-        return hidden_records.to_record(self)
-
-    @classmethod
-    def from_record(cls, record: Record) -> Self:
-        return hidden_records.from_record(cls, record)
 
     def extra_repr(self) -> str:
         return f"shape={self.shape}, count={self.count}, fan_in={self.fan_in}"

@@ -12,7 +12,6 @@ from torch import Tensor
 from hamtorch.maths import measures
 from hamtorch.maths.priors import Prior
 from hamtorch.maths.staircase import level_cost
-from hamtorch.nn import memory_records
 from hamtorch.nn.base import Memory
 from hamtorch.nn.compact import CompactLayer
 from hamtorch.nn.engine_choice import fast_engine
@@ -20,7 +19,6 @@ from hamtorch.nn.keyed import recall_values
 from hamtorch.nn.layer import Layer
 from hamtorch.nn.probes import flatten
 from hamtorch.nn.recalling import Run
-from hamtorch.nn.record import Record
 from hamtorch.nn.result import Recall
 from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.nn.untrained import untrained_parts
@@ -29,6 +27,9 @@ from hamtorch.patterns.levels import Levels, midpoints
 from hamtorch.patterns.precision import field_dtype
 from hamtorch.sparse.dispatch import needs_gradient
 from hamtorch.support.tables import describe
+
+# The buffers that only some memories have.
+OPTIONAL_BUFFERS = ("fingerprints", "keys", "key_targets", "key_levels")
 
 
 class AssociativeMemory(Memory):
@@ -93,7 +94,7 @@ class AssociativeMemory(Memory):
         self.threshold = MultilevelThreshold(device=device) if threshold is None else threshold
         dtype = torch.uint8 if len(self.threshold.levels) <= 256 else torch.int32
         self.register_buffer("pattern_indices", torch.empty(0, size, dtype=dtype, device=device))
-        for name in memory_records.HELD:
+        for name in OPTIONAL_BUFFERS:
             self.register_buffer(name, None)
         if targets is not None:
             self._hold_pairs(patterns, as_tensor(targets, "targets").detach(), key_levels)
@@ -313,15 +314,6 @@ class AssociativeMemory(Memory):
             "bits": layer.bits,
         }
 
-    def to_record(self) -> Record:
-        """The layer, the threshold, and the patterns or their fingerprints."""
-        return memory_records.to_record(self)
-
-    @classmethod
-    def from_record(cls, record: Record) -> Self:
-        """The memory of a `to_record`."""
-        return memory_records.from_record(cls, record)
-
     def extra_repr(self) -> str:
         return f"shape={self.shape}"
 
@@ -390,14 +382,14 @@ class AssociativeMemory(Memory):
                 state["shape"] if neurons == math.prod(state["shape"]) else (neurons,)
             )
             state.update(names=None, settings={"fan_in": budget} if budget else {})
-            state["_buffers"].update(dict.fromkeys(memory_records.HELD))
+            state["_buffers"].update(dict.fromkeys(OPTIONAL_BUFFERS))
         super().__setstate__(state)
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         if prefix + "pattern_indices" in state:
-            for name in memory_records.HELD:
+            for name in OPTIONAL_BUFFERS:
                 setattr(self, name, None)
-        self._resize_for_load(("pattern_indices", *memory_records.HELD), state, prefix)
+        self._resize_for_load(("pattern_indices", *OPTIONAL_BUFFERS), state, prefix)
         if self.key_targets is not None:
             self.output_shape = tuple(self.key_targets.shape[1:])
         super()._load_from_state_dict(state, prefix, *args)

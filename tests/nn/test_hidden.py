@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import hamtorch as ham
+from hamtorch.memories.hidden import HIDDEN
 from hamtorch.nn.record import Record
 
 BARS = torch.tensor([[1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 0, 0], [0, 0, 0, 1, 1, 1]])
@@ -161,9 +162,9 @@ def test_two_levels_take_one_bit_each_in_a_file(generator, tmp_path):
     ],
 )
 def test_a_record_that_does_not_fit_together_is_refused(header, tensors, cause):
-    record = ham.store(BARS, hidden=True).to_record()
+    record = HIDDEN.to_record(ham.store(BARS, hidden=True))
     with pytest.raises(ValueError, match=cause):
-        ham.HiddenMemory.from_record(Record(record.header | header, record.tensors | tensors))
+        HIDDEN.from_record(Record(record.header | header, record.tensors | tensors))
 
 
 def test_a_blank_of_the_same_size_loads_keys_and_labels(greys):

@@ -1,22 +1,17 @@
 """A hidden memory as the contents of a file."""
 
 import math
-from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from hamtorch.maths.matching import Coding
+from hamtorch.nn.hidden import HiddenMemory
 from hamtorch.nn.record import Record, pack, unpack
 from hamtorch.patterns.levels import Levels
 
-if TYPE_CHECKING:
-    from hamtorch.nn.hidden import HiddenMemory
 
-M = TypeVar("M", bound="HiddenMemory")
-
-
-def to_record(memory: "HiddenMemory") -> Record:
+def to_record(memory: HiddenMemory) -> Record:
     """Patterns of few levels are kept in few bits, and weights only if they were trained."""
     places = torch.uint16 if memory.size <= 2**16 else torch.int32
     tensors = {
@@ -33,7 +28,7 @@ def to_record(memory: "HiddenMemory") -> Record:
     return Record({"shape": list(memory.shape), "shortlist": memory.shortlist}, tensors)
 
 
-def from_record(kind: type[M], record: Record) -> M:
+def from_record(record: Record) -> HiddenMemory:
     """The memory of a `to_record`. Nothing is allocated beyond 64 times what the file holds."""
     header, tensors = record
     shape, sources = tuple(header["shape"]), tensors["sources"].int()
@@ -50,7 +45,7 @@ def from_record(kind: type[M], record: Record) -> M:
         raise ValueError("its targets do not fit its patterns")
     levels = Levels.listed(tensors["levels"]) if len(tensors["levels"]) else None
     coding = Coding(low, gain, Coding.top_for(len(tensors["levels"]) == 2))
-    memory = kind.wired(
+    memory = HiddenMemory.wired(
         patterns, sources, coding, targets=targets, levels=levels, shortlist=header["shortlist"]
     )
     if weight is not None:

@@ -1,30 +1,23 @@
 """An `AssociativeMemory` as the contents of a file."""
 
 import math
-from typing import TYPE_CHECKING, TypeVar
 
 from hamtorch.nn import naming
 from hamtorch.nn.compact import CompactLayer
 from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.layer import Layer
+from hamtorch.nn.memory import OPTIONAL_BUFFERS, AssociativeMemory
 from hamtorch.nn.quadratic import QuadraticLayer
 from hamtorch.nn.record import Record, pack, unpack
 from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.precision import holding_dtype
 
-if TYPE_CHECKING:
-    from hamtorch.nn.memory import AssociativeMemory
-
-M = TypeVar("M", bound="AssociativeMemory")
-
 _LAYERS: dict[str, type[Layer]] = {
     each.kind: each for each in (HebbianLayer, QuadraticLayer, CompactLayer)
 }
-# The buffers that only some memories have.
-HELD = ("fingerprints", "keys", "key_targets", "key_levels")
 
 
-def to_record(memory: "AssociativeMemory") -> Record:
+def to_record(memory: AssociativeMemory) -> Record:
     """The layer, the threshold, and the patterns or their fingerprints."""
     header, tensors = memory.layer.to_record()
     threshold, indices = memory.threshold, memory.pattern_indices
@@ -35,7 +28,9 @@ def to_record(memory: "AssociativeMemory") -> Record:
         threshold={"scale": threshold.scale, "learnable": threshold.learnable},
     )
     tensors.update(levels=threshold.levels, thresholds=threshold.thresholds)
-    tensors.update((name, held) for name in HELD if (held := getattr(memory, name)) is not None)
+    tensors.update(
+        (name, held) for name in OPTIONAL_BUFFERS if (held := getattr(memory, name)) is not None
+    )
     if len(indices) and memory.layer.saves_patterns:
         header["count"], tensors["patterns"] = (
             len(indices),
@@ -46,7 +41,7 @@ def to_record(memory: "AssociativeMemory") -> Record:
     return Record(header, tensors)
 
 
-def from_record(kind: type[M], record: Record) -> M:
+def from_record(record: Record) -> AssociativeMemory:
     """The memory of a `to_record`."""
     header, tensors = record
     shape, options = header["shape"], header["threshold"]
@@ -60,7 +55,7 @@ def from_record(kind: type[M], record: Record) -> M:
     if count := header.get("count", 0):
         indices = unpack(tensors["patterns"], _level_bits(threshold), count * size)
         patterns = threshold.levels[indices].view(count, size)
-    memory = kind(
+    memory = AssociativeMemory(
         layer,
         threshold,
         shape=shape,
