@@ -1,42 +1,109 @@
 """The result of a recall."""
 
-from collections.abc import Callable
-from functools import cached_property, partial
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterable
+from typing import Any, Self
 
 from torch import Tensor
+from torch.utils import _pytree
 
-# Gives each probe's (pattern, distance).
-Identify = Callable[[], tuple[Tensor, Tensor]]
-
-
-class _End(NamedTuple):
-    state: Tensor
-    steps: Tensor
-    converged: Tensor
+# What a result says beyond the three tensors that it unpacks as, in the constructor's order.
+_DETAILS = ("pattern", "distance")
 
 
-class Recall(_End):
-    """Where recall ended. It unpacks as `state, steps, converged`.
+class Recall(tuple[Tensor, Tensor, Tensor]):
+    """Where recall ended, and which pattern that is. It unpacks as `state, steps, converged`.
+
+    A result owns its data: later changes to the memory or to the probes do not reach it. Copies,
+    pickles and torch's `tree_map` keep `pattern` and `distance`.
+
+    Args:
+        state: The final states.
+        steps: The number of updates that changed each probe.
+        converged: Whether each final state is a fixed point.
+        pattern: The index of the pattern that each probe reached, if known.
+        distance: How far each probe was from that pattern, if known.
 
     Attributes:
-        state: The final states, in the shape and dtype of the probes; or the keys' values.
-        steps: For each probe, the updates that changed it; 0 for a fixed point. Shape (*,).
-        converged: For each probe, whether its final state is a fixed point. If not, it is in a
-            cycle or needs a larger `max_steps`. Shape (*,).
+        state: The final states, (*, *shape).
+        steps: The updates that changed each probe, (*,).
+        converged: Whether each final state is a fixed point, (*,).
+        pattern: The index of the stored pattern that each probe reached, or -1, (*,).
+        distance: How far each probe was from that pattern, from 0 to 1, (*,).
+
+    Example:
+        >>> import hamtorch as ham
+        >>> memory = ham.AssociativeMemory.from_patterns([[1, 1, 1, 1, -1, -1, -1, -1]])
+        >>> result = memory.recall([-1, 1, 1, 1, -1, -1, -1, -1])
+        >>> state, steps, converged = result
+        >>> int(steps), int(result.pattern), float(result.distance)
+        (1, 0, 0.125)
     """
 
-    @classmethod
-    def of(cls, state: Tensor, steps: Tensor, converged: Tensor, identify: Identify) -> Self:
-        """A result that calls `identify` only if `pattern` or `distance` is read."""
-        result = cls(state, steps, converged)
-        vars(result)["_identify"] = identify
+    # Not a NamedTuple, which `tree_map` would rebuild from these three alone. It still has
+    # `_fields` and `_asdict`, by which Lightning and DataLoader know how to construct one.
+    _fields = __match_args__ = ("state", "steps", "converged")
+    # The details, or a function that gives them.
+    _details: tuple[Tensor | None, ...] | Callable[[], Iterable[Tensor]]
+
+    def __new__(
+        cls,
+        state: Tensor,
+        steps: Tensor,
+        converged: Tensor,
+        pattern: Tensor | None = None,
+        distance: Tensor | None = None,
+    ) -> Self:
+        result = super().__new__(cls, (state, steps, converged))
+        result._details = (pattern, distance)
         return result
+
+    @classmethod
+    def of(
+        cls,
+        state: Tensor,
+        steps: Tensor,
+        converged: Tensor,
+        identify: Callable[[], Iterable[Tensor]],
+    ) -> Self:
+        """A result that works out `pattern` and `distance` only if one of them is read.
+
+        Args:
+            state: The final states.
+            steps: The number of updates that changed each probe.
+            converged: Whether each final state is a fixed point.
+            identify: Gives `(pattern, distance)`. It may be called at any later time, so it must
+                read only copies that nothing else can change.
+
+        Returns:
+            The result.
+        """
+        # Stored pickles call this method by name.
+        result = super().__new__(cls, (state, steps, converged))
+        result._details = identify
+        return result
+
+    @property
+    def state(self) -> Tensor:
+        """The final states, in the shape and dtype of the probes; or the keys' values."""
+        return self[0]
+
+    @property
+    def steps(self) -> Tensor:
+        """For each probe, the updates that changed it; 0 for a fixed point. Shape (*,)."""
+        return self[1]
+
+    @property
+    def converged(self) -> Tensor:
+        """For each probe, whether its final state is a fixed point. Shape (*,).
+
+        If it is not, the probe is in a cycle or needs a larger `max_steps`.
+        """
+        return self[2]
 
     @property
     def pattern(self) -> Tensor:
         """For each probe, the index of the stored pattern that it reached, or -1. Shape (*,)."""
-        return self._found[0]
+        return self._detail("pattern")
 
     @property
     def distance(self) -> Tensor:
@@ -45,17 +112,56 @@ class Recall(_End):
         For two levels it is the share of known positions that differ. Otherwise a position
         counts in proportion to its error, and in full from about a third of the range.
         """
-        return self._found[1]
+        return self._detail("distance")
 
-    @cached_property
-    def _found(self) -> tuple[Tensor, Tensor]:
-        if "_identify" not in vars(self):
-            raise ValueError(
-                "this result was rebuilt from three tensors; read pattern and distance first"
-            )
-        return vars(self)["_identify"]()
+    def _detail(self, name: str) -> Tensor:
+        value = self._contents().get(name)
+        if value is None:
+            raise ValueError(f"this Recall has no {name}, because it was built without one")
+        return value
+
+    def _contents(self) -> dict[str, Tensor]:
+        """The three tensors, and the details that this result has."""
+        details = self._details
+        if callable(details):
+            details = self._details = tuple(details())
+        known = {
+            name: value for name, value in zip(_DETAILS, details, strict=False) if value is not None
+        }
+        return self._asdict() | known
+
+    def _asdict(self) -> dict[str, Tensor]:
+        return dict(zip(self._fields, self, strict=True))
+
+    def _replace(self, **changes: Tensor) -> Self:
+        return type(self)(**self._contents() | changes)
+
+    def __repr__(self) -> str:
+        return f"Recall(state={self.state!r}, steps={self.steps!r}, converged={self.converged!r})"
 
     def __reduce__(self) -> Any:
-        if "_identify" not in vars(self):
-            return type(self), (*self,)
-        return type(self).of, (*self, partial(tuple, self._found))
+        values = self._contents()
+        return type(self), tuple(values.get(name) for name in (*self._fields, *_DETAILS))
+
+
+def _flatten(result: Recall) -> tuple[list[Tensor], list[str]]:
+    values = result._contents()
+    return list(values.values()), list(values)
+
+
+def _flatten_with_keys(result: Recall) -> tuple[list[tuple[Any, Tensor]], list[str]]:
+    values = result._contents()
+    return [(_pytree.GetAttrKey(name), value) for name, value in values.items()], list(values)
+
+
+def _unflatten(values: Iterable[Tensor], names: list[str]) -> Recall:
+    return Recall(**dict(zip(names, values, strict=True)))
+
+
+_pytree.register_pytree_node(
+    Recall,
+    _flatten,
+    _unflatten,
+    serialized_type_name="hamtorch.Recall",
+    flatten_with_keys_fn=_flatten_with_keys,
+)
