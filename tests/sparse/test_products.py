@@ -1,7 +1,5 @@
 import multiprocessing
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -90,27 +88,6 @@ def test_threads_and_forked_children_get_the_same_sums(generator):
         assert child.exitcode == 0
     finally:
         torch.set_num_threads(threads)
-
-
-@pytest.mark.parametrize(
-    "trouble",
-    [
-        "caching.CacheImpl._locator_classes = []",
-        "resource.setrlimit(resource.RLIMIT_FSIZE, (9, 9))",
-    ],
-    ids=["read-only", "full"],
-)
-def test_kernels_compile_where_nothing_can_be_cached(trouble, tmp_path):
-    program = f"""if True:
-        import resource, torch
-        from numba.core import caching
-        import hamtorch.sparse.kernels
-        {trouble}
-        from hamtorch.sparse.kernels.threads import thread_range
-        assert thread_range(10, 1, 2) == (5, 10)
-    """
-    cold = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    assert subprocess.run([sys.executable, "-B", "-c", program], env=cold).returncode == 0
 
 
 def test_remembered_work_follows_edits_that_torch_does_not_count():

@@ -1,9 +1,1 @@
-"""Compiled CPU loops. Importing this package imports numba, so do it only where one is needed."""
-
-import numba
-import torch
-
-# numba may share torch's OpenMP runtime, and starting its threads resets the count for both.
-_threads = torch.get_num_threads()
-numba.get_num_threads()
-torch.set_num_threads(_threads)
+"""Compiled CPU loops. Their modules import numba, so import one only where it is needed."""
