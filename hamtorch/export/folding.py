@@ -3,7 +3,7 @@
 import torch
 
 from hamtorch.circuits.circuit import Circuit
-from hamtorch.memories.registry import kind_of
+from hamtorch.memories.registry import check_code_is_known, kind_of
 from hamtorch.nn.base import Memory
 
 
@@ -12,7 +12,7 @@ def circuit_of(memory: Memory) -> Circuit:
     """The circuit that recalls as `memory` does, with biases and scales folded into thresholds."""
     if not isinstance(memory, Memory):
         raise ValueError(f"export takes a memory, got {type(memory).__name__}")
-    memory.check_plain("export")
+    check_code_is_known(memory, "export")
     to_circuit = kind_of(memory).to_circuit
     if to_circuit is None:
         raise ValueError(f"a {type(memory).__name__} has no circuit, so it cannot be exported")

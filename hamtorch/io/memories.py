@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from hamtorch.memories.registry import kind_named, kind_of
+from hamtorch.memories.registry import check_code_is_known, kind_named, kind_of
 from hamtorch.nn.base import Memory
 from hamtorch.nn.record import Record
 from hamtorch.support.files import StrPath, atomic_path, check_writable
@@ -32,7 +32,7 @@ def save(memory: Memory, path: StrPath) -> None:
             f"save takes a memory, got {type(memory).__name__}; keep a layer's state_dict, or "
             "save AssociativeMemory(layer)"
         )
-    memory.check_plain("save")
+    check_code_is_known(memory, "save")
     check_writable(path, overwrite=True)
     header, tensors = kind_of(memory).to_record(memory)
     settings = {name: each for name, each in memory.settings.items() if not torch.is_tensor(each)}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,21 +12,49 @@ from hamtorch.nn.probes import flatten
 from hamtorch.nn.result import Recall
 from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
 from hamtorch.patterns.levels import Levels
+from hamtorch.sparse.connections import Connections
+
+
+class ConnectionGraph(NamedTuple):
+    """The connections into a memory's neurons, and how to lay them out in a picture.
+
+    Attributes:
+        connections: Their sources are flat indices into `input_shape`.
+        neuron_shape: The layout of the neurons.
+        input_shape: The layout of what they read.
+        recurrent: Whether neuron i is position i of the input.
+        neuron_per_pattern: Whether neuron i stands for pattern i, and so has its name.
+    """
+
+    connections: Connections
+    neuron_shape: tuple[int, ...]
+    input_shape: tuple[int, ...]
+    recurrent: bool = False
+    neuron_per_pattern: bool = False
 
 
 class Memory(ExactModule):
-    """Recalls whole patterns, or the values of keys, from damaged probes.
+    """The base class of memories, which recall whole patterns, or the values of keys, from probes.
+
+    A subclass defines `patterns`, `connections` and `recall`, and can then be measured. With a
+    `kind` and `register_kind`, it can be stored, saved and inspected too.
 
     Args:
         shape: The shape of one pattern. Flat probes always work too.
         output_shape: The shape of what it recalls; by default the same, and () for labels.
 
     Attributes:
-        names: A name for each pattern, or None.
-        settings: What `store` was asked for and a warm start keeps, such as `fan_in`. Its values
-            are tensors, or anything that JSON can hold.
+        kind: The name of the class in files, and for `store(..., kind=)`.
+        names: A name for each pattern, or None. A saved file holds them; a `state_dict` does not.
+        settings: What `store` was asked for and a warm start keeps, such as `fan_in`, with any
+            entries of your own. Its values are tensors, or anything that JSON can hold. A saved
+            file holds them; a `state_dict` does not.
 
-    A saved file holds these two; a `state_dict` does not.
+    Example:
+        >>> import hamtorch as ham
+        >>> memory = ham.store([[0, 0, 1, 1], [1, 1, 0, 0]], hidden=True)
+        >>> isinstance(memory, ham.Memory), memory.count, memory.size
+        (True, 2, 4)
     """
 
     kind: ClassVar[str]
@@ -53,37 +81,38 @@ class Memory(ExactModule):
         # Absent rather than None, because torch.export miscounts buffers that follow a None.
         self._buffers.pop("rounding", None)
         if rounds:
-            self.register_buffer("rounding", next(self.buffers()).new_ones((), dtype=torch.bool))
-
-    @property
-    def levels(self) -> Levels | None:
-        """The values that a position of a pattern can take, or None if it can take any."""
-        raise NotImplementedError
-
-    @property
-    def autoassociative(self) -> bool:
-        """Whether each pattern is meant to recall itself."""
-        raise NotImplementedError
-
-    @property
-    def count(self) -> int:
-        """The number of patterns that it can name; 0 if it does not know them."""
-        raise NotImplementedError
+            like = next(iter([*self.buffers(), *self.parameters()]))
+            self.register_buffer("rounding", like.new_ones((), dtype=torch.bool))
 
     @property
     def patterns(self) -> Tensor:
         """The patterns or keys that it is meant to hold, (count, *shape); none if not known."""
-        raise NotImplementedError
-
-    @property
-    def targets(self) -> Tensor | None:
-        """The value of each key, (count, *output_shape); None unless it was given `targets`."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define patterns")
 
     @property
     def connections(self) -> int:
         """The number of connections kept."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define connections")
+
+    @property
+    def targets(self) -> Tensor | None:
+        """The value of each key, (count, *output_shape); None unless it was given `targets`."""
+        return None
+
+    @property
+    def levels(self) -> Levels | None:
+        """The values that a position of a pattern can take, or None if it can take any."""
+        return None
+
+    @property
+    def autoassociative(self) -> bool:
+        """Whether each pattern is meant to recall itself."""
+        return self.targets is None
+
+    @property
+    def count(self) -> int:
+        """The number of patterns that it can name; 0 if it does not know them."""
+        return len(self.patterns)
 
     @property
     @torch.no_grad()
@@ -95,9 +124,9 @@ class Memory(ExactModule):
         patterns, targets = self.patterns, self.targets
         if len(patterns) == 0:
             return None
-        wanted = patterns if targets is None else targets
-        found = self.recall(patterns, 1).state
-        return (found == wanted).reshape(len(wanted), math.prod(wanted.shape[1:])).all(1)
+        expected = patterns if targets is None else targets
+        matches = self.recall(patterns, 1).state == expected
+        return matches.reshape(len(expected), math.prod(expected.shape[1:])).all(1)
 
     def recall(
         self,
@@ -109,8 +138,21 @@ class Memory(ExactModule):
         temperature: float = 0,
         generator: torch.Generator | None = None,
     ) -> Recall:
-        """What each of `probes` (*, *shape) recalls, and which pattern that is."""
-        raise NotImplementedError
+        """Restore each probe, and say which pattern it reached.
+
+        Args:
+            probes: Shape (*, size) or (*, *shape).
+            max_steps: The most updates that a probe gets.
+            known: Boolean, in the shape of the probes or of one pattern. Positions marked True
+                stay as they are, and the probes' values elsewhere are ignored.
+            asynchronous: Whether to update one neuron at a time.
+            temperature: How random the updates are.
+            generator: The source of that randomness; torch's default if None.
+
+        Returns:
+            A `Recall`, with an entry for each probe.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define recall")
 
     def trajectory(
         self,
@@ -123,59 +165,92 @@ class Memory(ExactModule):
         temperature: float = 0,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """The states (moments, *shape) that one `probe` passes through, from itself to its end."""
-        raise NotImplementedError
+        """Follow the recall of one probe, from itself to its end.
+
+        Args:
+            probe: Shape (size,) or `shape`.
+            max_steps: As for `recall`.
+            known: As for `recall`.
+            asynchronous: As for `recall`. There is then a moment for each neuron that changes.
+            by_step: Whether to keep one moment for each step, even if `asynchronous`.
+            temperature: As for `recall`.
+            generator: As for `recall`.
+
+        Returns:
+            The states that it passes through, (moments, *shape).
+        """
+        raise ValueError(f"a {type(self).__name__} has no trajectory; call recall")
 
     def facts(self) -> dict[str, Any]:
-        """What `inspect` says of this kind: at least `layer`, `fan_in` and `bits`."""
-        raise NotImplementedError
+        """What `hamtorch inspect` says of this kind, as JSON values.
 
-    def check_plain(self, action: str) -> None:
-        """Raise if part of this memory is the user's own code, which `action` cannot carry."""
-        for part in self.modules():
-            if not isinstance(part, ExactModule):
-                continue
-            if part._hooks_change_output():
-                raise ValueError(f"cannot {action} a memory whose output a forward hook changes")
-            if part.overrides(*part._defining):
-                raise ValueError(
-                    f"cannot {action} a memory with a {type(part).__name__}, whose code would be "
-                    "left behind; keep its state_dict, or compact() a linear layer first"
-                )
+        Returns:
+            At least `layer`, a name; `fan_in`, the most inputs of a neuron; and `bits`, those of
+            a weight, or None if weights are floating-point.
+        """
+        return {"layer": type(self).__name__, "fan_in": self.size, "bits": None}
+
+    def connection_graph(self) -> ConnectionGraph:
+        """The connections that `plots.weights` and `plots.wiring` draw."""
+        raise ValueError(f"a {type(self).__name__} has no connections to draw")
 
     def pattern_rows(self, patterns: Values | None = None) -> Tensor:
-        """`patterns` if given, else the memory's own, as checked rows (count, size)."""
-        own, levels = self.patterns, self.levels
-        if patterns is None and len(own) == 0:
-            raise ValueError("this memory does not know its patterns, so pass them as patterns=")
-        given = own if patterns is None else as_patterns(patterns).to(own.device)
-        rows = flatten(given, self.shape, "patterns").reshape(-1, self.size)
-        if patterns is None or levels is None:
+        """Patterns as checked, flat rows in the memory's levels.
+
+        Args:
+            patterns: Shape (count, size) or (count, *shape); by default the memory's own.
+
+        Returns:
+            Shape (count, size), on the memory's device.
+        """
+        stored = self.patterns
+        if patterns is None:
+            if len(stored) == 0:
+                raise ValueError(
+                    "this memory does not know its patterns, so pass them as patterns="
+                )
+            return stored.reshape(-1, self.size)
+        rows = flatten(as_patterns(patterns).to(stored.device), self.shape, "patterns")
+        rows = rows.reshape(-1, self.size)
+        levels = self.levels
+        if levels is None:
             return rows
         if self.rounds_probes:
             return levels.nearest(rows)
         return levels.values[levels.indices(rows, "patterns")]
 
     def overlaps(self, states: Values, patterns: Values | None = None) -> Tensor:
-        """How much of each pattern is in each state: (*, *shape) gives (*, count).
+        """Measure how much of each pattern is in each state.
 
         For ±1 this is x·v / N. Other values are measured from the middle of their range, so that
         a pattern's overlap with itself is 1, and with its inverse -1.
+
+        Args:
+            states: Shape (*, size) or (*, *shape).
+            patterns: Shape (count, ...); by default the memory's own.
+
+        Returns:
+            Shape (*, count).
         """
-        rows, levels = self.pattern_rows(patterns), self.levels
+        rows = self.pattern_rows(patterns)
         rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        levels = self.levels
         middle = (rows.min() + rows.max()) / 2 if levels is None else levels.middle
-        swings = flatten(as_tensor(states, "states"), self.shape, "states").to(rows) - middle
+        centred = flatten(as_tensor(states, "states"), self.shape, "states").to(rows) - middle
         rows = rows - middle
-        return swings @ rows.T / rows.square().sum(1).clamp_min(torch.finfo(rows.dtype).tiny)
+        return centred @ rows.T / rows.square().sum(1).clamp_min(torch.finfo(rows.dtype).tiny)
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        own = {prefix + name: each for name, each in self.named_buffers(recurse=False)}
-        if given := [key for key in own if key in state]:
+        buffers = {
+            prefix + name: buffer
+            for name, buffer in self.named_buffers(recurse=False)
+            if prefix + name in state
+        }
+        if buffers:
             self.rounds_probes = prefix + "rounding" in state
         # Names belong to the patterns that they were given with.
         if self.names and not all(
-            torch.equal(own[key], state[key].to(own[key].device)) for key in given
+            torch.equal(buffer, state[key].to(buffer.device)) for key, buffer in buffers.items()
         ):
             self.names = None
         super()._load_from_state_dict(state, prefix, *args)
