@@ -3,7 +3,7 @@
 import math
 
 from hamtorch.storing.job import Job, Stage
-from hamtorch.storing.stages.blocks import BlockStage
+from hamtorch.storing.blocks import BlockStage
 from hamtorch.storing.stages.by_neuron import ByNeuron
 from hamtorch.storing.stages.margin import MarginTraining
 from hamtorch.storing.stages.network import NetworkTraining

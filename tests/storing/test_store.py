@@ -171,7 +171,7 @@ def test_neurons_that_their_candidates_fail_get_every_input(generator, monkeypat
         columns[3] = 3
         return columns
 
-    monkeypatch.setattr("hamtorch.storing.stages.blocks._candidates", useless_for_one)
+    monkeypatch.setattr("hamtorch.storing.blocks._candidates", useless_for_one)
     monkeypatch.setattr("hamtorch.storing.stages.by_neuron._LEAST_CANDIDATES", 1)
     patterns = ham.random_patterns(6, 200, generator=generator)
     assert torch.equal(ham.store(patterns, fan_in=5)(patterns), patterns)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hamtorch.sparse.connections import Connections
 from hamtorch.storing.job import GaveUp, Job
-from hamtorch.storing.stages.blocks import Block, BlockStage, CandidateBlock, FullBlock
+from hamtorch.storing.blocks import Block, BlockStage, CandidateBlock, FullBlock
 from hamtorch.storing.task import Task
 from hamtorch.support.processes import alone, gather, shard
 from hamtorch.support.progress import progress_bar

@@ -7,7 +7,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LambdaCallback
 
 from hamtorch.storing.job import Job
-from hamtorch.storing.stages.blocks import Block, Rows
+from hamtorch.storing.blocks import Block, Rows
 from hamtorch.training import GradualPruning, MarginRule, MemoryModule, MemoryPictures, RecallCurves
 from hamtorch.training.fitting import LogSettings, fit
 

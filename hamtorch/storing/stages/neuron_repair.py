@@ -8,7 +8,7 @@ import torch
 
 from hamtorch.maths.solver import NeuronProblem, SolverError
 from hamtorch.storing.job import Job
-from hamtorch.storing.stages.blocks import Block, Rows
+from hamtorch.storing.blocks import Block, Rows
 
 # After this many hopeless neurons the job has failed, and more linear programs only cost time.
 PATIENCE = 10

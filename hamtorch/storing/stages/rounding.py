@@ -9,7 +9,7 @@ from torch import Tensor
 from hamtorch.maths.margin import margin_loss, noise_moments
 from hamtorch.sparse.rounding import round_keeping_fields, round_rows
 from hamtorch.storing.job import Job
-from hamtorch.storing.stages.blocks import Block, Rows
+from hamtorch.storing.blocks import Block, Rows
 from hamtorch.storing.stages.integer_descent import Coded, choose_rows, descend
 
 _ROUNDS = {1: 80, 2: 80, 4: 30, 8: 6}
