@@ -1,4 +1,4 @@
-"""Kept connections as lists, one run for each neuron (compressed sparse rows)."""
+"""The one list of connections: a sparse matrix in compressed sparse rows, with scale and bias."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -7,18 +7,35 @@ import torch
 from torch import Tensor
 
 from hamtorch.patterns.precision import field_dtype, holding_dtype
-from hamtorch.sparse.rounding import exact_or_rounded_rows
+from hamtorch.sparse.rounding import exact_or_rounded_rows, round_rows
+
+# Sources are int32, so target × this + source orders connections by target and then by source.
+_KEY_STRIDE = 2**31
 
 
 class Connections(NamedTuple):
     """Neurons whose field is scale × (sum of weight × input) + bias, over their own connections.
 
+    No method changes a list; `select`, `added` and `_replace` give new ones, and `Layer.rewire`
+    hands one to a layer. The list of an ensemble holds its networks' neurons one after another,
+    and counts each source within its own network.
+
     Attributes:
         counts: Each neuron's number of connections, (out,).
         sources: The input that each connection reads, (connections,), neuron by neuron.
         weights: Its weight: floating-point, or an int8 code.
-        scale: (out,), positive.
-        bias: (out,).
+        scale: Each neuron's positive factor, (out,).
+        bias: Each neuron's bias, (out,).
+
+    Example:
+        >>> import torch
+        >>> import hamtorch as ham
+        >>> weight = torch.tensor([[0.0, 2.0, -1.0], [3.0, 0.0, 0.0]])
+        >>> connections = ham.Connections.from_rows(weight, weight != 0)
+        >>> connections.targets().tolist(), connections.sources.tolist()
+        ([0, 0, 1], [1, 2, 0])
+        >>> connections.select(connections.weights > 0).dense(3)[0].tolist()
+        [[0.0, 2.0, 0.0], [3.0, 0.0, 0.0]]
     """
 
     counts: Tensor
@@ -36,140 +53,385 @@ class Connections(NamedTuple):
         scale: Tensor | None = None,
         columns: Tensor | None = None,
     ) -> Self:
-        """List the entries of `weight` (out, width) under `mask`.
+        """List the entries of a dense matrix that a mask keeps.
 
-        `columns`, of that shape or (width,), gives the input that each entry reads.
+        Args:
+            weight: (out, width), or (networks, out, width) for an ensemble.
+            mask: Boolean, of the same shape.
+            bias: (out,) or (networks, out); zero by default.
+            scale: Of the same shape; one by default.
+            columns: The input that each entry reads, of the shape of `weight` or (width,). By
+                default it is the entry's column.
+
+        Returns:
+            The connections, detached from autograd.
         """
         if columns is None:
-            columns = torch.arange(mask.shape[1], device=mask.device)
-        ones = torch.ones(len(mask), device=mask.device)
-        sources = columns.expand_as(mask)[mask].int()
+            columns = torch.arange(mask.shape[-1], device=mask.device)
+        counts = mask.sum(-1).flatten()
+        ones = torch.ones(len(counts), device=mask.device)
         return cls(
-            mask.sum(1),
-            sources,
+            counts,
+            columns.expand_as(mask)[mask].int(),
             weight.detach()[mask],
-            ones if scale is None else scale,
-            0 * ones if bias is None else bias.detach(),
+            ones if scale is None else scale.flatten(),
+            torch.zeros_like(ones) if bias is None else bias.detach().flatten(),
         )
 
     @classmethod
     def join(cls, blocks: Sequence["Connections"]) -> Self:
-        """The neurons of all the `blocks`, in order."""
-        return cls(*(torch.cat(parts) for parts in zip(*blocks, strict=True)))
+        """Put lists one after another.
+
+        Args:
+            blocks: Blocks of one layer's neurons, or the networks of an ensemble.
+
+        Returns:
+            The neurons of all the blocks, in order.
+        """
+        return cls(*(torch.cat(tensors) for tensors in zip(*blocks, strict=True)))
 
     def to(self, device: torch.device | str) -> "Connections":
-        """A copy on `device`."""
-        return Connections(*(part.to(device) for part in self))
+        """Move the list.
 
-    def of_neurons(self, neurons: Tensor) -> "Connections":
-        """The connections of these `neurons`, in their order."""
-        counts = self.counts[neurons]
-        shifts = self.counts.cumsum(0)[neurons] - counts.cumsum(0)
-        places = torch.repeat_interleave(shifts, counts)
-        places += torch.arange(len(places), device=places.device)
-        return Connections(
-            counts,
-            self.sources[places],
-            self.weights[places],
-            self.scale[neurons],
-            self.bias[neurons],
-        )
+        Args:
+            device: Where to.
+
+        Returns:
+            The list on `device`. It shares the tensors that were already there.
+        """
+        return Connections(*(tensor.to(device) for tensor in self))
 
     def targets(self) -> Tensor:
         """The neuron that each connection feeds, (connections,)."""
         return torch.repeat_interleave(self.counts, output_size=len(self.sources))
 
+    def offsets(self) -> Tensor:
+        """Row pointers, (out + 1,): neuron i owns the connections offsets[i] to offsets[i + 1]."""
+        return torch.cat([self.counts.new_zeros(1), self.counts.cumsum(0)])
+
     def values(self) -> Tensor:
         """Each connection's weight times its neuron's scale, in the dtype of fields."""
-        wide = field_dtype(self.weights.device)
-        return self.weights.to(wide) * self.scale.to(wide)[self.targets()]
-
-    def row_sums(self, each: Tensor) -> Tensor:
-        """The sum of `each` (connections,) over every neuron's connections, (out,)."""
-        return each.new_zeros(len(self.counts)).index_add_(0, self.targets(), each)
+        dtype = field_dtype(self.weights.device)
+        return self.weights.to(dtype) * self.at_targets(self.scale.to(dtype))
 
     def norms(self) -> Tensor:
-        """The length of each neuron's weights, (out,)."""
+        """The Euclidean norm of each neuron's scaled weights, (out,)."""
         return self.row_sums(self.values().square()).sqrt()
+
+    def at_targets(self, per_neuron: Tensor) -> Tensor:
+        """Give each connection the value of the neuron that it feeds.
+
+        Args:
+            per_neuron: (out,).
+
+        Returns:
+            (connections,).
+        """
+        return per_neuron.index_select(0, self.targets())
+
+    def at_sources(self, per_input: Tensor) -> Tensor:
+        """Give each connection the value of the input that it reads.
+
+        Args:
+            per_input: (in,).
+
+        Returns:
+            (connections,).
+        """
+        return per_input.index_select(0, self.sources)
+
+    def row_sums(self, values: Tensor) -> Tensor:
+        """Sum over each neuron's connections.
+
+        Args:
+            values: (connections,).
+
+        Returns:
+            (out,).
+        """
+        return values.new_zeros(len(self.counts)).scatter_add_(0, self.targets(), values)
+
+    def padded(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Lay values out with a row for each neuron, as wide as the largest fan-in.
+
+        Args:
+            values: (connections,).
+
+        Returns:
+            The rows (out, width), padded with zeros, and the mask of their real entries.
+        """
+        width = max(1, int(self.counts.max()))
+        mask = torch.arange(width, device=self.counts.device) < self.counts.unsqueeze(1)
+        return values.new_zeros(mask.shape).masked_scatter_(mask, values), mask
+
+    def dense(self, size: int) -> tuple[Tensor, Tensor]:
+        """Turn the list into matrices.
+
+        Args:
+            size: The number of inputs.
+
+        Returns:
+            The scaled weights and the boolean mask, both (out, size).
+        """
+        dtype = torch.promote_types(self.weights.dtype, self.scale.dtype)
+        mask = torch.zeros(len(self.counts), size, dtype=torch.bool, device=self.counts.device)
+        weight = torch.zeros_like(mask, dtype=dtype)
+        entries = self.targets(), self.sources.long()
+        mask[entries] = True
+        weight[entries] = self.values().to(dtype)
+        return weight, mask
+
+    def of_neurons(self, neurons: Tensor) -> "Connections":
+        """Pick neurons.
+
+        Args:
+            neurons: Their indices, (chosen,).
+
+        Returns:
+            The list of those neurons alone, in that order.
+        """
+        counts = self.counts[neurons]
+        shifts = self.counts.cumsum(0)[neurons] - counts.cumsum(0)
+        indices = torch.repeat_interleave(shifts, counts)
+        indices += torch.arange(len(indices), device=indices.device)
+        return Connections(
+            counts,
+            self.sources[indices],
+            self.weights[indices],
+            self.scale[neurons],
+            self.bias[neurons],
+        )
+
+    def select(self, keep: Tensor) -> "Connections":
+        """Drop connections. Every neuron stays, with its scale and bias.
+
+        Args:
+            keep: Boolean, (connections,).
+
+        Returns:
+            The connections where `keep` is True.
+        """
+        if keep.dtype != torch.bool or keep.shape != self.sources.shape:
+            raise ValueError(
+                f"keep must be boolean and of shape {tuple(self.sources.shape)}, "
+                f"got {keep.dtype} of shape {tuple(keep.shape)}"
+            )
+        counts = self.row_sums(keep.long())
+        return Connections(counts, self.sources[keep], self.weights[keep], self.scale, self.bias)
 
     def nonzero(self) -> "Connections":
         """These connections, but for those whose weight is zero."""
-        kept = self.weights != 0
-        counts = self.row_sums(kept.long())
-        return self._replace(counts=counts, sources=self.sources[kept], weights=self.weights[kept])
+        return self.select(self.weights != 0)
+
+    def added(self, targets: Tensor, sources: Tensor, weights: Tensor | float = 0) -> "Connections":
+        """Add connections. One that is already there keeps its weight, and none is listed twice.
+
+        Args:
+            targets: The neuron that each new connection feeds, (new,).
+            sources: The input that it reads, (new,).
+            weights: Its weight before the neuron's scale, (new,), or one number for all.
+
+        Returns:
+            The old and the new connections, with each neuron's sources ascending.
+
+        Raises:
+            ValueError: If a target is not one of the neurons, or a source is negative.
+        """
+        if targets.ndim != 1 or targets.shape != sources.shape:
+            raise ValueError(
+                "targets and sources must both have shape (new,), "
+                f"got {tuple(targets.shape)} and {tuple(sources.shape)}"
+            )
+        if ((targets < 0) | (targets >= len(self.counts)) | (sources < 0)).any():
+            raise ValueError(
+                f"targets must be from 0 to {len(self.counts) - 1}, and sources not negative"
+            )
+        new_weights = self.weights.new_empty(len(targets))
+        new_weights[:] = weights
+        keys = torch.cat([_keys(self.targets(), self.sources), _keys(targets, sources)])
+        keys, order = keys.sort(stable=True)
+        is_first = keys.diff(prepend=keys.new_full((1,), -1)) > 0
+        keys, order = keys[is_first], order[is_first]
+        starts = _KEY_STRIDE * torch.arange(len(self.counts) + 1, device=keys.device)
+        return Connections(
+            torch.searchsorted(keys, starts).diff(),
+            (keys % _KEY_STRIDE).int(),
+            torch.cat([self.weights, new_weights])[order],
+            self.scale,
+            self.bias,
+        )
+
+    def find(self, targets: Tensor, sources: Tensor) -> Tensor:
+        """Look connections up.
+
+        Args:
+            targets: The neuron that each feeds, (wanted,).
+            sources: The input that it reads, (wanted,).
+
+        Returns:
+            The index of each in this list, or -1 if it is absent, (wanted,).
+        """
+        keys, wanted = _keys(self.targets(), self.sources), _keys(targets, sources)
+        if len(keys) == 0:
+            return torch.full_like(wanted, -1)
+        keys, order = keys.sort()
+        nearest = torch.searchsorted(keys, wanted).clamp_max_(len(keys) - 1)
+        return torch.where(keys[nearest] == wanted, order[nearest], -1)
+
+    def carried(self, old: "Connections", values: Tensor, fill: Tensor | float = 0) -> Tensor:
+        """Carry a value for each connection over from another list.
+
+        Args:
+            old: The other list.
+            values: One for each of its connections.
+            fill: The value of a connection that `old` lacks: one number, or (connections,).
+
+        Returns:
+            A value for each connection of this list, (connections,).
+        """
+        indices = old.find(self.targets(), self.sources)
+        # The extra entry is what -1 picks, even from an empty list.
+        return torch.where(indices >= 0, torch.cat([values, values.new_zeros(1)])[indices], fill)
+
+    def mirrors(self) -> Tensor:
+        """The index of the connection that runs the other way, or -1, (connections,)."""
+        return self.find(self.sources, self.targets())
+
+    def tied(self, values: Tensor) -> Tensor:
+        """Average over the two directions of each connection, both of which must be listed.
+
+        Args:
+            values: (connections,).
+
+        Returns:
+            Symmetric values, (connections,).
+        """
+        return (values + values.index_select(0, self.mirrors())) / 2
 
     def is_symmetric(self) -> bool:
         """Whether each connection has one of the same value that runs the other way."""
-        ends, size = (self.targets(), self.sources.long()), len(self.counts)
-        (there, ours), (back, theirs) = ((a * size + b).sort() for a, b in (ends, ends[::-1]))
-        return torch.equal(there, back) and torch.equal(self.values()[ours], self.values()[theirs])
+        mirrors, values = self.mirrors(), self.values()
+        return bool((mirrors >= 0).all()) and torch.equal(values, values[mirrors])
+
+    def block_diagonal(self, networks: int, size: int) -> "Connections":
+        """View an ensemble as one large network whose parts do not touch.
+
+        Args:
+            networks: The number of networks in this list.
+            size: The inputs of each.
+
+        Returns:
+            The list with its sources counted through all the networks. `sources % size` undoes it.
+        """
+        network = self.targets() // (len(self.counts) // networks)
+        return self._replace(sources=(self.sources + size * network).int())
 
     def check(self, size: int) -> None:
-        """Raise unless these are finite connections from `size` inputs."""
-        sound = (
-            self.counts.ndim == self.sources.ndim == 1
-            and self.scale.shape == self.bias.shape == self.counts.shape
-            and self.weights.shape == self.sources.shape
-            and (self.counts >= 0).all()
-            and self.counts.sum() == len(self.sources)
-            and ((self.sources >= 0) & (self.sources < size)).all()
-            and (self.scale > 0).all()
-            and all(part.isfinite().all() for part in (self.weights, self.scale, self.bias))
-        )
-        if not sound:
-            raise ValueError("the layer's connections do not fit its size, or are not finite")
+        """Check that the tensors agree with one another and with a layer's size.
 
-    def dense(self, size: int) -> tuple[Tensor, Tensor]:
-        """The scaled weights and the mask, as matrices (out, size)."""
-        mask = torch.zeros(len(self.counts), size, dtype=torch.bool, device=self.counts.device)
-        weight = torch.zeros_like(
-            mask, dtype=torch.promote_types(self.weights.dtype, self.scale.dtype)
-        )
-        places = self.targets(), self.sources.long()
-        mask[places], weight[places] = True, self.values().to(weight)
-        return weight, mask
+        Args:
+            size: The number of inputs.
+
+        Raises:
+            ValueError: If they do not, or a value is not finite.
+        """
+        problem = self._misfit(size)
+        if problem is None and not (self.scale > 0).all():
+            problem = "a scale is not positive"
+        values = self.weights, self.scale, self.bias
+        if problem is None and not all(tensor.isfinite().all() for tensor in values):
+            problem = "a weight, scale or bias is NaN or infinite"
+        if problem is not None:
+            raise ValueError(
+                f"the layer's connections do not fit its size, or are not finite: {problem}"
+            )
 
     def cuts(self, thresholds: Tensor, largest_input: float) -> Tensor:
-        """For whole weights and inputs, the largest sum that stays at or below each threshold.
+        """For integer weights and inputs, the largest sum that stays at or below each threshold.
 
         Bisecting on the very arithmetic of the field makes every tie fall as it does there.
 
-        Shape:
-            Output: (out, len(thresholds)), whole numbers in float64.
+        Args:
+            thresholds: The thresholds of the field, (thresholds,).
+            largest_input: The largest magnitude of an input.
+
+        Returns:
+            Integers in float64, (out, thresholds).
         """
-        reach = int(largest_input * self.row_sums(self.weights.double().abs()).max())
+        largest_sum = int(largest_input * self.row_sums(self.weights.double().abs()).max())
         scale, bias = self.scale.double().unsqueeze(1), self.bias.double().unsqueeze(1)
-        cuts = scale.new_full((len(scale), len(thresholds)), -reach - 1)
-        for power in reversed(range((2 * reach + 1).bit_length())):
-            trial = (cuts + 2**power).clamp_max(reach)
+        cuts = scale.new_full((len(scale), len(thresholds)), -largest_sum - 1)
+        for bit in reversed(range((2 * largest_sum + 1).bit_length())):
+            trial = (cuts + 2**bit).clamp_max(largest_sum)
             cuts = torch.where(trial * scale + bias <= thresholds, trial, cuts)
         return cuts
 
-    def rounded(self, bits: int, centre: Tensor) -> tuple["Connections", bool]:
-        """These connections with `bits`-bit weights, and whether that changed no weight.
+    def quantize(
+        self, values: Tensor, bits: int, *, shared_scale: bool = False, keep_integers: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Find integer codes and scales whose product is near a value for each connection.
 
-        The bias makes up for the rounding at the input `centre`. Each neuron has its own scale,
-        unless that would break a symmetry, on which falling energy depends.
+        Args:
+            values: Floating-point, (connections,).
+            bits: The bits of a code: 8, 4, 2 or 1.
+            shared_scale: Give all neurons one scale, which keeps symmetric values symmetric.
+            keep_integers: Leave integers exact where they fit, if only by a common factor.
+
+        Returns:
+            The codes (connections,) and the positive scales (out,), in the dtype of `values`.
+        """
+        round_values = exact_or_rounded_rows if keep_integers else round_rows
+        if shared_scale and len(values):
+            codes, scale = round_values(values.unsqueeze(0), bits)
+            return codes[0], scale[0].repeat(len(self.counts))
+        rows, mask = self.padded(values)
+        codes, scale = round_values(rows, bits)
+        return codes.masked_select(mask), scale[:, 0]
+
+    def rounded(self, bits: int, centre: Tensor) -> tuple["Connections", bool]:
+        """Round the weights to few bits.
+
+        Each neuron has its own scale, unless that would break a symmetry, on which falling energy
+        depends.
+
+        Args:
+            bits: The bits of a weight: 8, 4, 2 or 1.
+            centre: The input (in,) at which the bias makes up for the rounding.
+
+        Returns:
+            The connections with int8 codes, and whether the rounding changed no weight.
         """
         if not centre.is_cpu:
             # Exact rounding needs float64 and NumPy.
             rounded, exact = self.to("cpu").rounded(bits, centre.cpu())
             return rounded.to(centre.device), exact
-        width = max(1, int(self.counts.max()))
-        mask = torch.arange(width, device=self.counts.device) < self.counts.unsqueeze(1)
-        weight = torch.zeros_like(mask, dtype=torch.float64).masked_scatter_(mask, self.values())
-        columns = torch.zeros_like(mask, dtype=torch.long).masked_scatter_(
-            mask, self.sources.long()
-        )
-        codes, scale = exact_or_rounded_rows(weight, bits)
-        if len(centre) == len(weight) and (weight != codes * scale).any() and self.is_symmetric():
-            codes, scale = exact_or_rounded_rows(weight.view(1, -1), bits)
-            codes, scale = codes.view_as(weight), scale.expand(len(weight), 1)
+        values = self.values()
+        codes, scale = self.quantize(values, bits, keep_integers=True)
+        is_square = len(centre) == len(self.counts)
+        if is_square and (values != codes * self.at_targets(scale)).any() and self.is_symmetric():
+            codes, scale = self.quantize(values, bits, shared_scale=True, keep_integers=True)
         scale = scale.to(holding_dtype(scale, self.bias.dtype))
-        error = weight - codes * scale
-        bias = (self.bias + (error * centre[columns]).sum(1)).to(scale)
+        error = values - codes * self.at_targets(scale)
+        bias = (self.bias + self.row_sums(error * self.at_sources(centre))).to(scale)
+        rounded = Connections(self.counts, self.sources.int(), codes.to(torch.int8), scale, bias)
         # One bit has no code for zero.
-        kept = codes != 0 if bits == 1 else mask
-        return Connections.from_rows(
-            codes.to(torch.int8), kept, bias, scale[:, 0], columns
-        ), not error.any()
+        return rounded.nonzero() if bits == 1 else rounded, not error.any()
+
+    def _misfit(self, size: int) -> str | None:
+        """Why these tensors are not connections from `size` inputs, or None if they are."""
+        if self.counts.ndim != 1 or not self.counts.shape == self.scale.shape == self.bias.shape:
+            return "there must be one count, scale and bias for each neuron"
+        if self.sources.ndim != 1 or self.weights.shape != self.sources.shape:
+            return (
+                f"weights of shape {tuple(self.weights.shape)} do not match "
+                f"sources of shape {tuple(self.sources.shape)}"
+            )
+        if (self.counts < 0).any() or self.counts.sum() != len(self.sources):
+            return f"the neurons' fan-ins do not add up to the {len(self.sources):,} sources"
+        if ((self.sources < 0) | (self.sources >= size)).any():
+            return f"a source is not from 0 to {size - 1:,}"
+        return None
+
+
+def _keys(targets: Tensor, sources: Tensor) -> Tensor:
+    return targets.long() * _KEY_STRIDE + sources
