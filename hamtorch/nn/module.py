@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 from torch.optim.swa_utils import AveragedModel
 
 
@@ -48,9 +49,9 @@ class ExactModule(nn.Module):
 
     @property
     def _hooked(self) -> bool:
-        return (
-            bool(self._forward_hooks) or (*self._forward_pre_hooks.values(),) != self._own_hooks()
-        )
+        if self._forward_hooks or _global_forward_hooks or _global_forward_pre_hooks:
+            return True
+        return tuple(self._forward_pre_hooks.values()) != self._own_hooks()
 
     def _own_hooks(self) -> tuple[Callable, ...]:
         return ()
