@@ -1,11 +1,86 @@
-"""When a compiled CPU kernel may stand in for plain torch."""
+"""Defining operators in `torch.ops.hamtorch`, and choosing between one and its plain definition.
+
+Each operator has a plain definition in torch's own operations, which says what it computes. A
+public function calls the operator where `runs_operator` allows it, and the definition elsewhere.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-_WORTH_A_KERNEL = 2**11
+KERNEL_DTYPES = (torch.float32, torch.float64)
+# Smaller tensors gain a few microseconds at most, which does not repay loading numba.
+_MIN_KERNEL_ELEMENTS = 2**11
+
+_LIBRARY = torch.library.Library("hamtorch", "FRAGMENT")
+_PLAIN_DEFINITIONS: dict[Any, Callable] = {}
+
+
+def define_operator(
+    schema: str,
+    *,
+    plain: Callable,
+    cpu: Callable,
+    fake: Callable,
+    other_devices: Callable | None = None,
+    setup_context: Callable | None = None,
+    backward: Callable | None = None,
+) -> Any:
+    """Register an operator, and return it. `torch.library.custom_op` costs more for each call.
+
+    Args:
+        schema: Its name, arguments and results, as `torch.library.define` takes them.
+        plain: Its definition in torch's own operations.
+        cpu: Its kernel. Anyone can call this through `torch.ops`, so it must check the shapes,
+            dtypes and indices that it relies on. Results are new, contiguous tensors.
+        fake: Gives empty results of the right shapes and dtypes, for tracing.
+        other_devices: What runs off the CPU; by default `plain`.
+        setup_context: Saves what `backward` needs, as in `torch.library.register_autograd`.
+        backward: Its gradient, if it has one.
+    """
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    operator = getattr(torch.ops.hamtorch, name).default
+    _LIBRARY.impl(name, cpu, "CPU")
+    _LIBRARY.impl(name, other_devices or plain, "CompositeExplicitAutograd")
+    torch.library.register_fake(operator, fake, lib=_LIBRARY)
+    if backward is not None:
+        torch.library.register_autograd(
+            operator, backward, setup_context=setup_context, lib=_LIBRARY
+        )
+    _PLAIN_DEFINITIONS[operator] = plain
+    return operator
+
+
+def decompositions() -> dict[Any, Callable]:
+    """Each operator's plain definition, for `ExportedProgram.run_decompositions`.
+
+    The program that results runs without hamtorch.
+    """
+    return dict(_PLAIN_DEFINITIONS)
+
+
+def runs_operator(*tensors: Tensor | None) -> bool:
+    """Whether an operator may take `tensors`: in eager mode, `torch.compile` or `torch.export`.
+
+    ONNX and TorchScript files must run without hamtorch. `torch.func`, forward-mode gradients and
+    tensor subclasses have rules only for torch's own operations. All these get plain definitions.
+    """
+    if (
+        torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    ):
+        return False
+    if not (torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0):
+        return all(tensor is None or _is_ordinary(tensor) for tensor in tensors)
+    if torch.onnx.is_in_onnx_export():
+        return False
+    # A tracer's stand-ins are subclasses too, but they wrap no other tensors.
+    return not any(hasattr(type(tensor), "__tensor_flatten__") for tensor in tensors)
 
 
 def is_traced() -> bool:
@@ -19,26 +94,46 @@ def is_traced() -> bool:
     )
 
 
-def runs_compiled(*tensors: Tensor) -> bool:
-    """Whether `tensors` are plain memory on the CPU, with nothing tracing them."""
+def runs_compiled(*tensors: Tensor | None) -> bool:
+    """Whether a kernel may read `tensors` directly: they are on the CPU, and nothing traces them.
+
+    A call that needs no gradient may then skip the dispatcher, where microseconds count.
+    """
     if is_traced():
         return False
-    for each in tensors:
-        plain = type(each) in (Tensor, nn.Parameter) and each.is_cpu and not each.is_nested
-        if not (plain and torch._C._has_storage(each)):
+    for tensor in tensors:
+        if tensor is not None and not (tensor.is_cpu and _is_ordinary(tensor)):
             return False
     return True
 
 
-def as_array(tensor: Tensor) -> np.ndarray:
-    """What a kernel takes: the same memory if it is contiguous, else a copy that is."""
-    return tensor.detach().contiguous().numpy()
+def is_worth_a_kernel(values: Tensor) -> bool:
+    """Whether an elementwise kernel takes the dtype of `values`, and gains on so many of them."""
+    return values.dtype in KERNEL_DTYPES and values.numel() >= _MIN_KERNEL_ELEMENTS
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
     """Whether autograd is recording for one of `tensors`."""
-    return torch.is_grad_enabled() and any(
-        each is not None and each.requires_grad for each in tensors
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """What a kernel takes: the same memory if it is contiguous, else a copy that is."""
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    return tensor.contiguous().numpy()
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    # The tensors of `autograd.grad(is_grads_batched=True)` differ only in having no storage.
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and not tensor.is_nested
+        and torch._C._has_storage(tensor)
     )
 
 
@@ -46,4 +141,4 @@ def worth_compiling(values: Tensor, *others: Tensor) -> bool:
     """`runs_compiled`, for float32 or float64 `values` that are many enough to gain by it."""
     if is_traced() or values.dtype not in (torch.float32, torch.float64):
         return False
-    return values.numel() >= _WORTH_A_KERNEL and runs_compiled(values, *others)
+    return values.numel() >= _MIN_KERNEL_ELEMENTS and runs_compiled(values, *others)
