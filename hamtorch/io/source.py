@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hamtorch.patterns.coercion import Values
-from hamtorch.patterns.levels import Levels
+from hamtorch.patterns.levels import Levels, distinct_values
 
 
 class TextStyle(NamedTuple):
@@ -82,10 +82,8 @@ class PatternFile:
         return f"pattern {index}" if self.names is None else repr(self.names[index])
 
     def distinct_values(self) -> Tensor:
-        """`values.unique()`, without sorting all the bytes of large pictures."""
-        if self.values.dtype == torch.uint8:
-            return self.values.flatten().bincount().nonzero()[:, 0].byte()
-        return self.values.unique()
+        """The values that occur in these patterns, in ascending order."""
+        return distinct_values(self.values)
 
     def on_levels(self, levels: int | Values | Levels) -> "PatternFile":
         """These patterns rounded to `levels`, or to that many even ones.

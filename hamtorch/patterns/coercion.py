@@ -1,5 +1,6 @@
 """Checked tensors from whatever users pass."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,8 +22,10 @@ def as_tensor(values: Values, name: str) -> Tensor:
             raise ValueError(f"{name} must be real numbers, got dtype {array.dtype}")
         # A copy, because torch cannot share reversed, read-only or byte-swapped arrays.
         tensor = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
-        typed = isinstance(values, np.ndarray) or not tensor.is_floating_point()
-        values = tensor if typed else tensor.to(holding_dtype(tensor))
+        if tensor.is_floating_point() and not isinstance(values, np.ndarray):
+            # Python's floats are not a request for float64.
+            tensor = tensor.to(holding_dtype(tensor))
+        values = tensor
     if values.is_complex():
         raise ValueError(f"{name} must be real numbers, got dtype {values.dtype}")
     # torch has almost no operations on these.
@@ -42,14 +45,41 @@ def as_patterns(patterns: Values, name: str = "patterns", *, finite: bool = True
     return tensor
 
 
-def as_targets(targets: Values, patterns: Tensor) -> Tensor:
-    """Checked `targets`, with one row for each row of `patterns`."""
-    tensor = as_patterns(targets, "targets")
-    if tensor.shape[:-1] != patterns.shape[:-1]:
+def as_targets(
+    targets: Values, patterns: Tensor, *, flat: bool = True, size: int | None = None
+) -> Tensor:
+    """Check that `targets` are finite numbers, with one target for each of `patterns`.
+
+    Args:
+        targets: What each pattern should recall.
+        patterns: The patterns or keys. Only their shape is read.
+        flat: Whether both are rows: patterns (*, count, in) and targets (*, count, out).
+            Otherwise both are (count, ...), and a target may be one number or a picture.
+        size: The number of values that each target must have, if that is fixed.
+
+    Returns:
+        The targets as a detached tensor, in their own shape.
+    """
+    if not isinstance(targets, Tensor) and np.asarray(targets).dtype.kind in "US":
         raise ValueError(
-            f"targets must have one row for each pattern, got shape {tuple(tensor.shape)} "
+            "targets must be numbers; give text labels as names=, and read them back as "
+            "memory.names[result.pattern]"
+        )
+    tensor = as_tensor(targets, "targets").detach()
+    shape = tuple(tensor.shape)
+    leading = tuple(patterns.shape[:-1] if flat else patterns.shape[:1])
+    target_shape = shape[len(leading) :]
+    if shape[: len(leading)] != leading or (flat and len(target_shape) != 1):
+        raise ValueError(
+            f"targets must have one row for each of {leading[-1]} patterns, got shape {shape} "
             f"for patterns {tuple(patterns.shape)}"
         )
+    if size is not None and math.prod(target_shape) != size:
+        raise ValueError(
+            f"targets must have {size} values for each of the {leading[-1]} patterns, "
+            f"got shape {shape}"
+        )
+    as_patterns(tensor if target_shape else tensor.unsqueeze(-1), "targets")
     return tensor
 
 

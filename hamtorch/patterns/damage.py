@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hamtorch.patterns.coercion import Values, as_tensor
-from hamtorch.patterns.levels import Levels
+from hamtorch.patterns.levels import Levels, midpoints
 from hamtorch.patterns.precision import runs_on_numpy, survives
 from hamtorch.support.checks import check_integer, check_number
 from hamtorch.support.seeds import drawing_device
@@ -22,8 +22,10 @@ __all__ = ["changed", "gaussian", "parse", "square"]
 Damage = Callable[[Tensor, torch.Generator | None], Tensor]
 
 # Up to this many positions, drawing them in turn is quicker than ranking them all.
-_FEW_PICKS = 8
-_MOST_CHANNELS = 4
+_MAX_SEQUENTIAL_PICKS = 8
+# RGBA has the most.
+_MAX_CHANNELS = 4
+# What a memory's settings record for a damage function of the user's.
 OWN = "own"
 
 
@@ -44,7 +46,7 @@ class _Square:
 
     def __call__(self, patterns: Tensor, generator: torch.Generator | None = None) -> Tensor:
         count, *shape = patterns.shape
-        channels_first = len(shape) == 3 and shape[0] <= _MOST_CHANNELS < shape[2]
+        channels_first = len(shape) == 3 and shape[0] <= _MAX_CHANNELS < shape[2]
         axes = (2, 3) if channels_first else (1, 2)
         if len(shape) not in (2, 3) or any(patterns.shape[axis] < self.side for axis in axes):
             raise ValueError(
@@ -52,14 +54,17 @@ class _Square:
                 f"(count, height, width) with or without channels, got {tuple(patterns.shape)}"
             )
         covered = patterns.new_ones((), dtype=torch.bool)
+        device = drawing_device(generator)
         for axis in axes:
-            length, device = patterns.shape[axis], drawing_device(generator)
+            length = patterns.shape[axis]
             corner = torch.randint(
                 length - self.side + 1, (count, 1), generator=generator, device=device
             )
-            inside = torch.arange(length, device=device) - corner
-            along = [count, *(length if each == axis else 1 for each in range(1, patterns.ndim))]
-            covered = covered & ((inside >= 0) & (inside < self.side)).view(along).to(covered)
+            offsets = torch.arange(length, device=device) - corner
+            inside = (offsets >= 0) & (offsets < self.side)
+            broadcast_shape = [count] + [1] * len(shape)
+            broadcast_shape[axis] = length
+            covered = covered & inside.view(broadcast_shape).to(covered)
         return torch.where(covered, patterns.min(), patterns)
 
     def __repr__(self) -> str:
@@ -85,22 +90,73 @@ class _Gaussian:
 
 
 def changed(share: float) -> Damage:
-    """The damage that moves this `share` of each pattern's positions to another of the values."""
+    """Make the damage that moves a share of each pattern's positions to another of the values.
+
+    Args:
+        share: The share of positions, from 0 to 1. Their number is rounded to the nearest.
+
+    Returns:
+        A function `(patterns, generator) -> probes`, to pass as `damage=`.
+
+    Shape:
+        Patterns and probes: (count, *shape).
+
+    Example:
+        >>> import hamtorch as ham
+        >>> patterns = ham.random_patterns(2, 20)
+        >>> probes = ham.corrupt(patterns, damage=ham.damage.changed(0.25))
+        >>> (probes != patterns).sum(1).tolist()
+        [5, 5]
+    """
     return _Changed(check_number("share", share, 0, 1))
 
 
 def square(side: int) -> Damage:
-    """The damage that blanks a square, anywhere within each picture, to the lowest value.
+    """Make the damage that blanks a square, anywhere within each picture, to the lowest value.
 
-    Pictures are (height, width), with or without up to four channels before or after.
+    Args:
+        side: The side of the square, in pixels.
+
+    Returns:
+        A function `(patterns, generator) -> probes`, to pass as `damage=`.
+
+    Shape:
+        Patterns and probes: (count, height, width), with or without up to four channels before
+        the height or after the width.
+
+    Example:
+        >>> import torch
+        >>> import hamtorch as ham
+        >>> pictures = torch.stack([torch.ones(8, 8), torch.zeros(8, 8)])
+        >>> probes = ham.corrupt(pictures, damage=ham.damage.square(3))
+        >>> int((probes[0] == 0).sum())
+        9
     """
     return _Square(check_integer("side", side, 1))
 
 
 def gaussian(deviation: float) -> Damage:
-    """The damage that adds Gaussian noise, whose `deviation` is a share of the data's range.
+    """Make the damage that adds Gaussian noise.
 
-    Data in two levels or in whole numbers is then rounded to its levels.
+    Data in two levels or in integers is then rounded to its levels.
+
+    Args:
+        deviation: The standard deviation of the noise, as a share of the data's range.
+
+    Returns:
+        A function `(patterns, generator) -> probes`, to pass as `damage=`.
+
+    Shape:
+        Patterns and probes: (count, *shape).
+
+    Example:
+        >>> import torch
+        >>> import hamtorch as ham
+        >>> ramp = torch.linspace(0, 10, 5000).view(1, -1)
+        >>> seeded = torch.Generator().manual_seed(0)
+        >>> probes = ham.corrupt(ramp, damage=ham.damage.gaussian(0.2), generator=seeded)
+        >>> round(float((probes - ramp).std()), 1)
+        2.0
     """
     return _Gaussian(check_number("deviation", deviation))
 
@@ -111,7 +167,22 @@ def name_of(damage: Damage) -> str:
 
 
 def parse(text: str) -> Damage:
-    """The damage that `text` names: "changed:0.1", "square:12" or "gaussian:0.2"."""
+    """Make the damage that a text names, as the `--damage` option does.
+
+    Args:
+        text: "changed:SHARE", "square:SIDE" or "gaussian:DEVIATION".
+
+    Returns:
+        A function `(patterns, generator) -> probes`, to pass as `damage=`.
+
+    Raises:
+        ValueError: If the text has none of those forms.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> ham.damage.parse("square:12") == ham.damage.square(12)
+        True
+    """
     name, _, amount = text.partition(":")
     try:
         if name == "square":
@@ -146,21 +217,56 @@ def corrupt(
 
     Returns:
         Probes of the patterns' shape and dtype.
+
+    Shape:
+        Input and output: (count, *shape), (size,), or (networks, count, *shape) with `ensemble`.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> patterns = ham.random_patterns(3, 50)
+        >>> (ham.corrupt(patterns, flips=4) != patterns).sum(1).tolist()
+        [4, 4, 4]
     """
-    given = as_tensor(patterns, "patterns")
-    if given.ndim < (3 if ensemble else 1):
+    patterns = as_tensor(patterns, "patterns")
+    if patterns.ndim < (3 if ensemble else 1):
         expected = "(networks, count, *shape)" if ensemble else "(count, *shape)"
-        raise ValueError(f"patterns must have shape {expected}, got {tuple(given.shape)}")
+        raise ValueError(f"patterns must have shape {expected}, got {tuple(patterns.shape)}")
     if (flips is None) == (damage is None):
         raise ValueError("give exactly one of flips= and damage=")
-    each = given.flatten(0, 1) if ensemble else torch.atleast_2d(given)
+    batch = patterns.flatten(0, 1) if ensemble else torch.atleast_2d(patterns)
+    if damage is None:
+        flips = check_integer("flips", flips, 0, batch.shape[1:].numel())
+        grid = checked_levels(patterns, levels)
+        probes = change_positions(batch.flatten(1), flips, grid, generator)
+    else:
+        rounding = None if levels is None else checked_levels(patterns, levels)
+        probes = damaged(batch, damage, rounding, generator)
+    return probes.reshape(patterns.shape)
+
+
+def draw_probes(
+    patterns: Tensor,
+    flips: int,
+    damage: Damage | None,
+    levels: Levels | None,
+    generator: torch.Generator | None,
+) -> Tensor:
+    """One flat probe (count, size) of each of `patterns` (count, *shape).
+
+    Args:
+        patterns: The clean patterns.
+        flips: The positions to move to another level, if there is no `damage`.
+        damage: The function that makes the probes, or None.
+        levels: What `damage`'s result is rounded to, and what flips move among. If None,
+            nothing is rounded, and flips move among the values in `patterns`.
+        generator: The source of randomness.
+    """
     if damage is not None:
-        stairs = None if levels is None else checked_levels(given, levels)
-        return damaged(each, damage, stairs, generator).reshape(given.shape)
-    rows = each.flatten(1)
-    flips = check_integer("flips", flips, 0, rows.shape[1])
-    probes = change_positions(rows, flips, checked_levels(given, levels), generator)
-    return probes.reshape(given.shape)
+        return damaged(patterns, damage, levels, generator).flatten(1)
+    rows = patterns.flatten(1)
+    if flips == 0:
+        return rows
+    return change_positions(rows, flips, levels or Levels.of(rows), generator)
 
 
 def damaged(
@@ -189,7 +295,7 @@ def random_positions(
 ) -> Tensor:
     """Indices of `picks` distinct positions in each row of `shape`: (*, N) gives (*, picks)."""
     device = drawing_device(generator)
-    if picks > _FEW_PICKS:
+    if picks > _MAX_SEQUENTIAL_PICKS:
         keys = torch.rand(tuple(shape), generator=generator, device=device)
         if runs_on_numpy(keys):
             return torch.from_numpy(keys.numpy().argpartition(-picks)[..., -picks:])
@@ -197,31 +303,53 @@ def random_positions(
     # Floyd's sampling: a position drawn twice gives way to the newest one allowed.
     *rows, size = shape
     chosen = torch.empty(picks, *rows, dtype=torch.long, device=device)
-    for turn, newest in enumerate(range(size - picks, size)):
+    for pick, newest in enumerate(range(size - picks, size)):
         drawn = torch.randint(newest + 1, rows, generator=generator, device=device)
-        chosen[turn] = drawn.masked_fill_((chosen[:turn] == drawn).any(0), newest)
+        chosen[pick] = drawn.masked_fill_((chosen[:pick] == drawn).any(0), newest)
     return chosen.movedim(0, -1)
 
 
 def checked_levels(patterns: Tensor, levels: Values | None) -> Levels:
     """The levels to damage `patterns` with. The patterns must hold only those, and can hold all."""
-    found = Levels.of(patterns, levels)
-    values = found.values
+    checked = Levels.of(patterns, levels)
+    values = checked.values
     if not patterns.is_floating_point() and not survives(values, patterns.dtype):
         raise ValueError(f"patterns of {patterns.dtype} cannot hold the levels {describe(values)}")
-    found.indices(patterns, "patterns")
-    return found
+    checked.indices(patterns, "patterns")
+    return checked
 
 
 def change_positions(
-    patterns: Tensor, flips: int, levels: Levels, generator: torch.Generator | None
+    patterns: Tensor,
+    flips: int,
+    levels: Levels,
+    generator: torch.Generator | None,
+    *,
+    shared: bool = False,
+    check: bool = True,
 ) -> Tensor:
-    """`corrupt`, for `checked_levels`. Training calls it at every step."""
-    positions = random_positions(patterns.shape, flips, generator)
+    """Copy flat `patterns` (*, size), with `flips` positions of each moved to another level.
+
+    Args:
+        patterns: The clean patterns.
+        flips: The number of distinct positions to change.
+        levels: The values that a position can take.
+        generator: The source of randomness.
+        shared: Give every network of (networks, count, size) the same draws, so that the result
+            does not depend on how processes share the networks out.
+        check: Refuse a changed value that was not a level. Otherwise it counts as the nearest
+            one, which spares a training step its wait for the device.
+    """
+    shape = patterns.shape[1:] if shared else patterns.shape
+    positions = random_positions(shape, flips, generator)
     shifts = torch.randint(
         1, len(levels), positions.shape, generator=generator, device=positions.device
     )
-    positions, shifts = positions.to(patterns.device), shifts.to(patterns.device)
-    indices = levels.indices(patterns.gather(-1, positions), "patterns")
-    changed = levels.values[(indices + shifts) % len(levels)]
-    return patterns.scatter(-1, positions, changed.to(patterns.dtype))
+    positions = positions.to(patterns.device).expand(*patterns.shape[:-1], flips)
+    old_values = patterns.gather(-1, positions)
+    if check:
+        indices = levels.indices(old_values, "patterns")
+    else:
+        indices = torch.bucketize(old_values, midpoints(levels.values))
+    new_values = levels.shifted(indices, shifts.to(patterns.device))
+    return patterns.scatter(-1, positions, new_values.to(patterns.dtype))

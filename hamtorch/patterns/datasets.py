@@ -30,9 +30,11 @@ def load_all(data: Dataset | DataLoader) -> Loaded:
     """Every item of `data`, in one pass. An item is a pattern, or a pair that starts with one."""
     batched = isinstance(data, DataLoader) and data.batch_sampler is not None
     patterns: list[Tensor] = []
-    beside: list[Any] = []
+    seconds: list[Any] = []
     for item in _items(data):
-        parts = item if isinstance(item, Sequence) and np.ndim(item[0]) > batched else [item]
+        # A pattern may itself be a list, but its items have too few dimensions to be patterns.
+        is_tuple = isinstance(item, Sequence) and np.ndim(item[0]) >= (2 if batched else 1)
+        parts = item if is_tuple else [item]
         if isinstance(item, Mapping) or len(parts) > 2:
             raise ValueError(
                 "each item of a dataset must be a pattern, (pattern, label) or (key, value), got "
@@ -46,15 +48,15 @@ def load_all(data: Dataset | DataLoader) -> Loaded:
         first = as_tensor(parts[0], "patterns").detach()
         patterns.append(first if batched else first.unsqueeze(0))
         for second in parts[1:]:
-            beside.extend(second if batched else [second])
-    shapes = {tuple(each.shape[1:]) for each in patterns}
+            seconds.extend(second if batched else [second])
+    shapes = {tuple(batch.shape[1:]) for batch in patterns}
     if len(shapes) != 1:
         raise ValueError(f"a dataset must hold patterns of one shape, got {sorted(shapes)[:4]}")
     joined = torch.cat(patterns)
-    if not beside or np.ndim(beside[0]) == 0:
-        names = [str(each.item() if hasattr(each, "item") else each) for each in beside]
+    if not seconds or np.ndim(seconds[0]) == 0:
+        names = [str(label.item() if hasattr(label, "item") else label) for label in seconds]
         return Loaded(joined, None, names or None)
-    values = torch.stack([as_tensor(each, "targets") for each in beside])
+    values = torch.stack([as_tensor(target, "targets") for target in seconds])
     return Loaded(joined, None if torch.equal(values, joined) else values, None)
 
 

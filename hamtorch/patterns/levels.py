@@ -16,9 +16,12 @@ from hamtorch.support.checks import check_integer
 from hamtorch.support.tables import describe
 
 BINARY = (-1, 1)
+# Data with more values than this is treated as continuous.
 MAX_LEVELS = 4096
 # Data with more values than this is taken for a grey scale, of which some values went unused.
-_FEW_LEVELS = 16
+_GREY_SCALE_ABOVE = 16
+# Values sorted at a time by a search that may stop early. It bounds the temporary memory.
+_CHUNK_VALUES = 2**20
 
 
 def midpoints(values: Tensor) -> Tensor:
@@ -39,56 +42,48 @@ class Levels:
     @classmethod
     def listed(cls, values: Values, thresholds: Values | None = None) -> "Levels":
         """Checked copies of `values` and `thresholds`."""
-        found = as_ascending(values, "levels", 2)
+        levels = as_ascending(values, "levels", 2)
         if thresholds is None:
-            return cls(found, midpoints(found))
-        edges = as_ascending(thresholds, "thresholds", 1).to(found.device)
-        if len(edges) != len(found) - 1:
+            return cls(levels, midpoints(levels))
+        edges = as_ascending(thresholds, "thresholds", 1).to(levels.device)
+        if len(edges) != len(levels) - 1:
             raise ValueError(
-                f"{len(found)} levels need {len(found) - 1} thresholds, got {len(edges)}"
+                f"{len(levels)} levels need {len(levels) - 1} thresholds, got {len(edges)}"
             )
-        return cls(found, edges)
+        return cls(levels, edges)
 
     @classmethod
-    def of(cls, patterns: Tensor, given: "int | Values | None" = None) -> "Levels":
-        """The levels of `patterns`: those `given`, that many even ones, or the values they hold.
+    def of(cls, patterns: Tensor, levels: "int | Values | None" = None) -> "Levels":
+        """The levels of `patterns`: the listed `levels`, that many even ones, or their values.
 
         Patterns of one value throughout get its usual partner: -1 and 1, or 0 and that value.
         """
-        values: Any = given
-        if given is None:
-            values = _values_in(patterns)
-        elif isinstance(given, Integral):
-            values = _spread_over(
-                _values_in(patterns), check_integer("levels", given, 2, MAX_LEVELS)
-            )
+        values: Any = levels
+        if levels is None:
+            values = _at_least_two_values(patterns)
+        elif isinstance(levels, Integral):
+            count = check_integer("levels", levels, 2, MAX_LEVELS)
+            values = _evenly_spaced(_at_least_two_values(patterns), count)
         return cls.listed(values).to(patterns.device)
 
     @classmethod
-    def for_neurons(cls, patterns: Tensor, given: "int | Values | None" = None) -> "Levels | None":
+    def for_neurons(cls, patterns: Tensor, levels: "int | Values | None" = None) -> "Levels | None":
         """Like `of`, but a grey scale gets its unused values, and continuous data gets None."""
-        levels = cls.of(patterns, given)
-        values = levels.values
-        if len(levels) > MAX_LEVELS or not (
-            levels.is_integer or len(levels) == 2 or given is not None
-        ):
+        observed = cls.of(patterns, levels)
+        discrete = levels is not None or len(observed) == 2 or observed.is_integer
+        if not discrete or len(observed) > MAX_LEVELS:
             return None
-        if given is None and len(levels) > _FEW_LEVELS:
-            gaps = values.diff().long()
-            step = math.gcd(*gaps.tolist())
-            if gaps.median() == step and gaps.sum() < MAX_LEVELS * step:
-                places = torch.arange(int(gaps.sum()) // step + 1, device=values.device)
-                values = values[0] + step * places.to(values)
-                if step == 1 and values[0] >= 0 and values[-1] <= 255 and len(values) > 128:
-                    values = torch.arange(256, device=values.device).to(values)
+        values = observed.values
+        if levels is None and len(values) > _GREY_SCALE_ABOVE:
+            values = _full_grey_scale(values)
         return cls.listed(values.float() if survives(values, torch.float32) else values)
 
     def __len__(self) -> int:
         return self.values.shape[0]
 
-    def to(self, *where: Any) -> "Levels":
+    def to(self, *destination: Any) -> "Levels":
         """These levels on a device, in a dtype, or like a tensor, without gradients."""
-        return Levels(self.values.to(*where), self.thresholds.detach().to(*where))
+        return Levels(self.values.to(*destination), self.thresholds.detach().to(*destination))
 
     def at_gain(self, gain: Tensor | float) -> "Levels":
         """These values, with thresholds that suit fields of `gain` times a value."""
@@ -96,7 +91,7 @@ class Levels:
 
     @property
     def is_integer(self) -> bool:
-        """Whether every value is a whole number."""
+        """Whether every value is an integer."""
         return torch.equal(self.values, self.values.round())
 
     def dtype_for(self, wanted: torch.dtype) -> torch.dtype:
@@ -112,31 +107,38 @@ class Levels:
         return {}
 
     def indices(self, states: Tensor, name: str) -> Tensor:
-        """The place of each value of `states` among the levels. Any other value is an error."""
+        """The level index of each value of `states`. Any other value is an error about `name`."""
         # Compare at the coarser precision, so that 0.1 is the same level in float32 and float64.
         dtype = self.values.dtype
-        if states.dtype == torch.float32 and holding_dtype(self.values) == torch.float32:
-            dtype = min(states.dtype, dtype, key=lambda each: each.itemsize)
-        given, values = states.detach().to(dtype).contiguous(), self.values.to(states.device, dtype)
+        if states.dtype == torch.float32 and dtype == torch.float64:
+            dtype = holding_dtype(self.values)
+        states = states.detach().to(dtype).contiguous()
+        values = self.values.to(states.device, dtype)
         if len(values) == 2:
-            high = given == values[1]
-            indices, stray = high.long(), high == (given == values[0])
+            is_high = states == values[1]
+            indices = is_high.long()
+            stray = is_high == (states == values[0])
         else:
-            indices = torch.bucketize(given, values[:-1])
-            stray = values[indices] != given
+            indices = torch.bucketize(states, values[:-1])
+            stray = values[indices] != states
         if stray.count_nonzero():
-            place = stray.nonzero()[0].tolist()
+            position = stray.nonzero()[0].tolist()
             raise ValueError(
                 f"{name} must hold only the levels {describe(values)}, "
-                f"got {given[tuple(place)].item():.10g} at {place}"
+                f"got {states[tuple(position)].item():.10g} at {position}"
             )
         return indices
 
+    def shifted(self, indices: Tensor, shifts: Tensor) -> Tensor:
+        """The values `shifts` levels above those at `indices`, wrapping round past the top."""
+        return self.values[(indices + shifts) % len(self)]
+
     def nearest(self, states: Tensor) -> Tensor:
         """Each of `states` at its nearest level. A tie takes the lower one; NaN stays NaN."""
-        wide, values = field_dtype(states.device), self.values.to(states.device)
-        places = torch.bucketize(states.to(wide).contiguous(), midpoints(values.to(wide)))
-        return values[places].masked_fill(states.isnan(), torch.nan)
+        dtype = field_dtype(states.device)
+        values = self.values.to(states.device)
+        indices = torch.bucketize(states.to(dtype).contiguous(), midpoints(values.to(dtype)))
+        return values[indices].masked_fill(states.isnan(), torch.nan)
 
     def intervals(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """The fields (low, high] that give the levels at `indices`. The outer ends are infinite."""
@@ -178,35 +180,76 @@ class Levels:
         )
 
 
-def _values_in(patterns: Tensor) -> Values:
-    values = patterns.detach()
-    if runs_on_numpy(values):
-        # NumPy sorts ten times as fast as torch, and bytes need only be counted.
-        flat = values.numpy().ravel()
-        if flat.dtype in (np.bool_, np.uint8):
-            counts = torch.from_numpy(flat.view(np.uint8)).bincount()
-            found = counts.nonzero()[:, 0].to(values.dtype)
-        else:
-            found = torch.from_numpy(np.unique(flat))
-    else:
-        found = values.unique()
-    if len(found) > 1:
-        return found
-    only = float(found[0])
-    signed = only == -1 or (only == 1 and patterns.dtype.is_signed)
-    return BINARY if signed else sorted((0, only or 1))
+def distinct_values(values: Tensor, limit: int | None = None) -> Tensor:
+    """The distinct values of a tensor in ascending order, like `values.unique()` but faster.
+
+    With a `limit`, the search may stop once it has more than that many. The result then still
+    holds the lowest and the highest.
+    """
+    flat = values.detach().flatten()
+    if flat.dtype in (torch.bool, torch.uint8):
+        # Bytes need only be counted.
+        return flat.byte().bincount().nonzero()[:, 0].to(flat.dtype)
+    if limit is None:
+        return _unique(flat)
+    distinct = torch.stack(flat.aminmax())
+    for chunk in flat.split(_CHUNK_VALUES):
+        distinct = _unique(torch.cat([distinct, chunk]))
+        if len(distinct) > limit:
+            break
+    return distinct
 
 
-def _spread_over(found: Values, count: int) -> Values:
-    """`count` even levels over the range of `found`, whole if those are."""
-    if len(found) == count:
-        return found
-    values = as_ascending(found, "the data's values", 2).cpu().double()
+def _unique(flat: Tensor) -> Tensor:
+    # NumPy sorts ten times as fast as torch.
+    return torch.from_numpy(np.unique(flat.numpy())) if runs_on_numpy(flat) else flat.unique()
+
+
+def _at_least_two_values(patterns: Tensor) -> Values:
+    values = distinct_values(patterns)
+    if len(values) > 1:
+        return values
+    only = float(values[0])
+    if only == -1 or (only == 1 and patterns.dtype.is_signed):
+        return BINARY
+    return sorted((0, only or 1))
+
+
+def _full_grey_scale(values: Tensor) -> Tensor:
+    """Integer `values` with their gaps filled, if most of them are already one step apart."""
+    gaps = values.diff().long()
+    step = math.gcd(*gaps.tolist())
+    steps = int(gaps.sum()) // step
+    if gaps.median() != step or steps >= MAX_LEVELS:
+        return values
+    # Values that span over half of a byte's range are taken for 8-bit pixels.
+    if step == 1 and values[0] >= 0 and values[-1] <= 255 and steps >= 128:
+        return torch.arange(256, device=values.device).to(values)
+    return values[0] + step * torch.arange(steps + 1, device=values.device).to(values)
+
+
+def _evenly_spaced(distinct: Values, count: int) -> Values:
+    """`count` even levels over the range of `distinct`, integers if those are."""
+    if len(distinct) == count:
+        return distinct
+    values = as_ascending(distinct, "the data's values", 2).cpu().double()
     even = torch.linspace(values[0], values[-1], count, dtype=torch.float64, device="cpu")
     return (even.round() if torch.equal(values, values.round()) else even).unique()
 
 
 def signed_levels(count: int) -> tuple[int, ...]:
-    """`count` whole levels, balanced about 0: ±1, ±2 and so on, with 0 only if `count` is odd."""
+    """Integer levels balanced about 0: ±1, ±2 and so on, with 0 only if `count` is odd.
+
+    Args:
+        count: The number of levels, from 2 to 4,096.
+
+    Returns:
+        The levels, in ascending order.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> ham.multilevel.signed_levels(4), ham.multilevel.signed_levels(3)
+        ((-2, -1, 1, 2), (-1, 0, 1))
+    """
     outer = check_integer("the number of levels", count, 2, MAX_LEVELS) // 2
     return tuple(level for level in range(-outer, outer + 1) if level != 0 or count % 2)

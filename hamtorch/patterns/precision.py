@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Past this, float32 no longer holds the halves that lie between whole numbers.
+# Past this, float32 no longer holds the halves that lie between integers.
 _FLOAT32_LIMIT = 2**23
 
 

@@ -26,8 +26,19 @@ def random_patterns(
         networks: Draw this many independent sets.
         generator: The source of randomness; torch's default if None.
 
+    Returns:
+        Floating-point patterns, on the generator's device.
+
     Shape:
         Output: (count, size), or (networks, count, size).
+
+    Example:
+        >>> import torch
+        >>> import hamtorch as ham
+        >>> seeded = torch.Generator().manual_seed(0)
+        >>> patterns = ham.random_patterns(5, 100, levels=[0, 1, 2], generator=seeded)
+        >>> patterns.shape, patterns.unique().tolist()
+        (torch.Size([5, 100]), [0.0, 1.0, 2.0])
     """
     shape = [check_integer("count", count, 1), check_integer("size", size, 1)]
     if networks is not None:

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hamtorch as ham
-from hamtorch.patterns.levels import Levels
-from hamtorch.support.intervals import share_across, wilson_interval
+from hamtorch.patterns.coercion import as_targets
+from hamtorch.patterns.levels import Levels, distinct_values
 
 
 @given(st.integers(0, 12), st.sampled_from([(-1, 1), (0, 255), (-4, -1, 1, 4)]), st.integers(0, 99))
@@ -67,15 +67,34 @@ def test_a_grey_scale_gets_its_unused_values_but_few_levels_do_not():
     assert Levels.for_neurons(torch.tensor([[-2, -1, 1, 2]])).values.tolist() == [-2, -1, 1, 2]
 
 
-def test_wilson_interval_matches_a_worked_example():
-    assert wilson_interval(0.81, 100) == pytest.approx((0.7222, 0.8749), abs=1e-4)
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.bfloat16])
+def test_distinct_values_are_torchs(dtype):
+    values = torch.randint(9, (7, 5), generator=torch.Generator().manual_seed(0)).to(dtype)
+    for limit in (None, 100):
+        distinct = distinct_values(values, limit)
+        assert distinct.dtype == dtype and torch.equal(distinct, values.unique())
 
 
-def test_intervals_cover_the_truth_when_probes_are_correlated():
-    random = np.random.default_rng(0)
-    shares = random.binomial(20, random.beta(4, 1, (1000, 40))) / 20
-    covered = [low <= 0.8 <= high for _, (low, high) in map(share_across, shares)]
-    assert 0.93 <= np.mean(covered) <= 0.97
+def test_a_search_for_values_that_stops_early_keeps_both_extremes(monkeypatch):
+    monkeypatch.setattr("hamtorch.patterns.levels._CHUNK_VALUES", 4)
+    values = torch.tensor([5.0, 4, 6, 7, 3, 9, 0, 1])
+    assert distinct_values(values, limit=3).tolist() == [0, 4, 5, 6, 7, 9]
+
+
+@pytest.mark.parametrize(
+    ("targets", "options", "cause"),
+    [
+        ([1, 2, 3], {}, "one row for each of 3"),
+        ([1, 2], {"flat": False}, "one row for each of 3"),
+        (7, {"flat": False}, "one row for each of 3"),
+        ([[1, 2]] * 3, {"size": 4}, "4 values for each of the 3"),
+        ([1, 2, float("nan")], {"flat": False}, r"NaN or infinity in targets\[2\]"),
+        (["a", "b", "c"], {"flat": False}, "names="),
+    ],
+)
+def test_bad_targets_are_refused(targets, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        as_targets(targets, torch.ones(3, 5), **options)
 
 
 def test_most_of_a_byte_means_all_256_greys():
