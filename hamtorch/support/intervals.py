@@ -12,25 +12,54 @@ _Z = NormalDist().inv_cdf(0.975)
 
 def wilson_interval(share: float, trials: float) -> tuple[float, float]:
     """Wilson's interval for a `share` of independent `trials`. It has width even at 0 and 1."""
-    pull = _Z**2 / trials
-    half = math.sqrt(pull * (share * (1 - share) + pull / 4))
-    low, high = ((share + pull / 2 + side) / (1 + pull) for side in (-half, half))
-    return max(0.0, min(low, share)), min(1.0, max(high, share))
+    return _score_interval(share, _Z**2 * share * (1 - share) / trials, trials)
 
 
 def interval_from_moments(
     share: float, variance: float, networks: int, independent_each: int = 1
 ) -> tuple[float, float]:
-    """The interval for a mean `share`, from the sample variance of the networks' own shares.
+    """The interval for a mean `share`, from the sample `variance` of the networks' own shares.
 
-    Probes of one network are correlated, so the spread among networks decides how many
-    independent trials they are worth. If they show none, each is worth `independent_each`.
+    Probes of one network are correlated, so the networks are the sample. Their spread alone would
+    give no width at 100%, and too little near it, where a network that fails outright is too rare
+    to have been seen. So this is a score interval, like Wilson's: each end uses the variance that
+    would hold if the mean lay there because of such unseen networks. It is continuous in `share`
+    and `variance`, and narrowest at 0 and 100%, where it is Wilson's interval.
+
+    Args:
+        share: The mean of the networks' shares.
+        variance: Their unbiased sample variance. It is ignored for one network.
+        networks: How many there are.
+        independent_each: The parts of one network's share that are known to fail independently.
+            With 1, all of a network's probes may fail together.
     """
-    if networks == 1 or variance < 1e-15:
-        return wilson_interval(share, networks * independent_each)
-    # Student's t over the normal quantile, by its series, widens the interval for few networks.
-    widening = 1 + (_Z**2 + 1) / (4 * (networks - 1)) + 1.44 / (networks - 1) ** 2
-    return wilson_interval(share, max(1.0, networks * share * (1 - share) / variance / widening**2))
+    trials = networks * independent_each
+    if networks == 1:
+        return wilson_interval(share, trials)
+    # Imported here because SciPy is slow to load, and a single memory's recall does not need it.
+    from scipy.special import stdtrit
+
+    student_t = float(stdtrit(networks - 1, 0.975))
+    return _score_interval(share, student_t**2 * max(variance, 0.0) / networks, trials)
+
+
+def _score_interval(share: float, squared_margin: float, trials: float) -> tuple[float, float]:
+    """Widen a `squared_margin` of error, as observed, by the outcomes that `trials` could miss.
+
+    Mixing failures into the sample until its mean p falls by d changes the squared margin to
+    `squared_margin` (1 - d/p) + z² d (p - d) / `trials`. The lower end is where that equals d².
+    The upper end mixes in successes alike. For a binomial margin, these are Wilson's ends.
+    """
+    unseen = _Z**2 / trials
+
+    def distance(room: float) -> float:
+        if room <= 0:
+            return 0.0
+        linear = unseen * room - squared_margin / room
+        root = math.sqrt(linear**2 + 4 * (1 + unseen) * squared_margin)
+        return min(room, (linear + root) / (2 * (1 + unseen)))
+
+    return share - distance(share), share + distance(1 - share)
 
 
 class Share(NamedTuple):
@@ -41,7 +70,14 @@ class Share(NamedTuple):
 
 
 def share_across(shares: ArrayLike, independent_each: int = 1) -> Share:
-    """The mean of `shares`, which holds one share for each network, and its interval."""
+    """The mean of `shares`, which holds one share for each network, and its interval.
+
+    If a network's probes are independent trials, give their number as `independent_each`.
+    """
     values = np.asarray(shares, dtype=np.float64).ravel()
-    mean, variance = float(values.mean()), float(values.var(ddof=1)) if len(values) > 1 else 0.0
+    mean = float(values.mean())
+    variance = float(values.var(ddof=1)) if len(values) > 1 else 0.0
+    if independent_each > 1:
+        # A few networks can agree by chance more closely than independent trials allow.
+        variance = max(variance, mean * (1 - mean) / independent_each)
     return Share(mean, interval_from_moments(mean, variance, len(values), independent_each))
