@@ -1,38 +1,50 @@
 """Recall against epoch and against flipped bits."""
 
+import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Protocol, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from hamtorch.nn.layer import Layer
+from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.support.checks import check_integer
 from hamtorch.support.intervals import share_across
 from hamtorch.support.processes import gather
 from hamtorch.training.data import PatternData
 from hamtorch.training.measures import recalled
-
-if TYPE_CHECKING:
-    from hamtorch.training.module import MemoryModule
+from hamtorch.training.rule import Rule
 
 # For each tag and step: [mean, low, high], or just [mean] for the loss and the connections.
 Curves = dict[str, dict[int, list[float]]]
 
 
+class MeasuredModule(Protocol):
+    """What the callbacks read of a `MemoryModule`. A stream has no `examples` before it starts."""
+
+    layer: Layer
+    threshold: MultilevelThreshold
+    rule: Rule
+    shape: tuple[int, ...]
+    examples: PatternData | None
+    monitored: bool
+
+
 def flip_grid(size: int, flips: int) -> list[int]:
     """About ten numbers of flips, from 0 to a fifth of `size` or past `flips`, and `flips`."""
-    most = min(size, max(size // 5, flips * 3 // 2, 1))
-    return sorted({*range(0, most + 1, -(-most // 12)), flips})
+    largest = min(size, max(size // 5, flips * 3 // 2, 1))
+    stride = math.ceil(largest / 12)
+    return sorted({*range(0, largest + 1, stride), flips})
 
 
-def module_and_data(trainer: Trainer) -> "tuple[MemoryModule, PatternData | None]":
-    """What `trainer` is fitting, checked to be ours. A stream has no data before it starts."""
+def measured_module(trainer: Trainer) -> MeasuredModule:
+    """The module that `trainer` is fitting, checked to be a `MemoryModule`."""
     module = trainer.lightning_module
     if not hasattr(module, "examples"):
         raise ValueError(f"this callback needs a MemoryModule, got {type(module).__name__}")
-    module = cast("MemoryModule", module)
-    return module, module.examples
+    return cast(MeasuredModule, module)
 
 
 class RecallCurves(Callback):
@@ -50,13 +62,37 @@ class RecallCurves(Callback):
 
     Attributes:
         curves: `curves[tag][step]` is [mean, low, high], with a 95% interval across networks.
+
+    Example:
+        >>> import lightning
+        >>> import hamtorch as ham
+        >>> patterns = [[1, 1, 1, -1, -1, -1], [1, -1, 1, -1, 1, -1]]
+        >>> module = ham.training.MemoryModule(ham.HebbianLayer.from_patterns(patterns))
+        >>> recall = ham.training.RecallCurves(flips=[0, 1])
+        >>> trainer = lightning.Trainer(max_epochs=2, callbacks=[recall], barebones=True)
+        >>> trainer.fit(module, ham.training.PatternData(patterns))
+        >>> {epoch: point[0] for epoch, point in recall.curves["recall/one_step"].items()}
+        {0: 1.0, 1: 1.0, 2: 1.0}
     """
 
     def __init__(self, flips: Sequence[int] | None = None, repeats: int = 4) -> None:
-        self.flips = None if flips is None else [check_integer("flips", each) for each in flips]
+        self.flips = None if flips is None else [check_integer("flips", count) for count in flips]
         self.repeats = check_integer("repeats", repeats, 1)
         self.curves: Curves = {}
         self._losses: list[Tensor] = []
+
+    def layer_to_measure(self, layer: Layer) -> Layer:
+        """Choose the layer that recall and connections are measured on.
+
+        Override it to measure a changed copy, such as a pruned one.
+
+        Args:
+            layer: The layer under training, which must be left as it is.
+
+        Returns:
+            By default, `layer` itself.
+        """
+        return layer
 
     def state_dict(self) -> dict[str, Any]:
         # Generalization belongs to the end of a run, which a resumed run has not reached.
@@ -67,12 +103,13 @@ class RecallCurves(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step == 0:
-            self.curves, self._losses = {}, []
+            self.curves = {}
+            self._losses = []
             self._measure_recall(trainer, epoch=0)
             return
         if "connections" not in self.curves and "loss" in self.curves:
             # The checkpoints of 0.1 keep every rule's loss under one tag.
-            self.curves[module_and_data(trainer)[0].rule.loss_tag] = self.curves.pop("loss")
+            self.curves[measured_module(trainer).rule.loss_tag] = self.curves.pop("loss")
         for tag, curve in self.curves.items():
             for step in curve:
                 self._log(trainer, tag, step)
@@ -83,47 +120,59 @@ class RecallCurves(Callback):
         self._losses.append(outputs["losses"].reshape(-1))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        epoch, (module, _) = trainer.current_epoch + 1, module_and_data(trainer)
+        module = measured_module(trainer)
+        epoch = trainer.current_epoch + 1
         if self._losses:
-            loss = torch.cat(gather(torch.stack(self._losses).mean(0).cpu())).mean().item()
+            network_losses = torch.stack(self._losses).mean(0).cpu()
             self._losses.clear()
-            self._keep(trainer, module.rule.loss_tag, epoch, [loss])
+            loss = torch.cat(gather(network_losses)).mean().item()
+            self._add_point(trainer, module.rule.loss_tag, epoch, [loss])
         self._measure_recall(trainer, epoch)
+        if not module.monitored:
+            return
         # Loggers have these already, against the epoch. Monitors see only what `log` is given.
-        for tag, curve in self.curves.items() if module.monitored else ():
+        for tag, curve in self.curves.items():
             if epoch in curve and not tag.startswith("generalization"):
                 pl_module.log(tag, curve[epoch][0], logger=False, sync_dist=True)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        module, data = module_and_data(trainer)
+        module = measured_module(trainer)
+        data = module.examples
         if data is None:
             return
-        grid = flip_grid(module.layer.in_features, data.flips) if self.flips is None else self.flips
+        layer = self.layer_to_measure(module.layer)
+        grid = flip_grid(layer.in_features, data.flips) if self.flips is None else self.flips
         for flips in sorted(grid):
             probes, targets = data.held_out(flips, self.repeats if flips else 1)
-            found = recalled(module.layer, module.threshold, probes, targets, data.autoassociative)
-            self._record(trainer, "generalization", flips, found, data.fixed)
+            hits = recalled(layer, module.threshold, probes, targets, data.autoassociative)
+            self._add_shares(trainer, "generalization", flips, hits, data.fixed)
 
     def _measure_recall(self, trainer: Trainer, epoch: int) -> None:
-        module, data = module_and_data(trainer)
+        module = measured_module(trainer)
+        data = module.examples
         if data is None:
             return
-        layer = module.layer
-        found = recalled(layer, module.threshold, data.patterns, data.targets, iterate=False)
-        self._record(trainer, "recall", epoch, found, data.fixed)
+        layer = self.layer_to_measure(module.layer)
+        hits = recalled(layer, module.threshold, data.patterns, data.targets, iterate=False)
+        self._add_shares(trainer, "recall", epoch, hits, data.fixed)
         connections, networks = zip(*gather((layer.connections, layer.networks or 1)), strict=True)
-        self._keep(trainer, "connections", epoch, [sum(connections) / sum(networks)])
+        self._add_point(trainer, "connections", epoch, [sum(connections) / sum(networks)])
 
-    def _record(
-        self, trainer: Trainer, group: str, step: int, found: dict[str, Tensor], fixed: bool
+    def _add_shares(
+        self,
+        trainer: Trainer,
+        group: str,
+        step: int,
+        hits_by_measure: dict[str, Tensor],
+        fixed: bool,
     ) -> None:
-        for name, hits in found.items():
+        for name, hits in hits_by_measure.items():
             shares = torch.cat(gather(hits.cpu().double().mean(-1).reshape(-1)))
             # Where the patterns are fixed, only the probes are random, and each is a trial.
             mean, interval = share_across(shares.numpy(), hits.shape[-1] if fixed else 1)
-            self._keep(trainer, f"{group}/{name}", step, [mean, *interval])
+            self._add_point(trainer, f"{group}/{name}", step, [mean, *interval])
 
-    def _keep(self, trainer: Trainer, tag: str, step: int, point: list[float]) -> None:
+    def _add_point(self, trainer: Trainer, tag: str, step: int, point: list[float]) -> None:
         self.curves.setdefault(tag, {})[step] = point
         self._log(trainer, tag, step)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from hamtorch.nn.layer import Layer
 from hamtorch.nn.masked import MaskedLayer
 from hamtorch.plots.sheets import contact_sheet, enlarge
-from hamtorch.training.curves import module_and_data
+from hamtorch.training.curves import measured_module
 from hamtorch.training.logger import RunLogger
 
 _HISTOGRAMS = 10
@@ -48,13 +48,14 @@ class MemoryPictures(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not (writers := _writers(trainer)):
             return
-        module, data = module_and_data(trainer)
+        module = measured_module(trainer)
+        data = module.examples
         images = {}
         if (mask := _first_mask(module.layer)) is not None:
             images["mask"] = enlarge(mask.float().unsqueeze(-1))
         if data is not None and data.autoassociative:
             probes, targets = data.held_out(data.flips if self.flips is None else self.flips, 1)
-            rows = [probes, module(probes.to(module.layer.centre)), targets]
+            rows = [probes, pl_module(probes.to(module.layer.centre)), targets]
             shape = self.shape or (module.shape if len(module.shape) > 1 else None)
             images["probe_recalled_target"] = contact_sheet(
                 [_first(row)[:10] for row in rows], module.threshold.levels.cpu(), shape
@@ -63,7 +64,7 @@ class MemoryPictures(Callback):
             writer.add_image(tag, image, trainer.current_epoch, dataformats="HWC")
 
     def _histogram(self, trainer: Trainer, epoch: int) -> None:
-        layer = module_and_data(trainer)[0].layer
+        layer = measured_module(trainer).layer
         for writer in _writers(trainer) if layer.connections else ():
             writer.add_histogram("weights", _kept_weights(layer), epoch, bins=64)
 
