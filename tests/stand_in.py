@@ -1,8 +1,8 @@
 """A stand-in for a GPU, on which tensors have values.
 
 Its tensors are the CPU's, marked by their storage. It enforces what torch would: no mixing of
-devices, no `.numpy()`, no CPU generators, and on "mps" no float64. It says nothing of a real
-device's kernels.
+devices, no `.numpy()`, no CPU generators, and on "mps" no float64. It can also refuse what torch's
+deterministic mode refuses on CUDA. It says nothing of a real device's kernels.
 """
 
 import weakref
@@ -19,11 +19,32 @@ FOLLOW_THEIR_FIRST = {"copy_", "expand_as", "view_as", "reshape_as", "new_tensor
 INDEXING = {"__getitem__", "__setitem__", "index_put_", "index_put"}
 
 
-class StandIn(TorchFunctionMode):
-    """Within this block, `device` exists. It can be made torch's default device."""
+def is_nondeterministic(name, args, kwargs, result):
+    """torch's list, less the pooling, padding, sampling and losses of `torch.nn`."""
+    match name.removesuffix("_"):
+        case "put" | "histc":
+            return True
+        case "bincount":
+            return (args[1] if len(args) > 1 else kwargs.get("weights")) is not None
+        case "median" | "nanmedian":
+            return isinstance(result, tuple)
+        case "cumsum":
+            return result.is_floating_point() or result.is_complex()
+        case "scatter_reduce":
+            return (args[4] if len(args) > 4 else kwargs["reduce"]) == "prod"
+    return False
 
-    def __init__(self, kind):
+
+class StandIn(TorchFunctionMode):
+    """Within this block, `device` exists. It can be made torch's default device.
+
+    With `deterministic`, an operation on it raises if `torch.use_deterministic_algorithms` is
+    documented to refuse that operation on CUDA.
+    """
+
+    def __init__(self, kind, deterministic=False):
         super().__init__()
+        self.deterministic = deterministic
         self.device = torch.device(kind, 0)
         self._storages = weakref.WeakSet()
 
@@ -53,6 +74,8 @@ class StandIn(TorchFunctionMode):
         if there and kwargs.get("generator") is not None:
             raise RuntimeError(f"{name} on {self.device} was given a CPU generator")
         result = func(*args, **kwargs)
+        if there and self.deterministic and is_nondeterministic(name, args, kwargs, result):
+            raise RuntimeError(f"{name} does not have a deterministic implementation on CUDA")
         if copies and (there or tensors) and not (tensors and self._holds(tensors[0]) == there):
             result = result.clone()
         return self._mark(result) if there and name not in ("__set__", "backward") else result
