@@ -15,6 +15,8 @@ from hamtorch.support.checks import check_integer
 from hamtorch.support.machine import core_count
 
 _LAUNCHER = "HAMTORCH_LAUNCHER"
+# How long a process gets to report its error or tidy up, before it is made to stop.
+_GRACE_SECONDS = 5
 
 
 def keep_to_own_cores() -> None:
@@ -44,10 +46,10 @@ def launch(argv: list[str], devices: int) -> int:
     Unlike `torchrun`, this adds nothing to their output, so an error is still one line.
     """
     check_integer("devices", devices, 1, 256)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    shared = {
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+    environment = {
         "OMP_NUM_THREADS": str(max(1, core_count() // devices)),
         **os.environ,
         "MASTER_ADDR": "127.0.0.1",
@@ -58,14 +60,13 @@ def launch(argv: list[str], devices: int) -> int:
     workers = [
         subprocess.Popen(
             [sys.executable, "-m", "hamtorch", *argv],
-            env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+            env=environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
             stdin=subprocess.DEVNULL,
         )
         for rank in range(devices)
     ]
     try:
-        while None in (codes := [worker.poll() for worker in workers]) and not any(codes):
-            time.sleep(0.05)
+        codes = _wait_for_all_or_a_failure(workers)
         if killed := {rank: -code for rank, code in enumerate(codes) if code and code < 0}:
             rank, number = killed.popitem()
             hint = "; it may have run out of memory" if number == signal.SIGKILL else ""
@@ -73,13 +74,22 @@ def launch(argv: list[str], devices: int) -> int:
         if any(codes):
             # The main process may be about to say why.
             with suppress(subprocess.TimeoutExpired):
-                workers[0].wait(timeout=5)
+                workers[0].wait(timeout=_GRACE_SECONDS)
         return next((code for code in codes if code), 0)
     finally:
         for worker in workers:
             worker.terminate()
         for worker in workers:
             try:
-                worker.wait(timeout=5)
+                worker.wait(timeout=_GRACE_SECONDS)
             except subprocess.TimeoutExpired:
                 worker.kill()
+
+
+def _wait_for_all_or_a_failure(workers: list[subprocess.Popen]) -> list[int | None]:
+    """Each worker's exit code, or None for those still running when another failed."""
+    while True:
+        codes = [worker.poll() for worker in workers]
+        if None not in codes or any(codes):
+            return codes
+        time.sleep(0.05)

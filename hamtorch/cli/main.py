@@ -25,6 +25,11 @@ COMMANDS = {
     "export": "write a memory file as Verilog, NIR, ONNX or CSV",
 }
 
+# torch reports a failed allocation as a RuntimeError, in the words of whichever allocator failed.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|DefaultCPUAllocator|std::bad_alloc|bad allocation|_STATUS_ALLOC_FAILED"
+)
+
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
@@ -45,16 +50,24 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _run(args, argv)
     except Stopped as stopped:
         notes = getattr(stopped, "__notes__", [])
-        _complain(args.command, "; ".join(["interrupted", *notes]))
+        _print_error(args.command, "; ".join(["interrupted", *notes]))
         return 128 + stopped.args[0]
     except OSError as error:
-        place = f"{error.filename}: {error.strerror}" if error.filename else error
-        _complain(args.command, f"error: {with_options(str(place), args.options, argv)}")
-    except MemoryError:
-        _complain(args.command, "error: there is not enough memory for this job")
+        message = f"{error.filename}: {error.strerror}" if error.filename else error
+        _print_error(args.command, f"error: {with_options(str(message), args.options, argv)}")
+    except (MemoryError, RuntimeError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        _print_error(args.command, "error: there is not enough memory for this job")
     except ValueError as error:
-        _complain(args.command, f"error: {with_options(str(error), args.options, argv)}")
+        _print_error(args.command, f"error: {with_options(str(error), args.options, argv)}")
     return 1
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # A command that has not imported torch cannot have met its error.
+    torch_error = getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
+    return isinstance(error, (MemoryError, torch_error)) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def _parser(argv: list[str]) -> argparse.ArgumentParser:
@@ -78,11 +91,13 @@ def _run(args: argparse.Namespace, argv: list[str]) -> int:
     with processes.distributed():
         report = args.run(args)
         if processes.is_main():
-            _show(json.dumps(report.data, indent=2, allow_nan=False) if args.json else report.text)
+            _print_result(
+                json.dumps(report.data, indent=2, allow_nan=False) if args.json else report.text
+            )
     return 0
 
 
-def _show(text: str) -> None:
+def _print_result(text: str) -> None:
     # A console that cannot show a pattern's name must not fail the command.
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     try:
@@ -95,7 +110,7 @@ def _show(text: str) -> None:
             raise OSError(error.errno, error.strerror, "standard output") from None
 
 
-def _complain(command: str, message: str) -> None:
+def _print_error(command: str, message: str) -> None:
     # Processes that share a job meet the same faults, and one report is enough.
     if os.environ.get("LOCAL_RANK", "0") == "0":
         print(f"hamtorch {command}: {' '.join(message.splitlines())}", file=sys.stderr)

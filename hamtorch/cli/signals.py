@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
+# Time for the command to tidy up, before the signal is raised again.
 _SECONDS_TO_STOP = 3.0
 
 

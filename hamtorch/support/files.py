@@ -7,7 +7,6 @@ import json
 import os
 import secrets
 import stat
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -15,6 +14,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 StrPath = str | os.PathLike[str]
+
+_SCRATCH_PREFIX = ".partial-"
 
 
 def check_writable(path: StrPath, *, overwrite: bool, sources: Iterable[StrPath] = ()) -> Path:
@@ -34,7 +35,7 @@ def check_all_writable(
     inputs = {_inode(source) for source in sources} - {None}
     folders = set()
     for path in paths:
-        folder = _file_behind(path).parent
+        folder = _resolve_file(path).parent
         if _inode(path) in inputs:
             raise FileExistsError(
                 errno.EEXIST, "is an input, so it cannot be the output", str(path)
@@ -46,7 +47,10 @@ def check_all_writable(
         if folder not in folders:
             folders.add(folder)
             try:
-                tempfile.TemporaryFile(dir=folder).close()
+                # Not `tempfile`, which on Windows can retry a refusal without end.
+                scratch = _scratch_in(folder)
+                scratch.touch(exist_ok=False)
+                scratch.unlink()
             except OSError as error:
                 reason = f"cannot write there ({error.strerror})"
                 raise OSError(error.errno, reason, str(path)) from None
@@ -54,7 +58,7 @@ def check_all_writable(
 
 @contextmanager
 def atomic_path(path: StrPath) -> Iterator[Path]:
-    """Yield a scratch path that becomes `path`, whole, when the block ends without an error.
+    """Yield a scratch path that atomically becomes `path` when the block ends without an error.
 
     A symbolic link stays a link, and a replaced file keeps its permissions and owner. The writer
     must report its own errors: `np.save` and Pillow can lose the last one, so give their bytes to
@@ -65,7 +69,7 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
 
 
 def write_files(contents: Mapping[Path, bytes]) -> None:
-    """Write every file whole. If any cannot be written, none is replaced."""
+    """Write every file atomically. If any cannot be written, none is replaced."""
     with _replacing(list(contents)) as scratches:
         for scratch, (path, data) in zip(scratches, contents.items(), strict=True):
             with _errors_naming(path):
@@ -80,7 +84,7 @@ def bytes_of(write: Callable[[BinaryIO], object]) -> bytes:
 
 
 def write_json(path: StrPath, data: object) -> None:
-    """Write `data` whole, as JSON."""
+    """Write `data` atomically, as JSON."""
     write_files({Path(path): json.dumps(data, indent=1).encode()})
 
 
@@ -102,11 +106,11 @@ def new_run_folder(logdir: StrPath, name: str) -> Path:
 @contextmanager
 def _replacing(paths: list[Path]) -> Iterator[list[Path]]:
     """Yield empty files beside `paths`, since a rename is atomic only within a file system."""
-    targets = [_file_behind(path) for path in paths]
+    targets = [_resolve_file(path) for path in paths]
     scratches, originals = [], []
     try:
         for path, target in zip(paths, targets, strict=True):
-            scratch = target.with_name(f".partial-{secrets.token_hex(8)}{path.suffix}")
+            scratch = _scratch_in(target.parent, path.suffix)
             scratches.append(scratch)
             with _errors_naming(path):
                 # A private file's next version must be private while it is written, too.
@@ -117,7 +121,7 @@ def _replacing(paths: list[Path]) -> Iterator[list[Path]]:
             with _errors_naming(path):
                 with scratch.open("r+b") as file:
                     os.fsync(file.fileno())
-                _give_access_of(original, scratch)
+                _copy_permissions(original, scratch)
         for path, scratch, target in zip(paths, scratches, targets, strict=True):
             with _errors_naming(path):
                 scratch.replace(target)
@@ -127,7 +131,11 @@ def _replacing(paths: list[Path]) -> Iterator[list[Path]]:
                 scratch.unlink()
 
 
-def _give_access_of(original: os.stat_result, path: Path) -> None:
+def _scratch_in(folder: Path, suffix: str = "") -> Path:
+    return folder / f"{_SCRATCH_PREFIX}{secrets.token_hex(8)}{suffix}"
+
+
+def _copy_permissions(original: os.stat_result, path: Path) -> None:
     # Only root can give a file away, and some file systems have no owners or permissions.
     if hasattr(os, "chown"):
         with suppress(OSError):
@@ -143,12 +151,12 @@ def _errors_naming(path: StrPath) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.strerror and (error.filename is None or ".partial-" in str(error.filename)):
+        if error.strerror and (error.filename is None or _SCRATCH_PREFIX in str(error.filename)):
             raise OSError(error.errno, error.strerror, str(path)) from None
         raise
 
 
-def _file_behind(path: Path) -> Path:
+def _resolve_file(path: Path) -> Path:
     if path.is_dir():
         raise IsADirectoryError(errno.EISDIR, "is a folder, where a file is needed", str(path))
     if path.exists() and not path.is_file():
@@ -158,7 +166,7 @@ def _file_behind(path: Path) -> Path:
 
 def _inode(path: StrPath) -> tuple[int, int] | None:
     try:
-        found = Path(path).stat()
+        status = Path(path).stat()
     except OSError:
         return None
-    return found.st_dev, found.st_ino
+    return status.st_dev, status.st_ino

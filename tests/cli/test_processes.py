@@ -1,7 +1,9 @@
 """What shows only in real processes: imports, signals, and sharing work over loopback."""
 
 import json
+import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -129,3 +131,53 @@ def test_the_processes_stop_when_their_launcher_is_killed(tmp_path):
         for worker in workers:
             with suppress(psutil.NoSuchProcess):
                 worker.kill()
+
+
+def test_processes_outwait_torchs_timeout_but_not_a_dead_process(tmp_path):
+    program = """if True:
+        import os, time
+        from datetime import timedelta
+        import torch.distributed as dist
+        from hamtorch.support.processes import OtherProcessError, distributed, gather, is_main
+
+        def wait_for_a_slow_process():
+            time.sleep(0 if is_main() else 0.6)
+            assert gather(is_main()) == [True, False]
+
+        short = timedelta(seconds=0.2)
+        dist.distributed_c10d.default_pg_timeout = short
+        with distributed():
+            wait_for_a_slow_process()
+
+        # The same within a group of the user's, whose own timeout is short.
+        place = {"rank": int(os.environ["RANK"]), "world_size": 2}
+        dist.init_process_group("gloo", store=dist.FileStore("store"), timeout=500 * short, **place)
+        dist.distributed_c10d._set_pg_timeout(short)
+        try:
+            with distributed():
+                wait_for_a_slow_process()
+                print("waited", flush=True)
+                gather(None) if is_main() else os._exit(0)
+        except OtherProcessError as error:
+            print(error)
+    """
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        port = str(listener.getsockname()[1])
+    environment = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2"}
+    workers = [
+        subprocess.Popen(
+            [sys.executable, "-c", program],
+            cwd=tmp_path,
+            env=environment | {"RANK": rank},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank in "01"
+    ]
+    try:
+        outputs = [worker.communicate(timeout=100)[0] for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+    assert outputs == ["waited\nanother process stopped before the work was done\n", "waited\n"]

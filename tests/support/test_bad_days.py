@@ -127,3 +127,32 @@ def test_the_retry_loop_runs_in_threads_and_in_a_forked_worker():
         print(len(found), found.count(work(0)))
     """
     assert output_of(program, NUMBA_NUM_THREADS="2") == "7 7\n"
+
+
+def raising(error):
+    def run(*_):
+        raise error
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda _: torch.empty(2**60, dtype=torch.uint8),
+        raising(torch.OutOfMemoryError("Tried to allocate 2.00 GiB.\nGPU 0 has 1.00 GiB.")),
+        raising(RuntimeError("CUDA error: out of memory\nFor debugging consider ...")),
+        raising(MemoryError()),
+    ],
+)
+def test_running_out_of_memory_is_one_line(run, command, monkeypatch):
+    monkeypatch.setattr("hamtorch.cli.design.run", run)
+    status, _, errors = command("design --count 5")
+    assert status == 1
+    assert errors == "hamtorch design: error: there is not enough memory for this job\n"
+
+
+def test_another_runtime_error_keeps_its_traceback(command, monkeypatch):
+    monkeypatch.setattr("hamtorch.cli.design.run", raising(RuntimeError("a bug")))
+    with pytest.raises(RuntimeError, match="a bug"):
+        command("design --count 5")

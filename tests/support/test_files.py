@@ -1,6 +1,9 @@
+import errno
 import os
 import stat
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -61,3 +64,22 @@ def test_pipes_and_other_names_of_an_input_are_never_replaced(tmp_path):
     (tmp_path / "alias").hardlink_to(tmp_path / "input")
     with pytest.raises(FileExistsError, match="is an input"):
         check_writable(tmp_path / "alias", overwrite=True, sources=[tmp_path / "input"])
+
+
+def test_a_folder_that_refuses_a_file_is_tried_once_and_a_good_one_is_left_empty(
+    tmp_path, monkeypatch
+):
+    check_writable(tmp_path / "out", overwrite=False)
+    assert not list(tmp_path.iterdir())
+    attempts = []
+
+    def refuse(path, *_):
+        attempts.append(path)
+        assert len(attempts) == 1
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    # On Windows, `os.access` ignores a folder's permissions, so `tempfile` blames the name.
+    monkeypatch.setattr(os, "open", refuse)
+    monkeypatch.setattr(tempfile, "_os", SimpleNamespace(**vars(os) | {"name": "nt"}))
+    with pytest.raises(PermissionError, match=r"cannot write there \(Permission denied\).*out"):
+        check_writable(tmp_path / "out", overwrite=False)
