@@ -107,7 +107,7 @@ def _sharing_failures(store: Any, rank: int) -> Iterator[None]:
     """
     try:
         yield
-    except BaseException:
+    except BaseException as error:
         cause = None
         # The store may have ended with the main process, which reports its own error.
         with suppress(RuntimeError):
