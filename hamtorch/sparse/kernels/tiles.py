@@ -1,28 +1,120 @@
-"""The loops of `sparse.products`. A tile is (size, lanes): many rows of a batch, side by side."""
+"""The loops of `sparse.products`: a sparse matrix W times many rows, and the two gradients.
+
+A tile (size, lanes) is `lanes` rows of a batch, transposed. One connection then reads its input
+for all those rows as one contiguous vector, and a neuron's sums stay in registers. Neuron i owns
+the connections offsets[i] to offsets[i + 1], and `sources` is unsigned.
+
+The order of every sum is fixed by the sizes alone, so results do not depend on the thread count.
+"""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
-from hamtorch.sparse.kernels.threads import jit, parallel_kernel, thread_range, tile_range
+from hamtorch.sparse.kernels import TILE_BYTES
+from hamtorch.sparse.kernels.threads import (
+    aligned_bytes,
+    jit,
+    parallel_kernel,
+    thread_range,
+    tile_range,
+)
 from hamtorch.sparse.kernels.vectors import (
     BLOCK,
-    correlate_neuron,
-    spread_neuron,
+    INT32,
+    Emitter,
+    NeuronEmitter,
+    neuron_intrinsic,
     sum_neuron,
     transpose_block,
 )
 
+# Neurons that pass through a buffer together on their way to or from rows. As a tile they take
+# 16 KiB, half of the smallest first-level cache in use.
+_GROUP = 64
+# The input gradient cannot split a tile among threads, since neurons share inputs. Tiles of half
+# the width divide more evenly.
+_NARROW_TILE_BYTES = TILE_BYTES // 2
+
+
+def _emit_scatter(code: NeuronEmitter) -> None:
+    """tile[sources[k]] += values[k] × rows[row]."""
+    gradients = code.load(code.neuron_pointer)
+    with cgutils.for_range(code.builder, code.stop, start=code.start) as loop:
+        pointer = code.input_pointer(loop.index)
+        sums = code.multiply_add(gradients, code.weight(loop.index), code.load(pointer))
+        code.store(sums, pointer)
+
+
+def _emit_dot_products(code: NeuronEmitter) -> None:
+    """values[k] += tile[sources[k]] · rows[row]."""
+    builder = code.builder
+    gradients = code.load(code.neuron_pointer)
+    with cgutils.for_range(builder, code.stop, start=code.start) as loop:
+        inputs = code.load(code.input_pointer(loop.index))
+        terms = builder.fmul(inputs, gradients, flags=("contract",))
+        while terms.type.count > 1:
+            half = terms.type.count // 2
+            low = code.shuffle(terms, terms, list(range(half)))
+            high = code.shuffle(terms, terms, list(range(half, 2 * half)))
+            terms = builder.fadd(low, high, flags=("contract",))
+        pointer = builder.gep(code.values, [loop.index])
+        total = builder.fadd(builder.load(pointer), builder.extract_element(terms, INT32(0)))
+        builder.store(total, pointer)
+
+
+_scatter_neuron = neuron_intrinsic(_emit_scatter, TILE_BYTES)
+_scatter_neuron_narrow = neuron_intrinsic(_emit_scatter, _NARROW_TILE_BYTES)
+_dot_neuron = neuron_intrinsic(_emit_dot_products, TILE_BYTES)
+
 
 @jit
-def fit(offsets: np.ndarray, sources: np.ndarray, size: int) -> bool:
-    sound = offsets[0] == 0 and offsets[-1] == len(sources)
-    for neuron in range(len(offsets) - 1):
-        sound &= offsets[neuron] <= offsets[neuron + 1]
-    largest = sources.dtype.type(0)
-    for k in range(len(sources)):
-        largest = max(largest, sources[k])
-    return sound and largest < size
+def check_connections(
+    offsets: np.ndarray, sources: np.ndarray, size: int, first: int, last: int
+) -> None:
+    """Raise unless neurons `first` to `last` have connections that read from `size` inputs."""
+    is_valid = offsets[0] == 0 and offsets[-1] == len(sources)
+    bounds = offsets[first : last + 1]
+    is_valid &= bounds[0] >= 0 and bounds[-1] <= len(sources)
+    for neuron in range(len(bounds) - 1):
+        is_valid &= bounds[neuron] <= bounds[neuron + 1]
+    if is_valid and bounds[0] < bounds[-1]:
+        used = sources[bounds[0] : bounds[-1]]
+        largest = used[0]
+        for k in range(len(used)):
+            largest = max(largest, used[k])
+        was_negative = largest > np.iinfo(sources.dtype).max // 2
+        is_valid = largest < size and not was_negative
+    if not is_valid:
+        raise ValueError("the layer's connections do not fit its size")
+
+
+@jit
+def _transpose(
+    source: np.ndarray,
+    start: int,
+    stride: int,
+    out: np.ndarray,
+    out_start: int,
+    out_stride: int,
+    rows: int,
+    columns: int,
+) -> None:
+    """out[out_start + j × out_stride + i] = source[start + i × stride + j], in flat arrays."""
+    block_rows = rows - rows % BLOCK
+    block_columns = columns - columns % BLOCK
+    for i in range(0, block_rows, BLOCK):
+        for j in range(0, block_columns, BLOCK):
+            read = start + i * stride + j
+            transpose_block(source, read, stride, out, out_start + j * out_stride + i, out_stride)
+    for i in range(rows):
+        for j in range(block_columns if i < block_rows else 0, columns):
+            out[out_start + j * out_stride + i] = source[start + i * stride + j]
 
 
 @jit
@@ -30,32 +122,207 @@ def transpose(
     source: np.ndarray, out: np.ndarray, rows: int, columns: int, out_stride: int
 ) -> None:
     """Turn the first `rows` and `columns` of `source` into rows that are `out_stride` apart."""
-    whole_rows, whole_columns = rows - rows % BLOCK, columns - columns % BLOCK
-    stride, flat = source.shape[1], out.reshape(-1)
-    for i in range(0, whole_rows, BLOCK):
-        for j in range(0, whole_columns, BLOCK):
-            transpose_block(source, i * stride + j, stride, out, j * out_stride + i, out_stride)
-    for i in range(rows):
-        for j in range(whole_columns if i < whole_rows else 0, columns):
-            flat[j * out_stride + i] = source[i, j]
+    flat = source.reshape(-1)
+    _transpose(flat, 0, source.shape[1], out.reshape(-1), 0, out_stride, rows, columns)
+
+
+@jit
+def _new_tile(like: np.ndarray, size: int, lanes: int) -> np.ndarray:
+    """An uninitialised, flat tile in the dtype of `like`."""
+    return aligned_bytes(size * lanes * like.itemsize).view(like.dtype)
+
+
+@jit
+def _load_tile(
+    rows: np.ndarray, top: int, first: int, last: int, tile: np.ndarray, lanes: int
+) -> None:
+    """Fill a flat `tile` from rows[top : top + lanes, first:last], and with zeros past the end."""
+    batch, size = rows.shape
+    used = min(lanes, batch - top)
+    if used < lanes:
+        tile[:] = 0
+    _transpose(rows.reshape(-1), top * size + first, size, tile, 0, lanes, used, last - first)
+
+
+@jit
+def _store_tile(
+    rows: np.ndarray, top: int, first: int, last: int, tile: np.ndarray, lanes: int
+) -> None:
+    """The reverse of `_load_tile`."""
+    batch, size = rows.shape
+    used = min(lanes, batch - top)
+    _transpose(tile, 0, lanes, rows.reshape(-1), top * size + first, size, last - first, used)
+
+
+@jit
+def _scale_tile(tile: np.ndarray, lanes: int, scale: np.ndarray) -> None:
+    """Multiply each of the first rows of a flat `tile` by its `scale`."""
+    for row in range(len(scale)):
+        factor = scale[row]
+        if factor != 1:
+            for lane in range(lanes):
+                tile[np.uint64(row * lanes + lane)] *= factor
 
 
 @parallel_kernel
-def to_tiles(part: int, parts: int, rows: np.ndarray, tiles: np.ndarray) -> None:
-    _, size, lanes = tiles.shape
-    for number in range(*thread_range(len(tiles), part, parts)):
-        used = min(lanes, len(rows) - number * lanes)
-        if used < lanes:
-            tiles[number] = 0
-        transpose(rows[number * lanes :], tiles[number], used, size, lanes)
+def linear(
+    part: int,
+    parts: int,
+    rows: np.ndarray,
+    offsets: np.ndarray,
+    sources: np.ndarray,
+    weights: np.ndarray,
+    scale: np.ndarray,
+    bias: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """out (batch, neurons) = scale × (rows Wᵀ) + bias.
+
+    Each thread makes the tiles that it reads, so they start in its own cache.
+    """
+    batch, size = rows.shape
+    neurons = out.shape[1]
+    check_connections(offsets, sources, size, 0, neurons)
+    lanes = TILE_BYTES // rows.itemsize
+    tiles = -(-batch // lanes)
+    groups = -(-neurons // _GROUP)
+    inputs = _new_tile(rows, size, lanes)
+    sums = _new_tile(rows, _GROUP, lanes)
+    for tile in range(tiles):
+        first_group, last_group = tile_range(tiles, groups, part, parts, tile)
+        if first_group < last_group:
+            _load_tile(rows, tile * lanes, 0, size, inputs, lanes)
+        for group in range(first_group, last_group):
+            first = group * _GROUP
+            last = min(first + _GROUP, neurons)
+            for neuron in range(first, last):
+                row = neuron - first
+                start, stop = offsets[neuron], offsets[neuron + 1]
+                sum_neuron(inputs, sources, weights, start, stop, sums, row)
+                _scale_and_shift(sums, row, scale[neuron], bias[neuron])
+            _store_tile(out, tile * lanes, first, last, sums, lanes)
+
+
+@intrinsic
+def _scale_and_shift(_: Any, tile: Any, row: Any, scale: Any, bias: Any) -> Any:
+    """tile[row] = tile[row] × scale + bias, rounded twice as torch's two operations would."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        code = Emitter(context, builder, signature, arguments)
+        data, number, factor, shift = code.arguments
+        lanes = 8 * TILE_BYTES // tile.dtype.bitwidth
+        row_type = ir.VectorType(factor.type, lanes)
+        pointer = code.row_at(data, number, row_type)
+        scaled = builder.fmul(code.load(pointer), code.splat(factor, lanes))
+        code.store(builder.fadd(scaled, code.splat(shift, lanes)), pointer)
+
+    return types.void(tile, row, tile.dtype, tile.dtype), emit
+
+
+@partial(jit, inline="always")
+def row_sum(
+    row: np.ndarray, sources: np.ndarray, weights: np.ndarray, start: int, stop: int
+) -> float:
+    """One neuron's sum for one row. Four running totals keep each addition from waiting."""
+    a = b = c = d = row.dtype.type(0)
+    # Unsigned indices spare numba the test for negative ones.
+    k = np.uint64(start)
+    end = np.uint64(stop)
+    one, two, three, four = np.uint64(1), np.uint64(2), np.uint64(3), np.uint64(4)
+    while k + three < end:
+        a += row.dtype.type(weights[k]) * row[sources[k]]
+        b += row.dtype.type(weights[k + one]) * row[sources[k + one]]
+        c += row.dtype.type(weights[k + two]) * row[sources[k + two]]
+        d += row.dtype.type(weights[k + three]) * row[sources[k + three]]
+        k += four
+    while k < end:
+        a += row.dtype.type(weights[k]) * row[sources[k]]
+        k += one
+    return (a + b) + (c + d)
 
 
 @parallel_kernel
-def from_tiles(part: int, parts: int, tiles: np.ndarray, rows: np.ndarray) -> None:
-    _, size, lanes = tiles.shape
-    for number in range(*thread_range(len(tiles), part, parts)):
-        used = max(0, min(lanes, len(rows) - number * lanes))
-        transpose(tiles[number], rows[number * lanes :], size, used, size)
+def linear_by_rows(
+    part: int,
+    parts: int,
+    rows: np.ndarray,
+    offsets: np.ndarray,
+    sources: np.ndarray,
+    weights: np.ndarray,
+    scale: np.ndarray,
+    bias: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """`linear` without tiles, for a few rows."""
+    first, last = thread_range(out.shape[1], part, parts)
+    check_connections(offsets, sources, rows.shape[1], first, last)
+    for number in range(len(rows)):
+        row = rows[number]
+        for neuron in range(first, last):
+            total = row_sum(row, sources, weights, offsets[neuron], offsets[neuron + 1])
+            out[number, neuron] = total * scale[neuron] + bias[neuron]
+
+
+@parallel_kernel
+def linear_input_gradient(
+    part: int,
+    parts: int,
+    gradient: np.ndarray,
+    offsets: np.ndarray,
+    sources: np.ndarray,
+    weights: np.ndarray,
+    scale: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """out (batch, size) = (scale × gradient) W."""
+    batch, size = out.shape
+    neurons = gradient.shape[1]
+    check_connections(offsets, sources, size, 0, neurons)
+    lanes = _NARROW_TILE_BYTES // out.itemsize
+    sums = _new_tile(out, size, lanes)
+    gradients = _new_tile(out, _GROUP, lanes)
+    for tile in range(*thread_range(-(-batch // lanes), part, parts)):
+        sums[:] = 0
+        for first in range(0, neurons, _GROUP):
+            last = min(first + _GROUP, neurons)
+            _load_tile(gradient, tile * lanes, first, last, gradients, lanes)
+            _scale_tile(gradients, lanes, scale[first:last])
+            for neuron in range(first, last):
+                row = neuron - first
+                start, stop = offsets[neuron], offsets[neuron + 1]
+                _scatter_neuron_narrow(sums, sources, weights, start, stop, gradients, row)
+        _store_tile(out, tile * lanes, 0, size, sums, lanes)
+
+
+@parallel_kernel
+def linear_weight_gradient(
+    part: int,
+    parts: int,
+    gradient: np.ndarray,
+    rows: np.ndarray,
+    offsets: np.ndarray,
+    sources: np.ndarray,
+    scale: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """out[k] = the sum over the batch of connection k's input × its neuron's scaled gradient."""
+    batch, size = rows.shape
+    first_neuron, last_neuron = thread_range(gradient.shape[1], part, parts)
+    # All of them: under bad offsets, the runs of two parts could overlap.
+    check_connections(offsets, sources, size, 0, gradient.shape[1])
+    out[offsets[first_neuron] : offsets[last_neuron]] = 0
+    lanes = TILE_BYTES // rows.itemsize
+    inputs = _new_tile(rows, size, lanes)
+    gradients = _new_tile(rows, _GROUP, lanes)
+    for top in range(0, batch, lanes):
+        _load_tile(rows, top, 0, size, inputs, lanes)
+        for first in range(first_neuron, last_neuron, _GROUP):
+            last = min(first + _GROUP, last_neuron)
+            _load_tile(gradient, top, first, last, gradients, lanes)
+            _scale_tile(gradients, lanes, scale[first:last])
+            for neuron in range(first, last):
+                start, stop = offsets[neuron], offsets[neuron + 1]
+                _dot_neuron(inputs, sources, out, start, stop, gradients, neuron - first)
 
 
 @parallel_kernel
@@ -68,10 +335,12 @@ def product(
     tiles: np.ndarray,
     out: np.ndarray,
 ) -> None:
+    """out (tiles, neurons, lanes) = W tiles. The caller has checked the connections."""
     for number in range(len(tiles)):
-        tile, sums = tiles[number], out[number]
+        inputs = tiles[number]
+        sums = out[number]
         for neuron in range(*tile_range(len(tiles), len(sums), part, parts, number)):
-            sum_neuron(tile, sources, weights, offsets[neuron], offsets[neuron + 1], sums, neuron)
+            sum_neuron(inputs, sources, weights, offsets[neuron], offsets[neuron + 1], sums, neuron)
 
 
 @parallel_kernel
@@ -84,13 +353,14 @@ def transposed_product(
     tiles: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    # Neurons share inputs, so a tile cannot be split among threads.
+    """out (tiles, size, lanes) = Wᵀ tiles. The caller has checked the connections."""
     for number in range(*thread_range(len(tiles), part, parts)):
-        tile, sums = tiles[number], out[number]
+        gradients = tiles[number]
+        sums = out[number]
         sums[:] = 0
-        for neuron in range(len(tile)):
+        for neuron in range(len(gradients)):
             start, stop = offsets[neuron], offsets[neuron + 1]
-            spread_neuron(sums, sources, weights, start, stop, tile, neuron)
+            _scatter_neuron(sums, sources, weights, start, stop, gradients, neuron)
 
 
 @parallel_kernel
@@ -99,50 +369,14 @@ def weight_gradient(
     parts: int,
     offsets: np.ndarray,
     sources: np.ndarray,
-    inputs: np.ndarray,
-    gradients: np.ndarray,
+    input_tiles: np.ndarray,
+    gradient_tiles: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    for number in range(len(inputs)):
-        tile, errors = inputs[number], gradients[number]
-        for neuron in range(*thread_range(len(errors), part, parts)):
+    """Add each connection's input · its neuron's gradient to `out`. The caller has checked them."""
+    for number in range(len(input_tiles)):
+        inputs = input_tiles[number]
+        gradients = gradient_tiles[number]
+        for neuron in range(*thread_range(len(gradients), part, parts)):
             start, stop = offsets[neuron], offsets[neuron + 1]
-            correlate_neuron(tile, sources, out, start, stop, errors, neuron)
-
-
-@partial(jit, inline="always")
-def row_sum(
-    row: np.ndarray, sources: np.ndarray, weights: np.ndarray, start: int, stop: int
-) -> float:
-    """One neuron's sum for one row. Four running totals keep each addition from waiting."""
-    a = b = c = d = row.dtype.type(0)
-    one, k, end = np.uint64(1), np.uint64(start), np.uint64(stop)
-    two, three = one + one, one + one + one
-    while k + three < end:
-        a += row.dtype.type(weights[k]) * row[sources[k]]
-        b += row.dtype.type(weights[k + one]) * row[sources[k + one]]
-        c += row.dtype.type(weights[k + two]) * row[sources[k + two]]
-        d += row.dtype.type(weights[k + three]) * row[sources[k + three]]
-        k += two + two
-    while k < end:
-        a += row.dtype.type(weights[k]) * row[sources[k]]
-        k += one
-    return (a + b) + (c + d)
-
-
-@parallel_kernel
-def product_of_rows(
-    part: int,
-    parts: int,
-    offsets: np.ndarray,
-    sources: np.ndarray,
-    weights: np.ndarray,
-    rows: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    for number in range(len(rows)):
-        row = rows[number]
-        for neuron in range(*thread_range(out.shape[1], part, parts)):
-            out[number, neuron] = row_sum(
-                row, sources, weights, offsets[neuron], offsets[neuron + 1]
-            )
+            _dot_neuron(inputs, sources, out, start, stop, gradients, neuron)

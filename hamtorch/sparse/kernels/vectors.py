@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from hamtorch.sparse.products import TILE_BYTES
+from hamtorch.sparse.kernels import TILE_BYTES
 
 # Probes side by side in a tile: one cache line of bytes, or half a line of bits.
 BYTE_LANES = 64
@@ -20,33 +20,61 @@ BIT_LANES = 256
 COUNT_DIGITS = 11
 BLOCK = 16
 
-_BYTE, _INDEX, _LANE = ir.IntType(8), ir.IntType(64), ir.IntType(32)
+INT8 = ir.IntType(8)
+INT32 = ir.IntType(32)
+INT64 = ir.IntType(64)
+# x86 interleaves vectors within pieces of this many bytes, and so does Arm.
+_PIECE_BYTES = 16
 
 
 class Emitter:
-    """Shorthand for building the body of one intrinsic."""
+    """Shorthand for building the body of one intrinsic. It takes what numba gives that body.
+
+    Attributes:
+        arguments: The intrinsic's arguments. An array, which must be contiguous, becomes a pointer
+            to its first item, and an integer or a boolean becomes an int64.
+    """
 
     def __init__(self, context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        self.context = context
         self.builder = builder
+        self.signature = signature
         self._has_avx2 = "+avx2" in context.codegen().magic_tuple()[2].split(",")
-        self.arguments = [
-            context.make_array(kind)(context, builder, value).data
-            if isinstance(kind, types.Array)
-            else context.cast(builder, value, kind, types.int64)
-            for kind, value in zip(signature.args, arguments, strict=True)
-        ]
+        self.arguments = []
+        for numba_type, value in zip(signature.args, arguments, strict=True):
+            if isinstance(numba_type, types.Array):
+                value = context.make_array(numba_type)(context, builder, value).data
+            elif isinstance(numba_type, types.Integer | types.Boolean):
+                value = context.cast(builder, value, numba_type, types.int64)
+            self.arguments.append(value)
 
     def item(self, array: Any, index: Any) -> Any:
+        """array[index]."""
         return self.builder.load(self.builder.gep(array, [index]))
 
-    def vector_at(self, array: Any, index: Any, kind: Any) -> Any:
-        return self.builder.bitcast(self.builder.gep(array, [index]), kind.as_pointer())
+    def vector_at(self, array: Any, index: Any, vector_type: Any) -> Any:
+        """A pointer to the vector that starts at array[index]."""
+        return self.builder.bitcast(self.builder.gep(array, [index]), vector_type.as_pointer())
 
-    def shuffle(self, first: Any, second: Any, picks: list[int]) -> Any:
-        return self.builder.shuffle_vector(first, second, ir.VectorType(_LANE, len(picks))(picks))
+    def row_at(self, array: Any, row: Any, vector_type: Any) -> Any:
+        """A pointer to that `row` of an array whose rows are one vector each."""
+        return self.vector_at(array, self.builder.mul(row, INT64(vector_type.count)), vector_type)
+
+    def load(self, pointer: Any) -> Any:
+        """The vector at `pointer`, which need not be aligned."""
+        return self.builder.load(pointer, align=1)
+
+    def store(self, vector: Any, pointer: Any) -> None:
+        """Write `vector` at `pointer`, which need not be aligned."""
+        self.builder.store(vector, pointer, align=1)
+
+    def shuffle(self, first: Any, second: Any, lanes: list[int]) -> Any:
+        """These `lanes` of `first` followed by `second`."""
+        return self.builder.shuffle_vector(first, second, ir.VectorType(INT32, len(lanes))(lanes))
 
     def splat(self, value: Any, lanes: int) -> Any:
-        one = self.builder.insert_element(ir.VectorType(value.type, 1)(None), value, _LANE(0))
+        """A vector with `value` in every lane."""
+        one = self.builder.insert_element(ir.VectorType(value.type, 1)(None), value, INT32(0))
         return self.shuffle(one, one, [0] * lanes)
 
     def pair_products(self, inputs: Any, factors: Any, kind: Any) -> Any:
@@ -96,46 +124,129 @@ class Emitter:
         return digits
 
     def multiply_add(self, first: Any, second: Any, total: Any) -> Any:
+        """first × second + total, in one instruction where there is one."""
         product = self.builder.fmul(first, second, flags=("contract",))
         return self.builder.fadd(product, total, flags=("contract",))
 
-    def tile_place(self, tile: Any, sources: Any, connection: Any, kind: Any) -> Any:
-        source = self.builder.zext(self.item(sources, connection), _INDEX)
-        return self.vector_at(tile, self.builder.mul(source, _INDEX(kind.count)), kind)
+    def tile_place(self, tile: Any, sources: Any, connection: Any, vector_type: Any) -> Any:
+        """A pointer to the row of `tile` that one connection reads. `sources` is unsigned."""
+        source = self.builder.zext(self.item(sources, connection), INT64)
+        return self.row_at(tile, source, vector_type)
 
-    def tile_row(self, tile: Any, sources: Any, connection: Any, kind: Any) -> Any:
+    def tile_row(self, tile: Any, sources: Any, connection: Any, vector_type: Any) -> Any:
         """The inputs that one connection reads, for every probe of the tile."""
-        return self.builder.load(self.tile_place(tile, sources, connection, kind), align=1)
+        return self.load(self.tile_place(tile, sources, connection, vector_type))
 
 
 @intrinsic
 def transpose_block(
     _: Any, source: Any, start: Any, stride: Any, out: Any, out_start: Any, out_stride: Any
 ) -> Any:
-    """Copy a 16 × 16 block between contiguous arrays, transposed."""
+    """Copy a `BLOCK` × `BLOCK` block between contiguous arrays, transposed.
 
-    def emit(*context: Any) -> None:
-        code = Emitter(*context)
-        build, kind = code.builder, ir.VectorType(code.arguments[0].type.pointee, BLOCK)
+    Shuffles are cheap only within a piece of a register, so the block is taken as squares that are
+    one piece wide. Where there are several, a register holds two of them, one above the other.
+    """
+    side = _PIECE_BYTES * 8 // source.dtype.bitwidth
+    squares = 1 if side == BLOCK else 2
 
-        def rows_of(array: Any, first: Any, step: Any) -> list[Any]:
-            places = (build.add(first, build.mul(step, _INDEX(row))) for row in range(BLOCK))
-            return [code.vector_at(array, place, kind) for place in places]
+    def emit(*site: Any) -> None:
+        code = Emitter(*site)
+        builder = code.builder
+        source, start, stride, out, out_start, out_stride = code.arguments
+        piece_type = ir.VectorType(source.type.pointee, side)
 
-        rows = [build.load(row, align=1) for row in rows_of(*code.arguments[:3])]
-        halves = [
-            [lane + side for lane in range(half, half + 8) for side in (0, BLOCK)]
-            for half in (0, 8)
-        ]
-        # Four perfect shuffles of sixteen rows transpose them.
-        for _round in range(4):
-            rows = [
-                code.shuffle(rows[row], rows[row + 8], half) for row in range(8) for half in halves
-            ]
-        for row, place in zip(rows, rows_of(*code.arguments[3:]), strict=True):
-            build.store(row, place, align=1)
+        def position(origin: Any, stride: Any, row: int, column: int) -> Any:
+            return builder.add(builder.add(origin, builder.mul(stride, INT64(row))), INT64(column))
+
+        def load_pieces(row: int, column: int) -> Any:
+            pieces = []
+            for square in range(squares):
+                index = position(start, stride, row + square * side, column)
+                pieces.append(code.load(code.vector_at(source, index, piece_type)))
+            return code.shuffle(pieces[0], pieces[-1], list(range(squares * side)))
+
+        for left in range(0, BLOCK, side):
+            for top in range(0, BLOCK, squares * side):
+                rows = [load_pieces(top + row, left) for row in range(side)]
+                for number, column in enumerate(_transpose_squares(code, rows)):
+                    index = position(out_start, out_stride, left + number, top)
+                    code.store(column, code.vector_at(out, index, column.type))
 
     return types.void(source, start, stride, out, out_start, out_stride), emit
+
+
+def _transpose_squares(code: Emitter, rows: list[Any]) -> list[Any]:
+    """Transpose each of the squares that lie side by side in n `rows`, by log₂ n interleavings."""
+    side = len(rows)
+    half = side // 2
+    lanes = rows[0].type.count
+    low_halves = []
+    for square in range(0, lanes, side):
+        for lane in range(square, square + half):
+            low_halves += [lane, lane + lanes]
+    high_halves = [lane + half for lane in low_halves]
+    for _ in range(side.bit_length() - 1):
+        interleaved = []
+        for upper, lower in zip(rows[:half], rows[half:], strict=True):
+            interleaved.append(code.shuffle(upper, lower, low_halves))
+            interleaved.append(code.shuffle(upper, lower, high_halves))
+        rows = interleaved
+    return rows
+
+
+class NeuronEmitter(Emitter):
+    """Builds an operation on one neuron, called as (tile, sources, values, start, stop, rows, row).
+
+    Its connections are `start` to `stop`, and `values` has an item for each. `tile` and `rows` are
+    contiguous, with rows of `row_bytes`, and rows[row] is the neuron's own.
+    """
+
+    def __init__(self, row_bytes: int, *site: Any) -> None:
+        super().__init__(*site)
+        self.tile, self.sources, self.values, self.start, self.stop, rows, row = self.arguments
+        self.dtype = self.signature.args[0].dtype
+        self.row_type = ir.VectorType(self.tile.type.pointee, 8 * row_bytes // self.dtype.bitwidth)
+        self.neuron_pointer = self.row_at(rows, row, self.row_type)
+
+    def input_pointer(self, connection: Any) -> Any:
+        """A pointer to the row of the tile that `connection` reads."""
+        return self.tile_place(self.tile, self.sources, connection, self.row_type)
+
+    def weight(self, connection: Any) -> Any:
+        """values[connection] in every lane, in the tile's dtype."""
+        value = self.item(self.values, connection)
+        value = self.context.cast(self.builder, value, self.signature.args[2].dtype, self.dtype)
+        return self.splat(value, self.row_type.count)
+
+
+def neuron_intrinsic(emit_body: Callable[[NeuronEmitter], None], row_bytes: int) -> Any:
+    """The intrinsic whose body `emit_body` builds."""
+
+    @intrinsic
+    def operation(
+        _: Any, tile: Any, sources: Any, values: Any, start: Any, stop: Any, rows: Any, row: Any
+    ) -> Any:
+        def emit(*site: Any) -> None:
+            emit_body(NeuronEmitter(row_bytes, *site))
+
+        return types.void(tile, sources, values, start, stop, rows, row), emit
+
+    return operation
+
+
+def _emit_sum(code: NeuronEmitter) -> None:
+    """rows[row] = the sum of values[k] × tile[sources[k]]."""
+
+    def add_input(sums: list[Any], connection: Any) -> list[Any]:
+        inputs = code.load(code.input_pointer(connection))
+        return [code.multiply_add(inputs, code.weight(connection), sums[0])]
+
+    (sums,) = code.fold(code.start, code.stop, [code.row_type(None)], add_input)
+    code.store(sums, code.neuron_pointer)
+
+
+sum_neuron = neuron_intrinsic(_emit_sum, TILE_BYTES)
 
 
 @intrinsic
@@ -156,7 +267,7 @@ def fire_neuron(
     The sums take the integer type of `cuts`, which the caller has made wide enough.
     """
     kind = ir.VectorType(ir.IntType(cuts.dtype.bitwidth), BLOCK)
-    row_kind, pair_kind = ir.VectorType(_BYTE, BYTE_LANES), ir.VectorType(_BYTE, 2)
+    row_kind, pair_kind = ir.VectorType(INT8, BYTE_LANES), ir.VectorType(INT8, 2)
     # Which probes each vector of sums holds. This is the order in which x86 interleaves bytes.
     groups = [
         [*range(first, first + 8), *range(first + 16, first + 24)] for first in (0, 8, 32, 40)
@@ -165,7 +276,7 @@ def fire_neuron(
     def emit(context: Any, build: Any, signature: Any, arguments: Any) -> None:
         code = Emitter(context, build, signature, arguments)
         tile, offsets, sources, weights, cuts, rises, neuron, out, out_start = code.arguments
-        start, stop = (code.item(offsets, build.add(neuron, _INDEX(end))) for end in (0, 1))
+        start, stop = (code.item(offsets, build.add(neuron, INT64(end))) for end in (0, 1))
 
         def add_two(sums: list[Any], first: Any, second: Any, pair: Any) -> list[Any]:
             rows = [code.tile_row(tile, sources, each, row_kind) for each in (first, second)]
@@ -181,17 +292,17 @@ def fire_neuron(
             ]
 
         def add_pair(sums: list[Any], number: Any) -> list[Any]:
-            first = build.add(start, build.shl(number, _INDEX(1)))
+            first = build.add(start, build.shl(number, INT64(1)))
             pair = build.load(code.vector_at(weights, first, pair_kind), align=1)
-            return add_two(sums, first, build.add(first, _INDEX(1)), pair)
+            return add_two(sums, first, build.add(first, INT64(1)), pair)
 
         def add_last(sums: list[Any], last: Any) -> list[Any]:
-            pair = build.insert_element(pair_kind(None), code.item(weights, last), _LANE(0))
+            pair = build.insert_element(pair_kind(None), code.item(weights, last), INT32(0))
             return add_two(sums, last, last, pair)
 
         fan_in = build.sub(stop, start)
-        sums = code.fold(_INDEX(0), build.lshr(fan_in, _INDEX(1)), [kind(None)] * 4, add_pair)
-        sums = code.fold(build.sub(stop, build.and_(fan_in, _INDEX(1))), stop, sums, add_last)
+        sums = code.fold(INT64(0), build.lshr(fan_in, INT64(1)), [kind(None)] * 4, add_pair)
+        sums = code.fold(build.sub(stop, build.and_(fan_in, INT64(1))), stop, sums, add_last)
         count = context.make_array(signature.args[5])(context, build, arguments[5]).nitems
 
         def add_rise(outputs: list[Any], place: Any) -> list[Any]:
@@ -203,92 +314,10 @@ def fire_neuron(
             rise = code.splat(code.item(rises, place), BYTE_LANES)
             return [build.add(outputs[0], build.select(in_order, rise, row_kind(None)))]
 
-        (output,) = code.fold(_INDEX(0), count, [row_kind(None)], add_rise)
+        (output,) = code.fold(INT64(0), count, [row_kind(None)], add_rise)
         build.store(output, code.vector_at(out, out_start, row_kind), align=1)
 
     return types.void(tile, offsets, sources, weights, cuts, rises, neuron, out, out_start), emit
-
-
-def _tile_intrinsic(tile: Any, arguments: tuple, body: Callable[..., None]) -> Any:
-    """An operation on one neuron, which takes (tile, sources, values, start, stop, rows, row).
-
-    `body` gets the emitter, the type of a tile's row, and a pointer to that `row` of `rows`.
-    """
-
-    def emit(context: Any, build: Any, signature: Any, given: Any) -> None:
-        code = Emitter(context, build, signature, given)
-        kind = ir.VectorType(
-            context.get_value_type(tile.dtype), 8 * TILE_BYTES // tile.dtype.bitwidth
-        )
-        rows, row = code.arguments[5:]
-
-        def weight(connection: Any) -> Any:
-            value = code.item(code.arguments[2], connection)
-            return code.splat(
-                context.cast(build, value, arguments[2].dtype, tile.dtype), kind.count
-            )
-
-        body(code, kind, code.vector_at(rows, build.mul(row, _INDEX(kind.count)), kind), weight)
-
-    return types.void(*arguments), emit
-
-
-@intrinsic
-def sum_neuron(
-    _: Any, tile: Any, sources: Any, weights: Any, start: Any, stop: Any, out: Any, row: Any
-) -> Any:
-    """out[row] = the sum of weights[k] × tile[sources[k]], for k from `start` to `stop`."""
-
-    def body(code: Emitter, kind: Any, own: Any, weight: Callable) -> None:
-        tile, sources, _, start, stop = code.arguments[:5]
-
-        def add_input(sums: list[Any], k: Any) -> list[Any]:
-            return [code.multiply_add(code.tile_row(tile, sources, k, kind), weight(k), sums[0])]
-
-        code.builder.store(code.fold(start, stop, [kind(None)], add_input)[0], own, align=1)
-
-    return _tile_intrinsic(tile, (tile, sources, weights, start, stop, out, row), body)
-
-
-@intrinsic
-def spread_neuron(
-    _: Any, tile: Any, sources: Any, weights: Any, start: Any, stop: Any, errors: Any, row: Any
-) -> Any:
-    """tile[sources[k]] += weights[k] × errors[row], for k from `start` to `stop`."""
-
-    def body(code: Emitter, kind: Any, own: Any, weight: Callable) -> None:
-        build, (tile, sources, _, start, stop) = code.builder, code.arguments[:5]
-        error = build.load(own, align=1)
-        with cgutils.for_range(build, stop, start=start) as loop:
-            place = code.tile_place(tile, sources, loop.index, kind)
-            total = code.multiply_add(error, weight(loop.index), build.load(place, align=1))
-            build.store(total, place, align=1)
-
-    return _tile_intrinsic(tile, (tile, sources, weights, start, stop, errors, row), body)
-
-
-@intrinsic
-def correlate_neuron(
-    _: Any, tile: Any, sources: Any, out: Any, start: Any, stop: Any, errors: Any, row: Any
-) -> Any:
-    """out[k] += tile[sources[k]] · errors[row], for k from `start` to `stop`."""
-
-    def body(code: Emitter, kind: Any, own: Any, weight: Callable) -> None:
-        build, (tile, sources, out, start, stop) = code.builder, code.arguments[:5]
-        error, fused = build.load(own, align=1), ("contract",)
-        with cgutils.for_range(build, stop, start=start) as loop:
-            terms = build.fmul(code.tile_row(tile, sources, loop.index, kind), error, flags=fused)
-            while (half := terms.type.count // 2) >= 1:
-                low, high = (
-                    code.shuffle(terms, terms, [*range(at, at + half)]) for at in (0, half)
-                )
-                terms = build.fadd(low, high, flags=fused)
-            place = build.gep(out, [loop.index])
-            build.store(
-                build.fadd(build.load(place), build.extract_element(terms, _LANE(0))), place
-            )
-
-    return _tile_intrinsic(tile, (tile, sources, out, start, stop, errors, row), body)
 
 
 @intrinsic
@@ -300,7 +329,7 @@ def count_neuron(
     A row holds one bit for each of 256 probes, and k runs from `start` to `stop` in sixteens.
     Counters are kept one binary digit to a register, and added to by a tree of full adders.
     """
-    kind = ir.VectorType(_INDEX, BIT_LANES // 64)
+    kind = ir.VectorType(INT64, BIT_LANES // 64)
 
     def emit(*context: Any) -> None:
         code = Emitter(*context)
@@ -308,18 +337,16 @@ def count_neuron(
         tile, places, start, stop, head_start, out, row = code.arguments
 
         def add_sixteen(digits: list[Any], group: Any) -> list[Any]:
-            first = build.add(start, build.shl(group, _INDEX(4)))
-            reads = (build.add(first, _INDEX(k)) for k in range(16))
+            first = build.add(start, build.shl(group, INT64(4)))
+            reads = (build.add(first, INT64(k)) for k in range(16))
             return code.count_into(digits, (code.tile_row(tile, places, k, kind) for k in reads), 4)
 
         digits = [
-            code.splat(
-                build.ashr(build.shl(head_start, _INDEX(63 - digit)), _INDEX(63)), kind.count
-            )
+            code.splat(build.ashr(build.shl(head_start, INT64(63 - digit)), INT64(63)), kind.count)
             for digit in range(COUNT_DIGITS + 1)
         ]
-        groups = build.lshr(build.sub(stop, start), _INDEX(4))
-        top = code.fold(_INDEX(0), groups, digits, add_sixteen)[-1]
-        build.store(top, code.vector_at(out, build.mul(row, _INDEX(kind.count)), kind), align=1)
+        groups = build.lshr(build.sub(stop, start), INT64(4))
+        top = code.fold(INT64(0), groups, digits, add_sixteen)[-1]
+        build.store(top, code.vector_at(out, build.mul(row, INT64(kind.count)), kind), align=1)
 
     return types.void(tile, places, start, stop, head_start, out, row), emit
