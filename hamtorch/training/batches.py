@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from hamtorch.nn.layer import Layer
@@ -60,6 +61,29 @@ def sample_of(batches: Iterable[Any], layer: Layer) -> Pairs | None:
         probes=torch.cat([each.probes for each in found], -2),
         targets=torch.cat([each.targets for each in found], -2),
     )
+
+
+def all_gather_pairs(pairs: Pairs) -> Pairs:
+    """Every process's examples, in the order from which a `DistributedSampler` dealt them."""
+    parts: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(
+        parts, [rows.to("cpu", copy=True) for rows in (pairs.probes, pairs.targets)]
+    )
+    turns = torch.cat([torch.arange(probes.shape[-2], device="cpu") for probes, _ in parts])
+    order = turns.argsort(stable=True)
+    probes, targets = (
+        torch.cat(rows, -2)[..., order, :].to(pairs.probes.device)
+        for rows in zip(*parts, strict=True)
+    )
+    return pairs._replace(probes=probes, targets=targets)
+
+
+def unique_pairs(pairs: Pairs) -> Pairs:
+    """`pairs` without repeats, which come when processes read the same examples."""
+    probes, targets = pairs.probes, pairs.targets
+    both = torch.cat([probes, targets], -1).unique(dim=-2)
+    inputs, outputs = both.split([probes.shape[-1], targets.shape[-1]], -1)
+    return pairs._replace(probes=inputs.to(probes.dtype), targets=outputs.to(targets.dtype))
 
 
 def _flat(rows: Tensor, layer: Layer, size: int, name: str) -> Tensor:

@@ -4,13 +4,14 @@ import logging
 import signal
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.tensorboard.summary import hparams
@@ -19,8 +20,32 @@ from tqdm import tqdm
 from hamtorch.support.events import EventWriter
 from hamtorch.training.checkpoints import AtomicCheckpointIO
 from hamtorch.training.data import PatternData
-from hamtorch.training.logger import RunLogger
 from hamtorch.training.module import MemoryModule
+
+
+class RunLogger(Logger):
+    """Logs through `experiment` in whichever process holds it.
+
+    Lightning's own loggers do nothing unless the environment says that this is rank 0.
+    """
+
+    def __init__(self, experiment: EventWriter) -> None:
+        self.experiment = experiment
+
+    @property
+    def name(self) -> str:
+        return ""
+
+    @property
+    def version(self) -> str:
+        return ""
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        for tag, value in metrics.items():
+            self.experiment.add_scalar(tag, value, step or 0)
+
+    def log_hyperparams(self, *args: Any, **options: Any) -> None:
+        """`LogSettings` writes these, with the measures to list beside them."""
 
 
 class Advance(Callback):

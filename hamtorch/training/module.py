@@ -15,8 +15,8 @@ from torch import Tensor
 from hamtorch.nn.layer import Layer
 from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.nn.threshold import MultilevelThreshold
-from hamtorch.training import rebuilding, replicas, units
-from hamtorch.training.batches import Pairs, pairs_in, sample_of
+from hamtorch.training import rebuilding, units
+from hamtorch.training.batches import Pairs, all_gather_pairs, pairs_in, sample_of, unique_pairs
 from hamtorch.training.curves import RecallCurves
 from hamtorch.training.data import PatternData
 from hamtorch.training.measures import recalled
@@ -133,7 +133,9 @@ class MemoryModule(LightningModule):
             )
             optimizer.step()
         if shared:
-            replicas.copy_from_first(self.layer)
+            # Rounding must not let the processes drift apart.
+            for parameter in self.layer.parameters():
+                torch.distributed.broadcast(parameter.detach(), 0)
         return {"losses": losses}
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
@@ -179,12 +181,12 @@ class MemoryModule(LightningModule):
         pairs = pairs_in(batch, self.layer)
         if self.examples is None:
             self._prepare_for(self._of_all_processes(pairs))
-        pairs = replicas.joined(pairs) if shared else pairs
+        pairs = all_gather_pairs(pairs) if shared else pairs
         self._check_values(pairs)
         return pairs.probes, pairs.targets
 
     def _of_all_processes(self, pairs: Pairs) -> Pairs:
-        return replicas.distinct(replicas.joined(pairs)) if self.trainer.world_size > 1 else pairs
+        return unique_pairs(all_gather_pairs(pairs)) if self.trainer.world_size > 1 else pairs
 
     def _prepare_for(self, pairs: Pairs, data: PatternData | None = None) -> None:
         self._choose_levels(pairs)

@@ -15,7 +15,7 @@ from hamtorch.nn.layer import Layer
 from hamtorch.nn.masked import MaskedLayer
 from hamtorch.plots.sheets import contact_sheet, enlarge
 from hamtorch.training.curves import measured_module
-from hamtorch.training.logger import RunLogger
+from hamtorch.training.fitting import RunLogger
 
 _HISTOGRAMS = 10
 _MOST_PIXELS = 2**24

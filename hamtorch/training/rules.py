@@ -4,20 +4,24 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hamtorch.maths.delta import delta_pass
 from hamtorch.maths.fields import linear_field
 from hamtorch.maths.margin import margin_loss
 from hamtorch.maths.masks import as_factor
+from hamtorch.maths.staircase import staircase
+from hamtorch.nn.layer import Layer
 from hamtorch.nn.masked import MaskedLayer
 from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.levels import Levels
 from hamtorch.support.checks import check_integer, check_number
+from hamtorch.support.seeds import seeded
 from hamtorch.training.optimizer import NeuronDescent
 from hamtorch.training.rule import Batch, Rule
-from hamtorch.training.suitability import masked_layer
 from hamtorch.training.units import input_levels
+
+_ADVICE = "train it with an optimiser of torch's, or write a Rule for it"
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class DeltaRule(Rule):
         self, layer: MaskedLayer, threshold: MultilevelThreshold
     ) -> torch.optim.Optimizer:
         """Holds the rate and counts Lightning's steps. `learn` makes the updates itself."""
-        layer = masked_layer(layer, threshold, "DeltaRule")
+        layer = _checked_layer(layer, threshold, "DeltaRule")
         return torch.optim.SGD(layer.parameters(), lr=self.learning_rate)
 
     @torch.no_grad()
@@ -134,7 +138,7 @@ class MarginRule(Rule):
         self, layer: MaskedLayer, threshold: MultilevelThreshold
     ) -> torch.optim.Optimizer:
         """Descent that is relative to each neuron's weights."""
-        return NeuronDescent(masked_layer(layer, threshold, "MarginRule"), self.learning_rate)
+        return NeuronDescent(_checked_layer(layer, threshold, "MarginRule"), self.learning_rate)
 
     def learn(
         self,
@@ -183,3 +187,40 @@ def _centre(layer: MaskedLayer, levels: Levels) -> Tensor | None:
         shape = (*layer.centre.shape[:-1], layer.in_features)
         layer.centre.copy_(layer.features(layer.centre.new_full(shape, levels.middle)))
     return layer.centre
+
+
+@torch.no_grad()
+def _checked_layer(layer: Layer, threshold: MultilevelThreshold, rule: str) -> MaskedLayer:
+    """`layer`, if its field is weight × `features` + bias and `threshold` is a staircase."""
+    if not isinstance(layer, MaskedLayer) or not isinstance(layer.weight, nn.Parameter):
+        raise ValueError(
+            f"{rule} needs a HebbianLayer or QuadraticLayer whose weight is a plain Parameter, got "
+            f"{type(layer).__name__}; {_ADVICE}"
+        )
+    if not all(part is None or part.requires_grad for part in (layer.weight, layer.bias)):
+        raise ValueError(f"{rule} moves both the weight and the bias, but one of them is frozen")
+    if not (layer.is_plain or _is_linear(layer)):
+        raise ValueError(
+            f"{rule} needs a field of weight × features + bias, which this {type(layer).__name__} "
+            f"does not give; override only `features`, or {_ADVICE}"
+        )
+    if not (threshold.is_plain or _is_staircase(threshold)):
+        raise ValueError(
+            f"{rule} needs neurons that step between their levels at their thresholds, which this "
+            f"{type(threshold).__name__} does not; {_ADVICE}"
+        )
+    return layer
+
+
+def _is_linear(layer: MaskedLayer) -> bool:
+    shape = (*layer.weight.shape[:-2], 8, layer.in_features)
+    probes = torch.randn(shape, generator=seeded(0), device="cpu").to(layer.weight)
+    expected = linear_field(layer.features(probes), layer.weight * layer.mask, layer.bias).float()
+    return bool((layer(probes) - expected).norm() <= 0.01 * expected.norm())
+
+
+def _is_staircase(threshold: MultilevelThreshold) -> bool:
+    stairs, edges = threshold.stairs, threshold.thresholds
+    offsets = edges.new_tensor([[0.001], [0.1], [10]]) * (1 + edges.abs())
+    fields = torch.cat([edges - offsets, edges + offsets])
+    return bool((threshold(fields) == staircase(fields, stairs)).all())
