@@ -36,46 +36,52 @@ def pairs_in(batch: Any, layer: Layer) -> Pairs:
     """The examples in `batch`: patterns, (patterns,) or (probes, targets), checked for `layer`."""
     parts = batch if isinstance(batch, tuple | list) else [batch]
     if len(parts) not in (1, 2) or not all(isinstance(part, Tensor | np.ndarray) for part in parts):
-        given = ", ".join(type(part).__name__ for part in parts)
-        raise ValueError(f"a batch must be a tensor of patterns or (probes, targets), got {given}")
-    given_probes, given_targets = as_tensor(parts[0], "probes"), as_tensor(parts[-1], "targets")
-    probes = _flat(given_probes, layer, layer.in_features, "probes")
-    targets = _flat(given_targets, layer, layer.out_features, "targets")
+        types = ", ".join(type(part).__name__ for part in parts)
+        raise ValueError(f"a batch must be a tensor of patterns or (probes, targets), got {types}")
+    shaped_probes = as_tensor(parts[0], "probes")
+    shaped_targets = as_tensor(parts[-1], "targets")
+    probes = _flat(shaped_probes, layer, layer.in_features, "probes")
+    targets = _flat(shaped_targets, layer, layer.out_features, "targets")
     if probes.shape[:-1] != targets.shape[:-1]:
         raise ValueError(f"a batch has {probes.shape[-2]} probes, but {targets.shape[-2]} targets")
-    shape = tuple(given_probes.shape[probes.ndim - 1 :])
+    shape = tuple(shaped_probes.shape[probes.ndim - 1 :])
     return Pairs(probes, targets, shape, len(parts) == 1 or layer.autoassociative)
 
 
 def sample_of(batches: Iterable[Any], layer: Layer) -> Pairs | None:
     """The examples in `batches`, or the first four million values of them; None if it is empty."""
-    found, values = [], 0
+    sample = []
+    values = 0
     for batch in batches:
-        found.append(pairs_in(batch, layer))
-        values += found[-1].probes.numel()
+        sample.append(pairs_in(batch, layer))
+        values += sample[-1].probes.numel()
         if values >= _SAMPLE_VALUES:
             break
-    if not found:
+    if not sample:
         return None
-    return found[0]._replace(
-        probes=torch.cat([each.probes for each in found], -2),
-        targets=torch.cat([each.targets for each in found], -2),
+    return sample[0]._replace(
+        probes=torch.cat([pairs.probes for pairs in sample], -2),
+        targets=torch.cat([pairs.targets for pairs in sample], -2),
     )
 
 
 def all_gather_pairs(pairs: Pairs) -> Pairs:
-    """Every process's examples, in the order from which a `DistributedSampler` dealt them."""
+    """Every process's examples, in the order from which a `DistributedSampler` dealt them.
+
+    The rules are not sums over examples: one is sequential, and another follows the worst pattern.
+    So the processes share their batches, where DDP would share gradients.
+    """
     parts: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(
-        parts, [rows.to("cpu", copy=True) for rows in (pairs.probes, pairs.targets)]
+    local = pairs.probes.to("cpu", copy=True), pairs.targets.to("cpu", copy=True)
+    dist.all_gather_object(parts, local)
+    all_probes, all_targets = zip(*parts, strict=True)
+    local_indices = torch.cat([torch.arange(rows.shape[-2], device="cpu") for rows in all_probes])
+    order = local_indices.argsort(stable=True)
+    device = pairs.probes.device
+    return pairs._replace(
+        probes=torch.cat(all_probes, -2)[..., order, :].to(device),
+        targets=torch.cat(all_targets, -2)[..., order, :].to(device),
     )
-    turns = torch.cat([torch.arange(probes.shape[-2], device="cpu") for probes, _ in parts])
-    order = turns.argsort(stable=True)
-    probes, targets = (
-        torch.cat(rows, -2)[..., order, :].to(pairs.probes.device)
-        for rows in zip(*parts, strict=True)
-    )
-    return pairs._replace(probes=probes, targets=targets)
 
 
 def unique_pairs(pairs: Pairs) -> Pairs:
@@ -92,9 +98,10 @@ def _flat(rows: Tensor, layer: Layer, size: int, name: str) -> Tensor:
     fits = rows.ndim >= leading and math.prod(rows.shape[leading:]) == size
     if not fits or rows.shape[: leading - 1] != ensemble:
         expected = ", ".join(map(str, (*ensemble, "count", size)))
-        labels = name == "targets" and rows.ndim == leading
+        are_labels = name == "targets" and rows.ndim == leading
+        advice = "; leave class labels out, or make them one-hot" if are_labels else ""
         raise ValueError(
             f"this layer needs {name} of shape ({expected}), or images of as many values, got "
-            f"{tuple(rows.shape)}{'; leave class labels out, or make them one-hot' * labels}"
+            f"{tuple(rows.shape)}{advice}"
         )
     return rows.reshape(*rows.shape[:leading], size)

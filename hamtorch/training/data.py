@@ -24,8 +24,15 @@ class PatternData(LightningDataModule):
         flips: The positions changed in each training probe. 0 is clean training.
         levels: The values that a position can take; by default, those found in `patterns`.
         batches: The batches in an epoch.
-        networks: Serve only this part of an ensemble, with the noise it has in the whole.
+        networks: Serve only this part of an ensemble, with the noise it has among all.
         seed: Fixes the training noise and the held-out probes.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> data = ham.training.PatternData(ham.random_patterns(3, 20), flips=2)
+        >>> probes, targets = data.batch(step=0)
+        >>> (probes != targets).sum(1).tolist()
+        [2, 2, 2]
     """
 
     def __init__(
@@ -47,7 +54,8 @@ class PatternData(LightningDataModule):
         self.flips = check_integer("flips", flips, 0, self._patterns.shape[-1])
         self.batches = check_integer("batches", batches, 1)
         self.seed = check_integer("seed", seed)
-        self._given_levels, self._networks = levels, networks
+        self._given_levels = levels
+        self._networks = networks
 
     @cached_property
     def fixed(self) -> bool:
@@ -55,13 +63,34 @@ class PatternData(LightningDataModule):
         return self._patterns.ndim == 2 or bool((self._patterns == self._patterns[0]).all())
 
     def batch(self, step: int) -> tuple[Tensor, Tensor]:
-        """The (probes, targets) of training step `step`."""
+        """Draw the batch of one training step.
+
+        Args:
+            step: The step, which with the seed fixes the noise.
+
+        Returns:
+            (probes, targets).
+
+        Shape:
+            (count, size) and (count, out), after any `networks` dimension.
+        """
         if self.flips == 0:
             return self.patterns, self.targets
         return self._damage(self._patterns, self.flips, "training", step), self.targets
 
     def held_out(self, flips: int, repeats: int) -> tuple[Tensor, Tensor]:
-        """(probes, targets) with `repeats` probes of each pattern, drawn apart from training."""
+        """Draw probes for testing, with noise that is independent of the training noise.
+
+        Args:
+            flips: The positions changed in each probe.
+            repeats: The probes of each pattern.
+
+        Returns:
+            (probes, targets).
+
+        Shape:
+            (repeats × count, size) and (repeats × count, out), after any `networks` dimension.
+        """
         probes = self._damage(self._patterns.tile(repeats, 1), flips, "held out", flips)
         return probes, self.targets.tile(repeats, 1)
 

@@ -86,8 +86,8 @@ def fit(
     device = device or torch.device("cpu")
     # Nothing here monitors, and `log` costs as much as a small network's epoch.
     module.monitored = False
-    run = nullcontext() if run_folder is None else EventWriter(run_folder)
-    with run as events, _quiet(), _honest_exits(), torch.enable_grad():
+    writer = nullcontext() if run_folder is None else EventWriter(run_folder)
+    with writer as events, _quiet(), _standard_exits(), torch.enable_grad():
         trainer = Trainer(
             accelerator=device.type,
             devices=1 if device.index is None or device.type == "cpu" else [device.index],
@@ -104,8 +104,11 @@ def fit(
         resume = checkpoint if checkpoint is not None and checkpoint.exists() else None
         trainer.fit(module, datamodule=data, ckpt_path=resume, weights_only=True)
     # The trainer and its modules refer to each other, which would keep every block's tensors.
-    trainer.strategy.optimizers, trainer.strategy.model = [], None
-    module.trainer = data.trainer = module.examples = None
+    trainer.strategy.optimizers = []
+    trainer.strategy.model = None
+    module.trainer = None
+    module.examples = None
+    data.trainer = None
 
 
 @contextmanager
@@ -125,7 +128,7 @@ def _quiet() -> Iterator[None]:
 
 
 @contextmanager
-def _honest_exits() -> Iterator[None]:
+def _standard_exits() -> Iterator[None]:
     """Lightning exits with 0 on SIGTERM, and turns Ctrl-C into an exit that ignores later ones."""
     on_interrupt = signal.getsignal(signal.SIGINT)
     try:

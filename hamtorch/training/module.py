@@ -8,7 +8,7 @@ import torch
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import WeightAveraging
-from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.plugins import Precision
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
@@ -47,6 +47,17 @@ class MemoryModule(LightningModule):
     Shape:
         A batch is patterns, (patterns,) or (probes, targets). Each is (count, ...), or
         (networks, count, ...) for an ensemble.
+
+    Example:
+        >>> import lightning
+        >>> import hamtorch as ham
+        >>> patterns = [[1, 1, 1, -1, -1, -1], [1, -1, 1, -1, 1, -1]]
+        >>> layer = ham.HebbianLayer.from_patterns(patterns, fan_in=2)
+        >>> module = ham.training.MemoryModule(layer, rule=ham.training.DeltaRule())
+        >>> trainer = lightning.Trainer(max_epochs=3, barebones=True)
+        >>> trainer.fit(module, ham.training.PatternData(patterns))
+        >>> module.to_memory().recall(patterns).state.tolist() == patterns
+        True
     """
 
     def __init__(
@@ -70,29 +81,37 @@ class MemoryModule(LightningModule):
         self._serves_patterns = False
 
     def forward(self, probes: Tensor) -> Tensor:
-        """One step of recall: (*, in) gives (*, out). A square layer keeps the shape of images."""
-        size, sides = self.layer.in_features, [int(side) for side in probes.shape]
-        # A pattern is the fewest last dimensions that hold its positions, or the data's shape.
-        fitting = [count for count in range(1, len(sides) + 1) if math.prod(sides[-count:]) == size]
-        as_data = tuple(sides[-len(self.shape) :]) == self.shape
-        flat = probes.flatten(-(len(self.shape) if as_data else min(fitting, default=1)))
+        """Take one step of recall.
+
+        Args:
+            probes: Flat states, or images of as many values.
+
+        Returns:
+            The level of each neuron.
+
+        Shape:
+            (*, in) gives (*, out). A square layer keeps the shape of images.
+        """
+        flat = probes.flatten(-self._pattern_dims(probes))
         field = self.layer(flat if flat.is_floating_point() else flat.to(self.layer.centre))
         output = self.threshold(field)
-        return output.reshape(probes.shape) if self.layer.out_features == size else output
+        is_square = self.layer.out_features == self.layer.in_features
+        return output.reshape(probes.shape) if is_square else output
 
     def to_memory(self) -> AssociativeMemory:
-        """A memory over this layer and threshold, for `recall`, `compact` and `save`."""
+        """Wrap the layer and threshold as a memory, for `recall`, `compact` and `save`.
+
+        Returns:
+            An `AssociativeMemory` that shares them with this module.
+        """
         return AssociativeMemory(self.layer, self.threshold, shape=self.shape)
 
     def configure_callbacks(self) -> Sequence[Callback]:
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
-        present = any(isinstance(each, RecallCurves) for each in callbacks)
+        present = any(isinstance(callback, RecallCurves) for callback in callbacks)
         return [RecallCurves(flips=())] if self.monitored and not present else []
 
     def setup(self, stage: str) -> None:
-        # The rules work at the weights' own precision, so a gradient scaler has nothing to scale.
-        if isinstance(plugin := self.trainer.precision_plugin, MixedPrecision):
-            plugin.scaler = None
         if stage != "fit":
             return
         self.examples = None
@@ -120,10 +139,11 @@ class MemoryModule(LightningModule):
         return self.rule.optimizer(self.layer, self.threshold)
 
     def training_step(self, batch: Any) -> dict[str, Tensor]:
-        shared = self.trainer.world_size > 1
-        # `PatternData` was checked whole, and gives every process the same batches.
-        given = batch if self._serves_patterns else self._checked_batch(batch, shared)
-        probes, targets = (rows.to(self.layer.centre) for rows in given)
+        distributed = self.trainer.world_size > 1
+        # `PatternData` was checked in `setup`, and gives every process the same batches.
+        pair = batch if self._serves_patterns else self._checked_batch(batch, distributed)
+        probes = pair[0].to(self.layer.centre)
+        targets = pair[1].to(self.layer.centre)
         examples = Batch(probes, targets, self._input_levels.to(probes))
         optimizer: Any = self.optimizers()
         self.layer.zero_grad()
@@ -131,8 +151,8 @@ class MemoryModule(LightningModule):
             losses = self.rule.learn(
                 self.layer, self.threshold, examples, optimizer.optimizer, self.global_step
             )
-            optimizer.step()
-        if shared:
+            self._step(optimizer)
+        if distributed:
             # Rounding must not let the processes drift apart.
             for parameter in self.layer.parameters():
                 torch.distributed.broadcast(parameter.detach(), 0)
@@ -168,7 +188,23 @@ class MemoryModule(LightningModule):
         weights_only: bool = True,
         **parts: Any,
     ) -> Self:
-        """The module in a checkpoint. Pass `layer`, `threshold` or `rule` if a class is yours."""
+        """Rebuild the module in a checkpoint, with its layer, threshold and rule.
+
+        Args:
+            checkpoint_path: A path, a URL or an open file.
+            map_location: Where to put the tensors, as for `torch.load`.
+            hparams_file: A YAML or CSV file of hyperparameters, as in Lightning.
+            strict: Whether the checkpoint's keys must match the module's exactly.
+            weights_only: Whether to refuse a checkpoint that needs arbitrary objects unpickled.
+            **parts: Arguments for the constructor. Pass `layer`, `threshold` or `rule` if its class
+                is your own.
+
+        Returns:
+            The module, with the checkpoint's weights.
+
+        Raises:
+            ValueError: If a part cannot be rebuilt and was not passed.
+        """
         parts = rebuilding.missing_parts(cls, checkpoint_path, weights_only, parts) | parts
         return super().load_from_checkpoint(
             checkpoint_path, map_location, hparams_file, strict, weights_only, **parts
@@ -177,11 +213,32 @@ class MemoryModule(LightningModule):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"examples": None}
 
-    def _checked_batch(self, batch: Any, shared: bool) -> tuple[Tensor, Tensor]:
+    def _pattern_dims(self, probes: Tensor) -> int:
+        """How many last dimensions make one pattern: the data's, or the fewest that hold it."""
+        sides = tuple(int(side) for side in probes.shape)
+        if sides[-len(self.shape) :] == self.shape:
+            return len(self.shape)
+        for dims in range(1, len(sides) + 1):
+            if math.prod(sides[-dims:]) == self.layer.in_features:
+                return dims
+        return 1
+
+    def _step(self, optimizer: Any) -> None:
+        """Step Lightning's wrapper of the optimiser, past any gradient scaler."""
+        if getattr(self.trainer.precision_plugin, "scaler", None) is None:
+            optimizer.step()
+            return
+        # The rules work at the weights' precision, and may leave no gradients at all, so the
+        # scaler's step would raise. This is the wrapper's own `step`, at full precision.
+        optimizer._on_before_step()
+        Precision().optimizer_step(optimizer.optimizer, self, lambda: None)
+        optimizer._on_after_step()
+
+    def _checked_batch(self, batch: Any, distributed: bool) -> tuple[Tensor, Tensor]:
         pairs = pairs_in(batch, self.layer)
         if self.examples is None:
             self._prepare_for(self._of_all_processes(pairs))
-        pairs = all_gather_pairs(pairs) if shared else pairs
+        pairs = all_gather_pairs(pairs) if distributed else pairs
         self._check_values(pairs)
         return pairs.probes, pairs.targets
 
@@ -195,9 +252,8 @@ class MemoryModule(LightningModule):
         self._input_levels = units.input_levels(pairs.probes, self.threshold.stairs)
         if data is None:
             probes = pairs.probes.to(self._input_levels.values)
-            levels = (
-                self._input_levels.values if units.holds_only(probes, self._input_levels) else None
-            )
+            is_discrete = units.holds_only(probes, self._input_levels)
+            levels = self._input_levels.values if is_discrete else None
             data = PatternData(probes, pairs.targets, levels=levels)
             data.autoassociative = pairs.autoassociative
         self.examples = data
@@ -205,17 +261,23 @@ class MemoryModule(LightningModule):
             self.example_input_array = pairs.probes[..., :1, :].to(self.layer.centre, copy=True)
 
     def _choose_levels(self, pairs: Pairs) -> None:
-        awaited, self._awaits_levels = self._awaits_levels, False
-        if not awaited or units.holds_only(pairs.targets, self.threshold.stairs):
+        """Give a default threshold the levels of the first data, unless that is ±1."""
+        if not self._awaits_levels:
+            return
+        self._awaits_levels = False
+        if units.holds_only(pairs.targets, self.threshold.stairs):
             return
         fitting = self.trainer.state.fn == "fit"
         if fitting:
             units.shrink_to_hebbian_units(self.layer, pairs.probes, pairs.targets)
-        stairs = units.neurons_for(self.layer, pairs.probes, pairs.targets)
-        self.threshold = MultilevelThreshold.from_stairs(stairs)
+        levels = units.neurons_for(self.layer, pairs.probes, pairs.targets)
+        self.threshold = MultilevelThreshold.from_stairs(levels)
+        if not fitting:
+            return
+        # Weight averaging copies the module before any hook of ours can see the data, so its copy
+        # has the sign's two levels. Its public `setup` is the only way to have it copy again.
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
-            if fitting and isinstance(callback, WeightAveraging):
-                # Its copy of this module has the sign's two levels.
+            if isinstance(callback, WeightAveraging):
                 callback.setup(self.trainer, self, "fit")
 
     def _check_values(self, pairs: Pairs) -> None:
@@ -229,9 +291,9 @@ class MemoryModule(LightningModule):
             self._choose_levels(self._of_all_processes(pairs))
         self._check_values(pairs)
         probes, targets = pairs.probes, pairs.targets
-        found = recalled(self.layer, self.threshold, probes, targets, pairs.autoassociative)
+        measures = recalled(self.layer, self.threshold, probes, targets, pairs.autoassociative)
         with torch.autocast(self.device.type, enabled=False):
             output = self(probes)
-        found["error"] = output != targets.to(output)
-        shares = {f"{stage}/{name}": hits.float().mean() for name, hits in found.items()}
+        measures["error"] = output != targets.to(output)
+        shares = {f"{stage}/{name}": hits.float().mean() for name, hits in measures.items()}
         self.log_dict(shares, batch_size=probes.shape[-2], sync_dist=True)

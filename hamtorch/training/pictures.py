@@ -13,12 +13,16 @@ from torch import Tensor
 
 from hamtorch.nn.layer import Layer
 from hamtorch.nn.masked import MaskedLayer
-from hamtorch.plots.sheets import contact_sheet, enlarge
+from hamtorch.plots.sheets import enlarge
 from hamtorch.training.curves import measured_module
 from hamtorch.training.fitting import RunLogger
 
+# Enough to show a trend, without the cost of a histogram at every epoch.
 _HISTOGRAMS = 10
-_MOST_PIXELS = 2**24
+# One band of a sheet.
+_PICTURED_PROBES = 10
+# A compact layer may be far too large to draw as a matrix.
+_MAX_MASK_PIXELS = 2**24
 
 
 class MemoryPictures(Callback):
@@ -26,11 +30,30 @@ class MemoryPictures(Callback):
 
     - `weights`: a histogram of the kept weights, at about ten epochs.
     - `mask`: the first network's connections, white where kept.
-    - `probe_recalled_target`: those three rows, for up to ten patterns, after one step.
+    - `probe_recalled_target`: up to ten probes, what one step recalls from each, and their
+      patterns, in labelled rows. Positions that differ from the pattern are red.
 
     Args:
         flips: The damage to the pictured probes; by default the training value.
         shape: The shape of a pattern; by default the data's, or the squarest that fits.
+
+    Example:
+        >>> import os, tempfile
+        >>> import lightning
+        >>> import hamtorch as ham
+        >>> patterns = [[1, 1, 1, -1, -1, -1], [1, -1, 1, -1, 1, -1]]
+        >>> module = ham.training.MemoryModule(ham.HebbianLayer.from_patterns(patterns))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     trainer = lightning.Trainer(
+        ...         max_epochs=1,
+        ...         logger=lightning.pytorch.loggers.TensorBoardLogger(folder),
+        ...         callbacks=[ham.training.MemoryPictures(flips=1, shape=(2, 3))],
+        ...         enable_progress_bar=False,
+        ...         enable_model_summary=False,
+        ...     )
+        ...     trainer.fit(module, ham.training.PatternData(patterns))
+        ...     any(name.startswith("events") for name in os.listdir(trainer.log_dir))
+        True
     """
 
     def __init__(self, flips: int | None = None, shape: Sequence[int] | None = None) -> None:
@@ -40,7 +63,8 @@ class MemoryPictures(Callback):
         self._histogram(trainer, trainer.current_epoch)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        epoch, last = trainer.current_epoch + 1, trainer.max_epochs or 0
+        epoch = trainer.current_epoch + 1
+        last = trainer.max_epochs or 0
         if epoch == last or epoch % max(1, math.ceil(last / _HISTOGRAMS)) == 0:
             self._histogram(trainer, epoch)
 
@@ -55,23 +79,51 @@ class MemoryPictures(Callback):
             images["mask"] = enlarge(mask.float().unsqueeze(-1))
         if data is not None and data.autoassociative:
             probes, targets = data.held_out(data.flips if self.flips is None else self.flips, 1)
-            rows = [probes, pl_module(probes.to(module.layer.centre)), targets]
-            shape = self.shape or (module.shape if len(module.shape) > 1 else None)
-            images["probe_recalled_target"] = contact_sheet(
-                [_first(row)[:10] for row in rows], module.threshold.levels.cpu(), shape
+            states = pl_module(probes.to(module.layer.centre))
+            shape = (-1, *(self.shape or module.shape))
+            probes, states, targets = (
+                _first(batch)[:_PICTURED_PROBES].reshape(shape)
+                for batch in (probes, states, targets)
             )
+            sheet = _recall_sheet(probes, states, targets, module.threshold.levels)
+            images["probe_recalled_target"] = sheet
         for writer, (tag, image) in itertools.product(writers, images.items()):
             writer.add_image(tag, image, trainer.current_epoch, dataformats="HWC")
 
     def _histogram(self, trainer: Trainer, epoch: int) -> None:
         layer = measured_module(trainer).layer
-        for writer in _writers(trainer) if layer.connections else ():
+        if layer.connections == 0:
+            return
+        for writer in _writers(trainer):
             writer.add_histogram("weights", _kept_weights(layer), epoch, bins=64)
 
 
+def _recall_sheet(probes: Tensor, states: Tensor, targets: Tensor, levels: Tensor) -> Tensor:
+    """Three labelled rows of patterns (count, *shape), as an image (height, width, 3) of 0 to 1."""
+    # Imported here because its font comes with matplotlib, which training does not otherwise load.
+    from hamtorch.plots.labelled import Tile, labelled_sheet
+
+    span = float(levels[0]), float(levels[-1])
+    rows: dict[str, list[Tile]] = {"probe": [], "recalled": [], "target": []}
+    for index, (probe, state, target) in enumerate(zip(probes, states, targets, strict=True)):
+        changed = probe != target.to(probe)
+        wrong = state != target.to(state)
+        rows["probe"].append(Tile(probe, span, [f"{int(changed.sum())} changed"], errors=changed))
+        caption = f"{int(wrong.sum())} wrong" if wrong.any() else "right"
+        rows["recalled"].append(Tile(state, span, [caption], bool(wrong.any()), wrong))
+        rows["target"].append(Tile(target, span, [f"pattern {index}"]))
+    sheet = labelled_sheet("One step of recall. Red positions differ from the target.", rows)
+    return torch.from_numpy(np.array(sheet)) / 255
+
+
 def _writers(trainer: Trainer) -> list[Any]:
-    drawing = [each for each in trainer.loggers if isinstance(each, TensorBoardLogger | RunLogger)]
-    return [each.experiment for each in drawing if trainer.is_global_zero]
+    if not trainer.is_global_zero:
+        return []
+    return [
+        logger.experiment
+        for logger in trainer.loggers
+        if isinstance(logger, TensorBoardLogger | RunLogger)
+    ]
 
 
 def _kept_weights(layer: Layer) -> np.ndarray:
@@ -85,7 +137,7 @@ def _first_mask(layer: Layer) -> Tensor | None:
     """The first network's connections, unless a compact layer's are too many to draw."""
     if isinstance(layer, MaskedLayer):
         return _first(layer.mask)
-    if layer.in_features * layer.out_features > _MOST_PIXELS:
+    if layer.in_features * layer.out_features > _MAX_MASK_PIXELS:
         return None
     return layer.connection_list().dense(layer.in_features)[1].cpu()
 

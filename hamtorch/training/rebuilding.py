@@ -26,42 +26,47 @@ _MODULES: dict[str, type] = {
 
 def describe(layer: Layer, threshold: MultilevelThreshold, rule: Rule) -> dict[str, Any]:
     """For each part, its class's name and its arguments; None for those that cannot be saved."""
-    sizes = {
+    layer_arguments = {
         "in_features": layer.in_features,
         "out_features": None if layer.autoassociative else layer.out_features,
         "bias": "bias" in dict(layer.named_parameters()),
     }
-    trainable = {"trainable": True} if getattr(layer, "trainable", False) else {}
-    options = {"scale": threshold.scale, "learnable": bool(threshold.learnable)}
+    if getattr(layer, "trainable", False):
+        layer_arguments["trainable"] = True
+    threshold_arguments = {"scale": threshold.scale, "learnable": bool(threshold.learnable)}
     return {
-        name: (type(part).__name__, arguments if type(part) in _MODULES.values() else None)
-        for name, part, arguments in (
-            ("layer", layer, sizes | trainable),
-            ("threshold", threshold, options),
-        )
-    } | {"rule": (_full_name(type(rule)), _plain_fields(rule))}
+        "layer": _module_entry(layer, layer_arguments),
+        "threshold": _module_entry(threshold, threshold_arguments),
+        "rule": (_full_name(type(rule)), _plain_fields(rule)),
+    }
 
 
 def missing_parts(
-    module: type, source: Any, weights_only: bool, given: Collection[str]
+    module: type, source: Any, weights_only: bool, passed: Collection[str]
 ) -> dict[str, Any]:
     """The parts in the checkpoint at `source` that the class `module` takes and was not given."""
-    taken = inspect.signature(module).parameters
-    passes_on = any(each.kind is each.VAR_KEYWORD for each in taken.values())
-    wanted = [
+    parameters = inspect.signature(module).parameters
+    takes_keywords = any(
+        parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
+    )
+    missing = [
         name
         for name in ("layer", "threshold", "rule")
-        if name not in given and (name in taken or passes_on)
+        if name not in passed and (name in parameters or takes_keywords)
     ]
-    if not wanted:
+    if not missing:
         return {}
     checkpoint = _read(source, weights_only)
-    wanted = [name for name in wanted if name not in checkpoint.get("hyper_parameters", ())]
+    missing = [name for name in missing if name not in checkpoint.get("hyper_parameters", ())]
     if KEY not in checkpoint:
-        if "layer" in wanted:
+        if "layer" in missing:
             raise ValueError("this checkpoint does not describe its layer, so pass one as layer=")
         return {}
-    return {name: _build(name, checkpoint) for name in wanted}
+    return {name: _build(name, checkpoint) for name in missing}
+
+
+def _module_entry(module: object, arguments: dict[str, Any]) -> tuple[str, dict[str, Any] | None]:
+    return type(module).__name__, arguments if type(module) in _MODULES.values() else None
 
 
 def _read(source: Any, weights_only: bool) -> dict[str, Any]:
@@ -74,8 +79,8 @@ def _read(source: Any, weights_only: bool) -> dict[str, Any]:
 
 
 def _build(name: str, checkpoint: dict[str, Any]) -> Any:
-    (kind, arguments), state = checkpoint[KEY][name], checkpoint["state_dict"]
-    kinds = {_full_name(each): each for each in _below(Rule)} if name == "rule" else _MODULES
+    kind, arguments = checkpoint[KEY][name]
+    kinds = {_full_name(rule): rule for rule in _subclasses(Rule)} if name == "rule" else _MODULES
     if arguments is None or kind not in kinds:
         raise ValueError(f"this checkpoint's {name} is a {kind}, so pass one as {name}=")
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
@@ -83,25 +88,26 @@ def _build(name: str, checkpoint: dict[str, Any]) -> Any:
     if name != "rule":
         # The saved tensors bring their dtype, and an ensemble's leading dimension.
         for key, tensor in part.state_dict(keep_vars=True).items():
-            tensor.data = state[f"{name}.{key}"]
+            tensor.data = checkpoint["state_dict"][f"{name}.{key}"]
     return part
 
 
 def _plain_fields(rule: Any) -> dict[str, Any] | None:
     if not dataclasses.is_dataclass(rule):
         return None
-    fields = {each.name: getattr(rule, each.name) for each in dataclasses.fields(rule) if each.init}
-    fields = {
-        name: each.item() if isinstance(each, np.generic) else each for name, each in fields.items()
-    }
+    fields = {}
+    for field in dataclasses.fields(rule):
+        if field.init:
+            value = getattr(rule, field.name)
+            fields[field.name] = value.item() if isinstance(value, np.generic) else value
     plain = (type(None), bool, int, float, str)
     return fields if all(type(value) in plain for value in fields.values()) else None
 
 
-def _below(kind: Any) -> Iterator[type]:
-    for each in kind.__subclasses__():
-        yield each
-        yield from _below(each)
+def _subclasses(kind: Any) -> Iterator[type]:
+    for subclass in kind.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
 
 
 def _full_name(kind: type) -> str:

@@ -1,6 +1,7 @@
 """The learning rules that `MemoryModule` can follow."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -26,15 +27,27 @@ _ADVICE = "train it with an optimiser of torch's, or write a Rule for it"
 
 @dataclass(frozen=True)
 class DeltaRule(Rule):
-    """The thesis's rule, with an update after each pattern: dT_ij = rate × (v_i - y_i) × x_j.
+    """The delta rule, as in the thesis: dT_ij = rate × (v_i - y_i) × x_j after each pattern.
 
-    Here y = tanh(h/2). With more than two levels, the step is normalised so that it removes the
-    share `learning_rate` of the error. The loss that it reports is the mean squared error.
+    Here x is the probe, v its target, and y = tanh(h/2) the soft output for the field h. With more
+    than two levels, the step is normalised so that it removes the share `learning_rate` of the
+    error. The loss that it reports is the mean squared error.
     Two levels other than ±1, such as 0 and 255, learn as ±1 would, if the layer has a bias.
 
     Args:
         derivative: Multiply the error by the slope of the output, (1 - y²)/2.
         learning_rate: The rate.
+
+    Example:
+        >>> import lightning
+        >>> import hamtorch as ham
+        >>> patterns = [[1, 1, 1, -1, -1, -1], [1, -1, 1, -1, 1, -1]]
+        >>> rule = ham.training.DeltaRule(learning_rate=0.5)
+        >>> module = ham.training.MemoryModule(ham.HebbianLayer(6), rule=rule)
+        >>> trainer = lightning.Trainer(max_epochs=5, barebones=True)
+        >>> trainer.fit(module, ham.training.PatternData(patterns))
+        >>> module.to_memory().recall(patterns).state.tolist() == patterns
+        True
     """
 
     derivative: bool = False
@@ -47,7 +60,18 @@ class DeltaRule(Rule):
     def optimizer(
         self, layer: MaskedLayer, threshold: MultilevelThreshold
     ) -> torch.optim.Optimizer:
-        """Holds the rate and counts Lightning's steps. `learn` makes the updates itself."""
+        """Make the optimiser that holds the rate and counts Lightning's steps.
+
+        Args:
+            layer: The layer to train.
+            threshold: Its neurons.
+
+        Returns:
+            An SGD that never sees a gradient, since `learn` makes the updates itself.
+
+        Raises:
+            ValueError: If the rule cannot train this layer or threshold.
+        """
         layer = _checked_layer(layer, threshold, "DeltaRule")
         return torch.optim.SGD(layer.parameters(), lr=self.learning_rate)
 
@@ -60,33 +84,50 @@ class DeltaRule(Rule):
         optimizer: torch.optim.Optimizer,
         step: int,
     ) -> Tensor:
-        """Update on each (probe, target) of `batch` in turn. Return each network's loss."""
-        weight, bias, stairs = layer.weight, layer.bias, threshold.stairs.to(batch.targets)
-        inputs, targets = layer.features(batch.probes), batch.targets
+        """Update the layer in place, on each (probe, target) of `batch` in turn.
+
+        Args:
+            layer: The layer to train.
+            threshold: Its neurons.
+            batch: The examples of this step.
+            optimizer: The optimiser that the method `optimizer` returned.
+            step: The number of steps before this one.
+
+        Returns:
+            Each network's mean squared error, taken before each update.
+
+        Shape:
+            Output: (), or (networks,) for an ensemble.
+        """
+        weight, bias = layer.weight, layer.bias
+        levels = threshold.stairs.to(batch.targets)
+        inputs = layer.features(batch.probes)
         kept = as_factor(layer.mask, weight.dtype)
         weight.mul_(kept)
-        options = optimizer.param_groups[0]["lr"], self.derivative
+        train = partial(
+            delta_pass, rate=optimizer.param_groups[0]["lr"], derivative=self.derivative
+        )
         centre = _centre(layer, batch.levels)
-        unit = _deviation(batch.levels) ** layer.order if len(stairs) == 2 else 1
-        if centre is None and unit == 1 == stairs.unit:
-            errors = delta_pass(weight, bias, kept, inputs, targets, stairs, *options)
+        input_unit = _deviation(batch.levels) ** layer.order if len(levels) == 2 else 1
+        output_unit = levels.unit
+        if centre is None and input_unit == 1 and output_unit == 1:
+            errors = train(weight, bias, kept, inputs, batch.targets, levels)
             return errors.square().mean((-2, -1))
 
         # The rule's step and its tanh suit ±1, so train the same network in those units.
         if centre is not None and bias is not None:
             inputs = inputs - centre.unsqueeze(-2)
             bias.add_(linear_field(centre, weight))
-        weight.mul_(unit / stairs.unit)
-        offset = None if bias is None else bias / stairs.unit
-        balanced = Levels(stairs.values / stairs.unit, stairs.thresholds / stairs.unit)
-        errors = delta_pass(
-            weight, offset, kept, inputs / unit, targets / stairs.unit, balanced, *options
-        )
-        weight.mul_(stairs.unit / unit)
-        if bias is not None and offset is not None:
-            bias.copy_(
-                offset * stairs.unit - (0 if centre is None else linear_field(centre, weight))
-            )
+        weight.mul_(input_unit / output_unit)
+        scaled_bias = None if bias is None else bias / output_unit
+        scaled_levels = Levels(levels.values / output_unit, levels.thresholds / output_unit)
+        targets = batch.targets / output_unit
+        errors = train(weight, scaled_bias, kept, inputs / input_unit, targets, scaled_levels)
+        weight.mul_(output_unit / input_unit)
+        if bias is not None and scaled_bias is not None:
+            bias.copy_(scaled_bias * output_unit)
+            if centre is not None:
+                bias.sub_(linear_field(centre, weight))
         return errors.square().mean((-2, -1))
 
 
@@ -94,13 +135,27 @@ class DeltaRule(Rule):
 class MarginRule(Rule):
     """The rule behind `store`: widen each neuron's worst margin against noise.
 
-    It works the noise out in closed form, so give it clean patterns. Its steps are relative to
-    the weights, so start from a prior or from random weights, never from zero.
+    A margin is the distance from a field to the nearest threshold, in standard deviations of that
+    field under the noise. The rule works the noise out in closed form, so give it clean patterns.
+    Its steps are relative to the weights, so start from a prior or from random weights, never
+    from zero.
 
     Args:
         noise: The share of positions that a probe is expected to have wrong.
         steps: The length of training. The rate falls to zero over the second half.
         learning_rate: The share of its norm that a neuron's weights move by in a step.
+
+    Example:
+        >>> import torch
+        >>> import hamtorch as ham
+        >>> patterns = ham.random_patterns(4, 30, generator=torch.Generator().manual_seed(0))
+        >>> layer = ham.HebbianLayer.from_patterns(patterns, fan_in=8)
+        >>> rule, sign = ham.training.MarginRule(noise=0.1), ham.MultilevelThreshold()
+        >>> before = rule.loss(layer, sign, patterns, patterns).mean()
+        >>> before.backward()
+        >>> torch.optim.SGD(layer.parameters(), lr=10).step()
+        >>> bool(rule.loss(layer, sign, patterns, patterns).mean() < before)
+        True
     """
 
     loss_tag: ClassVar[str] = "loss/margin"
@@ -125,7 +180,16 @@ class MarginRule(Rule):
         patterns: Tensor,
         targets: Tensor,
     ) -> Tensor:
-        """The loss for a training loop of your own: minus each neuron's worst margin.
+        """Compute the loss, for a training loop of your own.
+
+        Args:
+            layer: The layer to train.
+            threshold: Its neurons.
+            patterns: Clean inputs.
+            targets: What each should recall, in the threshold's levels.
+
+        Returns:
+            Minus each neuron's worst margin, as a soft minimum over the patterns.
 
         Shape:
             patterns (count, in) and targets (count, out) give (out,).
@@ -137,7 +201,18 @@ class MarginRule(Rule):
     def optimizer(
         self, layer: MaskedLayer, threshold: MultilevelThreshold
     ) -> torch.optim.Optimizer:
-        """Descent that is relative to each neuron's weights."""
+        """Make the optimiser, at the start of a fit.
+
+        Args:
+            layer: The layer to train.
+            threshold: Its neurons.
+
+        Returns:
+            Gradient descent whose steps are relative to each neuron's weights.
+
+        Raises:
+            ValueError: If the rule cannot train this layer or threshold.
+        """
         return NeuronDescent(_checked_layer(layer, threshold, "MarginRule"), self.learning_rate)
 
     def learn(
@@ -148,7 +223,21 @@ class MarginRule(Rule):
         optimizer: NeuronDescent,
         step: int,
     ) -> Tensor:
-        """Leave the gradient of the loss for `optimizer`. Return each network's loss."""
+        """Set this step's rate, and leave the gradient of the loss for `optimizer`.
+
+        Args:
+            layer: The layer to train.
+            threshold: Its neurons.
+            batch: The examples of this step.
+            optimizer: The optimiser that the method `optimizer` returned.
+            step: The number of steps before this one.
+
+        Returns:
+            Each network's loss, averaged over its neurons.
+
+        Shape:
+            Output: (), or (networks,) for an ensemble.
+        """
         progress = step / self.steps
         optimizer.param_groups[0]["lr"] = self.learning_rate * min(1, max(0, 2 * (1 - progress)))
         if not optimizer.input_scale:
@@ -163,15 +252,18 @@ class MarginRule(Rule):
     def _loss(
         self, layer: MaskedLayer, weight: Tensor, threshold: MultilevelThreshold, batch: Batch
     ) -> Tensor:
-        inputs, stairs = layer.features(batch.probes), threshold.stairs.to(weight)
+        inputs = layer.features(batch.probes)
+        levels = threshold.stairs.to(weight)
         bias: Tensor | None = layer.bias
-        if not torch.equal(batch.levels.values, stairs.values):
+        if not torch.equal(batch.levels.values, levels.values):
             # The loss takes the noise from the neurons' levels, so put the inputs in those units.
-            scale = _deviation(batch.levels) / _deviation(stairs)
-            shift = batch.levels.values.mean() - scale * stairs.values.mean()
-            inputs, offset = (inputs - shift) / scale, shift * weight.sum(-1)
-            weight, bias = scale * weight, offset if bias is None else bias + offset
-        return margin_loss(weight, bias, inputs, batch.targets, stairs, self.noise)
+            scale = _deviation(batch.levels) / _deviation(levels)
+            shift = batch.levels.values.mean() - scale * levels.values.mean()
+            inputs = (inputs - shift) / scale
+            offset = shift * weight.sum(-1)
+            bias = offset if bias is None else bias + offset
+            weight = scale * weight
+        return margin_loss(weight, bias, inputs, batch.targets, levels, self.noise)
 
 
 def _deviation(levels: Levels) -> float:
@@ -213,6 +305,7 @@ def _checked_layer(layer: Layer, threshold: MultilevelThreshold, rule: str) -> M
 
 
 def _is_linear(layer: MaskedLayer) -> bool:
+    """Whether a few random probes get the linear field, to within half precision's rounding."""
     shape = (*layer.weight.shape[:-2], 8, layer.in_features)
     probes = torch.randn(shape, generator=seeded(0), device="cpu").to(layer.weight)
     expected = linear_field(layer.features(probes), layer.weight * layer.mask, layer.bias).float()
@@ -220,7 +313,8 @@ def _is_linear(layer: MaskedLayer) -> bool:
 
 
 def _is_staircase(threshold: MultilevelThreshold) -> bool:
-    stairs, edges = threshold.stairs, threshold.thresholds
+    """Whether fields just beside each threshold, and far from it, get the usual levels."""
+    levels, edges = threshold.stairs, threshold.thresholds
     offsets = edges.new_tensor([[0.001], [0.1], [10]]) * (1 + edges.abs())
     fields = torch.cat([edges - offsets, edges + offsets])
-    return bool((threshold(fields) == staircase(fields, stairs)).all())
+    return bool((threshold(fields) == staircase(fields, levels)).all())

@@ -6,7 +6,8 @@ from torch import Tensor
 from hamtorch.nn.layer import Layer
 from hamtorch.patterns.levels import Levels, midpoints
 
-_MOST_LEVELS = 256
+# Training data with more values than 8-bit pixels have is taken to be continuous.
+_MAX_DATA_LEVELS = 256
 
 
 def holds_only(rows: Tensor, levels: Levels) -> bool:
@@ -19,10 +20,10 @@ def input_levels(probes: Tensor, neurons: Levels) -> Levels:
     """The values that `probes` take. For continuous ones, two with their mean and deviation."""
     if holds_only(probes, neurons):
         return neurons.to(probes.device)
-    found = Levels.of(probes)
-    if len(found) <= _MOST_LEVELS:
-        return found
-    deviation, mean = torch.std_mean(probes.to(found.values))
+    levels = Levels.of(probes)
+    if len(levels) <= _MAX_DATA_LEVELS:
+        return levels
+    deviation, mean = torch.std_mean(probes.to(levels.values))
     return Levels.listed(torch.stack([mean - deviation, mean + deviation]))
 
 
@@ -40,18 +41,18 @@ def shrink_to_hebbian_units(layer: Layer, probes: Tensor, targets: Tensor) -> No
 def neurons_for(layer: Layer, probes: Tensor, targets: Tensor) -> Levels:
     """The levels of `targets`, with thresholds that suit the fields which `layer` starts with."""
     levels = Levels.of(targets).to(layer.centre.device)
-    if len(levels) > _MOST_LEVELS:
+    if len(levels) > _MAX_DATA_LEVELS:
         raise ValueError(
             f"the targets take {len(levels):,} values, too many to be levels; round them with "
             "quantize, or give threshold="
         )
     fields = layer(probes.to(layer.centre)).flatten().to(levels.values)
-    wanted = targets.flatten().to(fields)
-    gain = fields.std() / wanted.std()
+    flat_targets = targets.flatten().to(fields)
+    gain = fields.std() / flat_targets.std()
     gain = torch.where(gain.isfinite() & (gain > 0), gain, 1)
     # A prior's fields already follow the targets; those of a random start say nothing.
-    if torch.corrcoef(torch.stack([fields, wanted]))[0, 1] > 0.5:
-        edges = fields.mean() + gain * (midpoints(levels.values) - wanted.mean())
+    if torch.corrcoef(torch.stack([fields, flat_targets]))[0, 1] > 0.5:
+        thresholds = fields.mean() + gain * (midpoints(levels.values) - flat_targets.mean())
     else:
-        edges = gain * (midpoints(levels.values) - levels.middle)
-    return Levels(levels.values, edges)
+        thresholds = gain * (midpoints(levels.values) - levels.middle)
+    return Levels(levels.values, thresholds)

@@ -1,6 +1,7 @@
 """`MemoryModule` on ordinary loaders, with Lightning's own callbacks and loggers."""
 
 import csv
+import io
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from lightning.pytorch.callbacks import (
     WeightAveraging,
 )
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from PIL import Image
+from PIL.ImageDraw import ImageDraw
 from torch.utils.data import DataLoader, TensorDataset
 
 import hamtorch as ham
@@ -234,3 +237,41 @@ def test_what_a_rule_would_ignore_is_refused(rule, parts, cause, patterns, own_t
 def test_data_that_does_not_suit_the_module_is_refused(data, threshold, cause, own_trainer):
     with pytest.raises(ValueError, match=cause):
         own_trainer(1).fit(MemoryModule(ham.HebbianLayer(6), threshold), data)
+
+
+def test_the_logged_picture_labels_and_marks_each_error(tmp_path, monkeypatch, own_trainer, events):
+    patterns = torch.tensor([[1.0] * 16, [1.0] * 13 + [-1.0] * 3])
+    # Whatever it is shown, this layer recalls the first pattern.
+    layer = ham.HebbianLayer.from_weight(torch.zeros(16, 16), bias=torch.ones(16))
+    texts, draw_text = [], ImageDraw.text
+    monkeypatch.setattr(
+        ImageDraw,
+        "text",
+        lambda *args, **kwargs: texts.append(args[2]) or draw_text(*args, **kwargs),
+    )
+    logger = TensorBoardLogger(tmp_path, name="", version="")
+    trainer = own_trainer(1, logger=logger, callbacks=[MemoryPictures(flips=2)])
+    trainer.fit(MemoryModule(layer, rule=DeltaRule(learning_rate=0)), PatternData(patterns))
+
+    assert texts[1:] == [
+        *["probe", "2 changed", "2 changed"],
+        *["recalled", "right", "3 wrong"],
+        *["target", "pattern 0", "pattern 1"],
+    ]
+    png = events(tmp_path).Images("probe_recalled_target")[0].encoded_image_string
+    red, green, _ = np.array(Image.open(io.BytesIO(png)), dtype=int).T
+    # Each position is 50 pixels square.
+    assert (red - green > 100).sum() // 50**2 == 2 + 2 + 3
+
+
+def test_recall_curves_can_measure_another_layer(generator, own_trainer):
+    class PrunedCurves(RecallCurves):
+        def layer_to_measure(self, layer):
+            return ham.HebbianLayer.from_weight(layer.weight, mask=torch.zeros_like(layer.mask))
+
+    patterns = ham.random_patterns(2, 24, generator=generator)
+    module, recall = MemoryModule(ham.HebbianLayer.from_patterns(patterns)), PrunedCurves([0])
+    own_trainer(1, callbacks=[recall]).fit(module, PatternData(patterns))
+    assert recall.curves["connections"] == {0: [0], 1: [0]}
+    assert recall.curves["generalization/one_step"][0][0] == 0
+    assert torch.equal(module(patterns), patterns)

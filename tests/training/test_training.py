@@ -90,8 +90,11 @@ def test_mixed_precision_changes_nothing(rule, generator, own_trainer):
     weights = []
     for options in ({}, {"precision": "bf16-mixed"}, {"plugins": [scaled]}):
         layer = ham.HebbianLayer.from_patterns(patterns, fan_in=5)
-        own_trainer(4, **options).fit(MemoryModule(layer, rule=rule), PatternData(patterns))
+        trainer = own_trainer(4, **options)
+        trainer.fit(MemoryModule(layer, rule=rule), PatternData(patterns))
         weights.append(layer.weight)
+        assert trainer.global_step == 4
+    assert scaled.scaler is not None
     assert torch.equal(weights[0], weights[1])
     assert torch.equal(weights[0], weights[2])
 
