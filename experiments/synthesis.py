@@ -47,7 +47,7 @@ def synthesise(module: Path) -> Cost:
 def hamming_lookup(digits: Tensor, positions: Tensor, coding: Coding) -> ham.Memory:
     """Every pattern is compared with the probe at all of the same `positions`."""
     sources = positions.expand(len(digits), -1).contiguous()
-    return ham.HiddenMemory.wired(digits, sources, coding, levels=Levels.of(digits))
+    return ham.HiddenMemory.from_sources(digits, sources, coding, levels=Levels.of(digits))
 
 
 def designs(digits: Tensor) -> Iterator[tuple[str, ham.Memory]]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hamtorch.circuits.circuit import Circuit, Lookup, Network
 from hamtorch.export.onnx_graph import Graph
-from hamtorch.maths.matching import DETAIL, FINE, RUN, Coding
+from hamtorch.maths.matching import DETAIL_WEIGHT, FLAT_RUN, STEPS_PER_CODE, Coding
 from hamtorch.patterns.levels import Levels, midpoints
 from hamtorch.sparse.connections import Connections
 
@@ -166,9 +166,9 @@ def _nearest(graph: Graph, rows: str, few: str, lookup: Lookup) -> str:
 
 
 def _errors(graph: Graph, values: str, coding: Coding, dtype: torch.dtype) -> Callable[[str], str]:
-    """A function from keys to their capped distances from `values`, in whole 1/FINE codes."""
-    limits = [graph.constant(each, dtype) for each in (0, 2 * FINE * coding.cap)]
-    gain = graph.constant(FINE * coding.gain, dtype)
+    """A function from keys to their capped distances from `values`, in integer steps."""
+    limits = [graph.constant(each, dtype) for each in (0, 2 * STEPS_PER_CODE * coding.cap)]
+    gain = graph.constant(STEPS_PER_CODE * coding.gain, dtype)
     if dtype == torch.float64:
 
         def errors(keys: str) -> str:
@@ -186,11 +186,13 @@ def _errors(graph: Graph, values: str, coding: Coding, dtype: torch.dtype) -> Ca
 
 def _detail(graph: Graph, values: str, size: int, dtype: torch.dtype) -> str:
     """The weight of each of `values` (batch, 1, size): less if it ends a run of equal ones."""
-    padding = graph.constant([0, 0, RUN - 1, 0, 0, 0]), graph.constant(torch.nan, dtype)
+    padding = graph.constant([0, 0, FLAT_RUN - 1, 0, 0, 0]), graph.constant(torch.nan, dtype)
     padded = graph("Pad", values, *padding)
-    equal = (graph("Equal", values, _sliced(graph, padded, 2, at, size)) for at in range(RUN - 1))
+    equal = (
+        graph("Equal", values, _sliced(graph, padded, 2, at, size)) for at in range(FLAT_RUN - 1)
+    )
     flat = reduce(partial(graph, "And"), equal)
-    return graph("Where", flat, graph.constant(1, dtype), graph.constant(DETAIL, dtype))
+    return graph("Where", flat, graph.constant(1, dtype), graph.constant(DETAIL_WEIGHT, dtype))
 
 
 def _sliced(graph: Graph, value: str, axis: int, first: int, length: int) -> str:

@@ -1,15 +1,16 @@
 """The rule by which hidden neurons compete, in plain torch. The CPU kernels must agree with it.
 
-1. Each value of a probe becomes a whole code: `Coding.encode`.
-2. A neuron's score is the sum of min(|code - expected|, cap) over its own inputs: `scores`.
-3. The few lowest scores make the shortlist: `shortlist`.
+It is a nearest-neighbour search in two stages, a cheap filter and an exact re-ranking:
+
+1. Each value of a probe is quantised to an integer code: `Coding.encode`.
+2. A neuron's score is the truncated L1 distance on its own inputs, the sum of
+   min(|code - expected|, cap): `scores`.
+3. The lowest scores make the shortlist: `shortlist`.
 4. The shortlisted patterns are compared with the probe at every position: `nearest`.
 
-Every sum is of whole numbers, so no order of summing decides a result. Ties go to the lower index.
+Every sum is of integers, so no order of summing decides a result. Ties go to the lower index.
 """
 
-from functools import reduce
-from operator import add, and_
 from typing import NamedTuple
 
 import torch
@@ -17,25 +18,32 @@ from torch import Tensor
 
 from hamtorch.patterns.precision import field_dtype
 
-# With the codes 0 to 255, an error counts in full from 72. Less loses Gaussian noise, and more
-# loses covered regions.
-_BYTE_TOP, _BYTE_CAP = 255, 72
+_BYTE_TOP = 255
+# With the codes 0 to 255, an error counts in full from here. A lower cap recalls less under
+# Gaussian noise, and a higher one recalls less when a region is covered.
+_BYTE_CAP = 72
+# The share of the range from which an error counts in full.
 FULL_ERROR = _BYTE_CAP / _BYTE_TOP
-# The last comparison counts in these parts of a code, to tell close continuous patterns apart.
-FINE = 256
-# It caps errors at twice the cap. A position counts DETAIL times as much as one that ends a run of
-# RUN equal values.
-DETAIL, RUN = 8, 5
+# `nearest` counts errors in these fractions of a code, to tell close continuous patterns apart.
+STEPS_PER_CODE = 256
+# A value is flat if it ends a run of FLAT_RUN equal values. Covered regions are flat, and would
+# elect the blankest pattern, so `nearest` counts other values DETAIL_WEIGHT times as much.
+FLAT_RUN = 5
+DETAIL_WEIGHT = 8
+# The values in one temporary tensor: 32 MB in float64.
 _BLOCK_VALUES = 2**22
-# In the soft choice, being wrong on a tenth more of its inputs leaves a neuron a third the say.
-_SHARPNESS = 12
+# The softmax's inverse temperature. A neuron that is wrong on a tenth more of its inputs gets
+# exp(-1.2), or about a third, of the weight.
+_INVERSE_TEMPERATURE = 12
 
 
 class Coding(NamedTuple):
-    """How values become codes: (value - low) × gain, rounded and held within 0 to `top`.
+    """How values become codes: (value - low) × gain, rounded and clamped from 0 to `top`.
 
-    `low` and `gain` have one entry for all positions, or one for each. `top` is 1 for two
-    levels, and otherwise 255.
+    Attributes:
+        low: The value of code 0: (1,) for all positions, or (size,).
+        gain: The codes in one unit of value, in the shape of `low`.
+        top: The highest code: 1 for two levels, and otherwise 255.
     """
 
     low: Tensor
@@ -52,10 +60,14 @@ class Coding(NamedTuple):
         """The most that one position can cost, in codes."""
         return min(self.top, _BYTE_CAP)
 
+    def at(self, positions: Tensor, size: int) -> "Coding":
+        """The coding of values that were gathered at these `positions`, out of `size`."""
+        return Coding(self.low.expand(size)[positions], self.gain.expand(size)[positions], self.top)
+
     def scaled(self, rows: Tensor) -> Tensor:
         """`rows` (*, size) in units of a code, not yet rounded."""
-        wide = field_dtype(rows.device)
-        return (rows.to(wide) - self.low.to(wide)) * self.gain.to(wide)
+        dtype = field_dtype(rows.device)
+        return (rows.to(dtype) - self.low.to(dtype)) * self.gain.to(dtype)
 
     def encode(self, rows: Tensor) -> Tensor:
         """The codes of `rows` (*, size), as uint8. Halfway takes the lower one."""
@@ -66,60 +78,82 @@ class Coding(NamedTuple):
         return codes.float() * (2 / self.top) - 1
 
     def rounded(self, weight: Tensor) -> Tensor:
-        """The code nearest to each weight, as uint8."""
+        """The code nearest to each weight, as uint8. NaN gives 0."""
         codes = ((weight.float() + 1) * (self.top / 2)).round()
         return torch.where(codes > 0, codes, 0).clamp(0, self.top).to(torch.uint8)
 
 
 class Match(NamedTuple):
-    """For each probe: the winner, and the sum of its capped errors, in 1/FINE of a code."""
+    """The outcome of a search.
+
+    Attributes:
+        winner: The neuron that wins each probe, (rows,).
+        errors: The sum of its pattern's capped errors, in `STEPS_PER_CODE` to a code, (rows,).
+    """
 
     winner: Tensor
     errors: Tensor
 
 
 def capped_costs(codes: Tensor, expected: Tensor, cap: int) -> Tensor:
-    """What each input adds to its neuron's score."""
+    """min(|codes - expected|, cap): what each input adds to its neuron's score."""
     return (codes.int() - expected.int()).abs().clamp(0, cap)
 
 
 def scores(
     codes: Tensor, known: Tensor | None, sources: Tensor, expected: Tensor, cap: int
 ) -> Tensor:
-    """Each neuron's score (rows, neurons) on `codes` (rows, size). Lower is better.
+    """Each neuron's truncated L1 distance from each probe, on its own inputs. Lower is better.
 
-    With a mask it is the mean cost of the known inputs and of one more at half the cap, so that a
-    neuron with hardly any known input does not win by that.
+    With a mask it is (2 × sum + cap) / ((known inputs + 1) × cap). That is the mean cost with one
+    more input at half the cap, so that a neuron with hardly any known input does not win by that.
+
+    Shape:
+        `codes` and `known`: (rows, size). `sources` and `expected`: (count, fan_in).
+        Output: (rows, count), int64 without a mask and float32 with one.
     """
     costs = capped_costs(codes[:, sources], expected, cap)
     if known is None:
         return costs.sum(-1)
-    seen = known[:, sources]
-    return (2 * (costs * seen).sum(-1) + cap).float() / ((seen.sum(-1) + 1) * cap).float()
+    known_inputs = known[:, sources]
+    totals = (costs * known_inputs).sum(-1)
+    return (2 * totals + cap).float() / ((known_inputs.sum(-1) + 1) * cap).float()
 
 
 def shortlist(
-    codes: Tensor,
+    probes: Tensor,
     known: Tensor | None,
     sources: Tensor,
-    expected: Tensor,
-    cap: int,
+    weight: Tensor,
+    coding: Coding,
     length: int,
-    rows: int,
+    batch_size: int,
 ) -> Tensor:
-    """The `length` neurons of lowest score, best first, in blocks that suit this many `rows`."""
+    """The `length` neurons of lowest `scores` for each probe, best first.
+
+    Neurons are scored in blocks that suit `batch_size` probes, which changes no result.
+
+    Shape:
+        `probes` and `known`: (rows, size). `sources` and `weight`: (count, fan_in).
+        Output: (rows, length).
+    """
     count, fan_in = map(int, sources.shape)
-    step = max(1, _BLOCK_VALUES // (rows * fan_in))
-    best: list[Tensor] = []
-    for first in range(0, count, step):
-        block = slice(first, min(first + step, count))
-        found = scores(codes, known, sources[block].long(), expected[block], cap)
-        # The bits of positive floats sort as the floats do.
-        ranks = found if known is None else found.view(torch.int32).long()
-        places = torch.arange(block.start, block.stop, device=codes.device)
-        both = torch.cat([*best, ranks * count + places], 1)
-        best = [both.topk(min(length, block.stop), largest=False).values]
-    return best[0] % count
+    codes = coding.encode(probes)
+    expected = coding.rounded(weight.detach())
+    block_size = max(1, _BLOCK_VALUES // (batch_size * fan_in))
+    best = codes.new_empty(0)
+    for start in range(0, count, block_size):
+        stop = min(start + block_size, count)
+        ranks = scores(codes, known, sources[start:stop].long(), expected[start:stop], coding.cap)
+        if known is not None:
+            # The bits of positive floats sort as the floats do.
+            ranks = ranks.view(torch.int32).long()
+        # One key holds the score and the neuron, since `topk` leaves the order of ties open.
+        keys = ranks * count + torch.arange(start, stop, device=codes.device)
+        if start > 0:
+            keys = torch.cat([best, keys], 1)
+        best = keys.topk(min(length, stop), largest=False).values
+    return best % count
 
 
 def nearest(
@@ -128,33 +162,51 @@ def nearest(
     patterns: Tensor,
     candidates: Tensor,
     coding: Coding,
-    rows: int,
+    batch_size: int,
 ) -> Match:
-    """Of each probe's `candidates` (rows or 1, few), the pattern nearest to it on known positions.
+    """Of each probe's `candidates`, the one whose pattern is nearest on the known positions.
 
-    A value that equals the four before it counts less: covered regions are flat, and would
-    otherwise elect the blankest pattern. That is not done with a mask, or for two levels.
+    The error at a position is ceil(STEPS_PER_CODE × min(|probe - pattern| × gain, 2 × cap)), and
+    the lowest weighted sum of errors wins. Without a mask, and for more than two levels, flat
+    values weigh less. Candidates are compared in blocks that suit `batch_size` probes.
+
+    Shape:
+        `probes` and `known`: (rows, size). `patterns`: (count, size).
+        `candidates`: (rows, length), or (1, length) if all probes share them.
     """
-    wide, (count, size) = field_dtype(probes.device), map(int, patterns.shape)
-    values, step = probes.to(wide).unsqueeze(1), max(1, _BLOCK_VALUES // (rows * size))
-    weights = torch.full_like(values, DETAIL, dtype=torch.long)
-    if known is None and coding.top > 1 and size >= RUN:
-        ends = values[..., RUN - 1 :]
-        flat = reduce(
-            and_, (values[..., at : at + size - RUN + 1] == ends for at in range(RUN - 1))
-        )
-        weights = torch.cat([weights[..., : RUN - 1], torch.where(flat, 1, DETAIL)], -1)
-    summed, weighted = [], []
-    for some in candidates.split(step, 1):
-        gaps = (values - patterns[some].to(wide)).abs()
+    count, size = map(int, patterns.shape)
+    dtype = field_dtype(probes.device)
+    values = probes.to(dtype).unsqueeze(1)
+    weights = torch.full_like(values, DETAIL_WEIGHT, dtype=torch.long)
+    if known is None and coding.top > 1 and size >= FLAT_RUN:
+        later_weights = torch.where(_ends_flat_run(values), 1, DETAIL_WEIGHT)
+        weights = torch.cat([weights[..., : FLAT_RUN - 1], later_weights], -1)
+
+    capped_sums = []
+    weighted_sums = []
+    for block in candidates.split(max(1, _BLOCK_VALUES // (batch_size * size)), 1):
+        gaps = (values - patterns[block].to(dtype)).abs()
         if known is not None:
             gaps = torch.where(known.unsqueeze(1), gaps, 0)
-        errors = ((gaps * coding.gain.to(wide)).clamp(0, 2 * coding.cap) * FINE).ceil().long()
-        summed.append(errors.clamp_max(FINE * coding.cap).sum(-1))
-        weighted.append((errors * weights).sum(-1))
-    ranks = torch.cat(weighted, 1) * count + candidates
-    place = ranks.argmin(1, keepdim=True)
-    return Match(ranks.gather(1, place)[:, 0] % count, torch.cat(summed, 1).gather(1, place)[:, 0])
+        gaps = (gaps * coding.gain.to(dtype)).clamp(0, 2 * coding.cap)
+        errors = (gaps * STEPS_PER_CODE).ceil().long()
+        capped_sums.append(errors.clamp_max(STEPS_PER_CODE * coding.cap).sum(-1))
+        weighted_sums.append((errors * weights).sum(-1))
+
+    keys = torch.cat(weighted_sums, 1) * count + candidates
+    best = keys.argmin(1, keepdim=True)
+    winner = keys.gather(1, best)[:, 0] % count
+    return Match(winner, torch.cat(capped_sums, 1).gather(1, best)[:, 0])
+
+
+def _ends_flat_run(values: Tensor) -> Tensor:
+    """For `values` (*, size), whether each from the FLAT_RUN-th on ends a run of equal ones."""
+    ends = values[..., FLAT_RUN - 1 :]
+    length = int(ends.shape[-1])
+    flat = values[..., :length] == ends
+    for offset in range(1, FLAT_RUN - 1):
+        flat = flat & (values[..., offset : offset + length] == ends)
+    return flat
 
 
 def soft_output(
@@ -165,19 +217,31 @@ def soft_output(
     candidates: Tensor,
     coding: Coding,
 ) -> Tensor:
-    """A smooth stand-in for the winner's row of `outputs`: a softmax over the `candidates`.
+    """A smooth stand-in for the winner's output: softmax attention over the `candidates`.
 
-    An input costs d² / (d² + (cap / 2)²), which has a slope even where the capped cost has none.
+    An input that is d codes off costs d² / (d² + (cap / 2)²). That is the Geman-McClure loss,
+    which has a slope even where the capped cost has none. A logit is a multiple of the mean cost.
+
+    Shape:
+        `probes`: (rows, size). `sources` and `weight`: (count, fan_in).
+        `outputs`: (count, output size). `candidates`: (rows or 1, length).
+        Output: (rows, output size).
     """
     dtype = torch.promote_types(weight.dtype, torch.float32)
     if probes.dtype == torch.float64 or outputs.dtype == torch.float64:
         dtype = torch.float64
     codes = coding.scaled(probes).clamp(-coding.top, 2 * coding.top).to(dtype)
-    places = sources[candidates].long().expand(codes.shape[0], -1, -1)
-    seen = codes.gather(1, places.flatten(1)).view(places.shape)
-    squares = (seen - (weight[candidates].to(dtype) + 1) * (coding.top / 2)).square()
+    positions = sources[candidates].long().expand(codes.shape[0], -1, -1)
+    inputs = codes.gather(1, positions.flatten(1)).view(positions.shape)
+    expected = (weight[candidates].to(dtype) + 1) * (coding.top / 2)
+    squares = (inputs - expected).square()
     costs = (squares / (squares + (coding.cap / 2) ** 2)).mean(-1)
-    shares = (-_SHARPNESS * costs).softmax(-1)
+    attention = (-_INVERSE_TEMPERATURE * costs).softmax(-1)
+
     # One candidate at a time, so that long patterns are never held in that many copies.
-    pairs = zip(shares.unbind(1), candidates.unbind(1), strict=True)
-    return reduce(add, (share.unsqueeze(1) * outputs[neurons] for share, neurons in pairs))
+    shares = attention.unsqueeze(2).unbind(1)
+    neurons = candidates.unbind(1)
+    output = shares[0] * outputs[neurons[0]]
+    for share, neuron in zip(shares[1:], neurons[1:], strict=True):
+        output = output + share * outputs[neuron]
+    return output

@@ -1,30 +1,52 @@
 """A memory with one hidden neuron for each pattern."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from hamtorch.maths.matching import FINE, Coding, Match, soft_output
-from hamtorch.nn.base import Memory
+from hamtorch.maths.matching import STEPS_PER_CODE, Coding, Match
+from hamtorch.nn.base import ConnectionGraph, Memory
 from hamtorch.nn.probes import flatten, known_rows
 from hamtorch.nn.result import Recall
 from hamtorch.patterns.coercion import Values, as_tensor
 from hamtorch.patterns.levels import Levels, midpoints
 from hamtorch.patterns.precision import field_dtype, holding_dtype, survives
+from hamtorch.sparse.connections import Connections
 from hamtorch.sparse.dispatch import is_traced, needs_gradient
 from hamtorch.sparse.matching import HiddenLayer
 from hamtorch.support.checks import check_integer
 from hamtorch.support.seeds import drawing_device
 
-# Gradients flow through a soft choice among this many of the best neurons.
-_CONTENDERS = 16
-_WIDE_UNSIGNED = {
-    **{name: getattr(torch, name) for name in ("uint16", "uint32", "uint64")},
-    **{f"torch.{name}": getattr(torch, name) for name in ("uint16", "uint32", "uint64")},
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_VALUE_DTYPES = (
+    torch.bool,
+    torch.uint8,
+    torch.int8,
+    torch.int16,
+    torch.int32,
+    torch.long,
+    *_FLOATS,
+)
+# Each tensor of a hidden memory's state, and the dtypes that it may have.
+_STATE_DTYPES = {
+    "weight": _FLOATS,
+    "sources": (torch.int32, torch.long),
+    "stored_patterns": _VALUE_DTYPES,
+    "stored_targets": _VALUE_DTYPES,
+    "low": _FLOATS,
+    "gain": _FLOATS,
+    "level_values": _FLOATS,
+    "shortlist_length": (torch.int32, torch.long),
 }
+# The names that these buffers have in state dicts and pickles of earlier releases.
+_RENAMED = {"held": "stored_patterns", "readout": "stored_targets", "checked": "shortlist_length"}
+_WIDE_UNSIGNED = {"uint16": torch.uint16, "uint32": torch.uint32, "uint64": torch.uint64}
+# `mode` sorts a copy of its input, with int64 indices, so it gets this many values at a time.
+_MODE_BLOCK_VALUES = 2**22
 
 
 class HiddenMemory(Memory):
@@ -35,7 +57,8 @@ class HiddenMemory(Memory):
     its readout, which holds its pattern or target. `maths/matching.py` gives the exact rule.
 
     `store(..., hidden=True)` builds one. The constructor gives a memory of one blank pattern,
-    which can load any state dict of its size.
+    which can load any state dict of its size. A state whose tensors do not fit one another is
+    refused, also with `strict=False`, and the memory stays as it was.
 
     Args:
         shape: The shape of one pattern, or its size.
@@ -50,21 +73,25 @@ class HiddenMemory(Memory):
         Input: (*, size) or (*, *shape). Output: the same, or (*, *output_shape) with targets.
 
     Example:
-        >>> from hamtorch import store
-        >>> memory = store([[0.5, 1.25, -3.0], [2.0, 0.0, 7.5]], hidden=True)
+        >>> import hamtorch as ham
+        >>> memory = ham.store([[0.5, 1.25, -3.0], [2.0, 0.0, 7.5]], hidden=True)
         >>> memory.recall([0.4, 1.3, -1.0]).state.tolist()
         [0.5, 1.25, -3.0]
+        >>> blank = ham.HiddenMemory(3)
+        >>> _ = blank.load_state_dict(memory.state_dict())
+        >>> blank.count
+        2
     """
 
     kind = "hidden"
     _defining = ("forward", "recall")
     sources: Tensor
-    held: Tensor
-    readout: Tensor | None
+    stored_patterns: Tensor
+    stored_targets: Tensor | None
     low: Tensor
     gain: Tensor
     level_values: Tensor
-    checked: Tensor
+    shortlist_length: Tensor
 
     def __init__(
         self, shape: int | Sequence[int], *, device: torch.device | str | None = None
@@ -72,21 +99,23 @@ class HiddenMemory(Memory):
         sides: Any = [shape] if isinstance(shape, Integral) else shape
         super().__init__([check_integer("shape", side, 1) for side in sides])
         self.weight = nn.Parameter(torch.zeros(1, 1, device=device))
-        self.register_buffer("readout", None)
-        for name, dtype, form in (
-            ("sources", torch.int32, (1, 1)),
-            ("held", torch.float32, (1, *self.shape)),
-            ("low", torch.float64, (1,)),
-            ("gain", torch.float64, (1,)),
-            ("level_values", torch.float32, (0,)),
-            ("checked", torch.long, ()),
-        ):
-            self.register_buffer(name, torch.zeros(form, dtype=dtype, device=device))
-        # A trace needs this as a number, and a state dict needs it as the tensor `checked`.
+        buffers = {
+            "stored_targets": None,
+            "sources": torch.zeros(1, 1, dtype=torch.int32, device=device),
+            "stored_patterns": torch.zeros(1, *self.shape, dtype=torch.float32, device=device),
+            "low": torch.zeros(1, dtype=torch.float64, device=device),
+            "gain": torch.ones(1, dtype=torch.float64, device=device),
+            # Empty for continuous data. Its dtype is the narrowest that `forward` may give.
+            "level_values": torch.zeros(0, dtype=torch.float32, device=device),
+            "shortlist_length": torch.ones((), dtype=torch.long, device=device),
+        }
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer)
+        # A trace needs the length as a number, and a state dict needs it as a tensor.
         self._shortlist = 1
 
     @classmethod
-    def wired(
+    def from_sources(
         cls,
         patterns: Tensor,
         sources: Tensor,
@@ -95,19 +124,63 @@ class HiddenMemory(Memory):
         targets: Tensor | None = None,
         levels: Levels | None = None,
         shortlist: int = 1,
+        weight: Tensor | None = None,
     ) -> Self:
-        """The memory whose neurons expect their `patterns` (count, *shape) at these `sources`."""
-        memory = cls(patterns.shape[1:], device=patterns.device)
-        memory.held, memory.readout = patterns.contiguous(), targets
-        memory.sources = sources.to(patterns.device, torch.int32)
-        memory.low, memory.gain = coding.low.to(patterns.device), coding.gain.to(patterns.device)
-        # The dtype of the levels is also the narrowest that `forward` may give.
-        dtype = holding_dtype(memory.outputs.flatten(), memory.outputs.dtype)
-        values = memory.level_values if levels is None else levels.values.to(patterns.device)
-        memory.level_values = values.to(torch.promote_types(dtype, values.dtype), copy=True)
-        memory.weight = nn.Parameter(memory.prior_weight)
-        memory.shortlist, memory.output_shape = shortlist, tuple(memory.outputs.shape[1:])
+        """The memory whose neurons read positions that you choose.
+
+        It shares its tensors with the arguments wherever it can, and verifies no recall.
+
+        Args:
+            patterns: The patterns or keys, (count, *shape).
+            sources: The flat positions that each neuron reads, (count, fan_in), int32 or int64.
+            coding: How values become codes, such as the `coding` of a memory of like data.
+            targets: What each key recalls, (count, *output_shape); by default its own pattern.
+            levels: The values that a position can take, or None if it can take any.
+            shortlist: How many of the best neurons are checked on all positions, up to `count`.
+            weight: Trained weights, (count, fan_in); by default `prior_weight`.
+
+        Returns:
+            A memory on the device of `patterns`.
+
+        Raises:
+            ValueError: If the arguments do not fit one another.
+        """
+        device = patterns.device
+        memory = cls(patterns.shape[1:], device=device)
+        level_values = memory.level_values if levels is None else levels.values.to(device)
+        state = {
+            "weight": weight,
+            "sources": sources,
+            "stored_patterns": patterns,
+            "stored_targets": targets,
+            "low": coding.low,
+            "gain": coding.gain,
+            "level_values": level_values,
+            "shortlist_length": torch.tensor(
+                check_integer("shortlist", shortlist, 1), device="cpu"
+            ),
+        }
+        _check_state(state, memory.size)
+        if coding.top != Coding.top_for(len(level_values) == 2):
+            raise ValueError(
+                f"coding.top must be 1 for two levels, and otherwise 255; got {coding.top} for "
+                f"{len(level_values)} levels"
+            )
+
+        memory.stored_patterns = patterns.contiguous()
+        memory.stored_targets = None if targets is None else targets.to(device)
+        memory.output_shape = tuple(memory.outputs.shape[1:])
+        memory.sources = sources.to(device, torch.int32)
+        memory.low = coding.low.to(device, torch.float64)
+        memory.gain = coding.gain.to(device, torch.float64)
+        output_dtype = holding_dtype(memory.outputs.flatten(), memory.outputs.dtype)
+        output_dtype = torch.promote_types(output_dtype, level_values.dtype)
+        memory.level_values = level_values.to(output_dtype, copy=True)
+        memory.weight = nn.Parameter(memory.prior_weight if weight is None else weight.to(device))
+        memory.shortlist = shortlist
         return memory
+
+    wired = from_sources
 
     def reset_parameters(self) -> None:
         """Put the weights back to the patterns' own values."""
@@ -117,15 +190,16 @@ class HiddenMemory(Memory):
     @property
     def prior_weight(self) -> Tensor:
         """The weights before any training: each pattern's values at its neuron's sources."""
-        coding, places = self.coding, self.sources.long()
-        low, gain = (each.expand(self.size)[places] for each in coding[:2])
-        values = self.held.flatten(1).gather(1, places)
-        return coding.weights(Coding(low, gain, coding.top).encode(values))
+        positions = self.sources.long()
+        values = self.stored_patterns.flatten(1).gather(1, positions)
+        coding = self.coding.at(positions, self.size)
+        return coding.weights(coding.encode(values))
 
     @property
     def coding(self) -> Coding:
-        """How the values of a probe become the whole codes that neurons read."""
-        return Coding(self.low, self.gain, Coding.top_for(int(self.level_values.shape[0]) == 2))
+        """How the values of a probe become the integer codes that neurons read."""
+        two_levels = int(self.level_values.shape[0]) == 2
+        return Coding(self.low, self.gain, Coding.top_for(two_levels))
 
     @property
     def codes(self) -> Tensor:
@@ -140,12 +214,12 @@ class HiddenMemory(Memory):
     @shortlist.setter
     def shortlist(self, length: int) -> None:
         self._shortlist = min(check_integer("shortlist", length, 1), self.count)
-        self.checked = torch.full_like(self.checked, self._shortlist)
+        self.shortlist_length = torch.full_like(self.shortlist_length, self._shortlist)
 
     @property
     def hidden_layer(self) -> HiddenLayer:
         """The neurons, as plain tensors."""
-        return HiddenLayer(self.sources, self.weight, self.held.flatten(1), self.coding)
+        return HiddenLayer(self.sources, self.weight, self.stored_patterns.flatten(1), self.coding)
 
     @property
     def levels(self) -> Levels | None:
@@ -154,7 +228,7 @@ class HiddenMemory(Memory):
 
     @property
     def autoassociative(self) -> bool:
-        return self.readout is None
+        return self.stored_targets is None
 
     @property
     def count(self) -> int:
@@ -162,16 +236,17 @@ class HiddenMemory(Memory):
 
     @property
     def patterns(self) -> Tensor:
-        return self.held
+        return self.stored_patterns
 
     @property
     def targets(self) -> Tensor | None:
-        return self.readout
+        return self.stored_targets
 
     @property
     def outputs(self) -> Tensor:
         """What each neuron gives when it wins, (count, *output_shape): its target or pattern."""
-        return self.held if self.readout is None else self.readout
+        targets = self.stored_targets
+        return self.stored_patterns if targets is None else targets
 
     @property
     def fan_in(self) -> int:
@@ -201,24 +276,32 @@ class HiddenMemory(Memory):
     def forward(self, probes: Tensor) -> Tensor:
         """The winner's pattern or target, exactly, with the gradient of a soft choice.
 
-        Probes may take any finite values. One with a NaN or an infinity comes back as all NaN.
-        The output is floating-point, even for integer probes.
+        Args:
+            probes: Of any finite values. One with a NaN or an infinity comes back as all NaN.
+
+        Returns:
+            What `recall` gives as its `state`, but floating-point, even for integer probes.
+
+        Shape:
+            Input: (*, size) or (*, *shape). Output: the same, or (*, *output_shape) with targets.
         """
         probes = as_tensor(probes, "probes")
         flat = flatten(probes, self.shape, "probes")
-        rows, layer = flat.reshape(-1, self.size), self.hidden_layer
-        given = rows.detach()
-        dtype = torch.promote_types(probes.dtype, self.level_values.dtype)
+        rows = flat.reshape(-1, self.size)
+        search_rows = rows.detach()
         finite = None
-        if given.is_floating_point():
-            finite, given = given.isfinite().all(1, keepdim=True), given.nan_to_num(0, 0, 0)
+        if rows.is_floating_point():
+            finite = search_rows.isfinite().all(1, keepdim=True)
+            search_rows = search_rows.nan_to_num(0, 0, 0)
+
+        layer = self.hidden_layer
         outputs = self.outputs.reshape(self.count, -1)
-        output = outputs.index_select(0, layer.match(given, None, self.shortlist).winner).to(dtype)
+        winner = layer.match(search_rows, None, self.shortlist).winner
+        dtype = torch.promote_types(probes.dtype, self.level_values.dtype)
+        output = outputs.index_select(0, winner).to(dtype)
         # A trace is checked by running it again without gradients, so it always has this part.
         if is_traced() or needs_gradient(rows, self.weight):
-            few = layer.shortlist(given, None, _CONTENDERS)
-            soft = soft_output(rows, self.sources, self.weight, outputs, few, layer.coding)
-            output = output - (soft.detach() - soft).to(dtype)
+            output = layer.with_soft_gradient(output, rows, outputs)
         if finite is not None:
             output = output.where(finite, torch.nan)
         return output.reshape(self._result_shape(probes, flat))
@@ -236,8 +319,11 @@ class HiddenMemory(Memory):
     ) -> Recall:
         """The pattern or target of the neuron that wins each probe. That takes one step.
 
+        It does not call `forward`, so it runs no forward hook, whether the memory's own or a
+        global one. Call the memory itself for those.
+
         Args:
-            probes: Shape (*, size) or (*, *shape), of any finite values.
+            probes: Of any finite values.
             max_steps: At least 1; no probe needs more.
             known: Boolean, in the shape of the probes or of one pattern. Only positions marked
                 True are compared, and they stay as they are.
@@ -247,6 +333,13 @@ class HiddenMemory(Memory):
 
         Returns:
             A `Recall`, whose `state` has the dtype of the stored patterns or targets.
+
+        Shape:
+            `probes`: (*, size) or (*, *shape). `state`: the same, or (*, *output_shape) with
+            targets. The other results: (*,).
+
+        Raises:
+            ValueError: If a known position is not finite, or `temperature` is not 0.
         """
         check_integer("max_steps", max_steps, 1)
         if temperature != 0:
@@ -254,25 +347,28 @@ class HiddenMemory(Memory):
                 f"a hidden memory always takes the best neuron, so it has no temperature=, got "
                 f"{temperature!r}; store with hidden=False to study noisy dynamics"
             )
-        given = as_tensor(probes, "probes").detach().to(self.held.device)
-        flat = flatten(given, self.shape, "probes")
-        batch, mask = flat.shape[:-1], known_rows(known, flat, self.shape)
-        rows = self._checked(flat.reshape(-1, self.size), mask)
-        found = self.hidden_layer.match(rows, mask, self.shortlist)
-        state, moved = self.outputs.index_select(0, found.winner), found.errors > 0
+        layer = self.hidden_layer
+        tensor = as_tensor(probes, "probes").detach().to(layer.patterns.device)
+        flat = flatten(tensor, self.shape, "probes")
+        mask = known_rows(known, flat, self.shape)
+        rows = self._prepare_rows(flat.reshape(-1, self.size), mask)
+
+        match = layer.match(rows, mask, self.shortlist)
+        state = self.outputs.index_select(0, match.winner)
         if not self.autoassociative:
-            moved = torch.ones_like(moved)
-        elif mask is not None:
-            state = _clamped(state.flatten(1), rows, mask)
-            moved = ((state != rows) & ~mask).any(1)
-        state = _as_unsigned(state, probes).reshape(self._result_shape(given, flat))
-        identity = self._identity(found, mask)
-        return Recall.of(
-            state,
-            moved.long().view(batch),
-            torch.ones_like(moved).view(batch),
-            lambda: (identity[0].view(batch), identity[1].view(batch)),
-        )
+            changed = torch.ones_like(match.winner, dtype=torch.bool)
+        elif mask is None:
+            changed = match.errors > 0
+        else:
+            state = _clamp_known(state.flatten(1), rows, mask)
+            changed = ((state != rows) & ~mask).any(1)
+
+        batch = flat.shape[:-1]
+        state = _restore_unsigned(state, probes).reshape(self._result_shape(tensor, flat))
+        pattern, distance = _identify(match, mask, layer.coding, self.size)
+        steps = changed.long().view(batch)
+        converged = torch.ones_like(changed).view(batch)
+        return Recall(state, steps, converged, pattern.view(batch), distance.view(batch))
 
     def trajectory(
         self,
@@ -285,31 +381,56 @@ class HiddenMemory(Memory):
         temperature: float = 0,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """The `probe` and then its pattern, (moments, *shape).
+        """The states that one probe passes through: itself, and then its pattern.
 
-        With `asynchronous`, and unless `by_step`, the positions that change do so one at a time,
-        by index or in an order that `generator` shuffles.
+        Args:
+            probe: One pattern, of any finite values.
+            max_steps: At least 1; no probe needs more.
+            known: Boolean, in the shape of one pattern, as for `recall`.
+            asynchronous: Show the positions that change one at a time.
+            by_step: Show them all at once, even if `asynchronous`.
+            temperature: Must be 0.
+            generator: Shuffles the order of asynchronous changes, which is otherwise by index.
+
+        Returns:
+            The states, from the probe to its pattern; one state if it already is that pattern.
+
+        Shape:
+            `probe`: (size,) or `shape`. Output: (states, *shape).
+
+        Raises:
+            ValueError: If the memory maps keys to values, or `probe` is not one pattern.
         """
         if not self.autoassociative:
             raise ValueError("a memory of keys and values has no trajectory; call recall")
-        given = as_tensor(probe, "probe").detach().to(self.held.device)
-        if given.numel() != self.size:
-            raise ValueError(f"probe must be one pattern of {self.shape}, got {tuple(given.shape)}")
-        end = self.recall(given, max_steps, known, temperature=temperature).state.flatten()
-        start = torch.where(given.flatten().isfinite(), given.flatten(), self.held.min())
+        device = self.stored_patterns.device
+        probe = as_tensor(probe, "probe").detach().to(device)
+        if probe.numel() != self.size:
+            raise ValueError(f"probe must be one pattern of {self.shape}, got {tuple(probe.shape)}")
+        end = self.recall(probe, max_steps, known, temperature=temperature).state.flatten()
+        start = torch.where(probe.isfinite(), probe, self.stored_patterns.min()).flatten()
+
         changes = (start != end).nonzero()[:, 0]
-        if not asynchronous or by_step:
-            moments = min(len(changes), 1)
-            turns = torch.ones_like(changes)
+        if by_step or not asynchronous:
+            last_time = min(len(changes), 1)
+            order = torch.zeros_like(changes)
         else:
-            moments = len(changes)
-            turns = torch.arange(moments, device=changes.device) + 1
-            if generator is not None:
-                device = drawing_device(generator)
-                turns = torch.randperm(moments, generator=generator, device=device).to(turns) + 1
-        due = torch.zeros_like(end, dtype=torch.long).index_put_((changes,), turns)
-        done = due <= torch.arange(moments + 1, device=due.device).unsqueeze(1)
-        return torch.where(done, end, start).view(-1, *self.shape)
+            last_time = len(changes)
+            if generator is None:
+                order = torch.arange(last_time, device=device)
+            else:
+                order = torch.randperm(
+                    last_time, generator=generator, device=drawing_device(generator)
+                ).to(device)
+        change_times = torch.zeros_like(end, dtype=torch.long).index_put_((changes,), order + 1)
+        times = torch.arange(last_time + 1, device=device).unsqueeze(1)
+        return torch.where(change_times <= times, end, start).view(-1, *self.shape)
+
+    def connection_graph(self) -> ConnectionGraph:
+        """The connections from the probe to the hidden neurons, each with its `weight`."""
+        mask = torch.ones_like(self.sources, dtype=torch.bool)
+        connections = Connections.from_rows(self.weight, mask, columns=self.sources)
+        return ConnectionGraph(connections, (self.count,), self.shape, neuron_per_pattern=True)
 
     def facts(self) -> dict[str, Any]:
         return {
@@ -325,27 +446,20 @@ class HiddenMemory(Memory):
     def extra_repr(self) -> str:
         return f"shape={self.shape}, count={self.count}, fan_in={self.fan_in}"
 
-    def _checked(self, rows: Tensor, mask: Tensor | None) -> Tensor:
-        """`rows`, finite wherever they are known, and rounded if the memory rounds probes."""
+    def _prepare_rows(self, rows: Tensor, mask: Tensor | None) -> Tensor:
+        """`rows`, checked to be finite where known, and rounded if the memory rounds probes."""
+        # The sum is a quick first test. It can also overflow, and then nothing is found below.
         if rows.is_floating_point() and not rows.sum().isfinite():
-            bad = ~rows.isfinite()
-            if (stray := (bad if mask is None else bad & mask).nonzero()).numel():
+            not_finite = ~rows.isfinite()
+            refused = (not_finite if mask is None else not_finite & mask).nonzero()
+            if len(refused):
                 raise ValueError(
-                    f"probes must be finite, got NaN or infinity at {stray[0].tolist()}; "
+                    f"probes must be finite, got NaN or infinity at {refused[0].tolist()}; "
                     "mark missing values with known="
                 )
-            rows = rows.masked_fill(bad, 0)
+            rows = rows.masked_fill(not_finite, 0)
         levels = self.levels if self.rounds_probes else None
         return rows if levels is None else levels.nearest(rows)
-
-    def _identity(self, found: Match, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Each probe's pattern and distance. A probe with no known position reaches none."""
-        whole = FINE * self.coding.cap
-        if mask is None:
-            return found.winner, found.errors / (whole * self.size)
-        seen = mask.sum(1)
-        distance = (found.errors / (whole * seen)).nan_to_num(1)
-        return found.winner.masked_fill(seen == 0, -1), distance
 
     def _result_shape(self, probes: Tensor, flat: Tensor) -> Sequence[int]:
         return probes.shape if self.autoassociative else (*flat.shape[:-1], *self.output_shape)
@@ -356,20 +470,50 @@ class HiddenMemory(Memory):
 
     def _cast(self, name: str, tensor: Tensor, cast: Tensor) -> Tensor:
         """A cast reaches the output of `forward` only if that stays exact."""
-        if name == "level_values" and all(
-            survives(each, cast.dtype) for each in (tensor, self.outputs)
+        if (
+            name == "level_values"
+            and survives(tensor, cast.dtype)
+            and survives(self.outputs, cast.dtype)
         ):
             return cast
         return super()._cast(name, tensor, cast)
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        stored = state.get(prefix + "held", self.held)
-        if stored.shape[1:].numel() == self.size:
-            self._resize_for_load(["weight", *self._buffers], state, prefix)
-        super()._load_from_state_dict(state, prefix, *args)
-        self.shape, self.output_shape = tuple(self.held.shape[1:]), tuple(self.outputs.shape[1:])
-        if not self.checked.is_meta:
-            self._shortlist = max(int(self.checked), 1)
+    def _restore_buffers(self) -> None:
+        self.gain.fill_(1)
+        self.shortlist_length.fill_(self._shortlist)
+
+    def _load_from_state_dict(
+        self,
+        state: dict[str, Tensor],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        errors: list[str],
+    ) -> None:
+        _upgrade(state, prefix)
+        # What `state` lacks stays, so it must fit what comes.
+        merged = {name: state.get(prefix + name, getattr(self, name)) for name in _STATE_DTYPES}
+        try:
+            _check_state(merged, self.size)
+        except ValueError as error:
+            # torch raises these whether or not the load is strict.
+            where = f" at {prefix.removesuffix('.')!r}" if prefix else ""
+            errors.append(f"the hidden memory{where} cannot take this state: {error}")
+            return
+        self._resize_for_load(["weight", *self._buffers], state, prefix)
+        super()._load_from_state_dict(
+            state, prefix, metadata, strict, missing_keys, unexpected_keys, errors
+        )
+        self.shape = tuple(self.stored_patterns.shape[1:])
+        self.output_shape = tuple(self.outputs.shape[1:])
+        if not self.shortlist_length.is_meta:
+            self._shortlist = int(self.shortlist_length)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _upgrade(state["_buffers"], "")
+        super().__setstate__(state)
 
 
 def check_device(device: torch.device) -> None:
@@ -384,20 +528,115 @@ def check_device(device: torch.device) -> None:
 def readout_connections(outputs: Tensor) -> int:
     """How many entries of `outputs` (count, ...) differ from their position's commonest value."""
     rows = outputs.reshape(len(outputs), -1)
-    blocks = rows.split(max(1, 2**22 // len(rows)), 1)
+    blocks = rows.split(max(1, _MODE_BLOCK_VALUES // len(rows)), 1)
     return sum(int((block != block.mode(0).values).sum()) for block in blocks)
 
 
-def _clamped(states: Tensor, probes: Tensor, known: Tensor) -> Tensor:
+def _check_state(state: Mapping[str, Any], size: int) -> None:
+    """Raise unless `state` is that of a memory of this `size`. Files and state dicts pass here.
+
+    `state` has every key of `_STATE_DTYPES`. Its weight and targets may be None.
+    """
+    for name, dtypes in _STATE_DTYPES.items():
+        tensor = state[name]
+        if tensor is None and name in ("weight", "stored_targets"):
+            continue
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+            raise ValueError(f"{name} must be a dense tensor, got {type(tensor).__name__}")
+        if tensor.dtype not in dtypes:
+            raise ValueError(f"{name} cannot have dtype {tensor.dtype}")
+    _check_shapes(state, size)
+    _check_values(state, size)
+
+
+def _check_shapes(state: Mapping[str, Any], size: int) -> None:
+    shapes = {name: tuple(tensor.shape) for name, tensor in state.items() if tensor is not None}
+    sources = shapes["sources"]
+    if len(sources) != 2 or 0 in sources:
+        raise ValueError(f"sources must have shape (count, fan_in) and not be empty, got {sources}")
+    count = sources[0]
+
+    patterns = shapes["stored_patterns"]
+    if len(patterns) < 2 or math.prod(patterns[1:]) != size:
+        raise ValueError(f"size mismatch: patterns must have {size} values each, got {patterns}")
+    if patterns[0] != count:
+        raise ValueError(f"{count} rows of sources need as many patterns, got {patterns[0]}")
+    targets = shapes.get("stored_targets", patterns)
+    if targets[:1] != (count,) or 0 in targets:
+        raise ValueError(f"{count} patterns need as many targets, got shape {targets}")
+    if shapes.get("weight", sources) != sources:
+        raise ValueError(f"weights must be shaped as sources, {sources}, got {shapes['weight']}")
+    if shapes["low"] != shapes["gain"] or shapes["low"] not in ((1,), (size,)):
+        raise ValueError(
+            f"the ranges, low and gain, must both have shape (1,) or ({size},), got "
+            f"{shapes['low']} and {shapes['gain']}"
+        )
+    levels = shapes["level_values"]
+    if len(levels) != 1 or levels == (1,):
+        raise ValueError(f"levels must be a list of none, or of at least 2, got shape {levels}")
+    if shapes["shortlist_length"] != ():
+        raise ValueError(f"shortlist must be one number, got shape {shapes['shortlist_length']}")
+
+
+def _check_values(state: Mapping[str, Any], size: int) -> None:
+    count = len(state["sources"])
+    # For each tensor: what it must be, and which of its values are so.
+    rules: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
+        "sources": (f"positions below {size}", lambda sources: (sources >= 0) & (sources < size)),
+        "stored_patterns": ("finite", torch.isfinite),
+        "low": ("finite", torch.isfinite),
+        "gain": ("finite and positive", lambda gain: gain.isfinite() & (gain > 0)),
+        "level_values": ("finite and ascending", _is_ascending),
+        "shortlist_length": (f"from 1 to {count}", lambda length: (length > 0) & (length <= count)),
+    }
+    for name, (requirement, is_valid) in rules.items():
+        if not state[name].is_meta and not is_valid(state[name]).all():
+            raise ValueError(f"{name} must be {requirement}")
+
+
+def _is_ascending(values: Tensor) -> Tensor:
+    return values.isfinite().all() & (values[1:] > values[:-1]).all()
+
+
+def _upgrade(tensors: dict[str, Any], prefix: str) -> None:
+    """Bring a state dict of an earlier release, or a pickle's buffers, up to date, in place."""
+    if not any(prefix + old_name in tensors for old_name in _RENAMED):
+        return
+    for old_name, name in _RENAMED.items():
+        if prefix + old_name in tensors and prefix + name not in tensors:
+            tensors[prefix + name] = tensors.pop(prefix + old_name)
+    # A blank memory, of one neuron with one input, had zeros for these.
+    sources = tensors.get(prefix + "sources")
+    if isinstance(sources, Tensor) and sources.shape == (1, 1):
+        for key in (prefix + "gain", prefix + "shortlist_length"):
+            if isinstance(tensors.get(key), Tensor):
+                tensors[key] = tensors[key].masked_fill(tensors[key] == 0, 1)
+
+
+def _identify(
+    match: Match, mask: Tensor | None, coding: Coding, size: int
+) -> tuple[Tensor, Tensor]:
+    """Each probe's pattern and distance. A probe with no known position reaches none."""
+    full_error = STEPS_PER_CODE * coding.cap
+    if mask is None:
+        return match.winner, match.errors / (full_error * size)
+    known_counts = mask.sum(1)
+    distance = (match.errors / (full_error * known_counts)).nan_to_num(1)
+    return match.winner.masked_fill(known_counts == 0, -1), distance
+
+
+def _clamp_known(states: Tensor, probes: Tensor, known: Tensor) -> Tensor:
     """`states` with the probes' `known` values, in a wider dtype only if those need one."""
     if probes.dtype != states.dtype and survives(probes[known], states.dtype):
         probes = probes.to(states.dtype)
     return torch.where(known, probes, states)
 
 
-def _as_unsigned(states: Tensor, probes: Values) -> Tensor:
-    """uint16 and the like are held as int64, since torch can do little with them."""
-    dtype = _WIDE_UNSIGNED.get(str(getattr(probes, "dtype", None)))
+def _restore_unsigned(states: Tensor, probes: Values) -> Tensor:
+    """`states` in the probes' dtype, if that is uint16 or the like, which are stored as int64."""
+    # This reads the dtypes of tensors and of arrays alike.
+    dtype = _WIDE_UNSIGNED.get(str(getattr(probes, "dtype", None)).removeprefix("torch."))
     if dtype is None or states.dtype != torch.long:
         return states
-    return narrow if torch.equal((narrow := states.to(dtype)).long(), states) else states
+    unsigned = states.to(dtype)
+    return unsigned if torch.equal(unsigned.long(), states) else states

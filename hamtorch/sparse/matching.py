@@ -1,25 +1,43 @@
-"""Finds the hidden neuron that wins each probe, on the CPU kernels or in plain torch."""
+"""Finds the hidden neuron that wins each probe.
 
-from typing import NamedTuple
+`torch.ops.hamtorch.shortlist` and `nearest` run the two stages of `maths/matching.py` on the CPU
+kernels, and `soft_gradient` gives the winner's output its gradient. `HiddenLayer` calls them.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hamtorch.maths import matching
 from hamtorch.maths.matching import Coding, Match
-from hamtorch.sparse.dispatch import is_traced, runs_compiled
+from hamtorch.sparse.dispatch import define_operator, is_traced, runs_operator
 
-_CHUNK_VALUES, _CHUNK_ROWS = 2**25, 4096
-# A trace must serve every batch size, so its blocks are cut for this one.
-_TRACED_ROWS = 16
-# A mask leaves each neuron fewer inputs, so more neurons are checked; and below this many, all.
-_MASKED_SHORTLIST, _FEW_KNOWN_INPUTS = 16, 16
+# Probes are matched in chunks of at most this many values and rows, which bounds the temporaries.
+_CHUNK_VALUES = 2**25
+_CHUNK_ROWS = 4096
+# A trace must serve every batch size, so the plain definitions cut their blocks for this one.
+_TRACED_BATCH_SIZE = 16
+# A mask leaves each neuron fewer inputs to score, so at least this many neurons are checked.
+_MASKED_SHORTLIST = 16
+# With fewer known inputs to a neuron, on average, scores say too little, and all are checked.
+_MIN_KNOWN_INPUTS = 16
 # With this many positions for each input, the scores cost too little to compile a kernel for.
 _LONG_PATTERN = 32
+# Gradients flow through a soft choice among this many of the best neurons. Each costs a pass over
+# the output, and the softmax gives the later ones little weight.
+_SOFT_CANDIDATES = 16
 
 
 class HiddenLayer(NamedTuple):
-    """Hidden neurons: `sources` and `weight` (count, fan_in), `patterns` (count, size)."""
+    """Hidden neurons, one for each pattern.
+
+    Attributes:
+        sources: The positions that each neuron reads, (count, fan_in).
+        weight: The values that it expects there, from -1 to 1, (count, fan_in).
+        patterns: (count, size).
+        coding: How values become codes.
+    """
 
     sources: Tensor
     weight: Tensor
@@ -27,57 +45,316 @@ class HiddenLayer(NamedTuple):
     coding: Coding
 
     def match(self, probes: Tensor, known: Tensor | None, length: int) -> Match:
-        """The winner for each row of `probes`, of a shortlist of this `length`."""
+        """The winner for each of `probes` (rows, size), out of a shortlist of this `length`.
+
+        Only the positions that `known` (rows, size) marks are compared, if it is given.
+        """
+        if self.patterns.shape[0] != self.sources.shape[0]:
+            raise ValueError(
+                f"there must be one pattern for each row of sources, got {self.patterns.shape[0]} "
+                f"for {self.sources.shape[0]}"
+            )
         if is_traced():
-            return self._match(probes, known, length)
+            return self._search(probes, known, length)
         rows, size = probes.shape
-        step = min(max(1, _CHUNK_VALUES // size), _CHUNK_ROWS)
-        if rows > step:
-            masks = [None] * rows if known is None else known.split(step)
-            parts = [
-                self.match(*pair, length) for pair in zip(probes.split(step), masks, strict=False)
-            ]
-            return Match(*map(torch.cat, zip(*parts, strict=True)))
+        chunk_rows = min(max(1, _CHUNK_VALUES // size), _CHUNK_ROWS)
+        if rows > chunk_rows:
+            return self._match_in_chunks(probes, known, length, chunk_rows)
         if known is None:
-            return self._match(probes, None, length)
-        found = probes.new_empty((2, rows), dtype=torch.long)
-        scarce = known.sum(1) * self.sources.shape[1] < _FEW_KNOWN_INPUTS * size
-        for some, few in ((scarce, len(self.sources)), (~scarce, max(length, _MASKED_SHORTLIST))):
-            if some.any():
-                found[:, some] = torch.stack(self._match(probes[some], known[some], few))
-        return Match(*found)
+            return self._search(probes, None, length)
+        return self._match_known(probes, known, length)
 
     def shortlist(self, probes: Tensor, known: Tensor | None, length: int) -> Tensor:
         """The `length` neurons of lowest score (rows, length); or all (1, count), if no more."""
-        count, coding = int(self.sources.shape[0]), self.coding
-        if length >= count:
-            return torch.arange(count, device=probes.device).unsqueeze(0)
-        sources, size = self.sources, int(probes.shape[1])
-        inputs = count * int(sources.shape[1])
-        if inputs < size:
-            # Most of a long pattern is never read, so only what is gets coded.
-            read = sources.flatten().long()
-            low, gain = (each.expand(size)[read] for each in coding[:2])
-            probes, coding = probes[:, read], Coding(low, gain, coding.top)
-            known = None if known is None else known[:, read]
-            sources = torch.arange(inputs, device=probes.device).view(count, -1)
-        if size < _LONG_PATTERN * inputs and runs_compiled(probes, self.weight):
-            from hamtorch.sparse.kernels import matching as kernels
+        return _candidates(probes, known, self.sources, self.weight, self.coding, length)
 
-            return kernels.shortlist(probes, known, sources, self.weight, coding, length)
-        codes, expected = coding.encode(probes), coding.rounded(self.weight.detach())
-        return matching.shortlist(
-            codes, known, sources, expected, coding.cap, length, _rows_of(probes)
+    def with_soft_gradient(self, output: Tensor, probes: Tensor, outputs: Tensor) -> Tensor:
+        """A straight-through estimator: `output`, with the gradient of `matching.soft_output`.
+
+        Shape:
+            `output`: (rows, output size), the winners' rows of `outputs`, (count, output size).
+            `probes`: (rows, size).
+        """
+        # An exported program does not know whether it will be trained. The operator leaves all
+        # the work to the backward pass, so that inference pays nothing for it.
+        deferred = is_traced() and runs_operator(output, probes, self.weight)
+        function = _soft_gradient if deferred else plain_soft_gradient
+        return function(output, probes, self.sources, self.weight, outputs, *self.coding)
+
+    def _match_in_chunks(
+        self, probes: Tensor, known: Tensor | None, length: int, chunk_rows: int
+    ) -> Match:
+        matches = []
+        for start in range(0, len(probes), chunk_rows):
+            chunk = slice(start, start + chunk_rows)
+            mask = None if known is None else known[chunk]
+            matches.append(self.match(probes[chunk], mask, length))
+        winner = torch.cat([match.winner for match in matches])
+        return Match(winner, torch.cat([match.errors for match in matches]))
+
+    def _match_known(self, probes: Tensor, known: Tensor, length: int) -> Match:
+        """`match` with a longer shortlist, or with every neuron for probes that show little."""
+        count, fan_in = self.sources.shape
+        shows_little = known.sum(1) * fan_in < _MIN_KNOWN_INPUTS * probes.shape[1]
+        groups = [(shows_little, count), (~shows_little, max(length, _MASKED_SHORTLIST))]
+        results = probes.new_empty((2, len(probes)), dtype=torch.long)
+        for selected, group_length in groups:
+            if selected.any():
+                match = self._search(probes[selected], known[selected], group_length)
+                results[:, selected] = torch.stack(match)
+        return Match(winner=results[0], errors=results[1])
+
+    def _search(self, probes: Tensor, known: Tensor | None, length: int) -> Match:
+        candidates = self.shortlist(probes, known, length)
+        on_kernel = probes.is_cpu and runs_operator(probes, known, self.patterns)
+        function = _nearest if on_kernel else plain_nearest
+        return Match(*function(probes, known, self.patterns, candidates, *self.coding))
+
+
+def _candidates(
+    probes: Tensor,
+    known: Tensor | None,
+    sources: Tensor,
+    weight: Tensor,
+    coding: Coding,
+    length: int,
+) -> Tensor:
+    count = int(sources.shape[0])
+    if length >= count:
+        return torch.arange(count, device=probes.device).unsqueeze(0)
+    on_kernel = probes.is_cpu and runs_operator(probes, known, sources, weight)
+    function = _shortlist if on_kernel else plain_shortlist
+    return function(probes, known, sources, weight, *coding, length)
+
+
+def plain_shortlist(
+    probes: Tensor,
+    known: Tensor | None,
+    sources: Tensor,
+    weight: Tensor,
+    low: Tensor,
+    gain: Tensor,
+    top: int,
+    length: int,
+) -> Tensor:
+    """`maths.matching.shortlist`, with the coding as three arguments."""
+    coding = Coding(low, gain, top)
+    if int(sources.numel()) < int(probes.shape[1]):
+        probes, known, sources, coding = _gather_inputs(probes, known, sources, coding)
+    return matching.shortlist(probes, known, sources, weight, coding, length, _batch_size(probes))
+
+
+def _shortlist_cpu(
+    probes: Tensor,
+    known: Tensor | None,
+    sources: Tensor,
+    weight: Tensor,
+    low: Tensor,
+    gain: Tensor,
+    top: int,
+    length: int,
+) -> Tensor:
+    coding = Coding(low, gain, top)
+    _check_probes(probes, known, coding)
+    if sources.ndim != 2 or sources.dtype not in (torch.int32, torch.long) or not sources.numel():
+        raise ValueError("sources must be int32 or int64 of shape (count, fan_in), and not empty")
+    if weight.shape != sources.shape:
+        raise ValueError(f"weight must be shaped as sources, got {tuple(weight.shape)}")
+    if not 1 <= length <= len(sources):
+        raise ValueError(f"length must be from 1 to {len(sources)}, got {length}")
+
+    size = probes.shape[1]
+    inputs = sources.numel()
+    # The kernel checks the int32 sources that it is given, which in these cases are not these.
+    if inputs < size or sources.dtype != torch.int32:
+        lowest, highest = sources.aminmax()
+        if lowest < 0 or highest >= size:
+            raise ValueError(f"sources must be positions below {size}")
+    if size >= _LONG_PATTERN * inputs:
+        return plain_shortlist(probes, known, sources, weight, low, gain, top, length)
+    if inputs < size:
+        probes, known, sources, coding = _gather_inputs(probes, known, sources, coding)
+
+    from hamtorch.sparse.kernels import matching as kernels
+
+    return kernels.shortlist(probes, known, sources, weight, coding, length)
+
+
+def _shortlist_fake(
+    probes: Tensor,
+    known: Tensor | None,
+    sources: Tensor,
+    weight: Tensor,
+    low: Tensor,
+    gain: Tensor,
+    top: int,
+    length: int,
+) -> Tensor:
+    return probes.new_empty((probes.shape[0], length), dtype=torch.long)
+
+
+_shortlist = define_operator(
+    "shortlist(Tensor probes, Tensor? known, Tensor sources, Tensor weight, Tensor low, "
+    "Tensor gain, int top, int length) -> Tensor",
+    plain=plain_shortlist,
+    cpu=_shortlist_cpu,
+    fake=_shortlist_fake,
+)
+
+
+def plain_nearest(
+    probes: Tensor,
+    known: Tensor | None,
+    patterns: Tensor,
+    candidates: Tensor,
+    low: Tensor,
+    gain: Tensor,
+    top: int,
+) -> tuple[Tensor, Tensor]:
+    """The winner and errors of `maths.matching.nearest`, with the coding as three arguments."""
+    coding = Coding(low, gain, top)
+    match = matching.nearest(probes, known, patterns, candidates, coding, _batch_size(probes))
+    return match.winner, match.errors
+
+
+def _nearest_cpu(
+    probes: Tensor,
+    known: Tensor | None,
+    patterns: Tensor,
+    candidates: Tensor,
+    low: Tensor,
+    gain: Tensor,
+    top: int,
+) -> tuple[Tensor, Tensor]:
+    from hamtorch.sparse.kernels import matching as kernels
+
+    coding = Coding(low, gain, top)
+    _check_probes(probes, known, coding)
+    rows, size = probes.shape
+    if patterns.ndim != 2 or patterns.shape[1] != size:
+        raise ValueError(f"patterns must have shape (count, {size}), got {tuple(patterns.shape)}")
+    shape = candidates.shape
+    if (
+        candidates.dtype != torch.long
+        or len(shape) != 2
+        or shape[0] not in (rows, 1)
+        or not shape[1]
+    ):
+        raise ValueError(
+            f"candidates must be int64 of shape ({rows} or 1, length), with length > 0"
         )
-
-    def _match(self, probes: Tensor, known: Tensor | None, length: int) -> Match:
-        arguments = probes, known, self.patterns, self.shortlist(probes, known, length), self.coding
-        if runs_compiled(probes, self.patterns):
-            from hamtorch.sparse.kernels import matching as kernels
-
-            return kernels.nearest(*arguments)
-        return matching.nearest(*arguments, _rows_of(probes))
+    return kernels.nearest(probes, known, patterns, candidates, coding)
 
 
-def _rows_of(probes: Tensor) -> int:
-    return _TRACED_ROWS if is_traced() else max(1, len(probes))
+def _nearest_fake(
+    probes: Tensor,
+    known: Tensor | None,
+    patterns: Tensor,
+    candidates: Tensor,
+    low: Tensor,
+    gain: Tensor,
+    top: int,
+) -> tuple[Tensor, Tensor]:
+    winner = probes.new_empty(probes.shape[0], dtype=torch.long)
+    return winner, torch.empty_like(winner)
+
+
+_nearest = define_operator(
+    "nearest(Tensor probes, Tensor? known, Tensor patterns, Tensor candidates, Tensor low, "
+    "Tensor gain, int top) -> (Tensor, Tensor)",
+    plain=plain_nearest,
+    cpu=_nearest_cpu,
+    fake=_nearest_fake,
+)
+
+
+def plain_soft_gradient(
+    output: Tensor,
+    probes: Tensor,
+    sources: Tensor,
+    weight: Tensor,
+    outputs: Tensor,
+    low: Tensor,
+    gain: Tensor,
+    top: int,
+) -> Tensor:
+    """output - (soft.detach() - soft), where soft is `maths.matching.soft_output`."""
+    soft = _soft_output(probes, sources, weight, outputs, Coding(low, gain, top))
+    return output - (soft.detach() - soft).to(output.dtype)
+
+
+def _soft_output(
+    probes: Tensor, sources: Tensor, weight: Tensor, outputs: Tensor, coding: Coding
+) -> Tensor:
+    finite = probes.detach()
+    if finite.is_floating_point():
+        finite = finite.nan_to_num(0, 0, 0)
+    candidates = _candidates(finite, None, sources, weight, coding, _SOFT_CANDIDATES)
+    return matching.soft_output(probes, sources, weight, outputs, candidates, coding)
+
+
+def _copy_output(output: Tensor, *_: Any) -> Tensor:
+    return output.clone(memory_format=torch.contiguous_format)
+
+
+def _soft_gradient_setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    _, *tensors, ctx.top = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _soft_gradient_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    probes, sources, weight, outputs, low, gain = ctx.saved_tensors
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Fresh views end the differentiation here, even if the probes came from the same weight.
+        probes = probes.view_as(probes)
+        weight = weight.view_as(weight)
+        soft = _soft_output(probes, sources, weight, outputs, Coding(low, gain, ctx.top))
+    # By their place among the operator's arguments.
+    inputs = {place: x for place, x in ((1, probes), (3, weight)) if ctx.needs_input_grad[place]}
+    grads = {0: grad}
+    if inputs:
+        results = torch.autograd.grad(
+            soft, list(inputs.values()), grad.to(soft.dtype), create_graph=create_graph
+        )
+        grads.update(zip(inputs, results, strict=True))
+    return tuple(grads.get(place) for place in range(len(ctx.needs_input_grad)))
+
+
+_soft_gradient = define_operator(
+    "soft_gradient(Tensor output, Tensor probes, Tensor sources, Tensor weight, Tensor outputs, "
+    "Tensor low, Tensor gain, int top) -> Tensor",
+    plain=plain_soft_gradient,
+    cpu=_copy_output,
+    other_devices=_copy_output,
+    fake=_copy_output,
+    setup_context=_soft_gradient_setup_context,
+    backward=_soft_gradient_backward,
+)
+
+
+def _check_probes(probes: Tensor, known: Tensor | None, coding: Coding) -> None:
+    """Refuse what would take a kernel out of the bounds of the probes, the mask or the ranges."""
+    if probes.ndim != 2 or probes.shape[1] == 0:
+        raise ValueError(f"probes must have shape (rows, size), got {tuple(probes.shape)}")
+    if known is not None and (known.dtype != torch.bool or known.shape != probes.shape):
+        raise ValueError("known must be boolean, and shaped as the probes")
+    range_shapes = ((1,), probes.shape[1:])
+    if coding.low.shape not in range_shapes or coding.gain.shape not in range_shapes:
+        raise ValueError(f"low and gain must have shape (1,) or ({probes.shape[1]},)")
+    if not 1 <= coding.top <= 255:
+        raise ValueError(f"top must be from 1 to 255, got {coding.top}")
+
+
+def _gather_inputs(
+    probes: Tensor, known: Tensor | None, sources: Tensor, coding: Coding
+) -> tuple[Tensor, Tensor | None, Tensor, Coding]:
+    """The same arguments with one position for each input, as most of a long pattern is unread."""
+    positions = sources.flatten().long()
+    new_sources = torch.arange(positions.shape[0], device=probes.device).view(sources.shape)
+    new_known = None if known is None else known[:, positions]
+    return probes[:, positions], new_known, new_sources, coding.at(positions, int(probes.shape[1]))
+
+
+def _batch_size(probes: Tensor) -> int:
+    return _TRACED_BATCH_SIZE if is_traced() else max(1, len(probes))

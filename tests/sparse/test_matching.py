@@ -13,8 +13,10 @@ from hamtorch.memories.hidden.positions import choose_positions
 from hamtorch.sparse import matching
 from hamtorch.sparse.matching import HiddenLayer
 
+OPS = torch.ops.hamtorch
 
-def by_the_book(layer, probe, length):
+
+def reference_match(layer, probe, length):
     """(winner, summed errors) for one probe."""
     low, gain = (each.expand(len(probe)).tolist() for each in layer.coding[:2])
     top = layer.coding.top
@@ -52,7 +54,7 @@ def random_layer(generator, count, size, fan_in, top, dtype=torch.float32):
 
 def in_plain_torch(layer, *arguments):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(matching, "runs_compiled", lambda *tensors: False)
+        patch.setattr(matching, "runs_operator", lambda *tensors: False)
         patch.setattr("hamtorch.maths.matching._BLOCK_VALUES", 2**14)
         return torch.stack(layer.match(*arguments))
 
@@ -73,7 +75,7 @@ def test_both_paths_follow_the_rule(count, size, fan_in, length, top, dtype):
     # Halves fall on ties, and repeats make flat runs.
     probes = torch.randint(-1, 8 if top > 1 else 4, (6, size), generator=generator) / 2
     probes[:3, size // 2 :] = 0
-    expected = torch.tensor([by_the_book(layer, probe, length) for probe in probes.tolist()]).T
+    expected = torch.tensor([reference_match(layer, probe, length) for probe in probes.tolist()]).T
     assert torch.equal(torch.stack(layer.match(probes, None, length)), expected)
     assert torch.equal(in_plain_torch(layer, probes, None, length), expected)
 
@@ -110,7 +112,7 @@ def test_threaded_kernels_match_plain_torch(
 def test_a_long_pattern_follows_the_rule_too(generator):
     layer = random_layer(generator, 6, 1500, 5, 255)
     probes = torch.randint(4, (3, 1500), generator=generator)
-    expected = torch.tensor([by_the_book(layer, probe, 2) for probe in probes.tolist()]).T
+    expected = torch.tensor([reference_match(layer, probe, 2) for probe in probes.tolist()]).T
     assert torch.equal(torch.stack(layer.match(probes, None, 2)), expected)
 
 
@@ -120,6 +122,101 @@ def test_sources_outside_the_pattern_are_refused(generator):
         layer.sources[2, 1] = stray
         with pytest.raises(ValueError, match="positions below 10"):
             layer.match(layer.patterns, None, 1)
+
+
+def operator_arguments(generator, top=255, masked=False, size=10):
+    """The arguments of each operator, by name."""
+    layer = random_layer(generator, 20, size, 4, top)
+    probes = 3 * torch.rand(5, size, generator=generator)
+    known = torch.rand(5, size, generator=generator) < 0.8 if masked else None
+    search = {"probes": probes, "known": known, **layer.coding._asdict()}
+    neurons = {"sources": layer.sources, "weight": layer.weight}
+    candidates = torch.randint(20, (5, 3), generator=generator)
+    return {
+        "shortlist": search | neurons | {"length": 3},
+        "nearest": search | {"patterns": layer.patterns, "candidates": candidates},
+        "soft_gradient": {
+            "output": layer.patterns[:5].double(),
+            "probes": probes.double().requires_grad_(),
+            "sources": layer.sources,
+            "weight": layer.weight.double().requires_grad_(),
+            "outputs": layer.patterns,
+            **layer.coding._asdict(),
+        },
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("shortlist", {}),
+        ("shortlist", {"top": 1, "masked": True, "size": 100}),
+        ("nearest", {}),
+        ("nearest", {"top": 1, "masked": True}),
+        ("soft_gradient", {}),
+    ],
+)
+def test_operators_pass_opcheck_and_equal_their_plain_definitions(name, options, generator):
+    named, operator = operator_arguments(generator, **options)[name], getattr(OPS, name).default
+    arguments = tuple(named[argument.name] for argument in operator._schema.arguments)
+    torch.library.opcheck(operator, arguments)
+    plain = getattr(matching, f"plain_{name}")
+    torch.testing.assert_close(operator(*arguments), plain(*arguments), atol=0, rtol=0)
+
+
+def test_the_deferred_gradient_is_the_plain_one_also_in_a_loop_and_twice_over(generator):
+    arguments = operator_arguments(generator)["soft_gradient"]
+    inputs = arguments["probes"], arguments["weight"]
+
+    def gradients(function):
+        once = function(*(arguments[name] for name in names))
+        again = function(*((arguments | {"probes": once})[name] for name in names))
+        first = torch.autograd.grad(again.square().sum(), inputs, create_graph=True)
+        return first, torch.autograd.grad(first[0].square().sum(), inputs)
+
+    names = [argument.name for argument in OPS.soft_gradient.default._schema.arguments]
+    expected = gradients(matching.plain_soft_gradient)
+    assert all(gradient.any() for order in expected for gradient in order)
+    torch.testing.assert_close(gradients(OPS.soft_gradient), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "argument", "spoil"),
+    [
+        ("shortlist", "sources", lambda sources: sources + 5),
+        ("shortlist", "sources", lambda sources: sources.long() + 2**32),
+        ("shortlist", "sources", lambda sources: sources.float()),
+        ("shortlist", "weight", lambda weight: weight.repeat(1000, 1)),
+        ("shortlist", "known", lambda known: known[:2]),
+        ("shortlist", "low", lambda low: low[:3]),
+        ("shortlist", "length", lambda length: 0),
+        ("shortlist", "length", lambda length: 21),
+        ("shortlist", "top", lambda top: 256),
+        ("nearest", "patterns", lambda patterns: patterns[:, :3]),
+        ("nearest", "candidates", lambda candidates: candidates + 10),
+        ("nearest", "candidates", lambda candidates: candidates - 10),
+        ("nearest", "candidates", lambda candidates: candidates[:0]),
+        ("nearest", "candidates", lambda candidates: candidates[:, :0]),
+        ("nearest", "known", lambda known: known[:, :3]),
+        ("nearest", "gain", lambda gain: gain.repeat(2)),
+        ("nearest", "probes", lambda probes: probes[0]),
+    ],
+)
+def test_operators_refuse_what_would_take_them_out_of_bounds(name, argument, spoil, generator):
+    arguments = operator_arguments(generator, masked=True)[name]
+    arguments[argument] = spoil(arguments[argument])
+    with pytest.raises(ValueError, match=argument):
+        getattr(OPS, name)(**arguments)
+
+
+def test_a_batch_in_chunks_gives_the_same(generator, monkeypatch):
+    layer = random_layer(generator, 30, 40, 20, 255)
+    probes = torch.randint(4, (7, 40), generator=generator)
+    for known in (None, torch.rand(7, 40, generator=generator) < 0.8):
+        expected = layer.match(probes, known, 3)
+        with monkeypatch.context() as patch:
+            patch.setattr(matching, "_CHUNK_ROWS", 3)
+            torch.testing.assert_close(layer.match(probes, known, 3), expected)
 
 
 def positions(codes, fan_in, shape=None):

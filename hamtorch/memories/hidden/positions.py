@@ -1,38 +1,47 @@
 """Chooses the positions that each hidden neuron reads. The search runs on the CPU."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hamtorch.maths.matching import Coding
+from hamtorch.maths.row_index import RowIndex
 from hamtorch.support.processes import gather, shard
 from hamtorch.support.progress import progress_bar
 from hamtorch.support.seeds import seeded
 
-# Longer patterns are searched on about this many of their positions.
-_POOL = 4096
+# Each step of the search passes over all its positions, so longer patterns get about this many.
+_POOL_SIZE = 4096
+# Patterns that the pool cannot tell apart add up to this many of their differences to it, so
+# that noise at one position does not decide between them.
+_ADDED_DIFFERENCES = 16
 # By this many inputs every rival is far off, and further ones are drawn at random.
-_SEARCHED = 512
+_MAX_SEARCHED = 512
+# Inputs are spread over a grid of this many regions a side, so that each half and each quarter of
+# a picture is made of entire regions.
 _REGIONS_A_SIDE = 4
 # Noise hides small differences, so the search values them up to half the range.
 _SEARCH_CAP = 128
+# Twins share their inputs only if every other rival is this many times as far off as they can be.
+_TWIN_SAFETY = 3
+# The operations that each thread does between updates of the progress bar, and so between
+# chances to interrupt.
 _BLOCK_WORK = 2**31
 
 
 def codes_of(rows: Tensor, coding: Coding) -> np.ndarray:
-    """`coding.encode(rows)`, without a wide copy of them."""
+    """`coding.encode(rows)`, without a float64 copy of them."""
     from hamtorch.sparse.kernels.matching import encode
 
     return encode(rows, coding, threaded=False)[: len(rows), : rows.shape[1]]
 
 
 def distinct_rows(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The first place of each distinct row of bytes, and each row's index among those."""
-    whole = np.ascontiguousarray(codes).view(np.dtype((np.void, codes.shape[1])))[:, 0]
-    return np.unique(whole, return_index=True, return_inverse=True)[1:]
+    """The first index of each distinct row of `codes`, and each row's index among those."""
+    index = RowIndex(torch.from_numpy(codes))
+    return index.first.numpy(), index.groups.numpy()
 
 
 def choose_positions(
@@ -43,91 +52,147 @@ def choose_positions(
     seed: int,
     progress: bool | None,
 ) -> Tensor:
-    """The `fan_in` ascending positions that best tell each of `neurons` from the other patterns.
+    """The positions that best tell each of `neurons` from the other patterns.
 
-    They are spread over the pattern's `shape`, so that a covered region spares most of them.
-    Processes share the neurons, and the result does not depend on how many there are.
+    `sparse/kernels/positions.py` describes the search. Processes share the neurons, and the result
+    does not depend on how many there are.
+
+    Args:
+        codes: Those of all patterns, (count, size).
+        shape: The shape of a pattern. Positions are spread over it, so that a covered region
+            spares most of them.
+        fan_in: How many positions a neuron gets.
+        neurons: The indices of the patterns whose neurons need positions.
+        seed: Settles ties, and picks the positions that are searched in a long pattern.
+        progress: Whether to show a progress bar, as for `store`.
+
+    Returns:
+        Ascending flat positions, (len(neurons), fan_in), as int32.
     """
-    from hamtorch.sparse.kernels.positions import RIVALS, choose
-
     if fan_in == codes.shape[1] or len(neurons) == 0:
         return torch.arange(fan_in, dtype=torch.int32, device="cpu").repeat(len(neurons), 1)
-    random = np.random.default_rng(seeded(seed, "positions").initial_seed())
-    firsts, groups = distinct_rows(codes)
-    varies, searched = codes.min(0) != codes.max(0), min(fan_in, _SEARCHED)
-    order = random.permutation(len(varies))
+    rng = np.random.default_rng(seeded(seed, "positions").initial_seed())
+    distinct, groups = distinct_rows(codes)
+    searched = min(fan_in, _MAX_SEARCHED)
+
+    # Every position in a random order, but those at which patterns differ first.
+    varies = codes.min(0) != codes.max(0)
+    order = rng.permutation(len(varies))
     order = np.concatenate([order[varies[order]], order[~varies[order]]])
-    pool = _pool(codes[firsts], order[: max(int(varies.sum()), searched)], searched, random)
+    useful = order[: max(int(varies.sum()), searched)]
+
+    pool = _search_pool(codes[distinct], useful, searched, rng)
     regions = _regions(pool, shape)
     pool = pool[regions.argsort(kind="stable")]
-    edges = np.concatenate([[0], np.bincount(regions).cumsum()])
-    rows = np.ascontiguousarray(codes.take(pool, 1)[firsts])
-    appeal = random.uniform(1, 1.001, len(pool)).astype(np.float32)
-    cap = min(max(int(rows.max()), 1), _SEARCH_CAP)
-    arrays = rows, np.ascontiguousarray(rows.T), edges, appeal, cap
+    region_starts = np.concatenate([[0], np.bincount(regions).cumsum()])
+    rows = np.ascontiguousarray(codes.take(pool, 1)[distinct])
+    tie_breakers = rng.uniform(1, 1.001, len(pool)).astype(np.float32)
 
-    wanted, places = np.unique(groups[neurons], return_inverse=True)
-    mine, work = shard(len(wanted)), searched * (RIVALS * len(pool) + len(rows))
-    own = wanted[mine.start : mine.stop]
-    chosen, twins = np.empty((len(own), searched), np.int32), np.empty((len(own), 2), np.int64)
-    threads = torch.get_num_threads()
-    step = max(1, min(_BLOCK_WORK // work, len(own) // threads))
-
-    def search(first: int) -> int:
-        block = slice(first, first + step)
-        choose(*arrays, own[block], chosen[block], twins[block])
-        return len(own[block])
-
-    # Blocks are long and free of the GIL, so plain threads do, and save compiling a parallel loop.
-    bar = progress_bar(len(own), "store", "pattern", progress)
-    with bar, ThreadPoolExecutor(threads) as workers:
-        for done in workers.map(search, range(0, len(own), step)):
-            bar.update(done)
-    chosen, twins = map(np.concatenate, zip(*gather((chosen, twins)), strict=True))
-    _share_with_twins(rows, wanted, chosen, twins, cap)
-    sources = pool[chosen]
+    # Equal patterns are searched once.
+    wanted_rows, row_of_neuron = np.unique(groups[neurons], return_inverse=True)
+    sources = pool[_search(rows, region_starts, tie_breakers, wanted_rows, searched, progress)]
     if fan_in > searched:
-        rest = [np.setdiff1d(order[:fan_in], each, True)[: fan_in - searched] for each in sources]
-        sources = np.hstack([sources, rest])
-    return torch.from_numpy(np.sort(sources, 1)[places].astype(np.int32))
+        extras = [
+            np.setdiff1d(order[:fan_in], taken, assume_unique=True)[: fan_in - searched]
+            for taken in sources
+        ]
+        sources = np.hstack([sources, extras])
+    return torch.from_numpy(np.sort(sources, 1)[row_of_neuron].astype(np.int32))
+
+
+def _search(
+    rows: np.ndarray,
+    region_starts: np.ndarray,
+    tie_breakers: np.ndarray,
+    neurons: np.ndarray,
+    fan_in: int,
+    progress: bool | None,
+) -> np.ndarray:
+    """The columns of `rows` that each of the ascending `neurons` reads, (neurons, fan_in)."""
+    from hamtorch.sparse.kernels.positions import RIVALS, select_positions
+
+    count, size = rows.shape
+    columns = np.ascontiguousarray(rows.T)
+    cap = min(max(int(rows.max()), 1), _SEARCH_CAP)
+    share = shard(len(neurons))
+    local_neurons = neurons[share.start : share.stop]
+    chosen = np.empty((len(local_neurons), fan_in), np.int32)
+    twins = np.empty((len(local_neurons), 2), np.int64)
+
+    work_per_neuron = fan_in * (RIVALS * size + count)
+    block_size = torch.get_num_threads() * max(1, _BLOCK_WORK // work_per_neuron)
+    with progress_bar(len(local_neurons), "store", "pattern", progress) as bar:
+        for start in range(0, len(local_neurons), block_size):
+            block = slice(start, start + block_size)
+            block_neurons = local_neurons[block]
+            select_positions(
+                work_per_neuron * len(block_neurons),
+                rows,
+                columns,
+                region_starts,
+                tie_breakers,
+                cap,
+                block_neurons,
+                chosen[block],
+                twins[block],
+            )
+            bar.update(len(block_neurons))
+
+    results = gather((chosen, twins))
+    chosen = np.concatenate([result[0] for result in results])
+    twins = np.concatenate([result[1] for result in results])
+    _share_with_twins(rows, neurons, chosen, twins, cap)
+    return chosen
 
 
 def _share_with_twins(
     rows: np.ndarray, neurons: np.ndarray, chosen: np.ndarray, twins: np.ndarray, cap: int
 ) -> None:
-    """Let nearly equal patterns read the same positions, where noise then costs both the same."""
-    leaders = np.searchsorted(neurons, twins[:, 0])
-    for slot in np.flatnonzero(
-        (leaders < np.arange(len(neurons))) & (neurons[leaders] == twins[:, 0])
-    ):
-        leader = leaders[slot] = leaders[leaders[slot]]
-        differences = np.flatnonzero(rows[neurons[slot]] != rows[neurons[leader]])
-        safe = 3 * cap * len(differences) < twins[leader, 1]
-        if safe and np.isin(differences, chosen[leader]).all():
-            chosen[slot] = chosen[leader]
+    """Let nearly equal patterns read the same positions, where noise then costs both the same.
+
+    `chosen` is changed in place. `twins` is what `select_positions` gives.
+    """
+    lowest_twins, rival_margins = twins.T
+    # For each neuron, the one whose positions it takes, as an index of `neurons`.
+    leaders = np.searchsorted(neurons, lowest_twins)
+    has_earlier_twin = (leaders < np.arange(len(neurons))) & (neurons[leaders] == lowest_twins)
+    for follower in np.flatnonzero(has_earlier_twin):
+        leader = leaders[leaders[follower]]
+        differences = np.flatnonzero(rows[neurons[follower]] != rows[neurons[leader]])
+        is_safe = _TWIN_SAFETY * cap * len(differences) < rival_margins[leader]
+        if is_safe and np.isin(differences, chosen[leader]).all():
+            chosen[follower] = chosen[leader]
+            leaders[follower] = leader
         else:
-            leaders[slot] = slot
+            leaders[follower] = follower
 
 
-def _pool(
-    rows: np.ndarray, useful: np.ndarray, fan_in: int, random: np.random.Generator
+def _search_pool(
+    rows: np.ndarray, useful: np.ndarray, fan_in: int, rng: np.random.Generator
 ) -> np.ndarray:
     """Enough of the shuffled `useful` positions to choose from, on which `rows` stay distinct."""
-    pool = useful[:_POOL]
-    if len(useful) <= _POOL:
+    pool = useful[:_POOL_SIZE]
+    if len(useful) <= _POOL_SIZE:
         return pool
-    # Chance would miss the few positions that make a sparse pattern what it is.
-    if each := min(2 * _POOL // len(rows), fan_in // 4):
-        usual = rows.mean(0, dtype=np.float32)[useful]
-        odd = [np.argpartition(abs(row[useful] - usual), -each)[-each:] for row in rows]
-        pool = np.union1d(pool, useful[np.concatenate(odd)])
+
+    # Chance would miss the few positions that make a sparse pattern what it is. So each adds its
+    # most unusual ones: at most a quarter of its inputs, and twice the pool between them all.
+    per_pattern = min(2 * _POOL_SIZE // len(rows), fan_in // 4)
+    if per_pattern > 0:
+        means = rows.mean(0, dtype=np.float32)[useful]
+        unusual = [
+            np.argpartition(abs(row[useful] - means), -per_pattern)[-per_pattern:] for row in rows
+        ]
+        pool = np.union1d(pool, useful[np.concatenate(unusual)])
+
     while True:
-        firsts, groups = distinct_rows(rows.take(pool, 1))
-        if len(firsts) == len(rows):
+        distinct, groups = distinct_rows(rows.take(pool, 1))
+        if len(distinct) == len(rows):
             return pool
-        for row in np.flatnonzero(firsts[groups] != np.arange(len(rows))):
-            differences = np.flatnonzero(rows[row] != rows[firsts[groups[row]]])
-            pool = np.union1d(pool, random.permutation(differences)[:16])
+        first_alike = distinct[groups]
+        for row in np.flatnonzero(first_alike != np.arange(len(rows))):
+            differences = np.flatnonzero(rows[row] != rows[first_alike[row]])
+            pool = np.union1d(pool, rng.permutation(differences)[:_ADDED_DIFFERENCES])
 
 
 def _regions(positions: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -135,6 +200,7 @@ def _regions(positions: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     axes = [axis for axis in np.argsort(shape)[-2:] if shape[axis] >= _REGIONS_A_SIDE]
     if len(axes) < 2:
         return positions * _REGIONS_A_SIDE**2 // math.prod(shape)
-    places = np.unravel_index(positions, shape)
-    down, across = (places[axis] * _REGIONS_A_SIDE // shape[axis] for axis in axes)
-    return down * _REGIONS_A_SIDE + across
+    coordinates = np.unravel_index(positions, shape)
+    grid_row = coordinates[axes[0]] * _REGIONS_A_SIDE // shape[axes[0]]
+    grid_column = coordinates[axes[1]] * _REGIONS_A_SIDE // shape[axes[1]]
+    return grid_row * _REGIONS_A_SIDE + grid_column

@@ -11,137 +11,161 @@ from numba.extending import intrinsic
 from hamtorch.sparse.kernels.vectors import BYTE_LANES, Emitter
 
 _INDEX = ir.IntType(64)
-_BYTES, _SUMS, _SCORES = (
-    ir.VectorType(kind, BYTE_LANES) for kind in (ir.IntType(8), ir.IntType(32), ir.FloatType())
-)
+_BYTES = ir.VectorType(ir.IntType(8), BYTE_LANES)
+_SUMS = ir.VectorType(ir.IntType(32), BYTE_LANES)
+_SCORES = ir.VectorType(ir.FloatType(), BYTE_LANES)
 _PAIRS = ir.VectorType(ir.IntType(16), BYTE_LANES // 2)
+_EIGHTS = _PAIRS([8] * _PAIRS.count)
 # This many bytes cannot overflow 16 bits.
-_RUN = 256
-# The binary digits of a two-level score.
-SCORE_DIGITS = 9
+_MAX_TERMS = 256
+# The bits of a two-level score. A neuron with more inputs than they can count is scored in bytes.
+SCORE_BITS = 9
 
 
-def _scorer(masked: bool) -> Any:
-    def emit(context: Any, build: Any, signature: Any, arguments: Any) -> Any:
-        code = Emitter(context, build, signature, arguments)
-        tile, limits, sources, expected, start, stop, cap, bars, out = code.arguments
-        caps = code.splat(build.trunc(cap, _BYTES.element), BYTE_LANES)
-        eight = _PAIRS([8] * _PAIRS.count)
+def _minimum(builder: Any, first: Any, second: Any) -> Any:
+    return builder.select(builder.icmp_unsigned("<", first, second), first, second)
 
-        def pick(sign: str, first: Any, second: Any) -> Any:
-            return build.select(build.icmp_unsigned(sign, first, second), first, second)
+
+def _maximum(builder: Any, first: Any, second: Any) -> Any:
+    return builder.select(builder.icmp_unsigned(">", first, second), first, second)
+
+
+def _sum_bytes(code: Emitter, start: Any, stop: Any, terms: Any, count: int) -> list[Any]:
+    """Emit `count` sums over k from `start` to `stop`, of the byte vectors in `terms(k)`.
+
+    Widening each term would be slow. So two neighbouring bytes are summed as one 16-bit number,
+    and the upper one also alone, from which the sum of the lower one follows.
+    """
+    builder = code.builder
+
+    def add_terms(sums: list[Any], k: Any) -> list[Any]:
+        addends = []
+        for term in terms(k):
+            pairs = builder.bitcast(term, _PAIRS)
+            addends += [pairs, builder.lshr(pairs, _EIGHTS)]
+        return [builder.add(total, addend) for total, addend in zip(sums, addends, strict=True)]
+
+    interleaved = [lane + side for lane in range(_PAIRS.count) for side in (0, _PAIRS.count)]
+    totals = [cgutils.alloca_once_value(builder, _SUMS(None)) for _ in range(count)]
+    with cgutils.for_range_slice(builder, start, stop, _INDEX(_MAX_TERMS)) as (block_start, _):
+        block_stop = _minimum(builder, builder.add(block_start, _INDEX(_MAX_TERMS)), stop)
+        sums = code.fold(block_start, block_stop, [_PAIRS(None)] * (2 * count), add_terms)
+        for total, both, upper in zip(totals, sums[::2], sums[1::2], strict=True):
+            lower = builder.sub(both, builder.shl(upper, _EIGHTS))
+            block_sums = builder.zext(code.shuffle(lower, upper, interleaved), _SUMS)
+            builder.store(builder.add(builder.load(total), block_sums), total)
+    return [builder.load(total) for total in totals]
+
+
+def _scoring_intrinsic(masked: bool) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        code = Emitter(context, builder, signature, arguments)
+        tile, cap_tile, sources, expected, start, stop, cap, to_beat, out = code.arguments
+        uniform_caps = code.splat(builder.trunc(cap, _BYTES.element), BYTE_LANES)
 
         def terms(connection: Any) -> list[Any]:
-            seen = code.tile_row(tile, sources, connection, _BYTES)
+            inputs = code.tile_row(tile, sources, connection, _BYTES)
             wanted = code.splat(code.item(expected, connection), BYTE_LANES)
-            limit = code.tile_row(limits, sources, connection, _BYTES) if masked else caps
-            cost = pick("<", build.sub(pick(">", seen, wanted), pick("<", seen, wanted)), limit)
-            # Neighbouring bytes are summed as one 16-bit number, and the upper one also alone.
-            pairs = [build.bitcast(each, _PAIRS) for each in (cost, limit)[: 1 + masked]]
-            return [part for pair in pairs for part in (pair, build.lshr(pair, eight))]
+            gaps = builder.sub(_maximum(builder, inputs, wanted), _minimum(builder, inputs, wanted))
+            if not masked:
+                return [_minimum(builder, gaps, uniform_caps)]
+            caps = code.tile_row(cap_tile, sources, connection, _BYTES)
+            return [_minimum(builder, gaps, caps), caps]
 
-        def add_input(sums: list[Any], connection: Any) -> list[Any]:
-            return [build.add(*each) for each in zip(sums, terms(connection), strict=True)]
-
-        def widened(both: Any, upper: Any) -> Any:
-            lower = build.sub(both, build.shl(upper, eight))
-            lanes = [lane + side for lane in range(_PAIRS.count) for side in (0, _PAIRS.count)]
-            return code.shuffle(lower, upper, lanes)
-
-        slots = [cgutils.alloca_once_value(build, _SUMS(None)) for _ in range(1 + masked)]
-        zeros = [_PAIRS(None)] * 2 * len(slots)
-        with cgutils.for_range_slice(build, start, stop, _INDEX(_RUN)) as (first, _):
-            sums = code.fold(
-                first, pick("<", build.add(first, _INDEX(_RUN)), stop), zeros, add_input
-            )
-            for place, slot in enumerate(slots):
-                each = widened(*sums[2 * place : 2 * place + 2])
-                build.store(build.add(build.load(slot), build.zext(each, _SUMS)), slot)
-        scores, *limit = (build.sitofp(build.load(slot), _SCORES) for slot in slots)
+        sums = _sum_bytes(code, start, stop, terms, 2 if masked else 1)
+        scores = builder.sitofp(sums[0], _SCORES)
         if masked:
-            one_more = code.splat(build.sitofp(cap, _SCORES.element), BYTE_LANES)
-            doubled = build.fadd(build.fadd(scores, scores), one_more)
-            scores = build.fdiv(doubled, build.fadd(limit[0], one_more))
-        build.store(scores, code.vector_at(out, _INDEX(0), _SCORES), align=1)
-        to_beat = build.load(code.vector_at(bars, _INDEX(0), _SCORES), align=1)
-        return build.bitcast(build.fcmp_ordered("<", scores, to_beat), _INDEX)
+            one_cap = code.splat(builder.sitofp(cap, _SCORES.element), BYTE_LANES)
+            numerators = builder.fadd(builder.fadd(scores, scores), one_cap)
+            denominators = builder.fadd(builder.sitofp(sums[1], _SCORES), one_cap)
+            scores = builder.fdiv(numerators, denominators)
+        builder.store(scores, code.vector_at(out, _INDEX(0), _SCORES), align=1)
+        bounds = builder.load(code.vector_at(to_beat, _INDEX(0), _SCORES), align=1)
+        return builder.bitcast(builder.fcmp_ordered("<", scores, bounds), _INDEX)
 
     @intrinsic
     def score(
         _: Any,
         tile: Any,
-        limits: Any,
+        cap_tile: Any,
         sources: Any,
         expected: Any,
         start: Any,
         stop: Any,
         cap: Any,
-        bars: Any,
+        to_beat: Any,
         out: Any,
     ) -> Any:
-        """Write the scores to `out`, and give one bit for each that is below its bar.
+        """Write `maths.matching.scores` of the inputs `start` to `stop` to `out` (64,).
 
-        `limits` is a tile that holds the cap at known positions, and 0 elsewhere.
+        Returns one bit for each score that is below its entry of `to_beat`. `cap_tile`, which only
+        the masked form reads, holds the cap at known positions and 0 elsewhere.
         """
-        return types.uint64(tile, limits, sources, expected, start, stop, cap, bars, out), emit
+        return types.uint64(tile, cap_tile, sources, expected, start, stop, cap, to_beat, out), emit
 
     return score
 
 
-score_codes, score_known = _scorer(False), _scorer(True)
+score_tile = _scoring_intrinsic(masked=False)
+score_masked_tile = _scoring_intrinsic(masked=True)
 
 
 @intrinsic
-def challenge(
-    _: Any, tile: Any, sources: Any, flips: Any, start: Any, stop: Any, neuron: Any, best: Any
+def update_winners(
+    _: Any, tile: Any, sources: Any, expected: Any, start: Any, stop: Any, neuron: Any, best: Any
 ) -> Any:
-    """Let one two-level neuron displace the best so far, for 512 probes of one bit each.
+    """Let one two-level neuron replace the best so far, for 512 probes of one bit each.
 
-    Every number is kept one binary digit to a row. The first rows of `best` are the lowest score,
-    and the others the neuron that has it. `flips` is 255 where an input expects 1, and else 0.
+    This is a bit-sliced Hamming distance and running argmin: each row of `best` is one bit plane,
+    first of the lowest score and then of the neuron that has it. `expected` is 255 where an input
+    expects 1, and otherwise 0.
     """
 
-    def emit(context: Any, build: Any, signature: Any, arguments: Any) -> None:
-        code = Emitter(context, build, signature, arguments)
-        tile, sources, flips, start, stop, neuron, best = code.arguments
-        rows = context.make_array(signature.args[6])(context, build, arguments[6]).nitems
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        code = Emitter(context, builder, signature, arguments)
+        tile, sources, expected, start, stop, neuron, best = code.arguments
+        best_bytes = context.make_array(signature.args[-1])(context, builder, arguments[-1]).nitems
 
-        def wrong(connection: Any) -> Any:
-            seen = code.tile_row(tile, sources, connection, _BYTES)
-            return build.xor(seen, code.splat(code.item(flips, connection), BYTE_LANES))
+        def mismatches(connection: Any) -> Any:
+            inputs = code.tile_row(tile, sources, connection, _BYTES)
+            return builder.xor(inputs, code.splat(code.item(expected, connection), BYTE_LANES))
 
-        def add_group(digits: list[Any], group: Any, power: int) -> list[Any]:
-            first = build.shl(group, _INDEX(power))
-            inputs = (wrong(build.add(start, build.add(first, _INDEX(k)))) for k in range(2**power))
-            return code.count_into(digits, inputs, power)
+        def add_group(planes: list[Any], group: Any, power: int) -> list[Any]:
+            first = builder.add(start, builder.shl(group, _INDEX(power)))
+            rows = (mismatches(builder.add(first, _INDEX(k))) for k in range(2**power))
+            return code.count_into(planes, rows, power)
 
-        fan_in = build.sub(stop, start)
-        eights, digits = build.lshr(fan_in, _INDEX(3)), [_BYTES(None)] * SCORE_DIGITS
-        digits = code.fold(_INDEX(0), eights, digits, partial(add_group, power=3))
-        digits = code.fold(
-            build.shl(eights, _INDEX(3)), fan_in, digits, partial(add_group, power=0)
+        # Count the mismatches eight inputs at a time, and then the rest one by one.
+        fan_in = builder.sub(stop, start)
+        groups = builder.lshr(fan_in, _INDEX(3))
+        score = [_BYTES(None)] * SCORE_BITS
+        score = code.fold(_INDEX(0), groups, score, partial(add_group, power=3))
+        score = code.fold(
+            builder.shl(groups, _INDEX(3)), fan_in, score, partial(add_group, power=0)
         )
 
-        def row_of_best(row: Any) -> Any:
-            return code.vector_at(best, build.mul(row, _INDEX(BYTE_LANES)), _BYTES)
+        def plane_of_best(plane: Any) -> Any:
+            return code.vector_at(best, builder.mul(plane, _INDEX(BYTE_LANES)), _BYTES)
 
-        lower = _BYTES(None)
-        for place, digit in enumerate(digits):
-            held = build.load(row_of_best(_INDEX(place)), align=1)
-            lower = build.xor(lower, build.and_(build.xor(digit, held), build.xor(lower, held)))
+        def select_bits(condition: Any, chosen: Any, other: Any) -> Any:
+            return builder.xor(other, builder.and_(condition, builder.xor(other, chosen)))
 
-        def displace(row: Any, bits: Any) -> None:
-            held = build.load(row_of_best(row), align=1)
-            build.store(
-                build.xor(held, build.and_(lower, build.xor(held, bits))), row_of_best(row), 1
-            )
+        # The highest plane in which two numbers differ says which is lower.
+        is_lower = _BYTES(None)
+        for plane, bits in enumerate(score):
+            best_bits = builder.load(plane_of_best(_INDEX(plane)), align=1)
+            is_lower = select_bits(builder.xor(bits, best_bits), best_bits, is_lower)
 
-        for place, digit in enumerate(digits):
-            displace(_INDEX(place), digit)
-        last = build.udiv(rows, _INDEX(BYTE_LANES))
-        with cgutils.for_range(build, last, start=_INDEX(SCORE_DIGITS)) as loop:
-            bit = build.lshr(neuron, build.sub(loop.index, _INDEX(SCORE_DIGITS)))
-            ones = build.sext(build.trunc(bit, ir.IntType(1)), _BYTES.element)
-            displace(loop.index, code.splat(ones, BYTE_LANES))
+        def replace_where_lower(plane: Any, bits: Any) -> None:
+            best_bits = builder.load(plane_of_best(plane), align=1)
+            builder.store(select_bits(is_lower, bits, best_bits), plane_of_best(plane), align=1)
 
-    return types.void(tile, sources, flips, start, stop, neuron, best), emit
+        for plane, bits in enumerate(score):
+            replace_where_lower(_INDEX(plane), bits)
+        plane_count = builder.udiv(best_bytes, _INDEX(BYTE_LANES))
+        with cgutils.for_range(builder, plane_count, start=_INDEX(SCORE_BITS)) as loop:
+            shifted = builder.lshr(neuron, builder.sub(loop.index, _INDEX(SCORE_BITS)))
+            byte = builder.sext(builder.trunc(shifted, ir.IntType(1)), _BYTES.element)
+            replace_where_lower(loop.index, code.splat(byte, BYTE_LANES))
+
+    return types.void(tile, sources, expected, start, stop, neuron, best), emit
