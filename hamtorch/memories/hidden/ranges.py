@@ -1,4 +1,7 @@
-"""The range over which each position of a set of patterns is measured."""
+"""The range over which each position of a set of patterns is measured.
+
+Spans are kept as halves throughout, because that of two finite values may itself overflow.
+"""
 
 import torch
 from torch import Tensor
@@ -6,30 +9,48 @@ from torch import Tensor
 from hamtorch.maths.matching import Coding
 from hamtorch.patterns.levels import Levels
 
-_SAMPLE_ROWS, _SAMPLE_VALUES = 1024, 2**16
-_TAIL = 0.02
+# Ranges and repeats are estimated on samples of these sizes, so that no large set is sorted.
+_SAMPLE_ROWS = 1024
+_SAMPLE_VALUES = 2**16
+# This share of a column's values at either end may be outliers; but of fewer rows, none is.
+_OUTLIER_SHARE = 0.02
+_MIN_ROWS_FOR_OUTLIERS = 8
+# A column is narrow if the shared range is this many times its own: it would get under 8 codes.
+_NARROW_COLUMN = 32
+# All columns get their own range if the shared one is this many times the median column's, which
+# would get under 32 codes.
+_NARROW_MEDIAN = 8
 
 
 def coding_of(patterns: Tensor, levels: Levels | None) -> Coding:
-    """The coding for `patterns` (count, *shape) on the CPU.
+    """The coding for `patterns` (count, *shape), which are on the CPU: min-max scaling.
 
     Positions share one range where theirs are alike, as in pictures and embeddings, since noise
     is then alike too. The columns of a table of mixed units each get their own.
     """
     top = Coding.top_for(levels is not None and len(levels) == 2)
     bytelike = _is_bytelike(patterns) if levels is None else len(levels) <= 256
-    if top == 1 or (bytelike and patterns.ndim > 2):
-        low, high = (patterns if levels is None else levels.values.cpu()).aminmax()
-        return _over(low.double().view(1), high.double().view(1), top)
-    low, high = _usual_ranges(patterns.flatten(1))
-    spans, whole = high / 2 - low / 2, high.max() / 2 - low.min() / 2
-    typical = spans[spans > 0].median() if spans.any() else whole
-    own = (spans > 0) & (32 * spans < whole) & (not bytelike)
-    if 8 * typical < whole:
-        return _over(low, torch.where(spans > 0, high, low + 2 * typical), top)
-    if own.any():
-        return _over(torch.where(own, low, low.min()), torch.where(own, high, high.max()), top)
-    return _over(low.amin(0, keepdim=True), high.amax(0, keepdim=True), top)
+    is_picture = bytelike and patterns.ndim > 2
+    if top == 1 or is_picture:
+        values = patterns if levels is None else levels.values.cpu()
+        low, high = values.aminmax()
+        return _coding_between(low.double().view(1), high.double().view(1), top)
+
+    low, high = _robust_ranges(patterns.flatten(1))
+    half_spans = high / 2 - low / 2
+    shared_half_span = high.max() / 2 - low.min() / 2
+    varies = half_spans > 0
+    median_half_span = half_spans[varies].median() if varies.any() else shared_half_span
+    if _NARROW_MEDIAN * median_half_span < shared_half_span:
+        # A constant column has no range, so it borrows the median one.
+        return _coding_between(low, torch.where(varies, high, low + 2 * median_half_span), top)
+
+    narrow = varies & (_NARROW_COLUMN * half_spans < shared_half_span)
+    if narrow.any() and not bytelike:
+        low = torch.where(narrow, low, low.min())
+        high = torch.where(narrow, high, high.max())
+        return _coding_between(low, high, top)
+    return _coding_between(low.amin(0, keepdim=True), high.amax(0, keepdim=True), top)
 
 
 def _is_bytelike(patterns: Tensor) -> bool:
@@ -38,23 +59,29 @@ def _is_bytelike(patterns: Tensor) -> bool:
     return len(sample.unique()) <= min(256, len(sample) // 2)
 
 
-def _usual_ranges(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Each column's range, without outliers that would squeeze the rest into one code."""
-    least, most = rows.amin(0).double(), rows.amax(0).double()
+def _robust_ranges(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's low and high, without outliers that would squeeze the rest into one code.
+
+    As with Tukey's fences, a range reaches past two quantiles by a share of their distance: half.
+    """
+    minimum = rows.amin(0).double()
+    maximum = rows.amax(0).double()
     sample = rows[:: -(-len(rows) // _SAMPLE_ROWS)]
-    if len(sample) < 8:
-        return least, most
-    ordered, tail = sample.sort(0).values, max(1, round(_TAIL * len(sample)))
-    low, high = ordered[tail].double(), ordered[-1 - tail].double()
-    slack = high / 2 - low / 2
+    if len(sample) < _MIN_ROWS_FOR_OUTLIERS:
+        return minimum, maximum
+    ordered = sample.sort(0).values
+    outliers = max(1, round(_OUTLIER_SHARE * len(sample)))
+    low = ordered[outliers].double()
+    high = ordered[-1 - outliers].double()
+    half_span = high / 2 - low / 2
     return (
-        torch.where(slack > 0, (low - slack).maximum(least), least),
-        torch.where(slack > 0, (high + slack).minimum(most), most),
+        torch.where(half_span > 0, (low - half_span).maximum(minimum), minimum),
+        torch.where(half_span > 0, (high + half_span).minimum(maximum), maximum),
     )
 
 
-def _over(low: Tensor, high: Tensor, top: int) -> Coding:
-    # In halves, because the span of two finite values may itself overflow.
-    half = high / 2 - low / 2
-    gain = (top / 2 / torch.where(half > 0, half, 0.5)).clamp_max(torch.finfo(half.dtype).max)
-    return Coding(low.clone(), gain, top)
+def _coding_between(low: Tensor, high: Tensor, top: int) -> Coding:
+    """The coding that takes `low` to 0 and `high` to `top`. An empty range counts as one unit."""
+    half_span = high / 2 - low / 2
+    gain = top / 2 / torch.where(half_span > 0, half_span, 0.5)
+    return Coding(low.clone(), gain.clamp_max(torch.finfo(gain.dtype).max), top)
