@@ -121,6 +121,11 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return False
 
 
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)`, but quicker when that changes nothing."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def as_array(tensor: Tensor) -> np.ndarray:
     """What a kernel takes: the same memory if it is contiguous, else a copy that is."""
     if tensor.requires_grad:
@@ -135,10 +140,3 @@ def _is_ordinary(tensor: Tensor) -> bool:
         and not tensor.is_nested
         and torch._C._has_storage(tensor)
     )
-
-
-def worth_compiling(values: Tensor, *others: Tensor) -> bool:
-    """`runs_compiled`, for float32 or float64 `values` that are many enough to gain by it."""
-    if is_traced() or values.dtype not in (torch.float32, torch.float64):
-        return False
-    return values.numel() >= _MIN_KERNEL_ELEMENTS and runs_compiled(values, *others)

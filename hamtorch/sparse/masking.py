@@ -1,12 +1,23 @@
 """A dense weight under its mask, at next to no cost beside the product that follows."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hamtorch.sparse.dispatch import as_array, needs_gradient, worth_compiling
+from hamtorch.sparse.dispatch import (
+    KERNEL_DTYPES,
+    as_array,
+    define_operator,
+    is_traced,
+    is_worth_a_kernel,
+    needs_gradient,
+    runs_compiled,
+)
+
+_INTEGERS_BY_SIZE = {1: np.int8, 4: np.int32, 8: np.int64}
 
 
 def masked(weight: Tensor, mask: Tensor) -> Tensor:
@@ -19,41 +30,101 @@ def masked_for_product(weight: Tensor, mask: Tensor) -> Tensor:
     """`masked`, for a result that goes straight into one matrix product.
 
     Pruned weights are nearly always zero already. Then this only looks, copies nothing, and masks
-    the product's gradient in place.
+    the product's gradient in place. A graph cannot branch on what it sees, so tracers get `masked`,
+    which a compiler turns into one pass.
     """
-    if not (worth_compiling(weight, mask) and weight.is_contiguous() and mask.is_contiguous()):
+    if is_traced() or not is_worth_a_kernel(weight):
         return masked(weight, mask)
-    from hamtorch.sparse.kernels import layers
+    if not (runs_compiled(weight, mask) and weight.is_contiguous() and mask.is_contiguous()):
+        return masked(weight, mask)
+    if needs_gradient(weight):
+        return _MaskedForProduct.apply(weight, mask)
+    return weight if _is_masked(weight, mask) else _masked_copy(weight, mask)
 
+
+class _MaskedForProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, mask: Tensor) -> Tensor:
+        ctx.save_for_backward(mask)
+        return weight.view_as(weight) if _is_masked(weight, mask) else _masked_copy(weight, mask)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (mask,) = ctx.saved_tensors
+        if torch.is_grad_enabled() or not (runs_compiled(gradient) and is_worth_a_kernel(gradient)):
+            return masked(gradient, mask), None
+        gradient = gradient.contiguous()
+        _apply_mask_(gradient, mask)
+        return gradient, None
+
+
+def _masked_copy(weight: Tensor, mask: Tensor) -> Tensor:
+    copy = weight.clone()
+    _apply_mask_(copy, mask)
+    return copy
+
+
+def plain_is_masked(weight: Tensor, mask: Tensor) -> Tensor:
+    """The definition of `torch.ops.hamtorch.is_masked`: whether all outside `mask` is +0.0."""
+    return (mask | ((weight == 0) & ~weight.signbit())).all()
+
+
+def _is_masked_cpu(weight: Tensor, mask: Tensor) -> Tensor:
+    _check_mask(weight, mask)
+    result = np.array(True)
+    _kernels().is_masked(mask.numel(), _as_bits(weight), _as_bits(mask), result)
+    return torch.from_numpy(result)
+
+
+def _is_masked_fake(weight: Tensor, mask: Tensor) -> Tensor:
+    _check_mask(weight, mask)
+    return mask.new_empty(())
+
+
+_is_masked = define_operator(
+    "is_masked(Tensor weight, Tensor mask) -> Tensor",
+    plain=plain_is_masked,
+    cpu=_is_masked_cpu,
+    fake=_is_masked_fake,
+)
+
+
+def plain_apply_mask_(weight: Tensor, mask: Tensor) -> None:
+    """The definition of `torch.ops.hamtorch.apply_mask_`: zero what is outside `mask`, in place."""
+    weight.masked_fill_(~mask, 0)
+
+
+def _apply_mask_cpu(weight: Tensor, mask: Tensor) -> None:
+    _check_mask(weight, mask)
+    if weight.is_contiguous():
+        _kernels().apply_mask(mask.numel(), _as_bits(weight), _as_bits(mask))
+        torch.autograd.graph.increment_version(weight)
+    else:
+        plain_apply_mask_(weight, mask)
+
+
+def _check_mask(weight: Tensor, mask: Tensor) -> None:
+    if weight.dtype not in KERNEL_DTYPES:
+        raise ValueError(f"weight must be float32 or float64, got {weight.dtype}")
     if mask.shape != weight.shape or mask.dtype != torch.bool:
         raise ValueError(f"mask must be boolean and of shape {tuple(weight.shape)}")
-    found = np.zeros(1, bool)
-    layers.find_unmasked(mask.numel(), _bits(weight), _bits(mask), found)
-    if needs_gradient(weight):
-        return _Masked.apply(weight, mask, bool(found[0]))
-    return _cleared(weight.clone(), mask) if found[0] else weight
 
 
-class _Masked(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, mask: Tensor, dirty: bool) -> Tensor:
-        ctx.save_for_backward(mask)
-        return _cleared(weight.clone(), mask) if dirty else weight.view_as(weight)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        (mask,) = ctx.saved_tensors
-        if torch.is_grad_enabled() or not worth_compiling(gradient):
-            return masked(gradient, mask), None, None
-        return _cleared(gradient.contiguous(), mask), None, None
+_apply_mask_ = define_operator(
+    "apply_mask_(Tensor(a!) weight, Tensor mask) -> ()",
+    plain=plain_apply_mask_,
+    cpu=_apply_mask_cpu,
+    fake=_check_mask,
+)
 
 
-def _cleared(values: Tensor, mask: Tensor) -> Tensor:
+def _as_bits(tensor: Tensor) -> np.ndarray:
+    array = as_array(tensor).reshape(-1)
+    return array.view(_INTEGERS_BY_SIZE[array.itemsize])
+
+
+@cache
+def _kernels() -> Any:
     from hamtorch.sparse.kernels import layers
 
-    layers.clear_unmasked(mask.numel(), _bits(values), _bits(mask))
-    return values
-
-
-def _bits(tensor: Tensor) -> np.ndarray:
-    return as_array(tensor).reshape(-1).view(f"i{tensor.dtype.itemsize}")
+    return layers

@@ -16,6 +16,7 @@ from torch.nn import functional
 from hamtorch.sparse.dispatch import (
     KERNEL_DTYPES,
     as_array,
+    cast,
     define_operator,
     needs_gradient,
     runs_compiled,
@@ -65,7 +66,7 @@ def sparse_linear(
     bias_dtype = torch.float32 if bias is None else bias.dtype
     out_dtype = input.dtype if input.is_floating_point() else bias_dtype
     sum_dtype = torch.float64 if torch.float64 in (out_dtype, bias_dtype) else torch.float32
-    arguments = _cast(input, sum_dtype), offsets, sources, weights, scale, bias
+    arguments = cast(input, sum_dtype), offsets, sources, weights, scale, bias
     if runs_compiled(*arguments) and _has_few_rows(input) and not needs_gradient(*arguments):
         # The dispatcher would take about as long as the sums of a small layer.
         output = _linear_cpu(*arguments)
@@ -73,7 +74,7 @@ def sparse_linear(
         output = _sparse_linear(*arguments)
     else:
         output = plain_linear(*arguments)
-    return _cast(output, out_dtype)
+    return cast(output, out_dtype)
 
 
 def sparse_product(states: Tensor, offsets: Tensor, sources: Tensor, weights: Tensor) -> Tensor:
@@ -135,8 +136,8 @@ def _linear_cpu(
         as_array(offsets),
         _as_unsigned(sources),
         _weight_array(weights, input.dtype),
-        np.ones(neurons, rows.dtype) if scale is None else as_array(_cast(scale, input.dtype)),
-        np.zeros(neurons, rows.dtype) if bias is None else as_array(_cast(bias, input.dtype)),
+        np.ones(neurons, rows.dtype) if scale is None else as_array(cast(scale, input.dtype)),
+        np.zeros(neurons, rows.dtype) if bias is None else as_array(cast(bias, input.dtype)),
         output.numpy().reshape(len(rows), neurons),
     )
     return output
@@ -254,7 +255,7 @@ def _linear_backward_cpu(
     connections = as_array(offsets), _as_unsigned(sources)
     if scale is None:
         scale = input.new_ones(gradient.shape[-1])
-    factors = as_array(_cast(scale, input.dtype))
+    factors = as_array(cast(scale, input.dtype))
     if needs_input:
         values = _weight_array(weights, input.dtype)
         out = _as_rows(input_gradient)
@@ -535,11 +536,6 @@ def _check_linear(
     return neurons
 
 
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    # Quicker than a `to` that changes nothing.
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)
-
-
 def _has_few_rows(input: Tensor) -> bool:
     return input.shape[:-1].numel() < _MIN_TILED_ROWS
 
@@ -553,7 +549,7 @@ def _as_unsigned(sources: Tensor) -> np.ndarray:
 
 
 def _weight_array(weights: Tensor, dtype: torch.dtype) -> np.ndarray:
-    return as_array(weights if weights.dtype == torch.int8 else _cast(weights, dtype))
+    return as_array(weights if weights.dtype == torch.int8 else cast(weights, dtype))
 
 
 def _tiled_work(rows: np.ndarray, sources: Tensor) -> int:

@@ -1,5 +1,6 @@
-"""The staircase with its surrogate gradient, in one pass each way where that is possible."""
+"""The staircase and its surrogate gradient, as operators that make one pass each way."""
 
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -7,23 +8,54 @@ from torch import Tensor
 
 from hamtorch.maths.staircase import least_width, staircase, surrogate
 from hamtorch.patterns.levels import Levels
-from hamtorch.sparse.dispatch import as_array, needs_gradient, worth_compiling
+from hamtorch.sparse.dispatch import (
+    KERNEL_DTYPES,
+    as_array,
+    cast,
+    define_operator,
+    is_worth_a_kernel,
+    needs_gradient,
+    runs_compiled,
+    runs_operator,
+)
 
-# The kernels pass over the fields once for each threshold.
-_MOST_LEVELS = 32
+# The kernels pass over the fields once for each threshold, whereas torch's search is logarithmic.
+_MAX_KERNEL_LEVELS = 32
+# The gradient of a field costs about this many times as much as its level.
+_GRADIENT_WORK = 4
 
 
 def threshold_with_surrogate(field: Tensor, levels: Levels, scale: float | None) -> Tensor:
-    """The level of each `field`, with the gradient of `surrogate`."""
-    values, thresholds = levels.values, levels.thresholds
-    if (
-        worth_compiling(field, values, thresholds)
-        and len(levels) <= _MOST_LEVELS
-        and max(values.dtype.itemsize, thresholds.dtype.itemsize) <= field.dtype.itemsize
-        and not needs_gradient(thresholds)
+    """The level of each `field`, with the gradient of `surrogate` at that `scale`."""
+    values = levels.values
+    thresholds = levels.thresholds
+    if runs_compiled(field, values, thresholds):
+        # The dispatcher would add a third to the time of a few thousand fields.
+        if is_worth_a_kernel(field) and _suits_kernels(field, values, thresholds):
+            eager = _EagerThreshold.apply if needs_gradient(field) else _threshold_cpu
+            return eager(field, values, thresholds, scale)
+    elif (
+        runs_operator(field, values, thresholds)
+        and field.is_cpu
+        and _suits_kernels(field, values, thresholds)
     ):
-        levels = levels.to(field.dtype)
-        return _Fire.apply(field, levels, scale) if needs_gradient(field) else _fired(field, levels)
+        return _threshold(field, values, thresholds, scale)
+    return plain_threshold(field, values, thresholds, scale)
+
+
+def _suits_kernels(field: Tensor, values: Tensor, thresholds: Tensor) -> bool:
+    return (
+        _holds_levels(field, values, thresholds)
+        and values.shape[0] <= _MAX_KERNEL_LEVELS
+        and not needs_gradient(values, thresholds)
+    )
+
+
+def plain_threshold(
+    field: Tensor, values: Tensor, thresholds: Tensor, scale: float | None
+) -> Tensor:
+    """The definition of `torch.ops.hamtorch.threshold`: a straight-through estimator."""
+    levels = Levels(values, thresholds)
     # The levels are half precision only after a cast that changed none of them.
     output = staircase(field, levels).to(torch.promote_types(field.dtype, values.dtype))
     # A trace is checked without gradients, and must come out the same.
@@ -33,38 +65,150 @@ def threshold_with_surrogate(field: Tensor, levels: Levels, scale: float | None)
     return output + (smooth - smooth.detach()).to(output.dtype)
 
 
-def _fired(field: Tensor, levels: Levels) -> Tensor:
+def _threshold_cpu(
+    field: Tensor, values: Tensor, thresholds: Tensor, scale: float | None
+) -> Tensor:
+    if not is_worth_a_kernel(field):
+        return _threshold_without_kernel(field, values, thresholds, scale)
+    _check_levels(field, values, thresholds)
+    fields = as_array(field).reshape(-1)
+    output = _new_like(field)
+    _kernels().staircase(
+        len(fields),
+        fields,
+        as_array(cast(values, field.dtype)),
+        as_array(cast(thresholds, field.dtype)),
+        output.numpy().reshape(-1),
+    )
+    return output
+
+
+def _threshold_without_kernel(
+    field: Tensor, values: Tensor, thresholds: Tensor, scale: float | None
+) -> Tensor:
+    _check_levels(field, values, thresholds)
+    return staircase(field, Levels(values, thresholds)).to(field.dtype).contiguous()
+
+
+def _threshold_fake(
+    field: Tensor, values: Tensor, thresholds: Tensor, scale: float | None
+) -> Tensor:
+    _check_levels(field, values, thresholds)
+    return _new_like(field)
+
+
+def _threshold_setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    field, values, thresholds, ctx.scale = inputs
+    ctx.save_for_backward(field, values, thresholds)
+
+
+def _threshold_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    field, values, thresholds = ctx.saved_tensors
+    if ctx.needs_input_grad[1] or ctx.needs_input_grad[2]:
+        # Only a program that was exported without gradients gets here.
+        plain = partial(plain_threshold, scale=ctx.scale)
+        vector_jacobian_product = torch.func.vjp(plain, field, values, thresholds)[1]
+        return *vector_jacobian_product(gradient), None
+    # The operator has no gradient of its own, which a second derivative would need.
+    is_first_order = not torch.is_grad_enabled()
+    if is_first_order and runs_compiled(gradient):
+        backward = _threshold_backward_cpu
+    elif is_first_order and runs_operator(gradient):
+        backward = _threshold_backward
+    else:
+        backward = plain_threshold_backward
+    return backward(gradient, field, values, thresholds, ctx.scale), None, None, None
+
+
+_threshold = define_operator(
+    "threshold(Tensor field, Tensor values, Tensor thresholds, float? scale) -> Tensor",
+    plain=plain_threshold,
+    cpu=_threshold_cpu,
+    other_devices=_threshold_without_kernel,
+    fake=_threshold_fake,
+    setup_context=_threshold_setup_context,
+    backward=_threshold_gradients,
+)
+
+
+class _EagerThreshold(torch.autograd.Function):
+    """The operator's kernel and gradient, without the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        output = _threshold_cpu(*inputs)
+        _threshold_setup_context(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(_threshold_gradients)
+
+
+def plain_threshold_backward(
+    gradient: Tensor, field: Tensor, values: Tensor, thresholds: Tensor, scale: float | None
+) -> Tensor:
+    """The definition of `torch.ops.hamtorch.threshold_backward`: `gradient` × surrogate slope."""
+    levels = Levels(values, thresholds).to(field.dtype)
+    vector_jacobian_product = torch.func.vjp(lambda x: surrogate(x, levels, scale), field)[1]
+    return vector_jacobian_product(gradient)[0].contiguous()
+
+
+def _threshold_backward_cpu(
+    gradient: Tensor, field: Tensor, values: Tensor, thresholds: Tensor, scale: float | None
+) -> Tensor:
+    output = _threshold_backward_fake(gradient, field, values, thresholds, scale)
+    if field.numel() == 0:
+        return output
+    size = field.shape[-1] if field.ndim else 1
+    _kernels().surrogate_gradient(
+        _GRADIENT_WORK * field.numel(),
+        as_array(field).reshape(-1, size),
+        as_array(gradient).reshape(-1, size),
+        as_array(cast(values, field.dtype)),
+        as_array(cast(thresholds, field.dtype)),
+        float(least_width(cast(thresholds, field.dtype)) if scale is None else scale),
+        scale is not None,
+        output.numpy().reshape(-1, size),
+    )
+    return output
+
+
+def _threshold_backward_fake(
+    gradient: Tensor, field: Tensor, values: Tensor, thresholds: Tensor, scale: float | None
+) -> Tensor:
+    _check_levels(field, values, thresholds)
+    if gradient.shape != field.shape or gradient.dtype != field.dtype:
+        raise ValueError("gradient must have the shape and dtype of the field")
+    return _new_like(field)
+
+
+_threshold_backward = define_operator(
+    "threshold_backward(Tensor gradient, Tensor field, Tensor values, Tensor thresholds, "
+    "float? scale) -> Tensor",
+    plain=plain_threshold_backward,
+    cpu=_threshold_backward_cpu,
+    fake=_threshold_backward_fake,
+)
+
+
+def _holds_levels(field: Tensor, values: Tensor, thresholds: Tensor) -> bool:
+    """Whether the kernels take the dtype of `field`, and no level is rounded in it."""
+    widest = max(values.dtype.itemsize, thresholds.dtype.itemsize)
+    return field.dtype in KERNEL_DTYPES and widest <= field.dtype.itemsize
+
+
+def _check_levels(field: Tensor, values: Tensor, thresholds: Tensor) -> None:
+    if values.ndim != 1 or values.shape[0] < 2 or thresholds.shape != (values.shape[0] - 1,):
+        raise ValueError("values must be a vector of 2 or more levels, with one threshold fewer")
+    if not _holds_levels(field, values, thresholds):
+        raise ValueError("field must be float32 or float64, and as wide as values and thresholds")
+
+
+def _new_like(field: Tensor) -> Tensor:
+    return torch.empty_like(field, memory_format=torch.contiguous_format)
+
+
+@cache
+def _kernels() -> Any:
     from hamtorch.sparse.kernels import layers
 
-    out = field.new_empty(field.shape)
-    arrays = as_array(field).reshape(-1), as_array(levels.values), as_array(levels.thresholds)
-    layers.staircase(field.numel(), *arrays, out.numpy().reshape(-1))
-    return out
-
-
-class _Fire(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, field: Tensor, levels: Levels, scale: float | None) -> Tensor:
-        ctx.save_for_backward(field)
-        ctx.levels, ctx.scale = levels, scale
-        return _fired(field, levels)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        (field,), levels, scale = ctx.saved_tensors, ctx.levels, ctx.scale
-        if torch.is_grad_enabled() or not worth_compiling(gradient):
-            _, pull = torch.func.vjp(lambda each: surrogate(each, levels, scale), field)[:2]
-            return *pull(gradient), None, None
-        from hamtorch.sparse.kernels import layers
-
-        out, size = field.new_empty(field.shape), field.shape[-1]
-        layers.surrogate_gradient(
-            4 * field.numel(),
-            *(as_array(each).reshape(-1, size) for each in (field, gradient)),
-            as_array(levels.values),
-            as_array(levels.thresholds),
-            float(least_width(levels.thresholds) if scale is None else scale),
-            scale is not None,
-            out.numpy().reshape(-1, size),
-        )
-        return out, None, None
+    return layers
