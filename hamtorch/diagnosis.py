@@ -1,5 +1,6 @@
-"""Where recall ends, and how far each pattern's pull reaches."""
+"""Where recall ends, and how wide each pattern's basin of attraction is."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from numbers import Number
@@ -24,12 +25,15 @@ from hamtorch.support.tables import format_share, format_table
 KINDS = ("stored", "inverted", "mixture", "other", "cycle")
 _STORED, _INVERTED, _MIXTURE, _OTHER, _CYCLE = range(len(KINDS))
 
+# The values in a batch of states. It bounds the memory used, and a seed's draws depend on it.
 _BATCH_VALUES = 2**22
+# One row of pictures in `plots.attractors`.
 _EXAMPLES = 8
-_MIXED = (3, 5, 7)
+# Only odd mixtures are stable, and those of more patterns are rare.
+_MIXTURE_SIZES = (3, 5, 7)
 # Crosstalk moves a mixture a little. It still counts if it is this many times nearer to the
 # exact one than to the patterns in it.
-_NEARER = 4
+_MIXTURE_RATIO = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,11 +74,13 @@ class Attractors:
         text = format_table(["end", f"of {self.starts:,} starts"], rows)
         if self.radii is None:
             return text
-        held = self.radii[self.radii >= 0]
-        text += f"\n\n{len(held):,} of {len(self.radii):,} patterns are fixed points"
-        if len(held) == 0:
+        radii = self.radii[self.radii >= 0]
+        text += f"\n\n{len(radii):,} of {len(self.radii):,} patterns are fixed points"
+        if len(radii) == 0:
             return text
-        return f"{text}, with basin radii of {held.min()} to {held.max()} (median {held.median()})"
+        return (
+            f"{text}, with basin radii of {radii.min()} to {radii.max()} (median {radii.median()})"
+        )
 
 
 @torch.no_grad()
@@ -106,64 +112,81 @@ def attractors(
         repeats: The probes of a pattern at each radius tried; 0 leaves the radii out.
         seed: Fixes the starts, the probes and the order of updates.
 
+    Returns:
+        A result that prints as a table. `shares` maps each kind of end to its share of the starts:
+        "stored", "inverted", "mixture" (of 3, 5 or 7 patterns), "other" and "cycle". `examples`
+        maps each kind to up to 8 ends, (examples, *shape). `pattern_shares`, (count,), is the share
+        that ended on each pattern. `radii`, (count,), is the most changed positions from which each
+        pattern is still recalled, or -1 if it is not a fixed point.
+
+    Raises:
+        ValueError: If the memory maps keys to values.
+
     Example:
         >>> import hamtorch as ham
         >>> memory = ham.AssociativeMemory.from_patterns([[1, 1, 1, -1, -1]])
-        >>> found = attractors(memory, [[1, 1, 1, 1, -1], [-1, -1, 1, 1, 1]])
-        >>> found.shares["stored"], found.shares["inverted"]
+        >>> result = ham.attractors(memory, [[1, 1, 1, 1, -1], [-1, -1, 1, 1, 1]])
+        >>> result.shares["stored"], result.shares["inverted"]
         (0.5, 0.5)
     """
     if not memory.autoassociative:
         raise ValueError("this memory maps keys to values in one step, so it has no attractors")
     if flips is not None and damage is not None:
         raise ValueError("give only one of flips= and damage=")
-    recall, repeats = check_number("recall", recall, 1e-6, 1), check_integer("repeats", repeats)
-    rows, levels = memory.pattern_rows(patterns), memory.levels
-    order = seeded(seed, "order") if asynchronous else None
+    recall = check_number("recall", recall, 1e-6, 1)
+    repeats = check_integer("repeats", repeats)
+    rows = memory.pattern_rows(patterns)
+    levels = memory.levels
+    order_generator = seeded(seed, "order") if asynchronous else None
 
     def run(probes: Tensor) -> Recall:
-        return memory.recall(probes, max_steps, asynchronous=asynchronous, generator=order)
+        return memory.recall(
+            probes, max_steps, asynchronous=asynchronous, generator=order_generator
+        )
 
-    sorter, total = _Sorter(rows, levels), 0
-    reached = torch.zeros(len(rows) + 1, dtype=torch.long, device=rows.device)
+    classifier = _StateClassifier(rows, levels)
+    total = 0
+    pattern_counts = torch.zeros(len(rows) + 1, dtype=torch.long, device=rows.device)
     ends: list[list[Tensor]] = [[rows[:0]] for _ in KINDS]
     counts = [0] * len(KINDS)
-    for batch in _starts(memory, rows, starts, flips, damage, seed):
-        end = run(batch.to(rows.device))
-        states = end.state.to(rows)
-        places, kinds = sorter.sort(states, end.converged)
-        reached += torch.bincount(places[end.converged], minlength=len(reached))
+    for batch in _start_batches(memory, rows, starts, flips, damage, seed):
+        result = run(batch.to(rows.device))
+        states = result.state.to(rows)
+        indices, kinds = classifier.classify(states, result.converged)
+        pattern_counts += torch.bincount(indices[result.converged], minlength=len(pattern_counts))
         total += len(states)
-        for kind, kept in enumerate(ends):
+        for kind, batches in enumerate(ends):
             # Examples come from a kind's first batch of ends, which bounds the memory used.
             if counts[kind] * memory.size < _BATCH_VALUES:
-                kept.append(states[kinds == kind])
+                batches.append(states[kinds == kind])
             counts[kind] += int((kinds == kind).sum())
 
-    examples = (_commonest(torch.cat(kept)).view(-1, *memory.shape) for kept in ends)
+    examples = (_most_common(torch.cat(batches)).view(-1, *memory.shape) for batches in ends)
     return Attractors(
         total,
         {name: count / total for name, count in zip(KINDS, counts, strict=True)},
         dict(zip(KINDS, examples, strict=True)),
-        reached[:-1] / total,
-        _radii(run, rows, levels, recall, repeats, seed) if repeats else None,
+        pattern_counts[:-1] / total,
+        _basin_radii(run, rows, levels, recall, repeats, seed) if repeats else None,
     )
 
 
-def _starts(
+def _start_batches(
     memory: Memory, rows: Tensor, starts: Any, flips: int | None, damage: Damage | None, seed: int
 ) -> Iterator[Tensor]:
     """Batches of flat starting states."""
-    batch, damaged = max(1, _BATCH_VALUES // memory.size), flips is not None or damage is not None
+    batch = max(1, _BATCH_VALUES // memory.size)
+    damaged = flips is not None or damage is not None
     if not isinstance(starts, Number):
         if damaged:
             raise ValueError("flips= and damage= make their own starts, so starts= must be a count")
-        given = flatten(as_patterns(starts, "starts"), memory.shape, "starts")
-        yield from given.reshape(-1, memory.size).split(batch)
+        states = flatten(as_patterns(starts, "starts"), memory.shape, "starts")
+        yield from states.reshape(-1, memory.size).split(batch)
         return
     total = check_integer("starts", starts, 1)
     if damaged:
-        yield from probe_batches(memory, rows, flips or 0, damage, -(-total // len(rows)), seed)
+        repeats = math.ceil(total / len(rows))
+        yield from probe_batches(memory, rows, flips or 0, damage, repeats, seed)
         return
     for done in range(0, total, batch):
         generator = seeded(seed, "starts", done)
@@ -182,7 +205,7 @@ def _values_at(draws: Tensor, rows: Tensor, levels: Levels | None) -> Tensor:
     return levels.values[(draws * len(levels)).long().clamp_max_(len(levels) - 1)]
 
 
-class _Sorter:
+class _StateClassifier:
     """Tells the kinds of end apart. States are measured from the middle of their range."""
 
     def __init__(self, rows: Tensor, levels: Levels | None) -> None:
@@ -193,38 +216,46 @@ class _Sorter:
             # Rounding may leave a mirrored level, such as 1 - 0.9, a hair from the real one.
             nearest = levels.nearest(inverses).to(inverses)
             inverses = torch.where(torch.isclose(nearest, inverses), nearest, inverses)
-        self.rows, self.stored, self.inverted = rows, RowIndex(rows), RowIndex(inverses)
+        self.rows = rows
+        self.stored = RowIndex(rows)
+        self.inverted = RowIndex(inverses)
         self._dual: Tensor | None = None
 
-    def sort(self, states: Tensor, converged: Tensor) -> tuple[Tensor, Tensor]:
+    def classify(self, states: Tensor, converged: Tensor) -> tuple[Tensor, Tensor]:
         """Each state's pattern, or the count of patterns; and its kind."""
-        places, count = self.stored.find(states), len(self.rows)
-        kinds = torch.full_like(places, _OTHER)
+        count = len(self.rows)
+        indices = self.stored.find(states)
+        kinds = torch.full_like(indices, _OTHER)
         kinds[self.inverted.find(states) < count] = _INVERTED
-        kinds[places < count] = _STORED
+        kinds[indices < count] = _STORED
         kinds[~converged] = _CYCLE
-        rest = (kinds == _OTHER).nonzero()[:, 0]
-        if len(rest) and len(self.stored.first) >= _MIXED[0]:
-            kinds[rest[self._mixtures(states[rest].float() - self.middle)]] = _MIXTURE
-        return places, kinds
+        others = (kinds == _OTHER).nonzero()[:, 0]
+        if len(others) and len(self.stored.first) >= _MIXTURE_SIZES[0]:
+            kinds[others[self._mixtures(states[others].float() - self.middle)]] = _MIXTURE
+        return indices, kinds
 
-    def _mixtures(self, swings: Tensor) -> Tensor:
-        parts = self.rows[self.stored.first.to(self.rows.device)].float() - self.middle
+    def _mixtures(self, states: Tensor) -> Tensor:
+        """Whether each of the centred `states` is near the majority of its strongest patterns."""
+        patterns = self.rows[self.stored.first.to(self.rows.device)].float() - self.middle
         if self._dual is None:
             # Least squares finds the parts of a state even where the patterns overlap each other.
-            self._dual = torch.linalg.pinv(parts)
-        amounts = swings @ self._dual
-        ranked = amounts.abs().topk(min(len(parts), _MIXED[-1])).indices
-        signed = parts[ranked] * amounts.gather(1, ranked).sign().unsqueeze(-1)
-        apart = (signed - swings.unsqueeze(1)).abs().sum(-1).amin(1)
-        found = torch.zeros_like(apart, dtype=torch.bool)
-        for mixed in (number for number in _MIXED if number <= len(parts)):
-            majority = signed[:, :mixed].median(1).values
-            found |= _NEARER * (majority - swings).abs().sum(1) <= apart * (1 + 1e-5)
-        return found
+            self._dual = torch.linalg.pinv(patterns)
+        coefficients = states @ self._dual
+        strongest = coefficients.abs().topk(min(len(patterns), _MIXTURE_SIZES[-1])).indices
+        parts = patterns[strongest] * coefficients.gather(1, strongest).sign().unsqueeze(-1)
+        to_nearest_part = (parts - states.unsqueeze(1)).abs().sum(-1).amin(1)
+        is_mixture = torch.zeros_like(to_nearest_part, dtype=torch.bool)
+        for size in _MIXTURE_SIZES:
+            if size > len(patterns):
+                break
+            # `median` along a dimension raises in CUDA's deterministic mode.
+            majority = parts[:, :size].sort(1).values[:, size // 2]
+            to_majority = (majority - states).abs().sum(1)
+            is_mixture |= _MIXTURE_RATIO * to_majority <= to_nearest_part * (1 + 1e-5)
+        return is_mixture
 
 
-def _commonest(states: Tensor) -> Tensor:
+def _most_common(states: Tensor) -> Tensor:
     if len(states) == 0:
         return states
     index = RowIndex(states)
@@ -232,7 +263,7 @@ def _commonest(states: Tensor) -> Tensor:
     return states[index.first[ranked].to(states.device)]
 
 
-def _radii(
+def _basin_radii(
     run: Callable[[Tensor], Recall],
     rows: Tensor,
     levels: Levels | None,
@@ -241,30 +272,34 @@ def _radii(
     seed: int,
 ) -> Tensor:
     """Each pattern's radius, by bisection. A wider probe keeps the changes of a narrower one."""
-    size, generator = rows.shape[1], seeded(seed, "basins")
-    turns = _uniform((repeats, size), generator, rows).argsort(-1)
+    size = rows.shape[1]
+    generator = seeded(seed, "basins")
+    # A probe at radius r has changed the positions whose rank is below r.
+    ranks = _uniform((repeats, size), generator, rows).argsort(-1)
     draws = _uniform((repeats, size), generator, rows)
 
-    def comes_back(probes: Tensor, own: Tensor) -> Tensor:
-        end = run(probes)
-        return exact(end.state.to(own), own) & end.converged
+    def is_recalled(probes: Tensor, patterns: Tensor) -> Tensor:
+        result = run(probes)
+        return exact(result.state.to(patterns), patterns) & result.converged
 
     radii = []
     for block in rows.split(max(1, _BATCH_VALUES // (repeats * size))):
-        own = block.unsqueeze(1)
+        clean = block.unsqueeze(1)
         if levels is None:
             changed = _values_at(draws, rows, None).expand(len(block), -1, -1)
         else:
             shifts = 1 + (draws * (len(levels) - 1)).long().clamp_max_(len(levels) - 2)
-            changed = levels.values[(levels.indices(own, "patterns") + shifts) % len(levels)]
+            changed = levels.shifted(levels.indices(clean, "patterns"), shifts)
         # The radius is at least `low` and below `high`.
-        low = comes_back(block, block).long() - 1
-        high = (low + 1) * (size + 1)
-        while len(open_ := (high - low > 1).nonzero()[:, 0]):
+        is_fixed_point = is_recalled(block, block)
+        low = torch.where(is_fixed_point, 0, -1)
+        high = torch.where(is_fixed_point, size + 1, 0)
+        while len(active := (high - low > 1).nonzero()[:, 0]):
             # Probes far outside a basin take the most steps, so the radius first doubles.
-            tried = torch.minimum((low + high) // 2, 2 * low + 1 + size // 16)[open_]
-            probes = torch.where(turns < tried.view(-1, 1, 1), changed[open_], own[open_])
-            holds = comes_back(probes, own[open_]).sum(1) >= recall * repeats - 1e-3
-            low[open_[holds]], high[open_[~holds]] = tried[holds], tried[~holds]
+            radius = torch.minimum((low + high) // 2, 2 * low + 1 + size // 16)[active]
+            probes = torch.where(ranks < radius.view(-1, 1, 1), changed[active], clean[active])
+            inside = is_recalled(probes, clean[active]).sum(1) >= recall * repeats - 1e-3
+            low[active[inside]] = radius[inside]
+            high[active[~inside]] = radius[~inside]
         radii.append(low)
     return torch.cat(radii)

@@ -8,30 +8,27 @@ from torch import Tensor
 
 from hamtorch.maths.measures import exact
 from hamtorch.nn.base import Memory
-from hamtorch.patterns.coercion import Values, as_tensor
-from hamtorch.patterns.damage import Damage, change_positions, damaged
-from hamtorch.patterns.levels import Levels
+from hamtorch.patterns.coercion import Values, as_targets
+from hamtorch.patterns.damage import Damage, draw_probes
 from hamtorch.support.checks import check_integer
 from hamtorch.support.intervals import Share, wilson_interval
 from hamtorch.support.seeds import seeded
 
+# The values in a batch of probes. It bounds the memory used, and a seed's draws depend on it.
 _BATCH_VALUES = 2**22
 
 
 def probe_batches(
     memory: Memory, rows: Tensor, flips: int, damage: Damage | None, repeats: int, seed: int
 ) -> Iterator[Tensor]:
-    """`repeats` probes of each of `rows`, in flat batches of whole repeats."""
+    """`repeats` probes of each of `rows`, in flat batches that each cover every row equally."""
     check_integer("flips", flips, 0, memory.size)
-    levels, batch = memory.levels, max(1, _BATCH_VALUES // rows.numel())
-    choices = (levels or Levels.of(rows)) if flips else None
-    for done in range(0, check_integer("repeats", repeats, 1), batch):
-        probes, generator = rows.repeat(min(batch, repeats - done), 1), seeded(seed, "probes", done)
-        if damage is not None:
-            probes = damaged(probes.view(-1, *memory.shape), damage, levels, generator).flatten(1)
-        elif choices is not None:
-            probes = change_positions(probes, flips, choices, generator)
-        yield probes
+    check_integer("repeats", repeats, 1)
+    levels = memory.levels
+    repeats_per_batch = max(1, _BATCH_VALUES // rows.numel())
+    for done in range(0, repeats, repeats_per_batch):
+        clean = rows.repeat(min(repeats_per_batch, repeats - done), 1).view(-1, *memory.shape)
+        yield draw_probes(clean, flips, damage, levels, seeded(seed, "probes", done))
 
 
 @torch.no_grad()
@@ -58,34 +55,44 @@ def measure_recall(
         probes: The least number of probes. Every pattern gets as many as the others.
         max_steps: The steps of recall; 1 gives the `one_step` measure.
         seed: Fixes the probes.
+
+    Returns:
+        A named tuple of the share, `mean`, and its Wilson `interval`, (low, high).
+
+    Example:
+        >>> import hamtorch as ham
+        >>> patterns = [[1, 1, 1, 1, -1, -1, -1, -1], [1, -1, 1, -1, 1, -1, 1, -1]]
+        >>> memory = ham.AssociativeMemory.from_patterns(patterns)
+        >>> share = ham.measure_recall(memory, flips=1, probes=100)
+        >>> share.mean, round(share.interval[0], 3)
+        (1.0, 0.963)
     """
     if flips and damage is not None:
         raise ValueError("give only one of flips= and damage=")
     rows = memory.pattern_rows(patterns)
-    wanted = _wanted(memory, rows, patterns is None, targets)
-    sampled = bool(flips) or damage is not None
-    repeats, hits = -(-check_integer("probes", probes, 1) // len(rows)) if sampled else 1, 0
-    for batch in probe_batches(memory, rows, flips, damage, repeats, seed):
-        end = memory.recall(batch, max_steps)
-        right = exact(end.state.reshape(-1, *wanted.shape), wanted).flatten()
-        # A cycle may pass through the pattern just as the steps run out.
-        hits += int((right if max_steps == 1 else right & end.converged).sum())
-    share = hits / (repeats * len(rows))
-    return Share(share, wilson_interval(share, repeats * len(rows)) if sampled else (share, share))
-
-
-def _wanted(memory: Memory, rows: Tensor, own: bool, targets: Values | None) -> Tensor:
-    """What each of `rows` should recall, as rows."""
-    if targets is None and own:
+    if patterns is None and targets is None:
         targets = memory.targets
+    expected = _expected_outputs(memory, rows, targets)
+    is_sampled = bool(flips) or damage is not None
+    repeats = math.ceil(check_integer("probes", probes, 1) / len(rows)) if is_sampled else 1
+    hits = 0
+    for batch in probe_batches(memory, rows, flips, damage, repeats, seed):
+        result = memory.recall(batch, max_steps)
+        correct = exact(result.state.reshape(-1, *expected.shape), expected).flatten()
+        if max_steps != 1:
+            # A cycle may pass through the pattern just as the steps run out.
+            correct = correct & result.converged
+        hits += int(correct.sum())
+    trials = repeats * len(rows)
+    share = hits / trials
+    return Share(share, wilson_interval(share, trials) if is_sampled else (share, share))
+
+
+def _expected_outputs(memory: Memory, rows: Tensor, targets: Values | None) -> Tensor:
+    """What each of `rows` should recall, as rows."""
     if targets is None:
         if not memory.autoassociative:
             raise ValueError("this memory maps keys to values, so pass the values as targets=")
         return rows
-    values = as_tensor(targets, "targets").to(rows.device)
-    if values.shape[:1] != rows.shape[:1] or values[0].numel() != math.prod(memory.output_shape):
-        raise ValueError(
-            f"targets must have shape {(len(rows), *memory.output_shape)}, "
-            f"got {tuple(values.shape)}"
-        )
-    return values.reshape(len(rows), -1)
+    values = as_targets(targets, rows, flat=False, size=math.prod(memory.output_shape))
+    return values.to(rows.device).reshape(len(rows), -1)

@@ -7,6 +7,7 @@ from scipy.linalg import hadamard
 
 import hamtorch as ham
 from hamtorch.maths.row_index import RowIndex
+from tests.stand_in import StandIn
 
 M = ham.AssociativeMemory
 
@@ -118,3 +119,15 @@ def test_rows_are_found_by_value():
     assert index.find(torch.tensor([[[-0.0, 1], [2, 1], [1, 2], [9, 9]]])).tolist() == [
         [1, 0, 3, 3]
     ]
+
+
+def test_mixtures_are_found_in_cudas_deterministic_mode(generator):
+    patterns = ham.random_patterns(3, 200, generator=generator)
+    with StandIn("cuda", deterministic=True) as gpu:
+        patterns = patterns.to(gpu.device)
+        with pytest.raises(RuntimeError, match="median does not have a deterministic"):
+            patterns.median(0)
+        memory = ham.AssociativeMemory.from_patterns(patterns)
+        result = ham.attractors(memory, patterns.sum(0, keepdim=True).sign(), repeats=2)
+        assert ham.information.survival(memory)[0].information.recall == 1
+    assert result.shares["mixture"] == 1

@@ -22,9 +22,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         default=[4],
         help="the number of levels, or a list such as -4,-1,1,4 (default: 4, which is -2,-1,1,2)",
     )
-    edges = parser.add_mutually_exclusive_group()
-    add_axis(edges, "--spacing", None, "between even thresholds (default: matched to the size)")
-    edges.add_argument("--thresholds", type=numbers, nargs="+", help="a list such as -50,0,50")
+    thresholds = parser.add_mutually_exclusive_group()
+    add_axis(
+        thresholds, "--spacing", None, "between even thresholds (default: matched to the size)"
+    )
+    thresholds.add_argument("--thresholds", type=numbers, nargs="+", help="a list such as -50,0,50")
     parser.add_argument(
         "--method", default="delta", help="delta (the paper's; the default), normalised or solver"
     )
@@ -51,7 +53,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Report:
-    levels, thresholds = args.levels, args.thresholds or joined(args.spacing)
+    levels = args.levels
+    thresholds = args.thresholds or joined(args.spacing)
     # Lists typed with spaces: -2 -1 1 2 cannot be numbers of levels, nor -50 0 50 three lists.
     if len(levels) > 1 and all(isinstance(item, int) for item in levels) and min(levels) < 2:
         levels = [levels]
@@ -60,7 +63,7 @@ def run(args: Namespace) -> Report:
     axes = joined(args.size), joined(args.count), levels, thresholds
     if any(len(values) > 1 for values in axes):
         check_logdir(args.logdir)
-    found = ham.multilevel.sweep(
+    results = ham.multilevel.sweep(
         *axes,
         trials=args.trials,
         seed=args.seed,
@@ -79,7 +82,7 @@ def run(args: Namespace) -> Report:
             format_share(row.rate, row.interval),
             "-" if row.ceiling is None else format_share(row.ceiling),
         ]
-        for row in found
+        for row in results
     ]
 
     def plot(path: Path) -> Path:
@@ -89,12 +92,12 @@ def run(args: Namespace) -> Report:
         cases = itertools.product(*([_label(item) for item in values] for values in axes))
         points = [
             Point(dict(zip(names, case, strict=True)), row.rate, row.interval, row.ceiling)
-            for case, row in zip(cases, found, strict=True)
+            for case, row in zip(cases, results, strict=True)
         ]
         return plot_sweep(path, points, "share of sets stored", "ceiling")
 
     header = ["size", "count", "levels", "thresholds", "stored (95% interval)", "ceiling"]
-    return sweep_report(args, [asdict(row) for row in found], format_table(header, rows), plot)
+    return sweep_report(args, [asdict(row) for row in results], format_table(header, rows), plot)
 
 
 def _label(item: object) -> object:

@@ -65,17 +65,17 @@ def add_reading(parser: ArgumentParser, pictures: bool = True) -> None:
         )
 
 
-def read_input(path: str, args: Namespace, **more: Any) -> "PatternFile":
+def read_input(path: str, args: Namespace, **extra: Any) -> "PatternFile":
     """Read `path` with the options of `add_reading`. Two levels make pictures black and white."""
     from hamtorch.io.folders import holds_pictures
 
     names = ("shape", "label_column", "rows", "array", "decimal", "depth")
     options = {name: getattr(args, name) for name in names}
     levels = getattr(args, "levels", None)
-    two = levels == 2 or (isinstance(levels, list) and len(levels) == 2)
-    grey = args.grey or (two and holds_pictures(Path(path)))
+    two_levels = levels == 2 or (isinstance(levels, list) and len(levels) == 2)
+    grey = args.grey or (two_levels and holds_pictures(Path(path)))
     size = getattr(args, "picture_size", None)
-    return ham.read_patterns(path, grey=grey, size=size, **options, **more)
+    return ham.read_patterns(path, grey=grey, size=size, **options, **extra)
 
 
 def _shape(text: str) -> tuple[int, ...]:

@@ -14,13 +14,14 @@ from hamtorch.io.source import PatternFile, printable
 from hamtorch.nn.base import Memory
 from hamtorch.plots.labelled import MOST_SHOWN, Tile, labelled_sheet
 
+# A larger picture is subsampled at once, so that a sheet of photographs stays small in memory.
 _THUMBNAIL_VALUES = 2**18
 
 
-def sheet_path(given: str | None, out: Path, ending: str, results: Sequence[Path]) -> Path:
-    """Where the sheet goes: the path `given`, or beside `out`. It is none of the `results`."""
+def sheet_path(requested: str | None, out: Path, ending: str, results: Sequence[Path]) -> Path:
+    """Where the sheet goes: the `requested` path, or beside `out`. It is none of the `results`."""
     named = out if out.stem.strip(".") else out.resolve()
-    sheet = Path(given) if given else named.with_name(f"{named.stem}-{ending}.png")
+    sheet = Path(requested) if requested else named.with_name(f"{named.stem}-{ending}.png")
     if sheet.suffix.lower() != ".png":
         raise ValueError(f"the sheet is a PNG, so {sheet} must end in .png")
     if sheet.resolve() in [path.resolve() for path in results if path.name == sheet.name]:
@@ -28,23 +29,28 @@ def sheet_path(given: str | None, out: Path, ending: str, results: Sequence[Path
     return sheet
 
 
-def stored_sheet(memory: Memory, given: PatternFile | None, source: PatternFile | None) -> bytes:
-    """The patterns as `given`, over what the memory recalls from each of those in `source`."""
+def stored_sheet(memory: Memory, original: PatternFile | None, source: PatternFile | None) -> bytes:
+    """The `original` patterns, over what the memory recalls from each of those in `source`."""
     patterns = memory.patterns if source is None else source.values
-    names, count = memory.names if source is None else source.names, len(patterns)
+    names = memory.names if source is None else source.names
+    count = len(patterns)
     shown = list(range(min(count, MOST_SHOWN)))
     keys = patterns[shown].reshape(-1, *memory.shape)
     result = memory.recall(keys)
-    span = _span(memory, patterns if given is None else given.values)
-    firsts = [Tile(key, span) for key in keys] if given is None else _as_given(given, shown, span)
+    span = _span(memory, patterns if original is None else original.values)
+    originals = (
+        [Tile(key, span) for key in keys]
+        if original is None
+        else _original_tiles(original, shown, span)
+    )
     rows = {
         "original": [
             tile._replace(caption=[printable(names[index]) if names else str(index)])
-            for index, tile in enumerate(firsts)
+            for index, tile in enumerate(originals)
         ],
         "stored": [
-            _output(memory, state, span, ["not recalled"] * (found < 0), found < 0)
-            for state, found in zip(result.state, result.pattern.tolist(), strict=True)
+            _output(memory, state, span, ["not recalled"] if pattern < 0 else [], pattern < 0)
+            for state, pattern in zip(result.state, result.pattern.tolist(), strict=True)
         ],
     }
     title = f"All {count:,}" if count == len(shown) else f"The first {len(shown)} of {count:,}"
@@ -68,12 +74,14 @@ def recalled_sheet(
     rows = {
         "probe": [
             tile._replace(caption=[printable(verdicts[index].probe)])
-            for index, tile in zip(shown, _as_given(probes, shown, span), strict=True)
+            for index, tile in zip(shown, _original_tiles(probes, shown, span), strict=True)
         ]
     }
     masks = None if known is None else known.expand_as(probes.values)
     if masks is not None and not torch.equal(masks[shown], ~probes.values[shown].isnan()):
-        hidden = [probes.values[at].float().masked_fill(~masks[at], torch.nan) for at in shown]
+        hidden = [
+            probes.values[index].float().masked_fill(~masks[index], torch.nan) for index in shown
+        ]
         rows["known"] = [Tile(probe, span) for probe in hidden]
     rows["recalled"] = [
         _output(memory, states[index], span, verdicts[index].caption, bool(verdicts[index].mark))
@@ -93,7 +101,7 @@ def _span(memory: Memory, values: Tensor) -> tuple[float, float]:
     return span_of(values if memory.levels is None else memory.levels.values)
 
 
-def _as_given(source: PatternFile, shown: list[int], span: tuple[float, float]) -> list[Tile]:
+def _original_tiles(source: PatternFile, shown: list[int], span: tuple[float, float]) -> list[Tile]:
     """Pictures that reading changed are read again, with their own size and colour."""
     style = source.pictures
     if not (style and style.white and source.changes and len(source.files) == len(source.values)):

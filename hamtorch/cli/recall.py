@@ -51,7 +51,8 @@ def run(args: Namespace) -> Report:
         check_number("max_distance", args.max_distance, 0, 1)
     memory = ham.load(args.memory)
     source = read_input(args.probes, args, like=memory, gaps=args.gaps or bool(args.known))
-    probes, known = _rounded(source, memory, args.round), _known(source, memory, args)
+    probes = _rounded(source, memory, args.round)
+    known = _known(source, memory, args)
     results = Results(Path(args.out), source, memory)
     sheet = _checked_outputs(results, args)
 
@@ -64,7 +65,8 @@ def run(args: Namespace) -> Report:
         generator=seeded(check_integer("seed", args.seed), "recall"),
     )
     verdicts = verdicts_of(memory, probes, known, result, source.names, args.max_distance)
-    states, memory = result.state.cpu(), memory.cpu()
+    states = result.state.cpu()
+    memory = memory.cpu()
     contents = results.contents(states)
     contents[sheet] = recalled_sheet(memory, source, known, states, verdicts)
     _write(contents, results)
@@ -86,10 +88,12 @@ def run(args: Namespace) -> Report:
         data["patterns"] = [verdict.pattern for verdict in verdicts]
         data["names"] = [verdict.name for verdict in verdicts]
         data["distances"] = [verdict.distance for verdict in verdicts]
-        totals.append(["on a stored pattern", sum(each.pattern is not None for each in verdicts)])
+        matched = sum(verdict.pattern is not None for verdict in verdicts)
+        totals.append(["on a stored pattern", matched])
     for mark in ("doubtful", "spurious", "unsettled"):
         marked = sum(verdict.mark == mark for verdict in verdicts)
-        totals += [[mark, marked]] if marked else []
+        if marked:
+            totals.append([mark, marked])
     totals += [["results", args.out], ["sheet", sheet]]
     tables = [_listing(verdicts, states), format_table(["probes", str(len(probes))], totals)]
     return Report(data, "\n\n".join([source.summary(), *tables]))
@@ -141,7 +145,8 @@ def _checked_outputs(results: Results, args: Namespace) -> Path:
     new_folder = results.in_folder and not out.exists()
     # What goes into a folder that does not exist yet can replace nothing.
     paths = [out] if new_folder else [path for path in paths if path == out or path.parent.exists()]
-    paths += [] if new_folder and sheet.parent == out else [sheet]
+    if not (new_folder and sheet.parent == out):
+        paths.append(sheet)
     inputs = [args.memory, *results.probes.files, *masks]
     check_all_writable(paths, overwrite=args.overwrite, sources=inputs)
     return sheet
@@ -164,18 +169,18 @@ def _write(contents: dict[Path, bytes], results: Results) -> None:
 def _listing(verdicts: list[Verdict], states: Tensor) -> str:
     from hamtorch.io.source import printable
 
-    labels = states[0].numel() == 1
-    values = [f"{value:.8g}" for value in states.flatten().tolist()] if labels else []
-    return format_table(
-        ["probe", "pattern", *["value"] * labels, "distance", ""],
-        (
-            [
-                printable(verdict.probe),
-                verdict.reached,
-                *values[index : index + 1],
-                "-" if verdict.distance is None else f"{verdict.distance:.3f}",
-                verdict.mark or "",
-            ]
-            for index, verdict in enumerate(verdicts)
-        ),
-    )
+    header = ["probe", "pattern", "distance", ""]
+    rows = [
+        [
+            printable(verdict.probe),
+            verdict.reached,
+            "-" if verdict.distance is None else f"{verdict.distance:.3f}",
+            verdict.mark or "",
+        ]
+        for verdict in verdicts
+    ]
+    if states[0].numel() == 1:
+        header.insert(2, "value")
+        for row, value in zip(rows, states.flatten().tolist(), strict=True):
+            row.insert(2, f"{value:.8g}")
+    return format_table(header, rows)

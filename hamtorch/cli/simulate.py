@@ -53,7 +53,9 @@ def run(args: Namespace) -> Report:
         check_logdir(args.logdir)
     options = {name: getattr(args, name) for name in _OPTIONS}
     simulations = ham.sweep(**axes, **options)
-    results = [{**asdict(found), "predicted": _predicted(found)} for found in simulations]
+    results = [
+        {**asdict(simulation), "predicted": _predicted(simulation)} for simulation in simulations
+    ]
 
     def plot(path: Path) -> Path:
         from hamtorch.plots.capacities import capacity
@@ -67,15 +69,16 @@ def run(args: Namespace) -> Report:
     return sweep_report(args, results, table, plot)
 
 
-def _predicted(found: "Simulation") -> float | None:
-    if found.prior != "hebb" or (found.order == 2 and found.min_weight > 0):
+def _predicted(result: "Simulation") -> float | None:
+    if result.prior != "hebb" or (result.order == 2 and result.min_weight > 0):
         return None
-    case = found.size, found.count, found.min_weight, found.flips, found.order
+    case = result.size, result.count, result.min_weight, result.flips, result.order
     return ham.theory.recall_probability(*case)
 
 
 def _cells(row: dict[str, Any], with_prior: bool) -> dict[str, object]:
-    cells = {name: row[name] for name in ("prior",) * with_prior + _AXES}
+    names = ("prior", *_AXES) if with_prior else _AXES
+    cells = {name: row[name] for name in names}
     cells["connections"] = f"{row['connections']:,.0f}"
     cells["recall (95% interval)"] = format_share(row["recall"], row["interval"])
     cells["predicted"] = "-" if row["predicted"] is None else format_share(row["predicted"])

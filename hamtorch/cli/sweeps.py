@@ -15,7 +15,8 @@ def axis(text: str) -> list[float]:
     if ":" not in text:
         return numbers(text)
     try:
-        first, last, step = map(int, [*text.split(":"), "1"][: max(3, text.count(":") + 1)])
+        with_step = text if text.count(":") > 1 else f"{text}:1"
+        first, last, step = map(int, with_step.split(":"))
         values = range(first, last + 1, step)
     except ValueError:
         raise ArgumentTypeError(f"expected a range such as 60:200:20, got {text!r}") from None

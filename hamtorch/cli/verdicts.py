@@ -6,17 +6,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hamtorch.io.source import hashes, printable
+from hamtorch.io.source import printable
 from hamtorch.maths.matching import FULL_ERROR
+from hamtorch.maths.row_index import RowIndex
 from hamtorch.nn.base import Memory
 from hamtorch.nn.result import Recall
 from hamtorch.support.seeds import seeded
 
 # Unrelated patterns are about 0.5 apart in two levels, and farther in more.
-_FAR_BITS, _FAR = 1 / 3, 0.5
+_MAX_BINARY_DISTANCE = 1 / 3
+_MAX_DISTANCE = 0.5
 # A never-stored probe sides with each of two stored patterns about half of the time.
-_SUPPORT = 0.65
-_RIVALS, _MOST_PATTERNS, _MOST_POSITIONS, _BATCH_VALUES = 3, 4096, 4096, 2**20
+_MIN_SUPPORT = 0.65
+# These bound the time and memory of judging a probe, whatever the size of the memory.
+_RIVALS = 3
+_SAMPLE_SIZE = 4096
+_BATCH_VALUES = 2**20
 
 
 class Verdict(NamedTuple):
@@ -50,26 +55,28 @@ def verdicts_of(
     max_distance: float | None,
 ) -> list[Verdict]:
     """One for each of `probes`, marked "unsettled", "spurious" or "doubtful" if it is."""
-    reached, distances = result.pattern.cpu(), result.distance.cpu()
+    reached = result.pattern.cpu()
+    distances = result.distance.cpu()
     if max_distance is None:
-        farthest = _FAR_BITS if memory.levels is not None and len(memory.levels) == 2 else _FAR
-        # A whole probe that is its pattern leaves nothing to weigh.
-        weighed = reached.where(distances > 0, -1) if known is None else reached
-        doubtful = (distances > farthest) | (_support(memory, probes, known, weighed) < _SUPPORT)
+        is_binary = memory.levels is not None and len(memory.levels) == 2
+        too_far = distances > (_MAX_BINARY_DISTANCE if is_binary else _MAX_DISTANCE)
+        # A complete probe that equals its pattern needs no comparison with rivals.
+        to_compare = reached.where(distances > 0, -1) if known is None else reached
+        doubtful = too_far | (_support(memory, probes, known, to_compare) < _MIN_SUPPORT)
     else:
         doubtful = distances > max_distance
     verdicts = []
-    columns = (reached, distances, result.converged, doubtful)
-    for index, (pattern, distance, settled, doubt) in enumerate(
-        zip(*(column.tolist() for column in columns), strict=True)
-    ):
+    columns = reached.tolist(), distances.tolist(), result.converged.tolist(), doubtful.tolist()
+    for index, (pattern, distance, converged, is_doubtful) in enumerate(zip(*columns, strict=True)):
         probe = str(index) if names is None else names[index]
         if pattern >= 0:
             name = None if memory.names is None else memory.names[pattern]
-            verdicts.append(Verdict(probe, pattern, name, distance, "doubtful" if doubt else None))
+            mark = "doubtful" if is_doubtful else None
+            verdicts.append(Verdict(probe, pattern, name, distance, mark))
+        elif not converged:
+            verdicts.append(Verdict(probe, None, None, None, "unsettled"))
         else:
-            mark = "unsettled" if not settled else "spurious" if memory.count else None
-            verdicts.append(Verdict(probe, None, None, None, mark))
+            verdicts.append(Verdict(probe, None, None, None, "spurious" if memory.count else None))
     return verdicts
 
 
@@ -79,35 +86,44 @@ def _support(memory: Memory, probes: Tensor, known: Tensor | None, reached: Tens
     No one distance would do: a noisy copy is often farther from its pattern than a stranger is.
     Large memories are judged on a fixed sample of their patterns and positions.
     """
-    patterns, support = memory.patterns.flatten(1).cpu(), torch.ones(len(probes), device="cpu")
+    patterns = memory.patterns.flatten(1).cpu()
+    support = torch.ones(len(probes), device="cpu")
     if len(patterns) < 2:
         return support
-    pool, places = (
-        torch.randperm(count, generator=seeded(0, "support"), device="cpu")[:most].sort().values
-        for count, most in zip(patterns.shape, (_MOST_PATTERNS, _MOST_POSITIONS), strict=True)
-    )
-    rivals = patterns[:, places][pool].double()
-    low, span = rivals.amin(0), rivals.amax(0) - rivals.amin(0)
+    pool = _sample(patterns.shape[0])
+    positions = _sample(patterns.shape[1])
+    rivals = patterns[:, positions][pool].double()
+    low = rivals.amin(0)
+    span = rivals.amax(0) - low
     span = (span if memory.levels is None else span.max()).clamp_min(1e-30)
     rivals = ((rivals - low) / span).float()
+
+    def scaled(rows: Tensor) -> Tensor:
+        return ((rows[:, positions].double() - low) / span).float().nan_to_num()
+
     # Keys of one value are no rivals, and nor are copies of one pattern.
     outputs = patterns if memory.targets is None else memory.targets.cpu()
-    kinds = torch.tensor(hashes(outputs), device="cpu")
-    seen = None if known is None else known.flatten(1)[:, places].expand(len(probes), -1)
-    for rows in (reached >= 0).nonzero()[:, 0].split(_BATCH_VALUES // max(rivals.shape)):
-        own, given = (
-            ((each[:, places].double() - low) / span).float().nan_to_num()
-            for each in (patterns[reached[rows]], probes.flatten(1)[rows])
-        )
-        mask = torch.ones_like(given) if seen is None else seen[rows].float()
+    groups = RowIndex(outputs.reshape(len(outputs), -1)).groups
+    seen = None if known is None else known.flatten(1)[:, positions].expand(len(probes), -1)
+    for batch in (reached >= 0).nonzero()[:, 0].split(_BATCH_VALUES // max(rivals.shape)):
+        answer = scaled(patterns[reached[batch]])
+        probe = scaled(probes.flatten(1)[batch])
+        mask = torch.ones_like(probe) if seen is None else seen[batch].float()
         squares = rivals.square().sum(1) if seen is None else mask @ rivals.square().T
-        apart = squares - 2 * (given * mask) @ rivals.T
-        apart.masked_fill_(kinds[reached[rows], None] == kinds[pool], torch.inf)
-        nearest = apart.topk(min(_RIVALS, len(pool)), largest=False)
-        for far, rival in zip(nearest.values.T, nearest.indices.T, strict=True):
-            weights = ((own - rivals[rival]).abs() / FULL_ERROR).clamp_max(1).square()
-            sides = (given - own).abs() <= (given - rivals[rival]).abs()
-            share = (weights * mask * sides).sum(1) / (weights * mask).sum(1).clamp_min(1e-30)
-            compared = far.isfinite() & weights.any(1)
-            support[rows] = torch.minimum(support[rows], share.where(compared, 1))
+        # Squared distances to the rivals, less the probe's own squared norm.
+        distances = squares - 2 * (probe * mask) @ rivals.T
+        distances.masked_fill_(groups[reached[batch], None] == groups[pool], torch.inf)
+        nearest = distances.topk(min(_RIVALS, len(pool)), largest=False)
+        for distance, rival in zip(nearest.values.T, nearest.indices.T, strict=True):
+            weights = ((answer - rivals[rival]).abs() / FULL_ERROR).clamp_max(1).square()
+            agrees = (probe - answer).abs() <= (probe - rivals[rival]).abs()
+            share = (weights * mask * agrees).sum(1) / (weights * mask).sum(1).clamp_min(1e-30)
+            compared = distance.isfinite() & weights.any(1)
+            support[batch] = torch.minimum(support[batch], share.where(compared, 1))
     return support
+
+
+def _sample(count: int) -> Tensor:
+    """A fixed, ascending sample of the indices below `count`."""
+    order = torch.randperm(count, generator=seeded(0, "support"), device="cpu")
+    return order[:_SAMPLE_SIZE].sort().values

@@ -23,12 +23,13 @@ def with_options(message: str, options: Collection[str], typed: Sequence[str] = 
         'pass --hidden, or raise --fan-in'
     """
 
-    def spell(found: re.Match[str]) -> str:
-        name, value = (found["name"] or found["bare"]).replace("_", "-"), found["value"]
+    def spell(match: re.Match[str]) -> str:
+        name = (match["name"] or match["bare"]).replace("_", "-")
+        value = match["value"]
         if f"--{name}" not in options or any(
-            word.startswith(found[0]) and message.startswith(word, found.start()) for word in typed
+            word.startswith(match[0]) and message.startswith(word, match.start()) for word in typed
         ):
-            return found[0]
+            return match[0]
         if value in (None, "True"):
             return f"--{name}"
         if value in ("False", "None"):

@@ -45,7 +45,7 @@ def read_patterns(
     """Read the patterns in a table, an array file, a picture or a folder of pictures.
 
     Nothing is dropped, merged or rounded unasked. Where a file could mean two things, the error
-    names the doubt and the argument that settles it.
+    names the ambiguity and the argument that settles it.
 
     Args:
         path: Text, `.xlsx`, `.npy`, `.npz`, `.pt`, `.mat` or idx, also gzipped; or pictures.
@@ -63,11 +63,25 @@ def read_patterns(
             colour and range of values.
 
     Returns:
-        The `values` (count, ...), their `names`, and what was `left_out`.
+        The tensor `values`, the patterns' `names` or None, and lists of what was `left_out` and
+        of any `changes`. Its `summary()` says all that in a few lines.
 
     Raises:
         ValueError: If the file is faulty or ambiguous, or if different inputs would become the
             same pattern.
+
+    Shape:
+        `values`: (count, *shape).
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> import hamtorch as ham
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "letters.csv")
+        ...     _ = path.write_text("T,1,1,0,1\\nL,1,0,1,1\\n")
+        ...     letters = ham.read_patterns(path, shape=(2, 2), label_column="first")
+        >>> letters.names, letters.values[0].tolist()
+        (('T', 'L'), [[1, 1], [0, 1]])
     """
     path = Path(path)
     path.stat()
@@ -87,7 +101,7 @@ def read_patterns(
         decimal=decimal,
         size=None if size is None else _picture_size(size),
         colour=False if grey else None,
-        white=depth and 255,
+        white=None if depth is None else 255,
         gaps=gaps,
         expected=None if like is None else like.shape,
         headings=None if like is None else like.settings.get(HEADINGS),
@@ -96,15 +110,15 @@ def read_patterns(
         return read_with(path, options).checked_distinct()
     if pictures:
         scale = PictureScale.of(like)
-        found = scale.patterns(read_with(path, scale.options(options)))
+        source = scale.patterns(read_with(path, scale.options(options)))
     else:
-        found = read_with(path, options)
-        if found.text and found.text.symbols and like.levels and len(like.levels) == 2:
+        source = read_with(path, options)
+        if source.text and source.text.symbols and like.levels and len(like.levels) == 2:
             low, high = like.levels.values.tolist()
-            drawn = found.values.to(like.levels.values.dtype)
-            found = replace(found, values=low * (1 - drawn) + high * drawn)
+            drawn = source.values.to(like.levels.values.dtype)
+            source = replace(source, values=low * (1 - drawn) + high * drawn)
     with _naming(path):
-        return in_shape(found, Options(expected=like.shape))
+        return in_shape(source, Options(expected=like.shape))
 
 
 def read_with(path: Path, options: Options) -> PatternFile:
@@ -113,13 +127,13 @@ def read_with(path: Path, options: Options) -> PatternFile:
     with _naming(path), np.errstate(all="ignore"):
         if holds_pictures(path):
             _refuse_unused(options, "pictures", "label_column", "rows", "array", "decimal")
-            found = read_pictures(path, options)
+            source = read_pictures(path, options)
         else:
-            found = replace(_read_file(path, options), files=(path,))
-        found = in_shape(found, options)
-        if found.values.is_floating_point():
-            _check_finite(found, options.gaps)
-        return found
+            source = replace(_read_file(path, options), files=(path,))
+        source = in_shape(source, options)
+        if source.values.is_floating_point():
+            _check_finite(source, options.gaps)
+        return source
 
 
 @contextmanager
@@ -190,23 +204,23 @@ def _refuse_unused(options: Options, what: str, *names: str) -> None:
             raise ValueError(f"{name}= does not apply to {what}")
 
 
-def _check_finite(found: PatternFile, gaps: bool) -> None:
+def _check_finite(source: PatternFile, gaps: bool) -> None:
     # A sum is finite only if every value is, and it is far quicker to find.
-    if found.values.sum().isfinite():
+    if source.values.sum().isfinite():
         return
-    wrong = found.values.isinf() if gaps else ~found.values.isfinite()
+    wrong = source.values.isinf() if gaps else ~source.values.isfinite()
     for index, *_ in wrong.nonzero()[:1].tolist():
-        if found.values[index].isinf().any():
-            raise ValueError(f"{found.name_of(index)} holds infinity")
+        if source.values[index].isinf().any():
+            raise ValueError(f"{source.name_of(index)} holds infinity")
         remedy = "probes may have unknown values, with gaps=True"
-        raise DoubtError(f"{found.name_of(index)} holds NaN", remedy)
+        raise DoubtError(f"{source.name_of(index)} holds NaN", remedy)
 
 
 def _line_range(text: str) -> tuple[int, int | None]:
-    found = re.fullmatch(r"(\d*)[:-](\d*)", str(text))
-    if found is None or (found[2] and not 0 < int(found[1] or 1) <= int(found[2])):
+    match = re.fullmatch(r"(\d*)[:-](\d*)", str(text))
+    if match is None or (match[2] and not 0 < int(match[1] or 1) <= int(match[2])):
         raise ValueError(f"rows= must be a first and last line, such as 2:7 or 2:, got {text!r}")
-    return int(found[1] or 1), int(found[2]) if found[2] else None
+    return int(match[1] or 1), int(match[2]) if match[2] else None
 
 
 def _picture_size(size: int | str) -> tuple[int, int]:

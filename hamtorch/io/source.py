@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hamtorch.maths.row_index import RowIndex
 from hamtorch.patterns.coercion import Values
 from hamtorch.patterns.levels import Levels, distinct_values
 
@@ -54,7 +55,7 @@ class PatternFile:
     pictures: PictureStyle | None = None
     # The shape that one pattern has in the file, and so a result should have.
     layout: tuple[int, ...] = ()
-    # A hash of each pattern from before the first change that could merge two of them.
+    # A number for each pattern, the same only for those that were equal before any change.
     origins: tuple[int, ...] | None = None
 
     def summary(self) -> str:
@@ -105,15 +106,17 @@ class PatternFile:
 
     def changed(self, values: Tensor, change: str) -> "PatternFile":
         """These patterns after a `change` that may lose some of their differences."""
-        origins = self.origins or hashes(self.values)
+        origins = self.origins or _groups(self.values)
         return replace(self, values=values, changes=(*self.changes, change), origins=origins)
 
     def checked_distinct(self) -> "PatternFile":
         """These patterns, unless the changes to them have merged two."""
+        if not self.origins:
+            return self
         first: dict[int, int] = {}
-        for index, now in enumerate(hashes(self.values) if self.origins else ()):
-            twin = first.setdefault(now, index)
-            if self.origins and self.origins[twin] != self.origins[index]:
+        for index, group in enumerate(_groups(self.values)):
+            twin = first.setdefault(group, index)
+            if self.origins[twin] != self.origins[index]:
                 raise ValueError(
                     f"{self.name_of(twin)} and {self.name_of(index)} differ, but would be the same "
                     f"pattern once {' and '.join(self.changes)}; keep more of their detail, "
@@ -133,12 +136,17 @@ def nearest_levels(values: Tensor, levels: Levels) -> Tensor:
 
 def printable(text: str) -> str:
     """`text` with line breaks and terminal codes spelled out, so that it stays one line of text."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _blank(values: Tensor) -> Tensor:
     rows = values.reshape(len(values), -1)
     return rows.amin(1) == rows.amax(1)
+
+
+def _groups(values: Tensor) -> tuple[int, ...]:
+    """A number for each of `values` (count, ...), which is the same only for equal ones."""
+    return tuple(RowIndex(values.reshape(len(values), -1)).groups.tolist())
 
 
 def hashes(values: Tensor) -> tuple[int, ...]:

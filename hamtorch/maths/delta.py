@@ -9,7 +9,7 @@ from hamtorch.maths.staircase import soft_staircase
 from hamtorch.patterns.levels import Levels
 
 # Patterns whose updates reach the weights together. Their pairs grow as the square of this.
-_GROUP = 6
+_GROUP_SIZE = 6
 
 
 def delta_pass(
@@ -41,41 +41,50 @@ def delta_pass(
     Returns:
         The errors before each update, (*, count, out).
     """
-    width, gain, steps = 1.0, 1.0, None
+    width = 1.0
+    gain = 1.0
+    step_sizes = None
     if len(levels) > 2:
         spacing = float(levels.thresholds.diff().mean())
-        width, gain = spacing / 6, spacing / float(levels.values.diff().mean())
-        reach = linear_field(inputs.square(), kept) + (bias is not None)
-        steps = gain / torch.where(reach > 0, reach, 1)
+        # Narrow enough that the soft staircase is nearly flat in the middle of an interval.
+        width = spacing / 6
+        gain = spacing / float(levels.values.diff().mean())
+        squared_norms = linear_field(inputs.square(), kept)
+        if bias is not None:
+            squared_norms = squared_norms + 1
+        step_sizes = gain / torch.where(squared_norms > 0, squared_norms, 1)
 
     if rate == 0:
         field = linear_field(inputs, weight, bias)
         return targets - soft_staircase(field, levels, width)
 
-    errors, room = torch.empty_like(targets), torch.empty_like(weight)
-    for first in range(0, inputs.shape[-2], _GROUP):
+    errors = torch.empty_like(targets)
+    update = torch.empty_like(weight)
+    for first in range(0, inputs.shape[-2], _GROUP_SIZE):
         # Within a group, an update reaches the later patterns' fields through their overlaps on
         # the kept inputs. That is the same rule, but passes over the weights only once.
-        shown = inputs[..., first : first + _GROUP, :]
-        fields, count = linear_field(shown, weight, bias), shown.shape[-2]
-        earlier, later = torch.triu_indices(count, count, 1, device=shown.device)
-        pairs = shown.index_select(-2, earlier) * shown.index_select(-2, later)
+        group = inputs[..., first : first + _GROUP_SIZE, :]
+        count = group.shape[-2]
+        fields = linear_field(group, weight, bias)
+        earlier, later = torch.triu_indices(count, count, 1, device=group.device)
+        pairs = group.index_select(-2, earlier) * group.index_select(-2, later)
         overlaps = linear_field(pairs, kept) if count > 1 else fields[..., :0, :]
         if bias is not None:
             overlaps = overlaps + 1
         changes = []
-        for turn, overlap in enumerate(overlaps.split(list(reversed(range(count))), -2)):
-            field, row = fields[..., turn, :].contiguous(), first + turn
+        for index, overlap in enumerate(overlaps.split(list(reversed(range(count))), -2)):
+            row = first + index
+            field = fields[..., index, :].contiguous()
             output = soft_staircase(field, levels, width)
             change = errors[..., row, :] = targets[..., row, :] - output
             if derivative:
                 change = change * (gain * _slope(field, levels, width))
-            if steps is not None:
-                change = change * steps[..., row, :]
-            fields[..., turn + 1 :, :].addcmul_(overlap, change.unsqueeze(-2), value=rate)
+            if step_sizes is not None:
+                change = change * step_sizes[..., row, :]
+            fields[..., index + 1 :, :].addcmul_(overlap, change.unsqueeze(-2), value=rate)
             changes.append(change)
         summed = torch.stack(changes, -2)
-        weight.addcmul_(kept, hebb(shown, summed, out=room), value=rate)
+        weight.addcmul_(kept, hebb(group, summed, out=update), value=rate)
         if bias is not None:
             bias.add_(summed.sum(-2), alpha=rate)
     return errors

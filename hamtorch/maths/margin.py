@@ -10,7 +10,7 @@ from hamtorch.maths.priors import dual_basis, projection
 from hamtorch.patterns.levels import Levels, midpoints
 
 # With no noise the margin has no unit, so the spread is never less than this much noise gives.
-_LEAST_NOISE = 0.01
+_MIN_NOISE = 0.01
 
 
 def noise_moments(levels: Levels, noise: float) -> tuple[float, float, float]:
@@ -19,10 +19,11 @@ def noise_moments(levels: Levels, noise: float) -> tuple[float, float, float]:
     An input x then has the mean shrink × x + shift. `spread` is its standard deviation, averaged
     over the levels.
     """
-    redrawn, unit = (
-        share * len(levels) / (len(levels) - 1) for share in (noise, max(noise, _LEAST_NOISE))
-    )
-    variance = unit * (2 - unit) * float(levels.values.var(correction=0))
+    # Moving to another level is the same as redrawing among all levels a little more often.
+    count = len(levels)
+    redrawn = noise * count / (count - 1)
+    floored = max(noise, _MIN_NOISE) * count / (count - 1)
+    variance = floored * (2 - floored) * float(levels.values.var(correction=0))
     return 1 - redrawn, redrawn * float(levels.values.mean()), math.sqrt(variance)
 
 
@@ -37,19 +38,19 @@ class MarginStart:
 
     def __init__(self, patterns: Tensor, levels: Levels, noise: float) -> None:
         self.centre = patterns.mean(-2)
-        self._swings = patterns - self.centre.unsqueeze(-2)
+        self._centred = patterns - self.centre.unsqueeze(-2)
         ridge = patterns.shape[-2] * noise_moments(levels, noise)[2] ** 2
-        self._dual = dual_basis(self._swings.cpu().double(), ridge).to(patterns)
+        self._dual = dual_basis(self._centred.cpu().double(), ridge).to(patterns)
 
     def weight(self, neurons: Tensor) -> Tensor:
         """The rows (*, len(neurons), size) of `neurons`, at a gain of 1, with no diagonal."""
-        weight = projection(self._dual, self._swings[..., neurons], neurons)
+        weight = projection(self._dual, self._centred[..., neurons], neurons)
         weight[..., torch.arange(len(neurons), device=neurons.device), neurons] = 0
         return weight
 
-    def onto(self, swings: Tensor) -> Tensor:
-        """The rows (*, out, size) that give other centred targets, `swings` (*, count, out)."""
-        return projection(self._dual, swings)
+    def onto(self, targets: Tensor) -> Tensor:
+        """The rows (*, out, size) that give other centred `targets` (*, count, out)."""
+        return projection(self._dual, targets)
 
 
 def margin_loss(
@@ -101,5 +102,7 @@ def margin_loss(
 
     # C rises as the deviation falls, in proportion to C. Between inner thresholds C can be small
     # or negative, and larger weights must never look like a gain there.
-    pull = margin.detach() if len(levels) == 2 else margin.detach().clamp_min(1)
-    return torch.where(connected, pull * (deviation - deviation.detach()) / unit - margin, 0)
+    norm_gradient = margin.detach() if len(levels) == 2 else margin.detach().clamp_min(1)
+    # This term is zero, and only carries the gradient through the deviation.
+    norm_term = norm_gradient * (deviation - deviation.detach()) / unit
+    return torch.where(connected, norm_term - margin, 0)

@@ -7,6 +7,9 @@ from torch import Tensor
 from hamtorch.patterns.precision import runs_on_numpy
 from hamtorch.support.checks import check_integer, check_number
 
+# A large prime, so that neighbouring rows start their ties at unrelated columns.
+_ROW_STRIDE = 7919
+
 
 def other_neurons(neurons: Tensor, size: int) -> Tensor:
     """The mask (len(neurons), size) that connects each of `neurons` to all but itself."""
@@ -21,7 +24,7 @@ def as_factor(mask: Tensor, dtype: torch.dtype) -> Tensor:
 def strongest(weight: Tensor, allowed: Tensor, keep: int, neurons: Tensor | None = None) -> Tensor:
     """Keep the `keep` allowed weights of largest magnitude in each row of (*, rows, in).
 
-    Whole-number weights tie often. Ties are taken at even strides, from a start that differs by
+    Integer weights tie often. Ties are taken at even strides, from a start that differs by
     row, so that no input is favoured. `neurons` numbers the rows if they are a block of a layer.
     """
     allowed = allowed.expand_as(weight)
@@ -32,17 +35,19 @@ def strongest(weight: Tensor, allowed: Tensor, keep: int, neurons: Tensor | None
         cutoff = torch.from_numpy(np.partition(strength.numpy(), -keep)[..., -keep, None].copy())
     else:
         cutoff = strength.topk(keep, sorted=False).values.amin(-1, keepdim=True)
-    above, tied = strength > cutoff, (strength == cutoff).contiguous()
-    wanted, ties = keep - above.count_nonzero(-1)[..., None], tied.count_nonzero(-1)[..., None]
-    if not torch.equal(wanted, ties):
+    above = strength > cutoff
+    tied = (strength == cutoff).contiguous()
+    vacancies = keep - above.count_nonzero(-1)[..., None]
+    ties = tied.count_nonzero(-1)[..., None]
+    if not torch.equal(vacancies, ties):
         if neurons is None:
             neurons = torch.arange(weight.shape[-2], device=weight.device)
         # Only the tied entries are numbered, each from 1 within its row.
         rows, columns = tied.view(-1, tied.shape[-1]).nonzero().T
-        start = (neurons.unsqueeze(-1) * 7919).expand_as(ties).flatten()[rows]
-        wanted, ties = wanted.flatten(), ties.flatten()
-        turns = torch.arange(1, len(rows) + 1, device=rows.device) - (ties.cumsum(0) - ties)[rows]
-        taken = (turns * wanted[rows] + start) % ties[rows] < wanted[rows]
+        start = (neurons.unsqueeze(-1) * _ROW_STRIDE).expand_as(ties).flatten()[rows]
+        vacancies, ties = vacancies.flatten(), ties.flatten()
+        ranks = torch.arange(1, len(rows) + 1, device=rows.device) - (ties.cumsum(0) - ties)[rows]
+        taken = (ranks * vacancies[rows] + start) % ties[rows] < vacancies[rows]
         tied.view(-1, tied.shape[-1])[rows, columns] = taken
     return (above | tied) & allowed
 
@@ -67,10 +72,10 @@ def prune_mask(
         density: Keep each network's strongest connections, this share of the possible ones.
     """
     criteria = {"min_weight": min_weight, "fan_in": fan_in, "density": density}
-    given = [name for name, value in criteria.items() if value is not None]
-    if len(given) > 1:
+    passed = [name for name, value in criteria.items() if value is not None]
+    if len(passed) > 1:
         raise ValueError(
-            f"give only one of min_weight, fan_in and density, got {' and '.join(given)}"
+            f"give only one of min_weight, fan_in and density, got {' and '.join(passed)}"
         )
     allowed = allowed.expand_as(weight)
     if min_weight is not None:

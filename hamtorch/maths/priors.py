@@ -28,9 +28,13 @@ def covariance(inputs: Tensor, targets: Tensor) -> Tensor:
 
 def dual_basis(inputs: Tensor, ridge: float = 0.0) -> Tensor:
     """The transposed pseudo-inverse of `inputs`, (*, count, in), damped by `ridge`."""
-    left, sizes, right = torch.linalg.svd(inputs, full_matrices=False)
-    significant = sizes > sizes[..., :1] * max(inputs.shape[-2:]) * torch.finfo(inputs.dtype).eps
-    return (left * torch.where(significant, sizes / (sizes**2 + ridge), 0).unsqueeze(-2)) @ right
+    left, singular, right = torch.linalg.svd(inputs, full_matrices=False)
+    significant = (
+        singular > singular[..., :1] * max(inputs.shape[-2:]) * torch.finfo(inputs.dtype).eps
+    )
+    return (
+        left * torch.where(significant, singular / (singular**2 + ridge), 0).unsqueeze(-2)
+    ) @ right
 
 
 def projection(dual: Tensor, targets: Tensor, neurons: Tensor | None = None) -> Tensor:
@@ -41,9 +45,8 @@ def projection(dual: Tensor, targets: Tensor, neurons: Tensor | None = None) -> 
     """
     weight = hebb(dual, targets)
     if neurons is not None:
-        rest = 1 - weight[
-            ..., torch.arange(len(neurons), device=neurons.device), neurons
-        ].unsqueeze(-1)
+        rows = torch.arange(len(neurons), device=neurons.device)
+        rest = 1 - weight[..., rows, neurons].unsqueeze(-1)
         weight = weight / torch.where(rest > 1e-9, rest, 1)
     return weight
 
@@ -76,9 +79,9 @@ def _storkey_prior(patterns: Tensor, targets: Tensor | None) -> Tensor:
 
 
 def _projection_prior(patterns: Tensor, targets: Tensor | None) -> Tensor:
-    own = torch.arange(patterns.shape[-1], device=patterns.device) if targets is None else None
+    neurons = torch.arange(patterns.shape[-1], device=patterns.device) if targets is None else None
     outputs = patterns if targets is None else targets
-    return projection(dual_basis(patterns), outputs, own) * mean_energy(patterns)
+    return projection(dual_basis(patterns), outputs, neurons) * mean_energy(patterns)
 
 
 def _on_pairs(rule: Callable[[Tensor, Tensor], Tensor]) -> Prior:
@@ -112,11 +115,11 @@ def centred_bias(weight: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
     Centred weights give about gain × (target - its mean), so the bias adds gain × that mean back.
     """
     centre, target_mean = inputs.mean(-2, keepdim=True), targets.mean(-2, keepdim=True)
-    swing = targets - target_mean
-    signal = (linear_field(inputs - centre, weight) * swing).sum(-2, keepdim=True)
-    spread = swing.square().sum(-2, keepdim=True)
-    measured = (spread > 1e-12) & (signal > 0)
-    gain = torch.where(measured, signal / spread, 0)
+    centred_targets = targets - target_mean
+    signal = (linear_field(inputs - centre, weight) * centred_targets).sum(-2, keepdim=True)
+    variance = centred_targets.square().sum(-2, keepdim=True)
+    measured = (variance > 1e-12) & (signal > 0)
+    gain = torch.where(measured, signal / variance, 0)
     # A constant neuron shows no gain of its own, so it borrows the others'.
     typical = gain.sum(-1, keepdim=True) / measured.sum(-1, keepdim=True).clamp_min(1)
     gain = torch.where(measured, gain, torch.where(typical > 0, typical, inputs.shape[-1]))

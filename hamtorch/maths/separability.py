@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+# The search is only a shortcut, so it may give up.
 _NEWTON_STEPS = 15
 
 
@@ -14,24 +15,27 @@ def is_unlearnable(inputs: Tensor, low: Tensor, high: Tensor) -> bool:
     Farkas's certificate. False means only that no proof was found.
     """
     inputs, low, high = inputs.double(), low.double(), high.double()
-    swings = inputs - inputs.mean(0)
-    rows = torch.cat([swings / swings.abs().max(), torch.ones_like(inputs[:, :1])], 1)
+    centred = inputs - inputs.mean(0)
+    rows = torch.cat([centred / centred.abs().max(), torch.ones_like(inputs[:, :1])], 1)
     widths = (high - low)[(high - low).isfinite()]
     margin = float(widths.min()) / 100 if len(widths) else 1.0
     goals = torch.where(low.isfinite(), low + margin, high - margin)
-    short = torch.ones_like(low, dtype=torch.bool)
+    active = torch.ones_like(low, dtype=torch.bool)
     for _ in range(_NEWTON_STEPS):
-        some = rows[short]
-        gram = some.T @ some
+        active_rows = rows[active]
+        gram = active_rows.T @ active_rows
         gram.diagonal().add_(1e-10)
-        fields = rows @ torch.linalg.solve(gram, some.T @ goals[short])
-        earlier, goals = goals, fields.clamp(low + margin, high - margin)
+        fields = rows @ torch.linalg.solve(gram, active_rows.T @ goals[active])
+        previous_goals = goals
+        goals = fields.clamp(low + margin, high - margin)
         shortfalls = goals - fields
         if shortfalls.abs().max() < margin / 1000:
             return False
-        settled = torch.equal(short, shortfalls != 0) and torch.equal(goals[short], earlier[short])
+        settled = torch.equal(active, shortfalls != 0) and torch.equal(
+            goals[active], previous_goals[active]
+        )
         if settled:
-            bounds = torch.where(shortfalls > 0, low, high)[short]
-            return bool(shortfalls[short] @ bounds >= -1e-6 * margin * shortfalls.abs().sum())
-        short = shortfalls != 0
+            bounds = torch.where(shortfalls > 0, low, high)[active]
+            return bool(shortfalls[active] @ bounds >= -1e-6 * margin * shortfalls.abs().sum())
+        active = shortfalls != 0
     return False

@@ -16,7 +16,7 @@ from hamtorch.multilevel.sets import (
     check_distinct_exist,
     distinct_patterns,
     even_thresholds,
-    neurons_for,
+    make_threshold,
 )
 from hamtorch.multilevel.storage import check_method, neuron_problems
 from hamtorch.nn.threshold import MultilevelThreshold
@@ -28,14 +28,17 @@ from hamtorch.support.intervals import wilson_interval
 from hamtorch.support.progress import progress_bar
 from hamtorch.support.seeds import seeded
 
-MAX_SIZE, MAX_COUNT = 2000, 4000
+# A neuron stores at most about twice as many random patterns as it has inputs.
+_MAX_SIZE = 2000
+_MAX_COUNT = 2 * _MAX_SIZE
 # Sets in a batch: enough to keep the threads busy, few enough to answer Ctrl-C soon.
-_BATCH_WORK, _LARGEST_BATCH = 2**20, 250
+_BATCH_WORK = 2**20
+_LARGEST_BATCH = 250
 
 
 @dataclass(frozen=True)
 class StorageRate:
-    """The share of random sets that were stored whole.
+    """The share of random sets that had every pattern stored.
 
     Attributes:
         size: The number of neurons.
@@ -46,6 +49,12 @@ class StorageRate:
         rate: The share stored.
         interval: Its 95% interval.
         ceiling: In a sweep, the share of the same sets that any weights could store.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> result = ham.multilevel.storage_rate(6, 2, trials=5, method="solver")
+        >>> result.levels, result.rate
+        ((-2.0, -1.0, 1.0, 2.0), 1.0)
     """
 
     size: int
@@ -95,13 +104,33 @@ def storage_rate(
     """Measure how often `count` random patterns are all stored in `size` neurons.
 
     The default method is the paper's. `method="solver", bias=False` gives its ceiling: the share
-    that any matrix could store. A seed draws the same sets for every method. The other arguments
-    are those of `store`.
+    that any matrix could store.
+
+    Args:
+        size: The number of neurons, up to 2,000.
+        count: The patterns in a set, as `distinct_patterns` draws them.
+        levels: The values that a position can take.
+        thresholds: One fewer than the levels; by default evenly matched to them.
+        trials: The number of sets.
+        seed: Fixes the sets, which are the same for every method, and the rule's orderings.
+        method: "delta" is the paper's rule, and "normalised" is that rule with a step that suits
+            any size. "solver" stores whatever can be stored.
+        bias: Whether the solver may use a bias; it does by default.
+        limits: The rule's retries (per_pattern, per_group, orderings).
+        adjustments: How many other spacings of the thresholds the rule may try after a failure.
+        progress: Whether to draw a bar; by default only on a terminal, for long work.
+
+    Returns:
+        The share of sets that were stored, with its interval, as a `StorageRate`.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> ham.multilevel.storage_rate(size=6, count=3, trials=5, method="solver").rate
+        1.0
     """
     procedure = _procedure(method, bias, limits, adjustments)
-    return _measure(
-        _study(size, count, levels, thresholds, trials, seed, method), procedure, progress
-    )
+    study = _study(size, count, levels, thresholds, trials, seed, method)
+    return _measure(study, procedure, progress)
 
 
 @on_cpu
@@ -120,37 +149,68 @@ def sweep(
     ceiling: bool = True,
     progress: bool | None = None,
 ) -> list[StorageRate]:
-    """`storage_rate` for every combination, with the `ceiling` of each unless that is False.
+    """Measure `storage_rate` for every combination of the first four arguments.
 
-    Each of the first four arguments is one value or a list of them. Every case is checked before
-    any is run. An item of `levels` is the levels or how many there are. An item of `thresholds`
-    is the thresholds, their even spacing, or None for the default. The ceiling holds for those
-    thresholds, with a bias only if the method uses one.
+    Each of them is one value or a list of values. Every case is checked before any is run.
+
+    Args:
+        size: The numbers of neurons.
+        count: The numbers of patterns in a set.
+        levels: Each item is the levels, or how many `signed_levels` there are.
+        thresholds: Each item is the thresholds, their even spacing, or None for the default.
+        trials: The number of sets in each case.
+        seed: Fixes the sets, which are the same for every method, and the rule's orderings.
+        method: "delta" is the paper's rule, and "normalised" is that rule with a step that suits
+            any size. "solver" stores whatever can be stored.
+        bias: Whether the solver may use a bias; it does by default.
+        limits: The rule's retries (per_pattern, per_group, orderings).
+        adjustments: How many other spacings of the thresholds the rule may try after a failure.
+        ceiling: Whether to also find the share of the same sets that any weights could store. It
+            holds for those thresholds, with a bias only if the method uses one.
+        progress: Whether to draw a bar; by default only on a terminal, for long work.
+
+    Returns:
+        A `StorageRate` for each combination. The last argument varies fastest.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> results = ham.multilevel.sweep(6, [2, 12], levels=4, trials=5, method="solver")
+        >>> [(result.count, result.rate) for result in results]
+        [(2, 1.0), (12, 0.0)]
     """
     procedure = _procedure(method, bias, limits, adjustments)
-    axes = {"size": size, "count": count, "levels": levels, "thresholds": thresholds}
+    cases = itertools.product(_axis(size), _axis(count), _levels_axis(levels), _axis(thresholds))
     studies = []
-    for neurons, patterns, steps, edges in itertools.product(*map(_axis, axes, axes.values())):
-        values = signed_levels(steps) if np.ndim(steps) == 0 else steps
-        is_spacing = edges is not None and np.ndim(edges) == 0
-        stairs = even_thresholds(len(values), edges) if is_spacing else edges
-        studies.append(_study(neurons, patterns, values, stairs, trials, seed, method))
+    for case_size, case_count, case_levels, case_thresholds in cases:
+        if np.ndim(case_levels) == 0:
+            case_levels = signed_levels(case_levels)
+        if case_thresholds is not None and np.ndim(case_thresholds) == 0:
+            case_thresholds = even_thresholds(len(case_levels), case_thresholds)
+        studies.append(
+            _study(case_size, case_count, case_levels, case_thresholds, trials, seed, method)
+        )
 
     results = []
     for study in studies:
-        best = found = _measure(study, procedure, progress)
-        if ceiling and method != "solver" and found.rate < 1:
-            best = _measure(study, procedure._replace(method="solver"), progress)
-        results.append(replace(found, ceiling=best.rate) if ceiling else found)
+        result = _measure(study, procedure, progress)
+        if ceiling:
+            best = result
+            if method != "solver" and result.rate < 1:
+                best = _measure(study, procedure._replace(method="solver"), progress)
+            result = replace(result, ceiling=best.rate)
+        results.append(result)
     return results
 
 
-def _axis(name: str, values: Any) -> list[Any]:
-    axis = list(values) if np.iterable(values) else [values]
-    if name == "levels" and len(axis) > 1 and all(isinstance(each, Real) for each in axis):
-        # -2, -1, 1, 2 cannot be numbers of levels, so it is one case.
-        return [axis] if min(axis) < 2 else axis
-    return axis
+def _axis(values: Any) -> list[Any]:
+    return list(values) if np.iterable(values) else [values]
+
+
+def _levels_axis(values: Any) -> list[Any]:
+    axis = _axis(values)
+    # -2, -1, 1, 2 cannot be numbers of levels, so it is one case.
+    is_one_case = len(axis) > 1 and all(isinstance(item, Real) for item in axis) and min(axis) < 2
+    return [axis] if is_one_case else axis
 
 
 def _procedure(
@@ -169,11 +229,9 @@ def _study(
     seed: int,
     method: str,
 ) -> _Study:
-    size, count = (
-        check_integer("size", size, 2, MAX_SIZE),
-        check_integer("count", count, 1, MAX_COUNT),
-    )
-    threshold = neurons_for(size, levels, thresholds)
+    size = check_integer("size", size, 2, _MAX_SIZE)
+    count = check_integer("count", count, 1, _MAX_COUNT)
+    threshold = make_threshold(size, levels, thresholds)
     check_distinct_exist(count, size, len(threshold.levels))
     if method != "solver":
         check_exact(threshold.stairs, count, size)
@@ -199,23 +257,27 @@ def _measure(study: _Study, procedure: _Procedure, progress: bool | None) -> Sto
                 stored += _stored_by_rule(sets, threshold, procedure, seed)
             bar.update(len(sets))
     rate = stored / trials
-    stairs = tuple(threshold.levels.tolist()), tuple(threshold.thresholds.tolist())
-    return StorageRate(size, count, *stairs, trials, rate, wilson_interval(rate, trials))
+    levels = tuple(threshold.levels.tolist())
+    thresholds = tuple(threshold.thresholds.tolist())
+    return StorageRate(size, count, levels, thresholds, trials, rate, wilson_interval(rate, trials))
 
 
 def _solvable(patterns: Tensor, threshold: MultilevelThreshold, bias: bool) -> bool:
-    allowed = other_neurons(torch.arange(size := patterns.shape[1]), size)
+    size = patterns.shape[1]
+    allowed = other_neurons(torch.arange(size), size)
     return all(neuron.can_store() for neuron in neuron_problems(patterns, threshold, allowed, bias))
 
 
 def _stored_by_rule(
     sets: Tensor, threshold: MultilevelThreshold, procedure: _Procedure, seed: int
 ) -> int:
-    method, _, limits, adjustments = procedure
-    missing = sets
-    for stairs in adjusted(threshold.stairs, adjustments):
-        options = {"normalised": method == "normalised", "give_up_early": True}
-        missing = missing[retry(missing, stairs, limits, seed, **options).failed.any(-1)]
-        if len(missing) == 0:
+    normalised = procedure.method == "normalised"
+    unstored = sets
+    for levels in adjusted(threshold.stairs, procedure.adjustments):
+        attempt = retry(
+            unstored, levels, procedure.limits, seed, normalised=normalised, give_up_early=True
+        )
+        unstored = unstored[attempt.failed.any(-1)]
+        if len(unstored) == 0:
             break
-    return len(sets) - len(missing)
+    return len(sets) - len(unstored)

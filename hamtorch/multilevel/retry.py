@@ -1,7 +1,7 @@
 """Stowe & Kak's storage: Hebbian weights, then the delta rule with three retry limits.
 
 A wrong neuron gets dT_ij = c (v_i - y_i) v_j, where y is the hard staircase. All arithmetic is on
-whole numbers small enough for float64 too, so no rounding decides a level, here or in recall.
+integers small enough for float64 too, so no rounding decides a level, here or in recall.
 """
 
 import math
@@ -18,6 +18,7 @@ from hamtorch.support.seeds import seeded
 from hamtorch.support.tables import describe
 
 _EXACT_IN_FLOAT64 = 2**53
+# Stands for an infinite threshold, and leaves int64 room for a sum.
 _SENTINEL = 2**62
 
 
@@ -28,6 +29,11 @@ class Limits(NamedTuple):
         per_pattern: Updates on one pattern before moving to the next.
         per_group: Passes over the set before trying another order.
         orderings: Orders to try. The weights carry over from one to the next.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> ham.multilevel.Limits(orderings=5)
+        Limits(per_pattern=100, per_group=100, orderings=5)
     """
 
     per_pattern: int = 100
@@ -37,16 +43,22 @@ class Limits(NamedTuple):
 
 def checked_limits(limits: Iterable[int]) -> Limits:
     """`limits` as `Limits` of Python's numbers."""
-    given = Limits(*limits)._asdict()
-    return Limits(*(check_integer(name, limit, 1, 100_000) for name, limit in given.items()))
+    named = Limits(*limits)._asdict()
+    return Limits(*(check_integer(name, limit, 1, 100_000) for name, limit in named.items()))
 
 
 class Attempt(NamedTuple):
-    """The end of the retry loop on several sets of patterns."""
+    """The end of the retry loop on several sets of patterns.
 
-    amounts: Tensor  # (sets, size, count): row i of the weights is amounts[i] @ patterns
-    failed: Tensor  # (sets, size)
-    too_large: Tensor  # (sets, size)
+    Attributes:
+        coefficients: (sets, size, count). Row i of the weights is coefficients[i] @ patterns.
+        failed: (sets, size), whether each neuron is still wrong on some pattern.
+        too_large: (sets, size), whether it stopped because exact arithmetic would have failed.
+    """
+
+    coefficients: Tensor
+    failed: Tensor
+    too_large: Tensor
 
 
 def orderings(count: int, limits: Limits, seed: int) -> Tensor:
@@ -59,14 +71,15 @@ def orderings(count: int, limits: Limits, seed: int) -> Tensor:
 def adjusted(levels: Levels, adjustments: int) -> Iterator[Levels]:
     """`levels`, then with ever wider and narrower thresholds: the variable-threshold search."""
     for attempt in range(adjustments + 1):
-        factor = 1.25 ** ((attempt + 1) // 2 * (1 if attempt % 2 else -1))
-        yield Levels(levels.values, levels.thresholds.double() * factor)
+        # The exponents run 0, 1, -1, 2, -2 and so on.
+        exponent = (attempt + 1) // 2 if attempt % 2 else -attempt // 2
+        yield Levels(levels.values, levels.thresholds.double() * 1.25**exponent)
 
 
 def check_exact(
     levels: Levels, count: int, size: int, scale: int = 1, largest_rate: float = 1
 ) -> int:
-    """Raise unless the rule is exact in units of 1 / `scale`. Return the most an amount may be."""
+    """Raise unless the rule is exact in units of 1 / `scale`. Return the largest coefficient."""
     if not levels.is_integer:
         raise ValueError(
             f"the delta rule needs whole levels, got {describe(levels.values)}; use the solver"
@@ -85,7 +98,7 @@ def check_exact(
 
 def retry(
     patterns: Tensor,
-    stairs: Levels,
+    levels: Levels,
     limits: Limits,
     seed: int,
     *,
@@ -99,26 +112,26 @@ def retry(
     """
     from hamtorch.multilevel import retry_kernel
 
-    levels, thresholds = stairs.values, stairs.thresholds
     sets, count, size = patterns.shape
-    values, thresholds = patterns.double().mT, thresholds.double()
+    values = patterns.double().mT
+    thresholds = levels.thresholds.double()
     rates = torch.ones_like(values)
     if normalised and len(levels) > 2:
-        reach = (values.square().sum(-2, keepdim=True) - values.square()).clamp_min(1)
-        rates = thresholds.diff().min() / levels.diff().min() / (2 * reach)
-    # Fixed point keeps a fractional step whole. A power of two divides out again exactly.
+        squared_norms = (values.square().sum(-2, keepdim=True) - values.square()).clamp_min(1)
+        rates = thresholds.diff().min() / levels.values.diff().min() / (2 * squared_norms)
+    # Fixed point makes the smallest step at least 64 units. A power of two divides out exactly.
     scale = 1 if (rates == 1).all() else 2 ** max(0, math.ceil(math.log2(64 / rates.min())))
 
-    largest = check_exact(stairs, count, size, scale, float(rates.max()))
+    largest = check_exact(levels, count, size, scale, float(rates.max()))
     edges = np.concatenate([[-_SENTINEL], (scale * thresholds).floor().long().numpy(), [_SENTINEL]])
-    amounts = (scale * values).long().contiguous()
+    coefficients = (scale * values).long().contiguous()
     outcomes = np.full((sets, size), retry_kernel.SKIPPED, np.int8)
     retry_kernel.train_sets(
         (sets - 1) * size * count**2 * limits.per_group,
-        stairs.indices(patterns, "patterns").numpy(),
-        amounts.numpy(),
+        levels.indices(patterns, "patterns").numpy(),
+        coefficients.numpy(),
         (scale * rates).round().long().contiguous().numpy(),
-        levels.long().numpy(),
+        levels.values.long().numpy(),
         edges,
         orderings(count, limits, seed).numpy(),
         limits.per_pattern,
@@ -127,5 +140,8 @@ def retry(
         give_up_early,
         outcomes,
     )
-    failed, too_large = outcomes != retry_kernel.STORED, outcomes == retry_kernel.TOO_LARGE
-    return Attempt(amounts.double() / scale, torch.from_numpy(failed), torch.from_numpy(too_large))
+    failed = outcomes != retry_kernel.STORED
+    too_large = outcomes == retry_kernel.TOO_LARGE
+    return Attempt(
+        coefficients.double() / scale, torch.from_numpy(failed), torch.from_numpy(too_large)
+    )

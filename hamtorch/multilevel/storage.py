@@ -11,7 +11,7 @@ from hamtorch.maths.masks import other_neurons
 from hamtorch.maths.measures import exact
 from hamtorch.maths.solver import NeuronProblem
 from hamtorch.multilevel.retry import Limits, adjusted, checked_limits, retry
-from hamtorch.multilevel.sets import bits_stored, neurons_for
+from hamtorch.multilevel.sets import bits_stored, make_threshold
 from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.masked import check_dense_fits
 from hamtorch.nn.memory import AssociativeMemory
@@ -37,6 +37,12 @@ class Storage:
         failed_neurons: The neurons that are wrong on some pattern.
         reason: Why it stopped, and what to try if patterns are missing.
         bits: The information in the stored patterns.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> result = ham.multilevel.store([[2, 1, -1, -2], [1, -2, 2, -1]])
+        >>> result.reason, result.bits
+        ('every pattern is stored', 16.0)
     """
 
     memory: AssociativeMemory
@@ -74,13 +80,25 @@ def store(
         limits: The rule's retries (per_pattern, per_group, orderings).
         adjustments: How many other spacings of the thresholds the rule may try after a failure.
         seed: Fixes the rule's orderings.
+
+    Returns:
+        A `Storage`: the memory, which patterns it holds, and why any are missing.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> patterns = [[2, 1, -1, -2], [1, -2, 2, -1]]
+        >>> result = ham.multilevel.store(patterns)
+        >>> result.stored.tolist()
+        [True, True]
+        >>> result.memory.recall(patterns).state.tolist() == patterns
+        True
     """
     bias = check_method(method, bias, adjustments)
-    given = as_patterns(patterns).cpu()
-    flat = given.flatten(1).double()
+    shaped = as_patterns(patterns).cpu()
+    flat = shaped.flatten(1).double()
     size = flat.shape[1]
     check_dense_fits(size * size)
-    threshold = neurons_for(size, Levels.of(given, levels).values, thresholds)
+    threshold = make_threshold(size, Levels.of(shaped, levels).values, thresholds)
     allowed = other_neurons(torch.arange(size), size)
     if mask is not None:
         mask = as_tensor(mask, "mask").cpu()
@@ -93,17 +111,24 @@ def store(
         allowed &= mask
 
     if method == "solver":
-        weight, offset = _solve(flat, threshold, allowed, bias)
+        weight, bias_values = _solve(flat, threshold, allowed, bias)
         cause = "no weights can store these patterns at neurons {}"
         cause += "; try fewer patterns or more connections" if bias else "; try bias=True"
     else:
-        for stairs in adjusted(threshold.stairs, adjustments):
-            options = {"normalised": method == "normalised", "give_up_early": False}
-            attempt = retry(flat[None], stairs, checked_limits(limits), seed, **options)
+        for tried_levels in adjusted(threshold.stairs, adjustments):
+            attempt = retry(
+                flat[None],
+                tried_levels,
+                checked_limits(limits),
+                seed,
+                normalised=method == "normalised",
+                give_up_early=False,
+            )
             if not attempt.failed.any():
                 break
-        weight, offset = attempt.amounts[0] @ flat, None
-        threshold = MultilevelThreshold.from_stairs(stairs)
+        weight = attempt.coefficients[0] @ flat
+        bias_values = None
+        threshold = MultilevelThreshold.from_stairs(tried_levels)
         stop = (
             "the weights outgrew exact arithmetic"
             if attempt.too_large.any()
@@ -111,14 +136,17 @@ def store(
         )
         cause = stop + " at neurons {}; the solver stores any set that can be stored"
 
-    if survives(weight, torch.float32) and (offset is None or survives(offset, torch.float32)):
+    if survives(weight, torch.float32) and (
+        bias_values is None or survives(bias_values, torch.float32)
+    ):
         weight = weight.float()
-    layer = HebbianLayer.from_weight(weight, mask=allowed, bias=offset)
-    memory = AssociativeMemory(layer, threshold, shape=given.shape[1:], patterns=given)
-    wanted = memory.patterns.flatten(1)
+    layer = HebbianLayer.from_weight(weight, mask=allowed, bias=bias_values)
+    memory = AssociativeMemory(layer, threshold, shape=shaped.shape[1:], patterns=shaped)
+    rows = memory.patterns.flatten(1)
     with torch.no_grad():
-        output = memory(wanted)
-    stored, failed = exact(output, wanted), (output != wanted).any(0).nonzero()[:, 0]
+        output = memory(rows)
+    stored = exact(output, rows)
+    failed = (output != rows).any(0).nonzero()[:, 0]
     reason = cause.format(describe(failed)) if len(failed) else "every pattern is stored"
     bits = bits_stored(int(stored.sum()), size, len(threshold.levels))
     return Storage(memory, stored, tuple(failed.tolist()), reason, bits)
@@ -138,9 +166,9 @@ def neuron_problems(
     patterns: Tensor, threshold: MultilevelThreshold, allowed: Tensor, bias: bool
 ) -> Iterator[NeuronProblem]:
     """What storing `patterns` (count, size) asks of each neuron, with the inputs `allowed`."""
-    stairs = threshold.stairs
-    edges = stairs.thresholds.detach().double()
-    low, high = stairs.to(edges).intervals(stairs.indices(patterns, "patterns"))
+    levels = threshold.stairs
+    edges = levels.thresholds.detach().double()
+    low, high = levels.to(edges).intervals(levels.indices(patterns, "patterns"))
     unit = float(edges.diff().max()) / 2 if len(edges) > 1 else float(patterns.shape[1])
     values = patterns.double().numpy()
     for inputs, floor, ceiling in zip(allowed.numpy(), low.T.numpy(), high.T.numpy(), strict=True):

@@ -32,27 +32,36 @@ def capacity(
         along: The horizontal axis: "load" for count / size, or an argument of `sweep`. By
             default, the one that takes the most values. The others get a line for each value.
         predicted: A one-step recall for each simulation, drawn dashed.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> figure = ham.plots.capacity(ham.sweep(size=30, count=[2, 4, 6], trials=10))
+        >>> figure.axes[0].get_xlabel()
+        'count'
     """
     if len(simulations) == 0:
         raise ValueError("simulations is empty; pass what sweep returned")
     if predicted is not None and len(predicted) != len(simulations):
         raise ValueError(f"predicted must have {len(simulations)} values, got {len(predicted)}")
     check_choice("along", along, (None, "load", *_SETTINGS))
-    settings = [{name: getattr(found, name) for name in _SETTINGS} for found in simulations]
+    settings = [{name: getattr(result, name) for name in _SETTINGS} for result in simulations]
     if along == "load":
         along = _LOAD
-        for each in settings:
-            each[_LOAD] = each.pop("count") / each["size"]
+        for case in settings:
+            case[_LOAD] = case.pop("count") / case["size"]
 
     measures = (
-        _MEASURES if all(found.settled is not None for found in simulations) else _MEASURES[:1]
+        _MEASURES if all(result.settled is not None for result in simulations) else _MEASURES[:1]
     )
     figure, panels = new_figure(1, len(measures))
     for panel, (name, interval, label) in zip(panels, measures, strict=True):
-        lines = [None] * len(settings) if predicted is None or name != "recall" else predicted
+        references = [None] * len(settings) if predicted is None or name != "recall" else predicted
         points = [
-            Point(each, getattr(found, name), getattr(found, interval), line)
-            for each, found, line in zip(settings, simulations, lines, strict=True)
+            Point(case, getattr(result, name), getattr(result, interval), reference)
+            for case, result, reference in zip(settings, simulations, references, strict=True)
         ]
         draw_sweep(panel, points, label, "predicted", along)
     return figure

@@ -20,12 +20,13 @@ from hamtorch.plots.pictures import Painter, pattern_name, rows_of
 from hamtorch.support.checks import check_integer, check_number
 from hamtorch.support.tables import format_share
 
+# As many pictures, legend entries and grey lines as a figure shows legibly.
 _STILLS = 7
 _NAMED_LINES = 5
 _FAINT_LINES = 30
 
 
-class Film(FuncAnimation):
+class _Animation(FuncAnimation):
     """An animation that a notebook plays, and that saves as a GIF with no other program."""
 
     def save(self, filename: Any, writer: Any = None, *args: Any, **options: Any) -> None:
@@ -45,11 +46,24 @@ def trajectory(memory: Memory, states: Values, patterns: Values | None = None) -
         memory: Any memory. A hidden one has no energy, so that panel is left out.
         states: What `memory.trajectory` returned, (moments, *shape).
         patterns: The patterns to take overlaps with; by default `memory.patterns`.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> patterns = [[1, 1, 1, 1, -1, -1, -1, -1], [1, -1, 1, -1, 1, -1, 1, -1]]
+        >>> memory = ham.AssociativeMemory.from_patterns(patterns)
+        >>> states = memory.trajectory([-1, 1, 1, 1, -1, -1, -1, -1])
+        >>> figure = ham.plots.trajectory(memory, states)
+        >>> [panel.get_ylabel() for panel in figure.axes[-2:]]
+        ['overlap', 'energy']
     """
-    rows, painter = rows_of(memory, states, "states"), Painter.for_memory(memory)
+    rows = rows_of(memory, states, "states")
+    painter = Painter.for_memory(memory)
     figure = Plot(9.2, 5)
     above, below = figure.subfigures(2, height_ratios=(1, 2.2))  # type: ignore[misc]
-    moments = _spread(len(rows), _STILLS)
+    moments = _even_indices(len(rows), _STILLS)
     for panel, moment in zip(
         above.subplots(1, len(moments), squeeze=False)[0], moments, strict=True
     ):
@@ -76,9 +90,22 @@ def animation(
         patterns: The patterns to take overlaps with; by default `memory.patterns`.
         frames: The most frames. A longer trajectory is sampled evenly, with both of its ends.
         seconds: How long it plays.
+
+    Returns:
+        A matplotlib animation, which a notebook plays.
+
+    Example:
+        >>> import tempfile
+        >>> import hamtorch as ham
+        >>> patterns = [[1, 1, 1, 1, -1, -1, -1, -1], [1, -1, 1, -1, 1, -1, 1, -1]]
+        >>> memory = ham.AssociativeMemory.from_patterns(patterns)
+        >>> states = memory.trajectory([-1, 1, 1, 1, -1, -1, -1, -1])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     ham.plots.animation(memory, states, frames=2).save(f"{folder}/recall.gif")
     """
-    rows, painter = rows_of(memory, states, "states"), Painter.for_memory(memory)
-    moments = _spread(len(rows), check_integer("frames", frames, 2))
+    rows = rows_of(memory, states, "states")
+    painter = Painter.for_memory(memory)
+    moments = _even_indices(len(rows), check_integer("frames", frames, 2))
     interval = 1000 * check_number("seconds", seconds, strict=True) / len(moments)
     draws = _charts(memory, patterns)
     figure = Plot(3.1 * (1 + len(draws)), 3)
@@ -98,28 +125,46 @@ def animation(
             cursor.set_xdata([moment, moment])
         return [image, *cursors]
 
-    return Film(figure, show, moments, interval=interval)
+    return _Animation(figure, show, moments, interval=interval)
 
 
 def attractors(found: Attractors) -> Figure:
-    """Draw what `hamtorch.attractors` found: each kind's share and examples, and the radii."""
+    """Draw where recall ends: each kind's share and examples, and the basin radii.
+
+    Args:
+        found: What `hamtorch.attractors` returned.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> patterns = [[1, 1, 1, 1, -1, -1, -1, -1], [1, -1, 1, -1, 1, -1, 1, -1]]
+        >>> memory = ham.AssociativeMemory.from_patterns(patterns)
+        >>> figure = ham.plots.attractors(ham.attractors(memory, starts=4, flips=1))
+        >>> figure.axes[0].get_ylabel()
+        'of 4 starts'
+    """
     examples = {kind: states for kind, states in found.examples.items() if len(states)}
-    every = torch.cat(list(examples.values()))
-    painter, across = Painter.of(every, every.shape[1:]), max(map(len, examples.values()))
+    all_examples = torch.cat(list(examples.values()))
+    painter = Painter.of(all_examples, all_examples.shape[1:])
+    across = max(map(len, examples.values()))
     figure = Plot(9.2, 3.2 + 1.1 * len(examples))
     ratios = 3, 1.1 * len(examples)
     above, below = figure.subfigures(2, height_ratios=ratios)  # type: ignore[misc]
 
-    held = np.empty(0) if found.radii is None else found.radii[found.radii >= 0].cpu().numpy()
-    shares, *radii = map(as_chart, above.subplots(1, 1 + (len(held) > 0), squeeze=False)[0])
+    radii = np.empty(0) if found.radii is None else found.radii[found.radii >= 0].cpu().numpy()
+    charts = above.subplots(1, 2 if len(radii) else 1, squeeze=False)[0]
+    shares = as_chart(charts[0])
     bars = shares.bar(list(found.shares), list(found.shares.values()))
     shares.bar_label(bars, [format_share(share) for share in found.shares.values()])
     shares.set(ylabel=f"of {found.starts:,} starts", ylim=(0, 1.1))
     shares.yaxis.set_major_formatter(PercentFormatter(1))
-    for panel in radii:
-        histogram(panel, held, "basin radius, in changed positions", "patterns")
+    if len(radii):
+        panel = as_chart(charts[1])
+        histogram(panel, radii, "basin radius, in changed positions", "patterns")
         panel.set_title(
-            f"{len(held)} of {len(found.pattern_shares)} are fixed points", size="medium"
+            f"{len(radii)} of {len(found.pattern_shares)} are fixed points", size="medium"
         )
 
     tiles = below.subplots(len(examples), across, squeeze=False)
@@ -132,7 +177,7 @@ def attractors(found: Attractors) -> Figure:
     return figure
 
 
-def _spread(moments: int, most: int) -> list[int]:
+def _even_indices(moments: int, most: int) -> list[int]:
     return np.linspace(0, moments - 1, min(moments, most)).round().astype(int).tolist()
 
 
@@ -157,8 +202,12 @@ def _charts(memory: Memory, patterns: Values | None) -> list[Any]:
         _line(panel, memory.energy(rows).detach().cpu(), color="black")  # type: ignore[operator]
         panel.set_ylabel("energy")
 
-    knows_patterns = patterns is not None or len(memory.patterns) > 0
-    return [overlaps] * knows_patterns + [energy] * hasattr(memory, "energy")
+    charts = []
+    if patterns is not None or len(memory.patterns) > 0:
+        charts.append(overlaps)
+    if hasattr(memory, "energy"):
+        charts.append(energy)
+    return charts
 
 
 def _line(panel: Axes, values: Tensor, **style: Any) -> Any:

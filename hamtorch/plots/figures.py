@@ -11,7 +11,9 @@ from matplotlib.figure import Figure
 
 from hamtorch.support.files import StrPath, bytes_of, write_files
 
+# Makes a figure of two panels about 1,000 pixels, which suits a notebook or a web page.
 _DPI = 110
+# The characters that fit above a small picture.
 _LONGEST_NAME = 18
 # Without this, matplotlib would read a name such as "$5 or $6" as a formula.
 AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -57,7 +59,8 @@ def as_chart(panel: Axes) -> Axes:
 
 def shortened(name: object) -> str:
     """A user's name on one line that fits above a small picture. Both of its ends are kept."""
-    text, half = " ".join(str(name).split()), _LONGEST_NAME // 2
+    text = " ".join(str(name).split())
+    half = _LONGEST_NAME // 2
     return text if len(text) <= _LONGEST_NAME else f"{text[: half - 1]}…{text[-half:]}"
 
 
@@ -69,7 +72,7 @@ def name_lines(panel: Axes, lines: Sequence[Artist], names: Sequence[str]) -> No
 
 
 def save_figure(figure: Figure, path: StrPath) -> Path:
-    """Write `figure` whole, in the format that the suffix of `path` names."""
+    """Write `figure` atomically, in the format that the suffix of `path` names."""
     form = Path(path).suffix[1:]
     write_files({Path(path): bytes_of(lambda file: figure.savefig(file, format=form, dpi=_DPI))})
     return Path(path)

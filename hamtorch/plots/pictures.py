@@ -84,9 +84,19 @@ def patterns(
         shape: The shape to draw flat patterns in; by default, as near to a square as they go.
         columns: The pictures in a row.
         limit: The most pictures. The figure says if it leaves any out.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> figure = ham.plots.patterns(ham.random_patterns(2, 25), names=["a", "b"])
+        >>> [panel.get_title() for panel in figure.axes]
+        ['a', 'b']
     """
     if isinstance(patterns, Memory):
-        rows, painter = patterns.pattern_rows(), Painter.for_memory(patterns)
+        rows = patterns.pattern_rows()
+        painter = Painter.for_memory(patterns)
         names = patterns.names if names is None else names
     else:
         rows = as_patterns(patterns, finite=False)
@@ -101,7 +111,7 @@ def patterns(
 
     shown = min(len(rows), check_integer("limit", limit, 1))
     across = min(shown, check_integer("columns", columns, 1))
-    figure, panels = _tiles(-(-shown // across), across, shown, len(rows))
+    figure, panels = _tiles(math.ceil(shown / across), across, shown, len(rows))
     for panel, row, title in zip(panels.flat, rows[:shown], titles, strict=False):
         painter.draw(panel, row, title)
     for panel in panels.flat[shown:]:
@@ -126,18 +136,32 @@ def before_and_after(
         originals: The undamaged patterns, for a first row.
         known: As for `recall`. Unknown positions are blue.
         limit: The most probes. The figure says if it leaves any out.
-        options: The other arguments of `recall`.
+        **options: The other arguments of `recall`.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> patterns = [[1, 1, 1, 1, -1, -1, -1, -1], [1, -1, 1, -1, 1, -1, 1, -1]]
+        >>> memory = ham.AssociativeMemory.from_patterns(patterns)
+        >>> figure = ham.plots.before_and_after(memory, ham.corrupt(patterns, flips=1))
+        >>> [panel.get_xlabel() for panel in figure.axes[2:]]
+        ['pattern 0', 'pattern 1']
     """
-    rows, painter = rows_of(memory, probes, "probes"), Painter.for_memory(memory)
-    total, rows = len(rows), rows[: check_integer("limit", limit, 1)]
+    rows = rows_of(memory, probes, "probes")
+    painter = Painter.for_memory(memory)
+    total = len(rows)
+    rows = rows[: check_integer("limit", limit, 1)]
     flat = flatten(as_tensor(probes, "probes"), memory.shape, "probes")
-    seen, mask = rows, known_rows(known, flat, memory.shape)
+    mask = known_rows(known, flat, memory.shape)
+    visible = rows
     if mask is not None:
         mask = mask[: len(rows)]
-        seen = rows.cpu().double().masked_fill(~mask.cpu(), torch.nan)
-    end = memory.recall(rows, known=mask, **options)
+        visible = rows.cpu().double().masked_fill(~mask.cpu(), torch.nan)
+    result = memory.recall(rows, known=mask, **options)
 
-    lines = {"probe": seen, "recalled": end.state.reshape(len(rows), -1)}
+    lines = {"probe": visible, "recalled": result.state.reshape(len(rows), -1)}
     if originals is not None:
         clean = rows_of(memory, originals, "originals")
         if len(clean) != total:
@@ -150,10 +174,11 @@ def before_and_after(
         line[0].set_ylabel(label)
         for panel, state in zip(line, states, strict=False):
             if label == "recalled" and not memory.autoassociative:
-                _draw_value(panel, memory, state, end.state)
+                _draw_value(panel, memory, state, result.state)
             else:
                 painter.draw(panel, state)
-    for panel, index in zip(panels[-1], end.pattern.tolist() if memory.count else [], strict=False):
+    reached = result.pattern.tolist() if memory.count else []
+    for panel, index in zip(panels[-1], reached, strict=False):
         name = shortened(pattern_name(memory, index)) if index >= 0 else "no pattern"
         panel.set_xlabel(name, fontsize="small", color="black" if index >= 0 else "C3", **AS_TEXT)
     return figure
@@ -165,8 +190,8 @@ def _draw_value(panel: Axes, memory: Memory, value: Tensor, values: Tensor) -> N
         panel.set(xticks=[], yticks=[], aspect="equal")
         panel.text(0.5, 0.5, f"{value.item():g}", ha="center", va="center", fontsize="xx-large")
     else:
-        every = values if memory.targets is None else memory.targets
-        Painter.of(every, memory.output_shape).draw(panel, value)
+        all_values = values if memory.targets is None else memory.targets
+        Painter.of(all_values, memory.output_shape).draw(panel, value)
 
 
 def _tiles(rows: int, columns: int, shown: int, total: int) -> tuple[Figure, Any]:

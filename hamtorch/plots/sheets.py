@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+# The blue between tiles and at unknown positions, which no grey can be mistaken for.
 GUTTER = (0.35, 0.5, 0.7)
 
 
@@ -22,8 +23,8 @@ def contact_sheet(rows: Sequence[Tensor], levels: Tensor, shape: Sequence[int] |
 
 def enlarge(image: Tensor, least: int = 600) -> Tensor:
     """Repeat pixels until the longer side is near `least`, so that viewers do not blur them."""
-    times = max(1, least // max(image.shape[:2]))
-    return image.repeat_interleave(times, 0).repeat_interleave(times, 1)
+    zoom = max(1, least // max(image.shape[:2]))
+    return image.repeat_interleave(zoom, 0).repeat_interleave(zoom, 1)
 
 
 def channel_axis(shape: Sequence[int]) -> int | None:

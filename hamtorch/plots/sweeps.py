@@ -27,31 +27,36 @@ def draw_sweep(
 
     By default, `along` is the setting that takes the most values.
     """
-    spread = {name: len({point.settings[name] for point in points}) for name in points[0].settings}
-    along = along or max(spread, key=spread.__getitem__)
-    every = [point.settings[along] for point in points]
-    numeric = all(isinstance(place, int | float) for place in every)
+    value_counts = {
+        name: len({point.settings[name] for point in points}) for name in points[0].settings
+    }
+    along = along or max(value_counts, key=value_counts.__getitem__)
+    all_x = [point.settings[along] for point in points]
+    numeric = all(isinstance(x, int | float) for x in all_x)
     lines: dict[str, list[Point]] = {}
     for point in points:
-        others = (f"{k} {v}" for k, v in point.settings.items() if k != along and spread[k] > 1)
+        others = (
+            f"{name} {value}"
+            for name, value in point.settings.items()
+            if name != along and value_counts[name] > 1
+        )
         lines.setdefault(", ".join(others) or "measured", []).append(point)
 
     for label, line in lines.items():
         if numeric:
             line.sort(key=lambda point: point.settings[along])
-        places = [
-            point.settings[along] if numeric else str(point.settings[along]) for point in line
-        ]
-        (drawn,) = panel.plot(places, [point.share for point in line], "o-", ms=3, label=label)
+        xs = [point.settings[along] if numeric else str(point.settings[along]) for point in line]
+        (curve,) = panel.plot(xs, [point.share for point in line], "o-", ms=3, label=label)
         low, high = zip(*(point.interval for point in line), strict=True)
-        panel.fill_between(places, low, high, color=drawn.get_color(), alpha=0.15, lw=0)
+        panel.fill_between(xs, low, high, color=curve.get_color(), alpha=0.15, lw=0)
         references = [math.nan if point.reference is None else point.reference for point in line]
-        panel.plot(places, references, "--", color=drawn.get_color(), lw=1)
+        panel.plot(xs, references, "--", color=curve.get_color(), lw=1)
     if any(point.reference is not None for point in points):
         panel.plot([], [], "--", color="grey", lw=1, label=reference)
-    if numeric and 0 < 50 * min(every) <= max(every):
+    # On a linear axis, values that span a factor of 50 would crowd at the left.
+    if numeric and 0 < 50 * min(all_x) <= max(all_x):
         panel.set_xscale("log")
-    elif numeric and isinstance(every[0], int):
+    elif numeric and isinstance(all_x[0], int):
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
     panel.set(xlabel=along, ylabel=measure)
     panel.legend(fontsize="small")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from hamtorch.support.checks import check_choice, check_integer, check_number, plain
 
+# Limits that turn a mistyped number into an error, not a search of hours.
 MAX_SIZE = 1_000_000
 # A second-order memory holds of the order of size² patterns.
 MAX_COUNT = {1: 100_000, 2: 10**10}

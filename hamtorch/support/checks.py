@@ -8,7 +8,7 @@ from hamtorch.support.machine import memory_bytes
 
 
 def check_integer(name: str, value: object, minimum: int = 0, maximum: int | None = None) -> int:
-    """Return `value` as an int, or raise if it is not a whole number in the closed range."""
+    """Return `value` as an int, or raise if it is not an integer in the closed range."""
     limit = math.inf if maximum is None else maximum
     if isinstance(value, Integral) and not isinstance(value, bool):
         number = int(value)

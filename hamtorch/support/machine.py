@@ -38,8 +38,8 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
             _, controllers, group = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
                 mount = root / "sys/fs/cgroup" / (controller if controllers else "")
-                place = Path(group.lstrip("/"))
-                yield from (mount / each for each in (place, *place.parents))
+                path = Path(group.lstrip("/"))
+                yield from (mount / folder for folder in (path, *path.parents))
 
 
 def _numbers(path: Path) -> list[int]:

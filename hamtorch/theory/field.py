@@ -1,7 +1,7 @@
 """The probability that one neuron is wrong, from the exact distribution of its field.
 
 Signs are taken so that the right answer is positive. The field is then a sum of independent
-whole-number terms, and it is wrong if negative, and half the time if zero.
+integer terms, and it is wrong if negative, and half the time if zero.
 """
 
 import math
@@ -18,7 +18,9 @@ from hamtorch.theory.weights import signed_sum
 
 # A field with more possible values than this is so fine-grained that a normal curve fits it.
 _LONGEST_TRANSFORM = 2**20
+# exp(-40) is below float64's precision, so a stronger tilt changes nothing.
 _STRONGEST_TILT = 40.0
+# Frequencies whose transform is below this are lost in the rounding of the others.
 _VANISHING = 1e-25
 
 
@@ -38,15 +40,17 @@ def kept_weights(case: Case) -> Term:
 
 def _connections(case: Case, flipped: bool) -> list[Term]:
     values, log_shares, _ = kept_weights(case)
-    wrong_inputs = case.flips - flipped
+    wrong_inputs = case.flips - 1 if flipped else case.flips
     right = Term(values, log_shares, case.size - 1 - wrong_inputs)
     return [right, Term(-values, log_shares, wrong_inputs)]
 
 
 def twins_when_wrong(case: Case) -> float:
     """How many intact neurons a wrong one expects to have that match it in every pattern."""
-    intact, _ = terms = _connections(case, flipped=False)
-    return intact.copies * float(_tilted(intact, _tilt_to_zero(terms))[0][-1])
+    terms = _connections(case, flipped=False)
+    intact = terms[0]
+    shares, _ = _tilted(intact, _tilt_to_zero(terms))
+    return intact.copies * float(shares[-1])
 
 
 def error_probability(case: Case, flipped: bool) -> float:
@@ -74,20 +78,20 @@ def _lower_tail(terms: Sequence[Term]) -> float:
     terms = [term._replace(values=term.values // factor) for term in terms]
     tilt = _tilt_to_zero(terms)
     mean, deviation, log_scale = _moments(terms, tilt)
-    if log_scale < -700:
+    if log_scale < -700:  # The probability underflows.
         return 0.0
 
     tilted = [_tilted(term, tilt)[0] for term in terms]
     jump = max(
         np.ptp(term.values[shares > 1e-30]) for term, shares in zip(terms, tilted, strict=True)
     )
+    # Twelve deviations each way, and a few of a term's largest jumps, so that nothing wraps round.
     length = 24 * deviation + 8 * jump + 8
     if length > _LONGEST_TRANSFORM and deviation > 0:
-        inside = erfcx((tilt * deviation + mean / deviation) / math.sqrt(2)) / 2
-        far_below = mean < -30 * deviation
-        return (
-            1.0 if far_below else math.exp(log_scale - (mean / deviation) ** 2 / 2) * float(inside)
-        )
+        if mean < -30 * deviation:
+            return 1.0
+        scaled_tail = erfcx((tilt * deviation + mean / deviation) / math.sqrt(2)) / 2
+        return math.exp(log_scale - (mean / deviation) ** 2 / 2) * float(scaled_tail)
 
     length = next_fast_len(int(length), real=True)
     start = round(mean) - length // 2
@@ -99,7 +103,9 @@ def _lower_tail(terms: Sequence[Term]) -> float:
     rates = tilt + 2j * np.pi * frequencies / length
     series = np.full_like(rates, stop - start)
     np.divide(np.expm1(rates * (start - stop)), np.expm1(-rates), out=series, where=rates != 0)
-    series = series * np.exp(rates * (stop - 1)) - (stop == 1) / 2
+    series = series * np.exp(rates * (stop - 1))
+    if stop == 1:
+        series -= 0.5  # A sum of zero is wrong only half the time.
     mirrored = np.where(2 * frequencies % length == 0, 1, 2)
     tail = float((spectrum * series).real @ mirrored) / length
     return min(1.0, max(0.0, math.exp(log_scale) * tail))
@@ -116,10 +122,13 @@ def _spectrum(
         rfft(np.bincount(term.values % length, shares, length))
         for term, shares in zip(terms, tilted, strict=True)
     ]
-    most = max(range(len(terms)), key=lambda place: terms[place].copies)
-    frequencies = np.flatnonzero(abs(transforms[most]) > _VANISHING ** (1 / terms[most].copies))
+    dominant = max(range(len(terms)), key=lambda index: terms[index].copies)
+    frequencies = np.flatnonzero(
+        abs(transforms[dominant]) > _VANISHING ** (1 / terms[dominant].copies)
+    )
     powers = [
-        each[frequencies] ** term.copies for term, each in zip(terms, transforms, strict=True)
+        transform[frequencies] ** term.copies
+        for term, transform in zip(terms, transforms, strict=True)
     ]
     return frequencies, np.prod(powers, axis=0)
 

@@ -18,30 +18,34 @@ from scipy.stats import binom
 from hamtorch.support.case import Case
 from hamtorch.theory.field import kept_weights, twins_when_wrong
 
+# The quadrature points for a cosine.
 _BINS = 64
 # Up to this many other patterns, a neuron's possible signs are few enough to list.
-_LISTED = 10
+_MAX_ENUMERATED = 10
 # The model takes overlaps to be normal. These two allowances keep it on the safe side of
 # simulation, which experiments/theory_accuracy.py checks.
-_TRUST = 0.85
-_RIVALRY = 6
+_SHARING_DISCOUNT = 0.85
+_COMPETITION = 6
 
 
-def all_right(case: Case, error: float) -> float:
+def no_error_probability(case: Case, error: float) -> float:
     """The probability that no neuron is wrong, if each is wrong with probability `error`."""
     if error >= 1:
         return 0.0
-    surprise = -case.size * math.log1p(-error)
-    rivals, bound = case.size, 1 - case.size * error
+    # Minus the logarithm of the result, were the neurons independent.
+    neg_log = -case.size * math.log1p(-error)
+    competitors = case.size
+    bound = 1 - case.size * error
     if case.order == 1 and case.count - 2 < case.min_weight <= case.count <= 30:
-        rivals, bound = min(case.size, 2**case.count), max(bound, _clique_bound(case))
+        competitors = min(case.size, 2**case.count)
+        bound = max(bound, _clique_bound(case))
     elif 1e-18 < error < 0.25:
-        surprise = min(surprise, _surprise_given_overlaps(case, error))
+        neg_log = min(neg_log, _neg_log_recall(case, error))
     # In a small network, one neuron's luck is another's loss: they share a fixed set of signs.
-    return max(bound, math.exp(-surprise * (1 + _RIVALRY * surprise / rivals)))
+    return max(bound, math.exp(-neg_log * (1 + _COMPETITION * neg_log / competitors)))
 
 
-def _surprise_given_overlaps(case: Case, error: float) -> float:
+def _neg_log_recall(case: Case, error: float) -> float:
     """Minus the logarithm of the probability that no neuron is wrong."""
     overlaps, shared = _sharing(case)
     if overlaps < 1:
@@ -62,7 +66,7 @@ def _surprise_given_overlaps(case: Case, error: float) -> float:
     given_overlaps = errors(brentq(excess, -20, 20, xtol=1e-6)).clip(max=1 - 1e-16)
     # Neurons that match in every pattern also share the rest of their noise, and fail as one.
     twins = twins_when_wrong(case) if case.order == 1 and case.flips < case.size else 0
-    distinct = case.size * exprel(-twins) ** (_TRUST - shared)
+    distinct = case.size * exprel(-twins) ** (_SHARING_DISCOUNT - shared)
     failure = -np.expm1(distinct * np.log1p(-given_overlaps)).mean(0) @ likelihood
     return -math.log1p(-failure) if failure < 1 else math.inf
 
@@ -88,15 +92,17 @@ def _sharing(case: Case) -> tuple[int, float]:
     """How many overlaps there are, and the share of a field's variance that they explain."""
     if case.order == 2:
         # Squared overlaps vary in total size as much as a seventh as many normal ones would.
-        return max(case.count // 7, _LISTED + 1) * (case.count > 1), _TRUST
+        overlaps = max(case.count // 7, _MAX_ENUMERATED + 1) if case.count > 1 else 0
+        return overlaps, _SHARING_DISCOUNT
     values, log_shares, _ = kept_weights(case)
-    shares, others = np.exp(log_shares), np.arange(1 - case.count, case.count, 2)
+    shares = np.exp(log_shares)
+    others = np.arange(1 - case.count, case.count, 2)
     variance = shares @ (values - shares @ values) ** 2
     if variance < 1e-300:
         return 0, 0.0
-    return case.count - 1, _TRUST * (shares @ (values * others)) ** 2 / (
-        variance * (case.count - 1)
-    )
+    overlaps = case.count - 1
+    covariance = shares @ (values * others)
+    return overlaps, _SHARING_DISCOUNT * covariance**2 / (variance * overlaps)
 
 
 @lru_cache(maxsize=64)
@@ -105,7 +111,7 @@ def _cosines(overlaps: int) -> tuple[np.ndarray, np.ndarray]:
     reach = min(1.0, 11 / math.sqrt(overlaps))
     edges = np.linspace(-reach, reach, _BINS + 1)
     middles = (edges[1:] + edges[:-1]) / 2
-    if overlaps > _LISTED:
+    if overlaps > _MAX_ENUMERATED:
         # Every direction looks alike. The upper tail mirrors the lower, which keeps its precision.
         lower = np.diff(
             betainc((overlaps - 1) / 2, (overlaps - 1) / 2, (1 + edges[: _BINS // 2 + 1]) / 2)

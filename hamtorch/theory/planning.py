@@ -14,8 +14,9 @@ from hamtorch.theory.prediction import METHODS, connections, recall_probability
 if TYPE_CHECKING:
     from hamtorch.simulation import Simulation
 
+# Plans that cost up to this many times the best are offered as alternatives, a few at most.
 _NEAR_OPTIMAL = 1.5
-_MOST_ALTERNATIVES = 5
+_MAX_ALTERNATIVES = 5
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,12 @@ class Plan:
         recall: The predicted one-step recall.
         alternatives: Other plans that meet it with at most half as many connections again.
         simulation: The measured recall, if confirmation was asked for.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> plan = ham.theory.design(count=6, recall=0.9, size=100)
+        >>> plan.min_weight, plan.connections
+        (4, 2166)
     """
 
     size: int
@@ -64,8 +71,17 @@ def design(
         trials: The networks to simulate.
         seed: Fixes the simulation.
 
+    Returns:
+        The cheapest `Plan`.
+
     Raises:
         ValueError: If `size` is too small. The message gives the least size that would do.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> plan = ham.theory.design(count=6, recall=0.95)
+        >>> plan.size, plan.min_weight, plan.recall >= 0.95
+        (70, 4, True)
     """
     count = check_integer("count", count, 1, MAX_COUNT[1])
     flips = check_integer("flips", flips, 0, MAX_SIZE)
@@ -100,7 +116,7 @@ class _Search:
         cost = connections(size, self.count, cutoff, self.method)
         return Plan(size, cutoff, round(cost), self.predict(size, cutoff))
 
-    def least_size(self, cutoff: int, step: int, at_least: int = 2) -> int | None:
+    def smallest_size(self, cutoff: int, step: int, at_least: int = 2) -> int | None:
         def enough(steps: int) -> bool:
             return self.predict(steps * step, cutoff) >= self.recall
 
@@ -115,7 +131,9 @@ class _Search:
         plans: list[Plan] = []
         # Nearby cutoffs cost much the same when there are many, so about 8 a deviation are enough.
         for cutoff in self.cutoffs[:: max(1, math.isqrt(self.count) // 16)]:
-            size = self.least_size(cutoff, step, at_least=plans[-1].size * 9 // 10 if plans else 2)
+            # A higher cutoff rarely needs fewer neurons, so start just below the last size.
+            start = plans[-1].size * 9 // 10 if plans else 2
+            size = self.smallest_size(cutoff, step, at_least=start)
             if size is None:
                 break
             plans.append(self.plan(size, cutoff))
@@ -125,19 +143,19 @@ class _Search:
             raise self.out_of_reach()
         best, *others = sorted(plans, key=lambda plan: plan.connections)
         near = [plan for plan in others if plan.connections <= _NEAR_OPTIMAL * best.connections]
-        return replace(best, alternatives=tuple(near[:_MOST_ALTERNATIVES]))
+        return replace(best, alternatives=tuple(near[:_MAX_ALTERNATIVES]))
 
     def at_size(self, size: int, step: int) -> Plan:
         size = check_integer("size", size, 2, MAX_SIZE)
         cutoffs = self.cutoffs
 
-        def too_sparse(place: int) -> bool:
-            return self.flips > size or self.predict(size, cutoffs[place]) < self.recall
+        def too_sparse(index: int) -> bool:
+            return self.flips > size or self.predict(size, cutoffs[index]) < self.recall
 
         failing = first_that(too_sparse, 0, len(cutoffs) - 1, stride=1)
         if failing != 0:
             return self.plan(size, cutoffs[-1 if failing is None else failing - 1])
-        needed = self.least_size(cutoffs[0], step)
+        needed = self.smallest_size(cutoffs[0], step)
         if needed is None:
             raise self.out_of_reach()
         raise ValueError(

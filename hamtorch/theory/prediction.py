@@ -19,17 +19,33 @@ def neuron_error(
     order: int = 1,
     method: str = "refined",
 ) -> float:
-    """The probability that a given neuron is wrong after one step. "refined" is exact.
+    """Predict the probability that a given neuron is wrong after one synchronous step.
 
-    The arguments are those of `recall_probability`.
+    Args:
+        size: The number of neurons, up to a million.
+        count: The number of random ±1 patterns stored.
+        min_weight: The smallest weight magnitude kept; 0 keeps all.
+        flips: The positions changed in the probe.
+        order: 1, or 2 for an unpruned second-order memory.
+        method: "refined" is exact. "thesis" is the normal tail Q(C), of `signal_to_noise`.
+
+    Returns:
+        The probability, averaged over flipped and intact neurons.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> round(ham.theory.neuron_error(size=100, count=15), 4)
+        0.0039
     """
     check_choice("method", method, METHODS)
     case = thesis.predictable_case(size, count, min_weight, flips, order)
     if method == "thesis":
         return float(ndtr(-thesis.signal_to_noise(size, count, min_weight, flips, order)))
-    groups = {False: case.size - case.flips, True: case.flips}
-    errors = (n * field.error_probability(case, flipped) for flipped, n in groups.items() if n)
-    return sum(errors) / case.size
+    expected_errors = 0.0
+    for flipped, neurons in ((False, case.size - case.flips), (True, case.flips)):
+        if neurons:
+            expected_errors += neurons * field.error_probability(case, flipped)
+    return expected_errors / case.size
 
 
 def recall_probability(
@@ -40,7 +56,7 @@ def recall_probability(
     order: int = 1,
     method: str = "refined",
 ) -> float:
-    """The probability that one synchronous step recalls a whole stored pattern.
+    """The probability that one synchronous step recalls a stored pattern exactly.
 
     Args:
         size: The number of neurons, up to a million.
@@ -51,19 +67,40 @@ def recall_probability(
         method: "refined" starts from the exact distribution of a field, allows for the overlaps
             that neurons share, and errs low. "thesis" is the published (1 - Q(C))^N.
 
+    Returns:
+        The probability, over random patterns and probes.
+
     Example:
-        >>> round(recall_probability(150, 10, min_weight=4, method="thesis"), 3)
+        >>> import hamtorch as ham
+        >>> round(ham.theory.recall_probability(150, 10, min_weight=4, method="thesis"), 3)
         0.975
     """
     if method == "thesis":
         ratio = thesis.signal_to_noise(size, count, min_weight, flips, order)
         return math.exp(int(size) * log_ndtr(ratio))
     error = neuron_error(size, count, min_weight, flips, order, method)
-    return overlaps.all_right(thesis.predictable_case(size, count, min_weight, flips, order), error)
+    return overlaps.no_error_probability(
+        thesis.predictable_case(size, count, min_weight, flips, order), error
+    )
 
 
 def connections(size: int, count: int, min_weight: float = 0, method: str = "refined") -> float:
-    """The expected connections of a first-order memory. A pair's two directions count as two."""
+    """Predict the connections that a pruned first-order memory keeps.
+
+    Args:
+        size: The number of neurons, up to a million.
+        count: The number of random ±1 patterns stored.
+        min_weight: The smallest weight magnitude kept; 0 keeps all.
+        method: "refined" is exact. "thesis" is its Eq. 2.16.
+
+    Returns:
+        The expected number. A pair's two directions count as two.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> round(ham.theory.connections(size=150, count=10, min_weight=4))
+        7683
+    """
     check_choice("method", method, METHODS)
     case = thesis.predictable_case(size, count, min_weight, 0, 1)
     if method == "thesis":

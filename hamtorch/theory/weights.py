@@ -15,14 +15,23 @@ def signed_sum(terms: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def weight_distribution(count: int, method: str = "exact") -> tuple[np.ndarray, np.ndarray]:
-    """The values -count, 2 - count, ..., count that a weight takes, and their probabilities.
+    """Compute the distribution of one Hebbian weight.
 
     Args:
         count: The number of patterns.
         method: "exact" (binomial) or "gaussian" (the thesis's Eq. 2.2).
 
+    Returns:
+        The values -count, 2 - count, ..., count, and their probabilities, as NumPy arrays.
+
     Shape:
         Both arrays are (count + 1,).
+
+    Example:
+        >>> import hamtorch as ham
+        >>> values, shares = ham.theory.weight_distribution(2)
+        >>> values.tolist(), shares.round(2).tolist()
+        ([-2, 0, 2], [0.25, 0.5, 0.25])
     """
     check_choice("method", method, ("exact", "gaussian"))
     count = check_integer("count", count, 1, MAX_COUNT[1])
