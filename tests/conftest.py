@@ -7,12 +7,6 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def kernels_for_small_memories(monkeypatch):
-    """Otherwise the engine that a test covers would depend on the tests before it."""
-    monkeypatch.setattr("hamtorch.nn.engine_choice._PATIENCE", 0)
-
-
-@pytest.fixture(autouse=True)
 def default_seed():
     """Layers and loaders that take no generator draw the same numbers in every run."""
     torch.manual_seed(0)

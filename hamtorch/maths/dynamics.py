@@ -11,9 +11,16 @@ from torch import Tensor
 from hamtorch.patterns.levels import Levels
 
 MOVING, CYCLING, FIXED = range(3)
+# Soft states are multiples of about 2⁻¹⁰ of the gap between levels. That is fine enough to steer
+# by, and coarse enough for sums of them to be exact, often even in float32.
+_GRID_BITS = 10
+# The gain rises evenly from `_FIRST_GAIN` by 1 over the sweeps. Changing this schedule
+# changes what stored memories complete.
+_SWEEPS = 20
+_FIRST_GAIN = 0.2
 
 
-class End(NamedTuple):
+class Settled(NamedTuple):
     """For each row: its last state, the updates that changed it, and whether it is at rest."""
 
     state: Any
@@ -23,8 +30,10 @@ class End(NamedTuple):
 
 def compare_rows(following: Tensor, state: Tensor, earlier: Tensor) -> np.ndarray:
     """For each row, FIXED if `following` is `state`, CYCLING if it is `earlier`, else MOVING."""
-    fixed, cycling = ((following == other).all(-1) for other in (state, earlier))
-    return (fixed * FIXED).maximum(cycling * CYCLING).cpu().numpy()
+    is_fixed = (following == state).all(-1)
+    is_cycling = (following == earlier).all(-1)
+    verdicts = torch.full_like(is_fixed, MOVING, dtype=torch.int8)
+    return verdicts.masked_fill_(is_cycling, CYCLING).masked_fill_(is_fixed, FIXED).cpu().numpy()
 
 
 def settle(
@@ -32,7 +41,7 @@ def settle(
     start: Any,
     max_steps: int,
     compare: Callable[[Any, Any, Any], np.ndarray] = compare_rows,
-) -> End:
+) -> Settled:
     """Apply a deterministic `update` until each row stops changing, at most `max_steps` times.
 
     Args:
@@ -41,29 +50,36 @@ def settle(
         max_steps: At least 1. One more update tests whether the last state is a fixed point.
         compare: `compare_rows`, for these states.
     """
-    live = np.arange(len(start))
-    steps, converged = np.array([max_steps]).repeat(len(live)), np.zeros(len(live), bool)
-    final, earlier, state = None, start, start
-    for step in range(max_steps + 1 if len(live) else 0):
-        following = update(state, live)
+    active = np.arange(len(start))
+    steps = np.full(len(start), max_steps)
+    converged = np.zeros(len(start), bool)
+    if len(start) == 0:
+        return Settled(start, steps, converged)
+    final = None
+    earlier = state = start
+    for step in range(max_steps + 1):
+        following = update(state, active)
         verdicts = compare(following, state, earlier)
-        finishing = len(live) if step == max_steps else np.count_nonzero(verdicts)
+        moving = verdicts == MOVING
+        finishing = len(active) if step == max_steps else len(active) - np.count_nonzero(moving)
         if finishing:
-            resting = live[verdicts == FIXED]
-            steps[resting], converged[resting] = step, True
+            resting = active[verdicts == FIXED]
+            steps[resting] = step
+            converged[resting] = True
             # A 2-cycle is finished too: the steps that remain decide which half it ends on.
             last = following if (max_steps - step) % 2 else state
             if final is None:
                 # The first step finishes only fixed points, and `start` is not ours to write to.
                 final = following if step == 0 else last
             else:
-                final[live] = last
-            if finishing == len(live):
+                final[active] = last
+            if finishing == len(active):
                 break
-            moving = verdicts == MOVING
-            live, state, following = live[moving], state[moving], following[moving]
+            active = active[moving]
+            state = state[moving]
+            following = following[moving]
         earlier, state = state, following
-    return End(start if final is None else final, steps, converged)
+    return Settled(final, steps, converged)
 
 
 def settle_networks(
@@ -81,7 +97,7 @@ def settle_networks(
     return end, (update(end, torch.arange(len(end), device="cpu")) == end).all(-1)
 
 
-class Cooling(NamedTuple):
+class AnnealingSchedule(NamedTuple):
     """The schedule of `anneal`.
 
     Attributes:
@@ -95,13 +111,14 @@ class Cooling(NamedTuple):
     gains: tuple[float, ...]
 
     @classmethod
-    def of(cls, levels: Levels, norms: Tensor) -> "Cooling":
+    def of(cls, levels: Levels, norms: Tensor) -> "AnnealingSchedule":
         """The schedule for neurons whose weights have these lengths."""
         gap = (float(levels.values[-1]) - float(levels.values[0])) / (len(levels) - 1)
+        # Rounding the norms to float32 hides the order in which an engine summed them.
         slopes = 1 / (norms.float().clamp_min(1e-30).to(norms.dtype) * gap)
-        sweeps = 20 if len(levels) == 2 else 40
-        gains = tuple(0.2 + sweep / sweeps for sweep in range(sweeps))
-        return cls(2.0 ** (math.floor(math.log2(gap)) - 10), slopes, gains)
+        sweeps = _SWEEPS if len(levels) == 2 else 2 * _SWEEPS
+        gains = tuple(_FIRST_GAIN + sweep / sweeps for sweep in range(sweeps))
+        return cls(2.0 ** (math.floor(math.log2(gap)) - _GRID_BITS), slopes, gains)
 
 
 def anneal(
@@ -109,38 +126,40 @@ def anneal(
     start: Tensor,
     known: Tensor,
     levels: Levels,
-    cooling: Cooling,
+    schedule: AnnealingSchedule,
 ) -> Tensor:
-    """Let the unknown positions of `start` (*, size) drift towards the levels the known ones imply.
+    """Mean-field annealing of the positions of `start` (*, size) that are not `known`.
 
+    Each sweep sets x_i = soft staircase(gain × h_i / |w_i|), and rounds it to the grid.
     A hard first step would commit neurons that have no evidence yet, and their guesses would then
     outvote the known part. So outputs start soft, and sharpen over the sweeps.
     """
-    grid = cooling.grid
+    grid = schedule.grid
     state = torch.where(known, start, (start / grid).round() * grid)
-    for gain in cooling.gains:
-        output = _eased_staircase(field(state), levels, cooling.slopes * gain)
+    for gain in schedule.gains:
+        output = _parabolic_staircase(field(state), levels, schedule.slopes * gain)
         # Two levels bound the output. More can overshoot, so they go half way, twice as often.
-        output = output if len(levels) == 2 else (state + output) / 2
+        if len(levels) > 2:
+            output = (state + output) / 2
         state = torch.where(known, start, (output / grid).round() * grid)
     return state
 
 
-def _eased_staircase(field: Tensor, levels: Levels, slopes: Tensor) -> Tensor:
+def _parabolic_staircase(field: Tensor, levels: Levels, slopes: Tensor) -> Tensor:
     """A staircase with parabolic steps. They follow tanh, but round alike on every processor."""
 
-    def eased(distance: Tensor) -> Tensor:
+    def soft_step(distance: Tensor) -> Tensor:
         ramp = (distance * slopes).clamp(-1, 1)
         return (1 + ramp * (2 - ramp.abs())) / 2
 
     values = levels.values
     if len(levels) == 2:
-        return values[0] + (values[1] - values[0]) * eased(field - levels.thresholds)
+        return values[0] + (values[1] - values[0]) * soft_step(field - levels.thresholds)
     indices = torch.bucketize(field.contiguous(), levels.thresholds)
     low, high = levels.intervals(indices)
     gaps = torch.nn.functional.pad(values.diff(), (1, 1))
     return (
         values[indices]
-        + gaps[indices + 1] * eased(field - high)
-        - gaps[indices] * eased(low - field)
+        + gaps[indices + 1] * soft_step(field - high)
+        - gaps[indices] * soft_step(low - field)
     )

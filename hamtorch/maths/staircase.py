@@ -18,35 +18,44 @@ def staircase(field: Tensor, levels: Levels) -> Tensor:
 
 
 def least_width(thresholds: Tensor) -> Tensor:
-    """The narrowest that the surrogate's step becomes, however small the fields."""
-    edges = thresholds.detach()
-    if edges.shape[0] == 1:
-        return edges.new_ones(())
-    return ((edges[-1] - edges[0]) / (4 * (edges.shape[0] - 1))).clamp_min(1e-12)
+    """The narrowest that the surrogate's step becomes, however small the fields.
+
+    It is a quarter of the mean spacing of the thresholds: the mean distance from the nearest of
+    them, for evenly spread fields. One threshold has no spacing, and gets 1.
+    """
+    thresholds = thresholds.detach()
+    gaps = thresholds.shape[0] - 1
+    if gaps == 0:
+        return thresholds.new_ones(())
+    # Learnt thresholds may all meet, and the width is a divisor.
+    return ((thresholds[-1] - thresholds[0]) / (4 * gaps)).clamp_min(1e-12)
 
 
-def surrogate(field: Tensor, stairs: Levels, scale: float | None) -> Tensor:
+def surrogate(field: Tensor, levels: Levels, scale: float | None) -> Tensor:
     """A smooth step at the nearest threshold, whose gradient stands in for the staircase's.
 
     It is gap / 2 × softsign((field - threshold) / scale), where gap is the height of that step.
-    Its slope falls off slowly, so even a large field passes some gradient.
+    Its slope falls off slowly, so even a large field passes some gradient. A `scale` of None
+    stands for the mean distance from a threshold along the last dimension.
     """
-    levels, thresholds = stairs.values, stairs.thresholds
-    limit = torch.finfo(field.dtype).max / 2
+    values, thresholds = levels.values, levels.thresholds
     if thresholds.shape[0] == 1:
-        distance, gap = field - thresholds[0], levels[1] - levels[0]
+        distance = field - thresholds[0]
+        gap = values[1] - values[0]
     else:
-        edges = thresholds.detach().to(field.dtype)
-        nearest = torch.bucketize(field.detach().contiguous(), midpoints(edges))
-        distance, gap = field - thresholds[nearest], (levels[1:] - levels[:-1])[nearest]
+        boundaries = midpoints(thresholds.detach().to(field.dtype))
+        nearest = torch.bucketize(field.detach().contiguous(), boundaries)
+        distance = field - thresholds[nearest]
+        gap = (values[1:] - values[:-1])[nearest]
+    # An infinite field would give infinity over infinity.
+    limit = torch.finfo(field.dtype).max / 2
     distance = distance.clamp(-limit, limit)
-    if scale is None:
-        typical = torch.atleast_1d(distance.detach().abs()).nan_to_num(0).mean(-1, keepdim=True)
-        width = torch.maximum(typical, least_width(thresholds)).expand_as(
-            torch.atleast_1d(distance)
-        )
-        return gap / 2 * (distance / (width.reshape(distance.shape) + distance.abs()))
-    return gap / 2 * (distance / (scale + distance.abs()))
+    if scale is not None:
+        return gap / 2 * (distance / (scale + distance.abs()))
+    magnitudes = torch.atleast_1d(distance.detach().abs()).nan_to_num(0)
+    width = torch.maximum(magnitudes.mean(-1, keepdim=True), least_width(thresholds))
+    width = width.expand_as(magnitudes).reshape(distance.shape)
+    return gap / 2 * (distance / (width + distance.abs()))
 
 
 def soft_staircase(field: Tensor, levels: Levels, width: Tensor | float = 1.0) -> Tensor:
@@ -56,7 +65,8 @@ def soft_staircase(field: Tensor, levels: Levels, width: Tensor | float = 1.0) -
     """
     values, thresholds = levels.values, levels.thresholds
     if len(levels) == 2:
-        middle, half = (values[1] + values[0]) / 2, (values[1] - values[0]) / 2
+        middle = (values[1] + values[0]) / 2
+        half = (values[1] - values[0]) / 2
         return middle + half * torch.tanh((field - thresholds[0]) / (2 * width))
     indices = torch.bucketize(field.detach().contiguous(), thresholds)
     low, high = levels.intervals(indices)
@@ -76,7 +86,7 @@ def level_cost(states: Tensor, levels: Levels) -> Tensor:
     values, thresholds = levels.values, levels.thresholds
     if len(levels) == 2:
         return states * thresholds
-    areas = torch.cat([values.new_zeros(1), (values.diff() * thresholds).cumsum(0)])
+    areas = torch.cat([values.new_zeros(1), _prefix_sums(values.diff() * thresholds)])
 
     def from_lowest_level(points: Tensor) -> Tensor:
         step = torch.bucketize(points.detach().contiguous(), values[1:-1])
@@ -85,7 +95,7 @@ def level_cost(states: Tensor, levels: Levels) -> Tensor:
     return from_lowest_level(states) - from_lowest_level(values.new_zeros(1))
 
 
-def coldness(levels: Levels, gain: float, temperature: float) -> float:
+def inverse_temperature(levels: Levels, gain: float, temperature: float) -> float:
     """1 / (`temperature` in units of energy), for fields of about `gain` times a level.
 
     On this scale, one pattern in Hebbian weights melts at a temperature of 1. More than two
@@ -97,11 +107,22 @@ def coldness(levels: Levels, gain: float, temperature: float) -> float:
     return 4 / (temperature * gain * gap**2)
 
 
-def sampled_staircase(field: Tensor, levels: Levels, cold: float, draws: Tensor) -> Tensor:
-    """A level for each field, with the Boltzmann weight exp(-cold × its energy).
+def sampled_staircase(field: Tensor, levels: Levels, beta: float, draws: Tensor) -> Tensor:
+    """A level for each field, drawn with the Boltzmann weight exp(-beta × its energy).
 
-    `draws` are uniform from 0 to 1. For ±1 this is Glauber's rule, P(1) = 1 / (1 + exp(-2 cold h)).
+    `draws` are uniform from 0 to 1. For ±1 this is Glauber's rule, P(1) = 1 / (1 + exp(-2 beta h)).
     """
     energies = level_cost(levels.values, levels) - field.unsqueeze(-1) * levels.values
-    below = (-cold * energies).softmax(-1).cumsum(-1)[..., :-1]
-    return levels.values[(below <= draws.unsqueeze(-1)).sum(-1)]
+    cumulative = _prefix_sums((-beta * energies).softmax(-1)[..., :-1])
+    return levels.values[(cumulative <= draws.unsqueeze(-1)).sum(-1)]
+
+
+def _prefix_sums(values: Tensor) -> Tensor:
+    """`values.cumsum(-1)`. That raises on CUDA in deterministic mode, so GPUs scan by doubling."""
+    if values.is_cpu:
+        return values.cumsum(-1)
+    shift = 1
+    while shift < values.shape[-1]:
+        values = values + torch.nn.functional.pad(values[..., :-shift], (shift, 0))
+        shift *= 2
+    return values

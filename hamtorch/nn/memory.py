@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -11,25 +11,28 @@ from torch import Tensor
 
 from hamtorch.maths import measures
 from hamtorch.maths.priors import Prior
-from hamtorch.maths.staircase import level_cost
-from hamtorch.nn.base import Memory
+from hamtorch.maths.staircase import level_cost, matched
+from hamtorch.nn.base import ConnectionGraph, Memory
 from hamtorch.nn.compact import CompactLayer
-from hamtorch.nn.engine_choice import fast_engine
-from hamtorch.nn.keyed import recall_values
+from hamtorch.nn.engine_choice import kernel_weights
+from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.layer import Layer
 from hamtorch.nn.probes import flatten
-from hamtorch.nn.recalling import Run
+from hamtorch.nn.recalling import Dynamics, RecallRun
 from hamtorch.nn.result import Recall
+from hamtorch.nn.stored import Stored, StoredPairs, StoredPatterns
 from hamtorch.nn.threshold import MultilevelThreshold
-from hamtorch.nn.untrained import untrained_parts
-from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
-from hamtorch.patterns.levels import Levels, midpoints
-from hamtorch.patterns.precision import field_dtype
+from hamtorch.patterns.coercion import Values, as_patterns, as_targets, as_tensor
+from hamtorch.patterns.levels import MAX_LEVELS, Levels
+from hamtorch.patterns.precision import field_dtype, holding_dtype
 from hamtorch.sparse.dispatch import needs_gradient
+from hamtorch.sparse.steps import memory_step, threshold_finite_rows
 from hamtorch.support.tables import describe
 
 # The buffers that only some memories have.
 OPTIONAL_BUFFERS = ("fingerprints", "keys", "key_targets", "key_levels")
+# Fractional data is taken for continuous if it has more distinct values than bytes can.
+_MAX_FRACTIONAL_LEVELS = 256
 
 
 class AssociativeMemory(Memory):
@@ -46,11 +49,15 @@ class AssociativeMemory(Memory):
         key_levels: The values that a position of a key can take; by default, those of the keys.
 
     Shape:
-        Input and output: (*, size) or (*, *shape).
+        Input: (*, size) or (*, *shape). Output: the same, or (*, *output_shape) if that differs.
+
+    Raises:
+        ValueError: If the layer is an ensemble, or the shape, patterns or targets do not fit it.
 
     Example:
+        >>> import hamtorch as ham
         >>> patterns = [[1, 1, 1, 1, 0, 0, 0, 0], [1, 1, 0, 0, 1, 1, 0, 0]]
-        >>> memory = AssociativeMemory.from_patterns(patterns)
+        >>> memory = ham.AssociativeMemory.from_patterns(patterns)
         >>> memory.recall([0, 1, 1, 1, 0, 0, 0, 0]).state.tolist()
         [1, 1, 1, 1, 0, 0, 0, 0]
     """
@@ -84,12 +91,11 @@ class AssociativeMemory(Memory):
             )
         if layer.networks is not None:
             raise ValueError("a memory takes one network; pick one with layer.select(index)")
-        size, neurons, device = layer.in_features, layer.out_features, layer.centre.device
-        super().__init__(
-            (size,) if shape is None else shape, None if size == neurons else (neurons,)
-        )
+        size = layer.in_features
+        super().__init__((size,) if shape is None else shape)
         if self.size != size or min(self.shape, default=0) < 1:
             raise ValueError(f"shape {self.shape} does not have the layer's {size} positions")
+        device = layer.centre.device
         self.layer = layer
         self.threshold = MultilevelThreshold(device=device) if threshold is None else threshold
         dtype = torch.uint8 if len(self.threshold.levels) <= 256 else torch.int32
@@ -97,11 +103,10 @@ class AssociativeMemory(Memory):
         for name in OPTIONAL_BUFFERS:
             self.register_buffer(name, None)
         if targets is not None:
-            self._hold_pairs(patterns, as_tensor(targets, "targets").detach(), key_levels)
+            self._set_pairs(patterns, targets, key_levels)
         elif patterns is not None:
-            self.pattern_indices = self.threshold.stairs.indices(
-                self.pattern_rows(patterns), "patterns"
-            ).to(dtype)
+            self._set_patterns(self.pattern_rows(patterns))
+        self.output_shape = self._stored().output_shape
 
     @classmethod
     def from_patterns(
@@ -128,30 +133,43 @@ class AssociativeMemory(Memory):
             fan_in: Keep each neuron's strongest inputs, this many.
             density: Keep the strongest connections, this share of the possible ones.
             bias: Whether to add a bias even where none is needed.
+
+        Returns:
+            A memory over a `HebbianLayer`, on the patterns' device.
+
+        Raises:
+            ValueError: If no `levels` are given and the patterns look continuous.
         """
         patterns = as_patterns(patterns)
-        pruning: dict[str, Any] = {"min_weight": min_weight, "fan_in": fan_in, "density": density}
-        layer, threshold = untrained_parts(patterns, levels, prior, bias, **pruning)
+        pattern_levels = Levels.of(patterns, levels)
+        if levels is None:
+            _check_discrete(patterns, pattern_levels)
+        states = pattern_levels.balance(patterns.flatten(1))
+        balanced_layer = HebbianLayer.from_patterns(
+            states.to(holding_dtype(states, patterns.dtype)),
+            prior=prior,
+            min_weight=min_weight,
+            fan_in=fan_in,
+            density=density,
+            bias=bias or pattern_levels.middle != 0,
+        )
+        layer, threshold = _fit_to_levels(balanced_layer, states, pattern_levels)
         return cls(layer, threshold, shape=patterns.shape[1:], patterns=patterns)
 
     @property
     def levels(self) -> Levels | None:
         """The values that a position can take; None for continuous keys."""
-        if self.keys is None:
-            return self.threshold.stairs
-        values = self.key_levels
-        return None if values is None else Levels(values, midpoints(values))
+        return self._stored().levels
 
     @property
     def autoassociative(self) -> bool:
         """Whether each pattern is meant to recall itself."""
-        return self.layer.autoassociative and self.keys is None
+        return self._stored().autoassociative
 
     @property
     def count(self) -> int:
         """The number of patterns that it can name; 0 if it does not know them."""
-        held = self.fingerprints if self.keys is None else self.keys
-        return len(self.pattern_indices if held is None else held)
+        return self._stored().count
 
     @property
     def targets(self) -> Tensor | None:
@@ -166,31 +184,27 @@ class AssociativeMemory(Memory):
     @property
     def patterns(self) -> Tensor:
         """The patterns that the memory is meant to hold, (count, *shape); none if not known."""
-        if self.keys is not None:
-            return self.keys.view(-1, *self.shape)
-        levels = self.threshold.levels.to(self.pattern_indices.device)
-        return levels[self.pattern_indices.long()].reshape(-1, *self.shape)
+        return self._stored().patterns
 
     def forward(self, probes: Tensor) -> Tensor:
-        """One differentiable, synchronous step.
+        """Take one differentiable, synchronous step.
 
-        Probes may take any finite values. One with a NaN or an infinity comes back as all NaN.
-        The output is floating-point, even for integer probes.
+        Args:
+            probes: Shape (*, size) or (*, *shape), of any finite values. A probe with a NaN or an
+                infinity comes back as all NaN.
+
+        Returns:
+            The neurons' levels. They are floating-point, even for integer probes.
         """
         probes = as_tensor(probes, "probes")
-        layer, threshold = self.layer, self.threshold
         flat = flatten(probes, self.shape, "probes")
-        same = self.output_shape == self.shape
-        shape = probes.shape if same else (*flat.shape[:-1], *self.output_shape)
-        dtype = torch.promote_types(probes.dtype, threshold.levels.dtype)
-        learning = torch.is_grad_enabled() and needs_gradient(probes, *self.parameters())
-        engine = None if learning else fast_engine(layer, threshold, flat)
-        output = None if engine is None else engine.forward(flat.reshape(-1, self.size), dtype)
+        output = self._kernel_step(flat)
         if output is None:
-            field = layer.field(flat)
-            finite = flat.isfinite().all(-1, keepdim=True)
-            output = threshold(field.where(finite, field.new_full((), torch.nan))).to(dtype)
-        return output.reshape(shape)
+            dtype = torch.promote_types(probes.dtype, self.threshold.levels.dtype)
+            output = threshold_finite_rows(self.threshold, self.layer.field(flat), flat, dtype)
+        if self.output_shape == self.shape:
+            return output.reshape(probes.shape)
+        return output.reshape((*flat.shape[:-1], *self.output_shape))
 
     def recall(
         self,
@@ -219,12 +233,15 @@ class AssociativeMemory(Memory):
         Returns:
             The `state` of each probe, its `steps`, whether it `converged`, and the `pattern`
             that it reached, with its `distance`.
+
+        Raises:
+            ValueError: If a known value is not a level, or the memory cannot iterate. A memory
+                with `targets` takes one step, and refuses `asynchronous` and `temperature`.
         """
-        if self.keys is not None:
-            return recall_values(self, probes, known, asynchronous or temperature != 0)
-        run = self._run("recall", probes, known, asynchronous, temperature, generator)
-        buffers: Any = self._buffers
-        return run.result(max_steps, buffers["pattern_indices"], buffers["fingerprints"])
+        dynamics = Dynamics(max_steps, asynchronous, temperature, generator)
+        if torch.compiler.is_dynamo_compiling():
+            return self._recall_untraced(probes, known, dynamics)
+        return self._stored().recall(probes, known, dynamics)
 
     @torch.no_grad()
     def trajectory(
@@ -238,14 +255,33 @@ class AssociativeMemory(Memory):
         temperature: float = 0,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """The states (moments, *shape) that one `probe` passes through, from itself to its end.
+        """Follow the recall of one probe, from itself to its end.
 
-        There is a moment for each step; or, if `asynchronous` and not `by_step`, for each neuron
-        that changes. Unknown positions are already filled in at the first. The other arguments
-        are those of `recall`. `overlaps` and `energy` take the result whole.
+        Args:
+            probe: Shape (size,) or `shape`.
+            max_steps: As for `recall`.
+            known: As for `recall`. Unknown positions are already filled in at the first moment.
+            asynchronous: As for `recall`. There is then a moment for each neuron that changes.
+            by_step: Keep one moment for each step, even if `asynchronous`.
+            temperature: As for `recall`.
+            generator: As for `recall`.
+
+        Returns:
+            The states that it passes through, (moments, *shape). `overlaps` and `energy` take
+            them all at once.
         """
-        run = self._run("trajectory", probe, known, asynchronous, temperature, generator)
-        return run.moments(max_steps, by_step).view(-1, *self.shape)
+        self._stored().check_iterates("trajectory")
+        dynamics = Dynamics(max_steps, asynchronous, temperature, generator)
+        run = RecallRun(
+            self.layer,
+            self.threshold,
+            self.shape,
+            probe,
+            known,
+            dynamics,
+            rounds=self.rounds_probes,
+        )
+        return run.trajectory(by_step).view(-1, *self.shape)
 
     @torch.no_grad()
     def compact(
@@ -253,7 +289,7 @@ class AssociativeMemory(Memory):
     ) -> Self:
         """A copy over a `CompactLayer`, which holds only the kept connections.
 
-        With `bits=None`, or whole weights that fit, it recalls exactly as this memory does. Other
+        With `bits=None`, or integer weights that fit, it recalls exactly as this memory does. Other
         weights are rounded neuron by neuron, and the result is checked on the stored patterns.
 
         Args:
@@ -261,42 +297,55 @@ class AssociativeMemory(Memory):
             patterns: The patterns to check; by default `self.patterns`.
             trainable: Keep the weights as they are, whatever `bits` is, and as parameters.
 
+        Returns:
+            The new memory.
+
         Raises:
             ValueError: If rounding would lose a pattern that this memory stores.
         """
-        layer, exact = CompactLayer.from_layer(self.layer, None if trainable else bits, trainable)
+        layer, is_exact = CompactLayer.from_layer(
+            self.layer, None if trainable else bits, trainable
+        )
         threshold = copy.deepcopy(self.threshold)
         if threshold.learnable and not trainable:
-            edges, threshold.learnable = threshold.unsorted_thresholds.detach(), False
+            thresholds = threshold.unsorted_thresholds.detach()
             del threshold.unsorted_thresholds
-            threshold.register_buffer("unsorted_thresholds", edges)
-        small = self._over(layer, threshold)
-        held = self.pattern_rows(patterns) if patterns is not None or len(self.patterns) else None
-        if held is not None and patterns is not None and self.keys is None:
-            small.pattern_indices = self.threshold.stairs.indices(held, "patterns").to(
-                self.pattern_indices
-            )
-            small.fingerprints = None
-            small.names = self.names if torch.equal(small.patterns, self.patterns) else None
-        if not exact and held is None:
+            threshold.register_buffer("unsorted_thresholds", thresholds)
+            threshold.learnable = False
+        compacted = self._with_modules(layer, threshold)
+        if patterns is not None:
+            compacted._set_patterns(self.pattern_rows(patterns))
+            if not torch.equal(compacted.patterns, self.patterns):
+                compacted.names = None
+        if is_exact:
+            return compacted
+        if patterns is None and len(self.patterns) == 0:
             warnings.warn(
                 f"the weights were rounded to {bits} bits unchecked, because this memory does not "
                 "know its patterns; pass them as patterns=",
                 stacklevel=3,
             )
-        elif not exact and held is not None:
+        else:
             advice = f"use more bits, or train for them with store(..., bits={bits})"
-            self._check_rounding(small, held, f"{bits} bits", advice)
-        return small
+            self._check_rounding(compacted, self.pattern_rows(patterns), f"{bits} bits", advice)
+        return compacted
 
     def energy(self, states: Values) -> Tensor:
-        """The energy (*,) of states (*, size): -½ x·Wx - bias·x, plus a term for the thresholds.
+        """The Hopfield energy -½ x·Wx - bias·x, plus a term for the thresholds.
 
         That term is zero for the sign. Asynchronous recall never raises the energy of a symmetric
-        layer. Training and `fan_in` make a layer asymmetric, and then it may. The result has a
-        gradient only if `states` need one.
+        layer. Training and `fan_in` make a layer asymmetric, and then it may.
+
+        Args:
+            states: Shape (*, size) or (*, *shape).
+
+        Returns:
+            Shape (*,). It has a gradient only if `states` need one.
+
+        Raises:
+            ValueError: If the memory has `targets`, or other outputs than inputs.
         """
-        self._check_iterates("energy")
+        self._stored().check_iterates("energy")
         states = as_tensor(states, "states").to(self.layer.centre.device)
         flat = flatten(states, self.shape, "states").to(field_dtype(states.device))
         with torch.set_grad_enabled(needs_gradient(states)):
@@ -314,43 +363,76 @@ class AssociativeMemory(Memory):
             "bits": layer.bits,
         }
 
+    def connection_graph(self) -> ConnectionGraph:
+        """The layer's connections. A quadratic layer's read pairs, which have no picture."""
+        layer = self.layer
+        is_linear = layer.order == 1
+        return ConnectionGraph(
+            layer.feature_connections(),
+            neuron_shape=self.output_shape,
+            input_shape=self.shape if is_linear else (layer.centre.shape[-1],),
+            recurrent=layer.autoassociative and is_linear,
+        )
+
     def extra_repr(self) -> str:
         return f"shape={self.shape}"
 
-    def _run(self, method: str, *arguments: Any) -> Run:
-        self._check_iterates(method)
-        return Run(self.layer, self.threshold, self.shape, self.rounds_probes, *arguments)
+    def _stored(self, buffers: Mapping[str, Tensor | None] | None = None) -> Stored:
+        """What this memory stores, or would with other `buffers`. Only here is that asked."""
+        buffers = self._buffers if buffers is None else buffers
+        view = StoredPatterns if buffers["keys"] is None else StoredPairs
+        return view(self, self.layer, self.threshold, buffers)
 
-    def _hold_pairs(self, keys: Values | None, targets: Tensor, levels: Values | None) -> None:
+    # The loop's length depends on the data, so tracing it would only lose the kernels. Unlike
+    # `torch.compiler.disable`, this decorator does not import the compiler until it is called.
+    @torch._disable_dynamo
+    def _recall_untraced(self, probes: Values, known: Values | None, dynamics: Dynamics) -> Recall:
+        return self._stored().recall(probes, known, dynamics)
+
+    def _kernel_step(self, flat: Tensor) -> Tensor | None:
+        """`forward` of `flat` (*, size) as rows, in one kernel; None if the modules must run."""
+        layer, threshold = self.layer, self.threshold
+        weights = kernel_weights(layer, threshold)
+        if weights is None:
+            return None
+        levels = threshold.stairs
+        # Training is quicker through the modules, which keep their fields for the gradient. An
+        # exported program is for inference, even if it was traced with gradients on.
+        if needs_gradient(flat, *weights, levels.thresholds) and not torch.compiler.is_exporting():
+            return None
+        rows = flat if flat.ndim == 2 else flat.reshape(-1, layer.in_features)
+        return memory_step(rows, weights, layer.out_features, levels, threshold.scale)
+
+    def _set_patterns(self, rows: Tensor) -> None:
+        for name, buffer in self._stored().buffers_for(rows).items():
+            setattr(self, name, buffer)
+
+    def _set_pairs(self, keys: Values | None, targets: Values, levels: Values | None) -> None:
         if keys is None:
             raise ValueError("targets= needs the keys too, as patterns=")
         device = self.pattern_indices.device
         rows = flatten(as_patterns(keys), self.shape, "patterns").reshape(-1, self.size)
-        if targets.ndim == 0 or (len(targets), targets[0].numel()) != (
-            len(rows),
-            self.layer.out_features,
-        ):
-            raise ValueError(
-                f"targets must have {self.layer.out_features} values for each of the {len(rows)} "
-                f"patterns, got shape {tuple(targets.shape)}"
-            )
+        targets = as_targets(targets, rows, flat=False, size=self.layer.out_features)
         self.threshold.stairs.indices(targets, "targets")
-        self.keys, self.key_targets = rows.to(device, copy=True), targets.to(device, copy=True)
-        found = Levels.for_neurons(self.keys) if levels is None else Levels.listed(levels)
-        self.key_levels = None if found is None else found.values.to(device)
-        self.output_shape = tuple(targets.shape[1:])
+        self.keys = rows.to(device, copy=True)
+        self.key_targets = targets.to(device, copy=True)
+        key_levels = Levels.for_neurons(self.keys) if levels is None else Levels.listed(levels)
+        self.key_levels = None if key_levels is None else key_levels.values.to(device)
 
-    def _over(self, layer: Layer, threshold: MultilevelThreshold) -> Self:
+    def _with_modules(self, layer: Layer, threshold: MultilevelThreshold) -> Self:
         """A copy of this memory, over another layer and threshold."""
         return copy.deepcopy(self, {id(self.layer): layer, id(self.threshold): threshold})
 
     @torch.no_grad()
     def _check_rounding(self, rounded: Self, patterns: Tensor, precision: str, advice: str) -> None:
         """Raise if `rounded` loses one of the `patterns` that this memory stores."""
-        before, after = (each(patterns).view(len(patterns), -1) for each in (self, rounded))
+        before = self(patterns).view(len(patterns), -1)
+        after = rounded(patterns).view(len(patterns), -1)
+        changed = ~measures.exact(after, before)
         # A hetero-associative memory has no fixed points, so all of its answers must stay.
-        stored = not self.autoassociative or measures.exact(before, patterns)
-        lost = (stored & ~measures.exact(after, before)).nonzero()[:, 0]
+        if self.autoassociative:
+            changed &= measures.exact(before, patterns)
+        lost = changed.nonzero()[:, 0]
         if len(lost):
             raise ValueError(
                 f"rounding to {precision} would lose {len(lost)} stored patterns "
@@ -358,38 +440,78 @@ class AssociativeMemory(Memory):
             )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # A cast such as `.half()` is tried on a copy first, and refused if it loses a pattern.
         weight = next(self.layer.parameters(), None)
         if weight is not None and not weight.is_meta and len(self.patterns):
             dtype = fn(weight.new_empty(0)).dtype
             if dtype.itemsize < weight.dtype.itemsize:
-                cast = self._over(copy.deepcopy(self.layer).to(dtype), self.threshold)
+                cast = self._with_modules(copy.deepcopy(self.layer).to(dtype), self.threshold)
                 advice = "leave the memory as it is, since autocast does not change what it recalls"
                 self._check_rounding(cast, self.pattern_rows(), str(dtype), advice)
         return super()._apply(fn, recurse)
 
-    def _check_iterates(self, method: str) -> None:
-        if self.output_shape != self.shape or self.keys is not None:
-            raise ValueError(
-                f"{method} needs as many outputs as inputs, and no targets=; this memory maps "
-                f"{self.size} values to {self.layer.out_features}, so call it for one step"
-            )
-
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # A whole memory of format 1, as `torch.save(model)` wrote it.
+        # A memory of format 1, as `torch.save(model)` wrote it.
         if "settings" not in state:
-            budget, neurons = state.pop("fan_in_budget"), state["_modules"]["layer"].out_features
-            state["output_shape"] = (
-                state["shape"] if neurons == math.prod(state["shape"]) else (neurons,)
-            )
-            state.update(names=None, settings={"fan_in": budget} if budget else {})
+            fan_in = state.pop("fan_in_budget")
+            neurons = state["_modules"]["layer"].out_features
+            is_square = neurons == math.prod(state["shape"])
+            state["output_shape"] = state["shape"] if is_square else (neurons,)
+            state["names"] = None
+            state["settings"] = {"fan_in": fan_in} if fan_in else {}
             state["_buffers"].update(dict.fromkeys(OPTIONAL_BUFFERS))
         super().__setstate__(state)
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        if prefix + "pattern_indices" in state:
-            for name in OPTIONAL_BUFFERS:
+        names = "pattern_indices", *OPTIONAL_BUFFERS
+        # Every state has `pattern_indices`. A partial one leaves the other buffers as they are.
+        is_complete = prefix + "pattern_indices" in state
+        incoming = {
+            name: state.get(prefix + name, None if is_complete else self._buffers[name])
+            for name in names
+        }
+        stored = self._stored(incoming)
+        try:
+            stored.check_buffers(state.get(prefix + "threshold.levels", self.threshold.levels))
+        except ValueError as error:
+            # torch would load the layer in spite of a listed error, and leave a mixed memory.
+            owner = prefix.rstrip(".") or type(self).__name__
+            raise RuntimeError(f"the state does not fit {owner}: {error}") from None
+        for name in OPTIONAL_BUFFERS:
+            if incoming[name] is None:
                 setattr(self, name, None)
-        self._resize_for_load(("pattern_indices", *OPTIONAL_BUFFERS), state, prefix)
-        if self.key_targets is not None:
-            self.output_shape = tuple(self.key_targets.shape[1:])
+        self._resize_for_load(names, state, prefix)
+        self.output_shape = stored.output_shape
         super()._load_from_state_dict(state, prefix, *args)
+
+
+def _check_discrete(patterns: Tensor, levels: Levels) -> None:
+    """Raise if the `levels` found in `patterns` are too many to be meant as levels."""
+    if levels.is_integer:
+        limit = MAX_LEVELS
+    else:
+        # In small data, a level is expected to occur twice on average.
+        limit = max(2, min(_MAX_FRACTIONAL_LEVELS, patterns.numel() // 2))
+    if len(levels) > limit:
+        raise ValueError(
+            f"the patterns look continuous, with {len(levels):,} distinct values; store(patterns) "
+            "keeps those exactly, and quantize(patterns, 4) gives them levels"
+        )
+
+
+def _fit_to_levels(
+    layer: HebbianLayer, states: Tensor, levels: Levels
+) -> tuple[HebbianLayer, MultilevelThreshold]:
+    """The layer and threshold that run on `levels`, given a `layer` for their balanced `states`."""
+    with torch.no_grad():
+        balanced_thresholds = matched(levels.balanced(), layer(states), states).thresholds
+        weight_sums = layer.weight.sum(-1, dtype=states.dtype)
+        bias = torch.zeros_like(weight_sums) if layer.bias is None else layer.bias.to(states)
+        fitted, bias, centre = levels.unbalance(
+            balanced_thresholds, bias, weight_sums, layer.centre
+        )
+    if layer.bias is not None:
+        weight = layer.weight.to(holding_dtype(bias, layer.weight.dtype))
+        layer = HebbianLayer.from_weight(weight, mask=layer.mask, bias=bias, centre=centre)
+    thresholds = fitted.thresholds.to(holding_dtype(fitted.thresholds, layer.weight.dtype))
+    return layer, MultilevelThreshold(levels.values, thresholds)

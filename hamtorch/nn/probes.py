@@ -13,9 +13,13 @@ from hamtorch.patterns.precision import field_dtype
 def flatten(states: Tensor, shape: tuple[int, ...], name: str) -> Tensor:
     """States (*, *shape) or (*, size), as (*, size)."""
     size = math.prod(shape)
+    is_flat = states.ndim > 0 and states.shape[-1] == size
+    # Comparing a flat batch with `shape` would tie an exported program to certain batch sizes.
+    if is_flat and (len(shape) == 1 or size != shape[-1]):
+        return states
     if states.shape[-len(shape) :] == shape:
-        return states if len(shape) == 1 else states.flatten(-len(shape))
-    if states.ndim > 0 and states.shape[-1] == size:
+        return states.flatten(-len(shape))
+    if is_flat:
         return states
     forms = dict.fromkeys([", ".join(map(str, shape)), str(size)])
     expected = " or ".join(f"(*, {form})" for form in forms)
@@ -56,19 +60,26 @@ class Probes:
         *,
         rounds: bool = False,
     ) -> None:
-        self._given, self._levels = as_tensor(probes, "probes"), levels
-        if self._given.device != levels.values.device:
-            self._given = self._given.to(levels.values.device)
-        self._flat = flatten(self._given, shape, "probes")
-        self.dtype = levels.dtype_for(self._given.dtype)
+        original = as_tensor(probes, "probes")
+        if original.requires_grad:
+            original = original.detach()
+        if original.device != levels.values.device:
+            original = original.to(levels.values.device)
+        flat = flatten(original, shape, "probes")
         if rounds:
-            self._flat = levels.nearest(self._flat).where(self._flat.isfinite(), torch.nan)
-        self.batch, size = self._flat.shape[:-1], self._flat.shape[-1]
-        self.rows = self._flat if len(self.batch) == 1 else self._flat.reshape(-1, size)
-        self.known = known_rows(known, self._flat, shape)
+            flat = levels.nearest(flat).where(flat.isfinite(), torch.nan)
+        self._levels = levels
+        self._shape = original.shape
+        self._flat = flat
+        self.dtype = original.dtype
+        if self.dtype != levels.values.dtype:
+            self.dtype = levels.dtype_for(self.dtype)
+        self.batch = flat.shape[:-1]
+        self.rows = flat if flat.ndim == 2 else flat.reshape(-1, flat.shape[-1])
+        self.known = known_rows(known, flat, shape)
 
     def indices(self) -> Tensor:
-        """The place of each value among the levels, (rows, size). An unknown position gets 0."""
+        """The index of each value among the levels, (rows, size). An unknown position gets 0."""
         values = self._flat
         if self.known is not None:
             values = torch.where(self.known.view(values.shape), values, self._levels.values[:1])
@@ -81,5 +92,6 @@ class Probes:
 
     def restore(self, rows: Tensor) -> Tensor:
         """States (rows, size) in the probes' shape, and in their dtype if it holds the levels."""
-        rows = rows if rows.dtype == self.dtype else rows.to(self.dtype)
-        return rows if self._given is self.rows else rows.reshape(*self._given.shape)
+        if rows.dtype != self.dtype:
+            rows = rows.to(self.dtype)
+        return rows if rows.shape == self._shape else rows.reshape(*self._shape)

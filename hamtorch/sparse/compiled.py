@@ -1,227 +1,543 @@
-"""The engine that runs a list of connections on the CPU kernels.
+"""The engines that run on the CPU kernels. Importing this module imports numba.
 
-A state is one small whole number, its code, for each neuron. Levels on a grid of at most 256
-points are coded by their place on it; any others by their place among the levels. Each step takes
-the cheapest exact arithmetic: counting bits, whole-number sums of bytes, or sums in float64.
+`SparseEngine` walks a list of connections, and `DenseEngine` multiplies by a matrix.
+`compiled_engine` checks a layer's tensors and picks between them.
 """
 
-import math
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hamtorch.maths.dynamics import Cooling
-from hamtorch.maths.staircase import level_cost
+from hamtorch.maths.dynamics import AnnealingSchedule, Settled
 from hamtorch.patterns.levels import Levels
-from hamtorch.patterns.precision import holding_dtype
-from hamtorch.sparse.connections import Connections
-from hamtorch.sparse.engines import Engine, Heat
-from hamtorch.sparse.kernels import codes, counts, floats, integers
-from hamtorch.sparse.kernels.vectors import BLOCK, COUNT_DIGITS
+from hamtorch.patterns.precision import float32_is_ieee
+from hamtorch.sparse.dispatch import as_array
+from hamtorch.sparse.engines import (
+    Engine,
+    MaskedWeights,
+    SparseWeights,
+    StateFormat,
+    ThermalNoise,
+    TorchEngine,
+)
+from hamtorch.sparse.kernels import codes, counts, floats, integers, lists, matrices
+from hamtorch.sparse.kernels.vectors import BLOCK
 
 # Below these many probes, a tile's empty lanes cost more than the next cheapest way.
-_FEW_FOR_TILES, _FEW_FOR_BITS = 4, 32
-_CODED_AS = {
+_MIN_ROWS_FOR_TILES = 4
+_MIN_ROWS_FOR_BITS = 32
+# From this many connections on, threads gain more on a step than Python's loop costs it.
+_MIN_CONNECTIONS_TO_SHARE = 2**17
+# A float32 matrix product beats float64 sums over a list from this density on, once a step has so
+# many products that torch's calls do not dominate.
+_MIN_MATRIX_DENSITY = 0.2
+_MIN_MATRIX_PRODUCTS = 2**18
+# From this many probes on, sums of bytes repay listing a dense matrix of 8-bit integers.
+_MIN_ROWS_TO_LIST_BYTES = 256
+
+# The dtypes of probes and results that the kernels read and write without a conversion.
+_ARRAY_DTYPES = {
     torch.float32: np.float32,
     torch.float64: np.float64,
     torch.uint8: np.uint8,
     torch.int8: np.int8,
     torch.bool: np.uint8,
 }
-_NO_ORDER, _NO_MASK = np.zeros(0, np.int64), np.zeros((0, 0), np.uint8)
+# numba compiles a kernel again for None, so an absent argument is an empty array.
+_NO_ORDER = np.zeros(0, np.int64)
+_NO_MASK = np.zeros((0, 0), np.uint8)
 _NO_DRAWS = np.zeros((0, 0), np.float32)
 
 
-class CompiledEngine(Engine):
-    """Runs `connections`, which read `len(neutral)` inputs, into neurons of these `levels`."""
+def compiled_engine(
+    layer: SparseWeights | MaskedWeights,
+    shape: tuple[int, int],
+    levels: Levels,
+    neutral: Tensor | None,
+    rows: int,
+    plain_steps: bool,
+) -> Engine | None:
+    """The quickest engine for a layer of `shape` (out, in), whose tensors are on the CPU.
 
-    def __init__(self, connections: Connections, levels: Levels, neutral: Tensor) -> None:
-        self.levels, self._wide = levels, levels.to(torch.float64)
-        self._inputs, self._neurons = len(neutral), len(connections.counts)
-        self._neutral, self._connections = neutral.double(), connections
-        self._work = len(connections.sources)
-        weights = connections.weights
-        self._whole = not weights.is_floating_point() or torch.equal(weights, weights.char())
-        weights = (
-            weights.char() if self._whole else weights.to(holding_dtype(weights, weights.dtype))
-        )
-        offsets = torch.nn.functional.pad(connections.counts.cumsum(0), (1, 0)).numpy()
-        sources = connections.sources.numpy().astype("u2" if self._inputs <= 2**16 else "u4")
-        self._lists = offsets, sources, weights.contiguous().numpy()
+    Args:
+        layer: Its tensors.
+        shape: Its numbers of neurons and of inputs.
+        levels: The neurons' levels and thresholds.
+        neutral: Where unknown positions start, (in,), if there may be any.
+        rows: The number of probes.
+        plain_steps: Whether steps are synchronous, and at no temperature.
 
-        values = self._wide.values.numpy()
-        self._low, self._spacing = float(values[0]), _spacing(levels)
-        self._codes = np.arange(len(values), dtype=np.uint8 if len(values) <= 256 else np.uint16)
-        if self._spacing:
-            self._codes = ((values - self._low) / self._spacing).astype(np.uint8)
-            values = self._low + self._spacing * np.arange(int(self._codes[-1]) + 1.0)
-        self._gapless = len(values) == len(self._codes)
-        self._width, self._out_width = (
-            integers.padded_width(self._inputs),
-            integers.padded_width(self._neurons),
-        )
-        costs = level_cost(self._wide.values, self._wide)
-        # Few arrays, because each argument adds to the cost of a call.
-        terms = np.stack([connections.scale.double(), connections.bias.double()], 1)
-        edges = np.append(self._wide.thresholds.numpy(), np.inf)
-        table = np.stack([self._wide.values.numpy(), self._codes, edges, costs.numpy()])
-        values = values.astype(np.int64) if self._whole and self._spacing else values
-        self._network = *self._lists, terms, table, values
-        grid = [self._low, self._spacing, len(values) - 1, 1 / (self._spacing or 1), 0, 0.5]
-        self._grids = np.array(grid, np.float32), np.array(grid)
+    Returns:
+        None if only the reference defines the result, as when a weight is not finite.
+
+    Raises:
+        ValueError: If the tensors do not fit `shape` or one another.
+    """
+    table, spacing, levels_are_regular = codes.level_table(
+        _as_floats(levels.values), _as_floats(levels.thresholds)
+    )
+    if not levels_are_regular:
+        return None
+    if isinstance(layer, SparseWeights):
+        offsets, sources, weights = _connection_arrays(layer)
+        scale = _as_floats(layer.scale)
+        bias = _as_floats(layer.bias)
+    else:
+        weight, mask, bias = _matrix_arrays(layer, shape)
+        offsets = matrices.count_connections(mask)
+        connections = int(offsets[-1])
+        is_dense = connections >= _MIN_MATRIX_DENSITY * mask.size
+        if plain_steps and is_dense and rows * connections > _MIN_MATRIX_PRODUCTS:
+            if torch.float64 in (layer.weight.dtype, levels.values.dtype):
+                return None
+            engine = DenseEngine.if_suitable(weight, mask, bias, levels, table, neutral)
+            lists_bytes = rows >= _MIN_ROWS_TO_LIST_BYTES and spacing > 0
+            if engine is not None and not (lists_bytes and engine.has_byte_weights):
+                return engine
+        sources = np.empty(connections, np.uint32)
+        weights = np.empty(connections, weight.dtype)
+        matrices.list_connections(mask.size // 4, weight, mask, offsets, sources, weights)
+        scale = np.ones(shape[0], np.float32)
+
+    terms, terms_are_regular = lists.neuron_terms(offsets, len(sources), scale, bias, shape[0])
+    weight_kind = lists.check_connections(sources, weights, shape[1])
+    if weight_kind == lists.NOT_FINITE or not terms_are_regular:
+        return None
+    if weight_kind == lists.BYTES:
+        weights = weights.astype(np.int8, copy=False)
+    code_format = CodeFormat(table, spacing, shape)
+    return SparseEngine(offsets, sources, weights, terms, code_format, neutral)
+
+
+class CodeFormat:
+    """The `StateFormat` of `SparseEngine`: rows of codes, padded with zeros.
+
+    Levels on an integer grid of at most 256 points are coded by their index on that grid, so that
+    sums of codes give fields. Any others are coded by their index among the levels.
+
+    Attributes:
+        table: What `codes.level_table` gives.
+        spacing: That of the grid, or 0 if there is none.
+        inputs: The number of positions in a probe.
+        neurons: The number of positions in a result.
+    """
+
+    def __init__(self, table: np.ndarray, spacing: int, shape: tuple[int, int]) -> None:
+        self.table = table
+        self.spacing = spacing
+        self.neurons, self.inputs = shape
+        self.input_width = integers.padded_width(self.inputs)
+        self.output_width = integers.padded_width(self.neurons)
 
     def encode(self, rows: Tensor, known: Tensor | None) -> np.ndarray | None:
-        states = self._on_grid(rows, known)
-        if states is None or self._gapless:
+        states = self.encode_grid_points(rows, known)
+        level_codes = self.table[codes.CODE]
+        if states is None or level_codes[-1] == len(level_codes) - 1:
             return states
-        return states if np.isin(states, self._codes, kind="table").all() else None
+        # The grid has points that are not levels.
+        return states if np.isin(states, level_codes.astype(np.uint8), kind="table").all() else None
+
+    def encode_grid_points(self, rows: Tensor, known: Tensor | None) -> np.ndarray | None:
+        """The codes of `rows`, or None if a known value is not a point of the grid."""
+        if not self.spacing:
+            return None
+        if rows.dtype not in _ARRAY_DTYPES:
+            rows = rows.double()
+        values = as_array(rows.view(torch.uint8) if rows.dtype == torch.bool else rows)
+        mask = _NO_MASK if known is None else as_array(known).view(np.uint8)
+        states = np.empty((len(values), self.input_width), np.uint8)
+        off_grid = np.zeros(1, bool)
+        codes.encode(values.size, values, mask, self.table, self.spacing, states, off_grid)
+        return None if off_grid[0] else states
 
     def from_indices(self, indices: Tensor) -> np.ndarray:
-        states = np.zeros((len(indices), self._width), self._codes.dtype)
-        states[:, : self._inputs] = self._codes[indices.numpy()]
+        dtype = np.uint8 if self.table.shape[1] <= 256 else np.uint16
+        states = np.zeros((len(indices), self.input_width), dtype)
+        states[:, : self.inputs] = self.table[codes.CODE].astype(dtype)[indices.numpy()]
         return states
 
-    def free(self, known: Tensor) -> np.ndarray:
-        mask = np.zeros((len(known), self._width), np.uint8)
-        np.subtract(known.numpy().view(np.uint8), 1, out=mask[:, : self._inputs])
+    def free_mask(self, known: Tensor) -> np.ndarray:
+        mask = np.zeros((len(known), self.input_width), np.uint8)
+        # False - 1 wraps round to 255, so the mask can select whole bytes.
+        np.subtract(known.numpy().view(np.uint8), 1, out=mask[:, : self.inputs])
         return mask
 
-    def complete(self, states: np.ndarray, free: np.ndarray) -> np.ndarray:
-        out, work = states.copy(), len(states) * self._work
-        floats.complete(work, *self._schedule, free, out)
-        return out
+    def compare(self, following: np.ndarray, state: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+        return codes.compare(following, state, earlier)
+
+    def decode(self, states: np.ndarray, dtype: torch.dtype) -> Tensor:
+        if not self.spacing:
+            indices = torch.from_numpy(states[:, : self.neurons].astype(np.int64))
+            return torch.from_numpy(self.table[codes.VALUE]).to(dtype)[indices]
+        rows = np.empty((len(states), self.neurons), _ARRAY_DTYPES.get(dtype, np.float32))
+        codes.decode(rows.size, states, self.table, self.spacing, rows)
+        decoded = torch.from_numpy(rows.view(bool) if dtype == torch.bool else rows)
+        return decoded if decoded.dtype == dtype else decoded.to(dtype)
+
+
+class SparseEngine(Engine):
+    """Runs checked lists of connections.
+
+    Each step takes the cheapest exact arithmetic: counting bits, integer sums of bytes, or sums in
+    float64.
+
+    Args:
+        offsets: Neuron i owns the connections offsets[i] to offsets[i + 1].
+        sources: The input that each connection reads.
+        weights: Its weight; int8 if every weight fits that.
+        terms: Each neuron's scale and bias, (out, 2).
+        code_format: The codes of the levels.
+        neutral: Where unknown positions start, (in,).
+    """
+
+    format: CodeFormat
+
+    def __init__(
+        self,
+        offsets: np.ndarray,
+        sources: np.ndarray,
+        weights: np.ndarray,
+        terms: np.ndarray,
+        code_format: CodeFormat,
+        neutral: Tensor | None,
+    ) -> None:
+        self.format = code_format
+        self._offsets = offsets
+        self._sources = sources
+        self._weights = weights
+        self._terms = terms
+        self._neutral = neutral
+        self._sums_are_integers = weights.itemsize == 1 and code_format.spacing > 0
+        self._code_values = codes.code_values(code_format.table, code_format.spacing)
 
     def step(
         self,
         states: np.ndarray,
         free: np.ndarray | None = None,
         order: np.ndarray | None = None,
-        heat: Heat | None = None,
+        noise: ThermalNoise | None = None,
     ) -> np.ndarray:
         rows = len(states)
-        if rows >= _FEW_FOR_TILES and heat is None and self._cuts is not None:
-            return self._whole_step(states, free, order)
-        out = np.zeros((rows, self._out_width), states.dtype) if order is None else states.copy()
-        (floats.update_rows if rows < _FEW_FOR_TILES else floats.update_tiles)(
-            rows * self._work,
-            *self._network,
+        if rows < _MIN_ROWS_FOR_TILES:
+            kernel, network = floats.update_rows, self._network(self._row_values())
+        elif noise is None and self._cuts is not None:
+            return self._integer_step(states, free, order, self._cuts)
+        else:
+            kernel, network = floats.update_tiles, self._network(self._code_values)
+        if order is None:
+            out = np.zeros((rows, self.format.output_width), states.dtype)
+        else:
+            out = states.copy()
+        kernel(
+            rows * len(self._sources),
+            *network,
             states,
             _NO_MASK if free is None else free,
             _NO_ORDER if order is None else order,
-            0.0 if heat is None else heat.cold,
-            _NO_DRAWS if heat is None else heat.draws.numpy(),
+            0.0 if noise is None else noise.inverse_temperature,
+            _NO_DRAWS if noise is None else noise.draws.numpy(),
             out,
         )
         return out
 
-    def compare(self, following: np.ndarray, state: np.ndarray, earlier: np.ndarray) -> np.ndarray:
-        return codes.compare(following, state, earlier)
+    def settle(
+        self, start: np.ndarray, max_steps: int, free: np.ndarray | None, order: np.ndarray | None
+    ) -> Settled:
+        if len(start) >= _MIN_ROWS_FOR_TILES or len(self._sources) >= _MIN_CONNECTIONS_TO_SHARE:
+            return super().settle(start, max_steps, free, order)
+        return Settled(
+            *floats.settle_rows(
+                *self._network(self._row_values()),
+                start,
+                _NO_MASK if free is None else free,
+                _NO_ORDER if order is None else order,
+                max_steps,
+            )
+        )
 
-    def decode(self, states: np.ndarray, dtype: torch.dtype) -> Tensor:
-        if not self._spacing:
-            places = states[:, : self._neurons].astype(np.int64)
-            return self.levels.values.to(dtype)[torch.from_numpy(places)]
-        rows = np.empty((len(states), self._neurons), _CODED_AS.get(dtype, np.float32))
-        codes.decode(rows.size, states, self._grids[0], rows)
-        decoded = torch.from_numpy(rows.view(bool) if dtype == torch.bool else rows)
-        return decoded if decoded.dtype == dtype else decoded.to(dtype)
+    def complete(self, states: np.ndarray, free: np.ndarray) -> np.ndarray:
+        if self._neutral is None or self._neutral.shape != (self.format.inputs,):
+            raise ValueError("the layer's centre does not fit its size")
+        table = self.format.table
+        levels = Levels(*map(torch.from_numpy, (table[codes.VALUE], table[codes.THRESHOLD, :-1])))
+        norms, largest_sum = lists.weight_norms(self._offsets, self._weights, self._terms)
+        schedule = AnnealingSchedule.of(levels, torch.from_numpy(norms))
+        grid = schedule.grid
+        start = np.rint(as_array(self._neutral.double()) / grid) * grid
+
+        # Soft states are multiples of the grid, so float32 sums them exactly below 2²⁴ of those.
+        largest_state = max(np.abs(start).max(), np.abs(table[codes.VALUE]).max()) / grid
+        fits_float32 = grid <= 1 and largest_state * max(largest_sum, 1) < 2**24
+        dtype = np.float32 if self._sums_are_integers and fits_float32 else np.float64
+        out = states.copy()
+        floats.complete(
+            len(states) * len(self._sources),
+            self._offsets,
+            self._sources,
+            self._weights.astype(dtype, copy=False),
+            self._terms,
+            table,
+            self._code_values,
+            start.astype(dtype),
+            schedule.slopes.numpy(),
+            np.array(schedule.gains),
+            grid,
+            free,
+            out,
+        )
+        return out
 
     def forward(self, rows: Tensor, dtype: torch.dtype) -> Tensor | None:
-        states = self._on_grid(rows, None)
-        return None if states is None else self.decode(self.step(states), dtype)
+        states = self.format.encode_grid_points(rows, None)
+        return None if states is None else self.format.decode(self.step(states), dtype)
 
-    def _on_grid(self, rows: Tensor, known: Tensor | None) -> np.ndarray | None:
-        """The codes of `rows`, or None if a known value is not a point of the grid."""
-        if not self._spacing:
-            return None
-        rows = rows if rows.dtype in _CODED_AS else rows.double()
-        given = rows.numpy(force=True)
-        given = np.ascontiguousarray(given.view(np.uint8) if rows.dtype == torch.bool else given)
-        mask = _NO_MASK if known is None else known.contiguous().numpy().view(np.uint8)
-        states, strays = np.empty((len(given), self._width), np.uint8), np.zeros(1, bool)
-        grid = self._grids[rows.dtype == torch.float64]
-        codes.encode(given.size, given, mask, grid, states, strays)
-        return None if strays[0] else states
+    def _network(self, code_values: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The first arguments of the kernels in `floats`."""
+        table = self.format.table
+        return self._offsets, self._sources, self._weights, self._terms, table, code_values
 
-    def _whole_step(
-        self, states: np.ndarray, free: np.ndarray | None, order: np.ndarray | None
+    def _row_values(self) -> np.ndarray:
+        """What each code stands for; in int16 if that lets `floats` sum a row in vectors."""
+        values = self._code_values
+        if self._sums_are_integers and max(-values[0], values[-1]) < 2**15:
+            return values.astype(np.int16)
+        return values
+
+    def _integer_step(
+        self,
+        states: np.ndarray,
+        free: np.ndarray | None,
+        order: np.ndarray | None,
+        cuts: np.ndarray,
     ) -> np.ndarray:
-        rows, work = len(states), len(states) * self._work
-        neurons = *self._lists, self._cuts, np.diff(self._codes)
+        rows = len(states)
+        work = rows * len(self._sources)
+        code_steps = np.diff(self.format.table[codes.CODE]).astype(np.uint8)
+        network = self._offsets, self._sources, self._weights, cuts, code_steps
         if order is not None:
-            out, mask = _in_blocks(states), _NO_MASK if free is None else _in_blocks(free)
-            out = out.copy() if out is states else out
-            integers.sweep(work, *neurons, order, mask, out)
+            out = _padded_to_blocks(states)
+            if out is states:
+                out = states.copy()
+            mask = _NO_MASK if free is None else _padded_to_blocks(free)
+            integers.sweep(work, *network, order, mask, out)
             return out[:rows]
-        if rows >= _FEW_FOR_BITS and self._counters is not None:
-            out = np.empty((rows, self._out_width), np.uint8)
-            counts.step(work, *self._counters, states, out)
+        if rows >= _MIN_ROWS_FOR_BITS and self._counting_plan is not None:
+            out = np.empty((rows, self.format.output_width), np.uint8)
+            counts.step(work, self._offsets, *self._counting_plan, states, out)
         else:
-            padded = _in_blocks(states)
-            out = np.empty((len(padded), self._out_width), np.uint8)
-            integers.step(work, *neurons, padded, out)
+            padded = _padded_to_blocks(states)
+            out = np.empty((len(padded), self.format.output_width), np.uint8)
+            integers.step(work, *network, padded, out)
             out = out[:rows]
-        return out if free is None else states ^ ((states ^ out) & free)
+        if free is None:
+            return out
+        # `out` where the mask is 255, and `states` where it is 0.
+        return states ^ ((states ^ out) & free)
 
     @cached_property
     def _cuts(self) -> np.ndarray | None:
-        """The thresholds on sums of weight × code, in a dtype that holds any sum, if whole."""
-        listed = self._connections
-        # The second bound keeps the largest possible sum within 32 bits.
-        if not (self._whole and self._spacing and listed.counts.max() < 2**16):
+        """The thresholds on sums of weight × code, in a dtype that holds any such sum."""
+        if not self._sums_are_integers:
             return None
-        weights = listed.weights.long()
-        sides = (listed.row_sums((sign * weights).clamp_min(0)).max() for sign in (1, -1))
-        reach = int(self._codes[-1]) * int(max(sides))
-        cuts = listed.cuts(self._wide.thresholds, float(self._wide.values.abs().max()))
-        base = self._low * listed.row_sums(weights.double()).unsqueeze(1)
-        cuts = (cuts - base).div(self._spacing, rounding_mode="floor").clamp(-reach - 1, reach)
-        return cuts.numpy().astype(np.int16 if reach < 2**15 else np.int32)
-
-    @cached_property
-    def _counters(self) -> tuple[np.ndarray, ...] | None:
-        """What `counts.step` needs, if the weights are signs and there are two levels."""
-        offsets, _, weights = self._lists
-        signs = len(self._codes) == 2 and ((weights >= -1) & (weights <= 1)).all()
-        if not signs or np.diff(offsets).max() >= 2**COUNT_DIGITS:
-            return None
-        starts, places, head_starts = counts.plan(*self._lists, self._cuts, self._width)
-        return starts, places.astype("u2" if self._width < 2**15 else "u4"), head_starts
-
-    @cached_property
-    def _schedule(self) -> tuple:
-        """What `floats.complete` needs, to sum in float32 if that is exact."""
-        listed = self._connections
-        cooling = Cooling.of(self._wide, listed.norms())
-        start = (self._neutral / cooling.grid).round() * cooling.grid
-        largest = max(start.abs().max(), self._wide.values.abs().max()) / cooling.grid
-        reach = largest * listed.row_sums(listed.weights.double().abs()).max().clamp_min(1)
-        exact = self._whole and self._spacing and cooling.grid <= 1 and reach < 2**24
-        dtype = np.float32 if exact else np.float64
-        offsets, sources, weights, *neurons = self._network
-        network = offsets, sources, weights.astype(dtype), *neurons
-        return (
-            *network,
-            start.numpy().astype(dtype),
-            cooling.slopes.numpy(),
-            np.array(cooling.gains),
-            cooling.grid,
+        table = self.format.table
+        cuts = np.empty((self.format.neurons, table.shape[1] - 1), np.int32)
+        bounds = np.empty(self.format.neurons, np.int64)
+        work = len(self._weights) + cuts.size
+        integers.find_cuts(
+            work,
+            self._offsets,
+            self._weights,
+            self._terms,
+            table,
+            self.format.spacing,
+            cuts,
+            bounds,
         )
+        largest_sum = bounds.max()
+        if largest_sum < 2**15:
+            return cuts.astype(np.int16)
+        return cuts if largest_sum < 2**31 else None
+
+    @cached_property
+    def _counting_plan(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """What `counts.step` needs, if there are two levels and every weight is -1, 0 or 1."""
+        if self.format.table.shape[1] != 2 or not counts.are_signs(self._weights):
+            return None
+        if np.diff(self._offsets).max() > counts.MAX_FAN_IN:
+            return None
+        neurons, width = self.format.neurons, self.format.input_width
+        index_dtype = np.uint16 if 2 * width < 2**16 else np.uint32
+        tile_rows = np.empty(len(self._sources) + BLOCK * neurons, index_dtype)
+        initial_counts = np.empty(neurons, np.int64)
+        counts.plan(
+            len(self._sources),
+            self._offsets,
+            self._sources,
+            self._weights,
+            self._cuts,
+            width,
+            tile_rows,
+            initial_counts,
+        )
+        return tile_rows, initial_counts
 
 
-def _spacing(levels: Levels) -> int:
-    """The spacing of a whole grid of at most 256 points that holds the levels; 0 if none does."""
-    values = levels.values.double()
-    if not levels.is_integer or values.abs().max() >= 2**20:
-        return 0
-    spacing = math.gcd(*values.diff().long().tolist())
-    return spacing if values[-1] - values[0] <= 255 * spacing else 0
+class Float32Format(StateFormat):
+    """The `StateFormat` of `DenseEngine`: float32 levels, which it compares by their bits."""
+
+    def __init__(self, values: Tensor) -> None:
+        # Adding zero, here and below, makes a copy in which -0.0 has the bits of 0.0.
+        super().__init__(values.float() + 0.0)
+
+    def encode(self, rows: Tensor, known: Tensor | None) -> Tensor | None:
+        if len(self.values) > 2 or known is not None or rows.dtype != torch.float32:
+            return None
+        low, high = self.values.tolist()
+        if (rows - low).mul_(rows - high).count_nonzero():
+            return None
+        return rows + 0.0
+
+    def compare(self, following: Tensor, state: Tensor, earlier: Tensor) -> np.ndarray:
+        bits = [as_array(rows).view(np.int32) for rows in (following, state, earlier)]
+        return codes.compare(*bits)
 
 
-def _in_blocks(rows: np.ndarray) -> np.ndarray:
-    """`rows`, with zeros after them up to a whole number of blocks."""
-    if len(rows) % BLOCK == 0:
+class DenseEngine(TorchEngine):
+    """Steps of a float32 matrix, in float32 wherever that is provably right.
+
+    `matrices.threshold_fields` sums a field again in float64 if rounding could have moved it across
+    a threshold. Soft sweeps, and steps in an order or at a temperature, are those of `TorchEngine`.
+
+    Args:
+        weight: Finite, (out, in), and zero where a connection is pruned.
+        bias: (out,).
+        statistics: What `matrices.measure_rows` says of `weight`.
+        levels: The neurons' levels, which float32 holds, and their thresholds.
+        table: Their `codes.level_table`.
+        neutral: Where unknown positions start, (in,).
+    """
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor,
+        statistics: np.ndarray,
+        levels: Levels,
+        table: np.ndarray,
+        neutral: Tensor | None,
+    ) -> None:
+        wide_weight = cache(weight.double)
+
+        def field(states: Tensor, neurons: slice) -> Tensor:
+            return torch.addmm(bias[neurons].double(), states.double(), wide_weight()[neurons].T)
+
+        if neutral is None:
+            neutral = bias.new_zeros(())
+        super().__init__(field, levels, neutral, lambda: wide_weight().norm(dim=1))
+        self.format = Float32Format(levels.values)
+        self._weight = weight
+        self._bias = bias
+        self._statistics = statistics
+        self._table = table
+
+    @classmethod
+    def if_suitable(
+        cls,
+        weight: np.ndarray,
+        mask: np.ndarray,
+        bias: np.ndarray,
+        levels: Levels,
+        table: np.ndarray,
+        neutral: Tensor | None,
+    ) -> "DenseEngine | None":
+        """The engine, unless torch's float32 products drop bits or a weight is not finite."""
+        if not float32_is_ieee(torch.device("cpu")) or bias.dtype != np.float32:
+            return None
+        statistics = matrices.measure_rows(weight, mask)
+        if statistics[matrices.PRUNED_NONZERO].any():
+            weight = np.where(mask, weight, np.float32(0))
+            statistics = matrices.measure_rows(weight, mask)
+        if not (np.isfinite(statistics).all() and np.isfinite(bias).all()):
+            return None
+        tensors = torch.from_numpy(weight), torch.from_numpy(bias)
+        return cls(*tensors, statistics, levels, table, neutral)
+
+    @property
+    def has_byte_weights(self) -> bool:
+        """Whether every weight is an integer that int8 holds."""
+        return not self._statistics[matrices.NOT_BYTES].any()
+
+    def step(
+        self,
+        states: Tensor,
+        free: Tensor | None = None,
+        order: np.ndarray | None = None,
+        noise: ThermalNoise | None = None,
+    ) -> Tensor:
+        if order is not None or noise is not None:
+            return super().step(states, free, order, noise).float()
+        output = self._float32_step(states)
+        return output if free is None else torch.where(free, output, states)
+
+    def forward(self, rows: Tensor, dtype: torch.dtype) -> Tensor | None:
+        if not rows.is_floating_point() or rows.dtype == torch.float64:
+            return None
+        return self._float32_step(rows.detach().float()).to(dtype)
+
+    def _float32_step(self, states: Tensor) -> Tensor:
+        # Autocast leaves alone a product that is given its `out`.
+        fields = states.new_empty(len(states), len(self._weight))
+        torch.addmm(self._bias, states, self._weight.T, out=fields)
+        matrices.threshold_fields(
+            fields.numel(),
+            self._weight.numpy(),
+            self._bias.numpy(),
+            self._statistics,
+            self._table,
+            as_array(states),
+            fields.numpy(),
+        )
+        return fields
+
+
+def _as_floats(tensor: Tensor) -> np.ndarray:
+    """`tensor` as float32 or float64. It is copied only if it has another dtype or has gaps."""
+    if tensor.dtype is torch.float32 or tensor.dtype is torch.float64:
+        return as_array(tensor)
+    return as_array(tensor.float() if tensor.is_floating_point() else tensor.double())
+
+
+def _connection_arrays(layer: SparseWeights) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The offsets, sources and weights. As unsigned, a negative source is out of range too."""
+    offsets, sources, weights = layer.offsets, layer.sources, layer.weights
+    if offsets.dtype is not torch.int64 or sources.dtype not in (torch.int32, torch.int64):
+        raise ValueError(
+            f"offsets must be int64 and sources int32, got {offsets.dtype} and {sources.dtype}"
+        )
+    if sources.dtype is torch.int64:
+        sources = sources.clamp(-1, 2**31 - 1).int()
+    weight_array = as_array(weights) if weights.dtype is torch.int8 else _as_floats(weights)
+    return as_array(offsets), as_array(sources).view(np.uint32), weight_array
+
+
+def _matrix_arrays(
+    layer: MaskedWeights, shape: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The weight, the mask as bytes, and the bias."""
+    weight, mask, bias = layer
+    if weight.shape != shape or mask.shape != shape or mask.dtype is not torch.bool:
+        raise ValueError(f"the weight and its boolean mask must have shape {shape}")
+    if bias is not None and bias.shape != shape[:1]:
+        raise ValueError(f"the bias must have shape {shape[:1]}, got {tuple(bias.shape)}")
+    bias_array = np.zeros(shape[0], np.float32) if bias is None else _as_floats(bias)
+    return _as_floats(weight), as_array(mask).view(np.uint8), bias_array
+
+
+def _padded_to_blocks(rows: np.ndarray) -> np.ndarray:
+    """`rows`, with rows of zeros after them up to a multiple of `BLOCK`."""
+    missing = -len(rows) % BLOCK
+    if missing == 0:
         return rows
-    return np.concatenate([rows, np.zeros((-len(rows) % BLOCK, rows.shape[1]), rows.dtype)])
+    return np.concatenate([rows, np.zeros((missing, rows.shape[1]), rows.dtype)])

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hamtorch as ham
-from hamtorch.nn.naming import fingerprints
+from hamtorch.maths.row_index import fingerprints
 
 M, H = ham.AssociativeMemory, ham.HebbianLayer
 

@@ -2,7 +2,7 @@
 
 import math
 
-from hamtorch.nn import naming
+from hamtorch.maths.row_index import fingerprints
 from hamtorch.nn.compact import CompactLayer
 from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.layer import Layer
@@ -13,14 +13,14 @@ from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.precision import holding_dtype
 
 _LAYERS: dict[str, type[Layer]] = {
-    each.kind: each for each in (HebbianLayer, QuadraticLayer, CompactLayer)
+    layer.kind: layer for layer in (HebbianLayer, QuadraticLayer, CompactLayer)
 }
 
 
 def to_record(memory: AssociativeMemory) -> Record:
     """The layer, the threshold, and the patterns or their fingerprints."""
     header, tensors = memory.layer.to_record()
-    threshold, indices = memory.threshold, memory.pattern_indices
+    threshold = memory.threshold
     header.update(
         layer=memory.layer.kind,
         autoassociative=memory.layer.autoassociative,
@@ -28,29 +28,30 @@ def to_record(memory: AssociativeMemory) -> Record:
         threshold={"scale": threshold.scale, "learnable": threshold.learnable},
     )
     tensors.update(levels=threshold.levels, thresholds=threshold.thresholds)
-    tensors.update(
-        (name, held) for name in OPTIONAL_BUFFERS if (held := getattr(memory, name)) is not None
-    )
+    for name in OPTIONAL_BUFFERS:
+        if (buffer := getattr(memory, name)) is not None:
+            tensors[name] = buffer
+    indices = memory.pattern_indices
     if len(indices) and memory.layer.saves_patterns:
-        header["count"], tensors["patterns"] = (
-            len(indices),
-            pack(indices, _level_bits(threshold)),
-        )
+        header["count"] = len(indices)
+        tensors["patterns"] = pack(indices, _level_bits(threshold))
     elif len(indices):
-        tensors["fingerprints"] = naming.fingerprints(indices)
+        tensors["fingerprints"] = fingerprints(indices)
     return Record(header, tensors)
 
 
 def from_record(record: Record) -> AssociativeMemory:
     """The memory of a `to_record`."""
     header, tensors = record
-    shape, options = header["shape"], header["threshold"]
-    layer = _LAYERS[header["layer"]].from_record(record, size := math.prod(shape))
-    # Learnt thresholds may have met, which the constructor refuses.
-    threshold, edges = MultilevelThreshold(tensors["levels"], **options), tensors["thresholds"]
-    if edges.shape != threshold.thresholds.shape or not edges.isfinite().all():
+    shape = header["shape"]
+    size = math.prod(shape)
+    layer = _LAYERS[header["layer"]].from_record(record, size)
+    # The thresholds are set afterwards: learnt ones may have met, which the constructor refuses.
+    threshold = MultilevelThreshold(tensors["levels"], **header["threshold"])
+    thresholds = tensors["thresholds"]
+    if thresholds.shape != threshold.thresholds.shape or not thresholds.isfinite().all():
         raise ValueError("its thresholds do not fit its levels")
-    threshold.unsorted_thresholds.data = edges.to(holding_dtype(edges, edges.dtype))
+    threshold.unsorted_thresholds.data = thresholds.to(holding_dtype(thresholds, thresholds.dtype))
     patterns = tensors.get("keys")
     if count := header.get("count", 0):
         indices = unpack(tensors["patterns"], _level_bits(threshold), count * size)
@@ -64,6 +65,7 @@ def from_record(record: Record) -> AssociativeMemory:
         key_levels=tensors.get("key_levels"),
     )
     memory.fingerprints = tensors.get("fingerprints")
+    memory._stored().check_buffers(threshold.levels)
     return memory
 
 

@@ -1,13 +1,78 @@
 """Between rows of levels and rows of codes, which are padded with zeros.
 
-`grid` holds low, spacing, the top code, 1 / spacing, 0 and ½, in the dtype to compute in, so
-that the loops vectorise at that width.
+Kernels take the levels as one `table`, because each argument adds to the cost of a call.
 """
+
+import math
+from functools import partial
 
 import numpy as np
 
 from hamtorch.maths.dynamics import CYCLING, FIXED, MOVING
 from hamtorch.sparse.kernels.threads import jit, parallel_kernel, thread_range
+
+# The rows of a table, which has a column for each level. The last threshold is infinite, and the
+# cost is `maths.staircase.level_cost` up to a constant.
+VALUE, CODE, THRESHOLD, COST = range(4)
+# `encode` computes in float32, where a grid of smaller integers still has exact halves.
+_MAX_GRID_VALUE = 2**20
+
+
+@jit
+def level_table(values: np.ndarray, thresholds: np.ndarray) -> tuple[np.ndarray, int, bool]:
+    """The table of these levels, the spacing of their grid, and whether kernels can run them.
+
+    The spacing is 0 unless the levels lie on an integer grid of at most 256 points. Kernels need
+    finite, ascending levels and thresholds, and codes that fit 16 bits.
+    """
+    count = len(values)
+    if count < 2 or len(thresholds) != count - 1:
+        raise ValueError("there must be at least two levels, and one threshold fewer")
+    table = np.empty((4, count))
+    regular = count <= 2**16
+    on_grid = True
+    for level in range(count):
+        value = np.float64(values[level])
+        table[VALUE, level] = value
+        table[THRESHOLD, level] = thresholds[level] if level < count - 1 else np.inf
+        regular &= math.isfinite(value)
+        on_grid &= abs(value) < _MAX_GRID_VALUE and value == np.floor(value)
+
+    spacing = 0
+    table[COST, 0] = 0
+    for level in range(1, count):
+        gap = table[VALUE, level] - table[VALUE, level - 1]
+        threshold = table[THRESHOLD, level - 1]
+        regular &= gap > 0 and math.isfinite(threshold) and threshold <= table[THRESHOLD, level]
+        table[COST, level] = table[COST, level - 1] + gap * threshold
+        if on_grid:
+            spacing = math.gcd(spacing, np.int64(gap))
+    if table[VALUE, -1] - table[VALUE, 0] > 255 * spacing:
+        spacing = 0
+    for level in range(count):
+        table[CODE, level] = (table[VALUE, level] - table[VALUE, 0]) / spacing if spacing else level
+    return table, spacing, regular
+
+
+@jit
+def code_values(table: np.ndarray, spacing: int) -> np.ndarray:
+    """The value that each code stands for. A grid may have points between its levels."""
+    values = np.empty(np.int64(table[CODE, -1]) + 1)
+    for code in range(len(values)):
+        values[code] = table[VALUE, 0] + code * spacing if spacing else table[VALUE, code]
+    return values
+
+
+@partial(jit, inline="always")
+def level_index(field: float, table: np.ndarray) -> int:
+    """The number of thresholds below `field`, by a binary search without branches."""
+    low = np.uint64(0)
+    size = np.uint64(table.shape[1] - 1)
+    while size > 1:
+        half = size >> np.uint64(1)
+        low += half * np.uint64(table[THRESHOLD, low + half - np.uint64(1)] < field)
+        size -= half
+    return np.int64(low) + np.int64(table[THRESHOLD, low] < field)
 
 
 @parallel_kernel
@@ -16,43 +81,64 @@ def encode(
     parts: int,
     rows: np.ndarray,
     known: np.ndarray,
-    grid: np.ndarray,
+    table: np.ndarray,
+    grid_spacing: int,
     codes: np.ndarray,
-    strays: np.ndarray,
+    off_grid: np.ndarray,
 ) -> None:
-    low, spacing, top, inverse, zero, half = grid[0], grid[1], grid[2], grid[3], grid[4], grid[5]
-    masked = len(known) > 0
+    """Fill `codes`, and set off_grid[0] if a known value is not a point of the grid."""
+    # With float32 constants the loop is float32, and twice as wide, unless the rows are float64.
+    low = np.float32(table[VALUE, 0])
+    top = np.float32(table[CODE, -1])
+    spacing = np.float32(grid_spacing)
+    inverse_spacing = np.float32(1) / spacing
+    zero = np.float32(0)
+    has_unknowns = len(known) > 0
     for row in range(*thread_range(len(rows), part, parts)):
-        values, out, stray = rows[row], codes[row], False
+        values = rows[row]
+        out = codes[row]
+        missed = False
         for j in range(len(values)):
-            value = low if masked and not known[row, j] else grid.dtype.type(values[j])
-            place = (value - low) * inverse + half
-            place = np.floor(place if place > zero else zero)
-            place = place if place < top else top
-            stray |= place * spacing + low != value
-            out[j] = np.uint8(np.int32(place))
+            value = low if has_unknowns and not known[row, j] else values[j] + zero
+            code = (value - low) * inverse_spacing + np.float32(0.5)
+            code = np.floor(code if code > zero else zero)
+            code = code if code < top else top
+            missed |= code * spacing + low != value
+            out[j] = np.uint8(np.int32(code))
         out[len(values) :] = 0
-        if stray:
-            strays[0] = True
+        if missed:
+            off_grid[0] = True
 
 
 @parallel_kernel
-def decode(part: int, parts: int, codes: np.ndarray, grid: np.ndarray, rows: np.ndarray) -> None:
-    low, spacing = np.int32(grid[0]), np.int32(grid[1])
+def decode(
+    part: int, parts: int, codes: np.ndarray, table: np.ndarray, grid_spacing: int, rows: np.ndarray
+) -> None:
+    """Fill `rows` with the points of the grid that `codes` stand for."""
+    low = np.int32(table[VALUE, 0])
+    spacing = np.int32(grid_spacing)
     for row in range(*thread_range(len(rows), part, parts)):
-        values, out = codes[row], rows[row]
+        row_codes = codes[row]
+        out = rows[row]
         for j in range(len(out)):
-            out[j] = np.int32(np.int32(values[j]) * spacing + low)
+            out[j] = np.int32(np.int32(row_codes[j]) * spacing + low)
 
 
 @jit
 def compare(following: np.ndarray, state: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+    """`maths.dynamics.compare_rows`, for rows of integers."""
     verdicts = np.empty(len(state), np.int8)
     for row in range(len(state)):
         new, old, older = following[row], state[row], earlier[row]
-        moved = returned = state.dtype.type(0)
+        changes = state.dtype.type(0)
+        changes_in_two_steps = state.dtype.type(0)
         for j in range(len(new)):
-            moved = state.dtype.type(moved | (new[j] ^ old[j]))
-            returned = state.dtype.type(returned | (new[j] ^ older[j]))
-        verdicts[row] = FIXED if moved == 0 else CYCLING if returned == 0 else MOVING
+            changes = state.dtype.type(changes | (new[j] ^ old[j]))
+            changes_in_two_steps = state.dtype.type(changes_in_two_steps | (new[j] ^ older[j]))
+        if changes == 0:
+            verdicts[row] = FIXED
+        elif changes_in_two_steps == 0:
+            verdicts[row] = CYCLING
+        else:
+            verdicts[row] = MOVING
     return verdicts

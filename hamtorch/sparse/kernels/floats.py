@@ -1,15 +1,24 @@
-"""Steps in floating point, for any weights and levels, at any temperature.
+"""Steps with floating-point fields, for any weights and levels, at any temperature.
 
-`terms` holds each neuron's scale and bias, and `values` what each code stands for: whole numbers,
-if the sums may be. An `order` with no entries means every neuron at once; otherwise `out` starts
-as a copy of `codes`. A `free` mask with no rows clamps nothing.
+The kernels share their first arguments: a list of connections, the `terms` of `lists.neuron_terms`,
+the `table` of `codes.level_table`, and the `values` that codes stand for. An `order` with no
+entries means every neuron at once; otherwise `out` starts as a copy of `codes`. A `free` mask with
+no rows clamps nothing. An `inverse_temperature` of 0 means no noise.
 """
 
 import math
 from functools import partial
+from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, overload
 
+from hamtorch.sparse.kernels import TILE_BYTES
+from hamtorch.sparse.kernels.codes import CODE, COST, THRESHOLD, VALUE, level_index
+from hamtorch.sparse.kernels.lists import BIAS, SCALE
 from hamtorch.sparse.kernels.threads import (
     aligned_bytes,
     jit,
@@ -18,82 +27,169 @@ from hamtorch.sparse.kernels.threads import (
     tile_range,
 )
 from hamtorch.sparse.kernels.tiles import row_sum, transpose
-from hamtorch.sparse.kernels.vectors import sum_neuron
-from hamtorch.sparse.products import TILE_BYTES
+from hamtorch.sparse.kernels.vectors import BLOCK, INT32, INT64, Emitter, sum_neuron
 
 _inline = partial(jit, inline="always")
-# The rows of `levels`, which has a column for each.
-_VALUE, _CODE, _THRESHOLD, _COST = range(4)
-_LANES, _FEW_LEVELS = TILE_BYTES // 8, 16
+# The probes in a tile of float64.
+_LANES = TILE_BYTES // 8
+# Up to this many levels, comparing a whole tile's row with every threshold beats searching.
+_MAX_SCANNED_LEVELS = 16
+# So many products of an int8 and an int16 cannot overflow an int32.
+_MAX_INT32_TERMS = 256
+# exp overflows float64 a little above this.
+_MAX_EXPONENT = 700.0
 
 
-@_inline
-def _level(field: float, levels: np.ndarray, count: int) -> int:
-    """The number of thresholds below `field`."""
-    low, size = np.uint64(0), np.uint64(count - 1)
-    while size > 1:
-        half = size >> np.uint64(1)
-        low += half * np.uint64(levels[_THRESHOLD, low + half - np.uint64(1)] < field)
-        size -= half
-    return np.int64(low) + (levels[_THRESHOLD, low] < field)
+@intrinsic
+def _sum_in_blocks(_: Any, inputs: Any, sources: Any, weights: Any, start: Any, stop: Any) -> Any:
+    """The int32 sum of weights[k] × inputs[sources[k]], for int8 weights and int16 inputs.
+
+    k runs from `start` to `stop`, a `BLOCK` at a time. The last block reads on past `stop`, with
+    its weights taken as zero. Filling a vector lane by lane is quicker than AVX2's gather.
+    """
+    int16 = ir.IntType(16)
+    narrow_type = ir.VectorType(int16, BLOCK)
+    wide_type = ir.VectorType(INT32, BLOCK)
+    sum_type = ir.VectorType(INT32, BLOCK // 2)
+
+    def emit(*site: Any) -> Any:
+        code = Emitter(*site)
+        builder = code.builder
+        inputs, sources, weights, start, stop = code.arguments
+
+        def add_block(sums: list[Any], block: Any) -> list[Any]:
+            first = builder.add(start, builder.mul(block, INT64(BLOCK)))
+            values = narrow_type(None)
+            for lane in range(BLOCK):
+                source = code.item(sources, builder.add(first, INT64(lane)))
+                value = code.item(inputs, builder.zext(source, INT64))
+                values = builder.insert_element(values, value, INT32(lane))
+            factors = code.load(
+                code.vector_at(weights, first, ir.VectorType(weights.type.pointee, BLOCK))
+            )
+            remaining = code.splat(builder.trunc(builder.sub(stop, first), int16), BLOCK)
+            in_range = builder.icmp_signed("<", narrow_type(list(range(BLOCK))), remaining)
+            factors = builder.select(
+                in_range, builder.sext(factors, narrow_type), narrow_type(None)
+            )
+            products = builder.mul(
+                builder.sext(values, wide_type), builder.sext(factors, wide_type)
+            )
+            even = code.shuffle(products, products, list(range(0, BLOCK, 2)))
+            odd = code.shuffle(products, products, list(range(1, BLOCK, 2)))
+            return [builder.add(sums[0], builder.add(even, odd))]
+
+        blocks = builder.udiv(builder.add(builder.sub(stop, start), INT64(BLOCK - 1)), INT64(BLOCK))
+        (sums,) = code.fold(INT64(0), blocks, [sum_type(None)], add_block)
+        name = f"llvm.vector.reduce.add.v{sum_type.count}i32"
+        reduce = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(INT32, [sum_type]), name
+        )
+        return builder.call(reduce, [sums])
+
+    return types.int32(inputs, sources, weights, start, stop), emit
 
 
-@jit
-def _sampled_level(field: float, levels: np.ndarray, count: int, cold: float, draw: float) -> int:
+def _neuron_sum(
+    inputs: np.ndarray, sources: np.ndarray, weights: np.ndarray, start: int, stop: int
+) -> float:
+    """One neuron's sum for one row: in float64, or in integers if the `inputs` are int16."""
+    raise NotImplementedError("only compiled code can call this")
+
+
+@overload(_neuron_sum, jit_options={"_nrt": False}, strict=False)
+def _choose_neuron_sum(inputs: Any, sources: Any, weights: Any, start: Any, stop: Any) -> Any:
+    def in_floats(inputs: Any, sources: Any, weights: Any, start: Any, stop: Any) -> Any:
+        return row_sum(inputs, sources, weights, start, stop)
+
+    def in_integers(inputs: Any, sources: Any, weights: Any, start: Any, stop: Any) -> Any:
+        total = 0
+        while start < stop and start + _MAX_INT32_TERMS <= len(sources):
+            end = min(start + _MAX_INT32_TERMS, stop)
+            total += _sum_in_blocks(inputs, sources, weights, start, end)
+            start = end
+        # Near the end of the list, a block would read past it.
+        for k in range(np.uint64(start), np.uint64(stop)):
+            total += weights[k] * inputs[sources[k]]
+        return np.float64(total)
+
+    return in_integers if inputs.dtype == types.int16 else in_floats
+
+
+@partial(jit, _nrt=False)
+def _sampled_level(field: float, table: np.ndarray, inverse_temperature: float, draw: float) -> int:
+    """The index of the level that `maths.staircase.sampled_staircase` draws."""
+    count = table.shape[1]
     if count == 2:
-        lead = cold * (levels[_VALUE, 1] - levels[_VALUE, 0]) * (field - levels[_THRESHOLD, 0])
-        return int(draw * (1 + math.exp(min(lead, 700.0))) >= 1)
-    best = _level(field, levels, count)
-    top, total = field * levels[_VALUE, best] - levels[_COST, best], 0.0
+        gap = table[VALUE, 1] - table[VALUE, 0]
+        log_odds = inverse_temperature * gap * (field - table[THRESHOLD, 0])
+        return int(draw * (1 + math.exp(min(log_odds, _MAX_EXPONENT))) >= 1)
+    likeliest = level_index(field, table)
+    lowest_energy = table[COST, likeliest] - field * table[VALUE, likeliest]
+    total = 0.0
     for level in range(count):
-        total += math.exp(cold * (field * levels[_VALUE, level] - levels[_COST, level] - top))
-    rest = draw * total
+        energy = table[COST, level] - field * table[VALUE, level]
+        total += math.exp(inverse_temperature * (lowest_energy - energy))
+    remaining = draw * total
     for level in range(count - 1):
-        rest -= math.exp(cold * (field * levels[_VALUE, level] - levels[_COST, level] - top))
-        if rest < 0:
+        energy = table[COST, level] - field * table[VALUE, level]
+        remaining -= math.exp(inverse_temperature * (lowest_energy - energy))
+        if remaining < 0:
             return level
     return count - 1
 
 
-@jit
-def _turned(rows: np.ndarray, top: int, out: np.ndarray) -> None:
-    """Lay the rows from `top` on side by side in `out`, (width, lanes)."""
-    transpose(
-        rows[top:], out, max(0, min(out.shape[1], len(rows) - top)), rows.shape[1], out.shape[1]
-    )
-
-
-@jit
-def _values_of(codes: np.ndarray, values: np.ndarray, tile: np.ndarray) -> None:
-    given, wanted = codes.reshape(-1), tile.reshape(-1)
-    low, high = values[0], values[1]
-    for at in range(len(wanted)):
-        wanted[at] = (high if given[at] else low) if len(values) == 2 else values[given[at]]
-
-
-@_inline
-def _fire_lanes(
-    sums: np.ndarray, terms: np.ndarray, levels: np.ndarray, neuron: int, fired: np.ndarray
+@partial(jit, _nrt=False)
+def _update_row(
+    offsets: np.ndarray,
+    sources: np.ndarray,
+    weights: np.ndarray,
+    terms: np.ndarray,
+    table: np.ndarray,
+    values: np.ndarray,
+    codes: np.ndarray,
+    free: np.ndarray,
+    order: np.ndarray,
+    inverse_temperature: float,
+    draws: np.ndarray,
+    first: int,
+    last: int,
+    inputs: np.ndarray,
+    out: np.ndarray,
 ) -> None:
-    """fired[0] = the codes for one neuron's `sums`. With few levels the lanes go together."""
-    scale, bias, count = terms[neuron, 0], terms[neuron, 1], levels.shape[1]
-    if count > _FEW_LEVELS:
-        for lane in range(sums.shape[1]):
-            fired[0, lane] = levels[_CODE, _level(sums[0, lane] * scale + bias, levels, count)]
-        return
-    for level in range(1, count):
-        edge, code = levels[_THRESHOLD, level - 1], fired.dtype.type(levels[_CODE, level])
-        kept = fired.dtype.type(0 if level == 1 else 255)
-        for lane in range(sums.shape[1]):
-            below = fired.dtype.type(fired[0, lane] & kept)
-            fired[0, lane] = code if sums[0, lane] * scale + bias > edge else below
+    """Update one probe's neurons `first` to `last`, or those turns of an `order`.
 
-
-@jit
-def _new_tile(size: int, like: np.ndarray) -> np.ndarray:
-    memory = aligned_bytes(size * TILE_BYTES)
-    memory[:] = 0
-    return memory.view(like.dtype).reshape(size, TILE_BYTES // like.itemsize)
+    `codes`, `free`, `draws` and `out` are that probe's rows. `inputs` is scratch space.
+    """
+    in_turn = len(order) > 0
+    count = table.shape[1]
+    first_threshold = table[THRESHOLD, 0]
+    codes_are_indices = len(values) == count
+    if len(values) == 2:
+        # Unlike a look-up, this is vectorised.
+        low, high = values[0], values[1]
+        for j in range(len(inputs)):
+            inputs[j] = high if codes[j] else low
+    else:
+        for j in range(len(inputs)):
+            inputs[j] = values[codes[j]]
+    for turn in range(np.uint64(first), np.uint64(last)):
+        neuron = np.uint64(order[turn]) if in_turn else turn
+        if len(free) and not free[neuron]:
+            out[neuron] = codes[neuron]
+            continue
+        start, stop = offsets[neuron], offsets[neuron + np.uint64(1)]
+        total = _neuron_sum(inputs, sources, weights, start, stop)
+        field = total * terms[neuron, SCALE] + terms[neuron, BIAS]
+        if inverse_temperature:
+            level = _sampled_level(field, table, inverse_temperature, draws[neuron])
+        elif count == 2:
+            level = int(field > first_threshold)
+        else:
+            level = level_index(field, table)
+        out[neuron] = level if codes_are_indices else int(table[CODE, level])
+        if in_turn:
+            inputs[neuron] = values[out[neuron]]
 
 
 @parallel_kernel
@@ -104,41 +200,152 @@ def update_rows(
     sources: np.ndarray,
     weights: np.ndarray,
     terms: np.ndarray,
-    levels: np.ndarray,
+    table: np.ndarray,
     values: np.ndarray,
     codes: np.ndarray,
     free: np.ndarray,
     order: np.ndarray,
-    cold: float,
+    inverse_temperature: float,
     draws: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """One probe after another."""
-    in_turn, count, inputs = len(order) > 0, levels.shape[1], np.empty(codes.shape[1], values.dtype)
-    edge, gapless = levels[_THRESHOLD, 0], len(values) == count
-    units = 1 if in_turn else len(terms)
+    """One step, for one probe after another. Threads share the neurons unless they go in turn."""
+    in_turn = len(order) > 0
+    inputs = np.empty(codes.shape[1], values.dtype)
     for row in range(len(codes)):
-        first, last = tile_range(len(codes), units, part, parts, row)
+        first, last = tile_range(len(codes), 1 if in_turn else len(terms), part, parts, row)
         if first >= last:
             continue
-        for j in range(len(inputs)):
-            inputs[j] = values[codes[row, j]]
-        for turn in range(first, len(order) if in_turn else last):
-            neuron = np.uint64(order[turn] if in_turn else turn)
-            if len(free) and not free[row, neuron]:
-                out[row, neuron] = codes[row, neuron]
-                continue
-            start, stop = offsets[neuron], offsets[neuron + np.uint64(1)]
-            field = (
-                row_sum(inputs, sources, weights, start, stop) * terms[neuron, 0] + terms[neuron, 1]
+        _update_row(
+            offsets,
+            sources,
+            weights,
+            terms,
+            table,
+            values,
+            codes[row],
+            free[row : row + 1].reshape(-1),
+            order,
+            inverse_temperature,
+            draws[row : row + 1].reshape(-1),
+            first,
+            len(order) if in_turn else last,
+            inputs,
+            out[row],
+        )
+
+
+@_inline
+def _are_equal(first: np.ndarray, second: np.ndarray) -> bool:
+    differ = False
+    for j in range(len(first)):
+        differ |= first[j] != second[j]
+    return not differ
+
+
+@jit
+def settle_rows(
+    offsets: np.ndarray,
+    sources: np.ndarray,
+    weights: np.ndarray,
+    terms: np.ndarray,
+    table: np.ndarray,
+    values: np.ndarray,
+    codes: np.ndarray,
+    free: np.ndarray,
+    order: np.ndarray,
+    max_steps: int,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`maths.dynamics.settle` over `update_rows`, for steps that take less time than its Python."""
+    final = np.empty(codes.shape, codes.dtype)
+    steps = np.empty(len(codes), np.int64)
+    converged = np.zeros(len(codes), np.bool_)
+    inputs = np.empty(codes.shape[1], values.dtype)
+    no_draws = np.empty(0, np.float32)
+    for row in range(len(codes)):
+        earlier = codes[row].copy()
+        state = codes[row].copy()
+        following = codes[row].copy()
+        steps[row] = max_steps
+        for step in range(max_steps + 1):
+            _update_row(
+                offsets,
+                sources,
+                weights,
+                terms,
+                table,
+                values,
+                state,
+                free[row : row + 1].reshape(-1),
+                order,
+                0.0,
+                no_draws,
+                np.int64(0),
+                len(terms),
+                inputs,
+                following,
             )
-            if cold:
-                level = _sampled_level(field, levels, count, cold, draws[row, neuron])
-            else:
-                level = int(field > edge) if count == 2 else _level(field, levels, count)
-            out[row, neuron] = level if gapless else int(levels[_CODE, level])
-            if in_turn:
-                inputs[neuron] = values[out[row, neuron]]
+            if _are_equal(following, state):
+                steps[row] = step
+                converged[row] = True
+                break
+            if step == max_steps or _are_equal(following, earlier):
+                if (max_steps - step) % 2:
+                    state = following
+                break
+            earlier, state, following = state, following, earlier
+        for j in range(len(state)):
+            final[row, j] = state[j]
+    return final, steps, converged
+
+
+@jit
+def _new_tile(size: int, like: np.ndarray) -> np.ndarray:
+    """Zeros (size, lanes) in the dtype of `like`."""
+    memory = aligned_bytes(size * TILE_BYTES)
+    memory[:] = 0
+    return memory.view(like.dtype).reshape(size, TILE_BYTES // like.itemsize)
+
+
+@jit
+def _load_tile(rows: np.ndarray, top: int, tile: np.ndarray) -> None:
+    """Lay the rows from `top` on side by side in `tile`, (width, lanes)."""
+    lanes = tile.shape[1]
+    transpose(rows[top:], tile, max(0, min(lanes, len(rows) - top)), rows.shape[1], lanes)
+
+
+@jit
+def _decode_tile(code_tile: np.ndarray, values: np.ndarray, tile: np.ndarray) -> None:
+    codes = code_tile.reshape(-1)
+    out = tile.reshape(-1)
+    low, high = values[0], values[1]
+    if len(values) == 2:
+        for j in range(len(out)):
+            out[j] = high if codes[j] else low
+    else:
+        for j in range(len(out)):
+            out[j] = values[codes[j]]
+
+
+@_inline
+def _threshold_lanes(
+    sums: np.ndarray, terms: np.ndarray, table: np.ndarray, neuron: int, output: np.ndarray
+) -> None:
+    """output[0] = the codes for one neuron's `sums`."""
+    scale = terms[neuron, SCALE]
+    bias = terms[neuron, BIAS]
+    if table.shape[1] > _MAX_SCANNED_LEVELS:
+        for lane in range(sums.shape[1]):
+            output[0, lane] = table[CODE, level_index(sums[0, lane] * scale + bias, table)]
+        return
+    for level in range(1, table.shape[1]):
+        threshold = table[THRESHOLD, level - 1]
+        code = output.dtype.type(table[CODE, level])
+        # The first pass also clears what the last neuron left.
+        keep = output.dtype.type(0 if level == 1 else 255)
+        for lane in range(sums.shape[1]):
+            below = output.dtype.type(output[0, lane] & keep)
+            output[0, lane] = code if sums[0, lane] * scale + bias > threshold else below
 
 
 @parallel_kernel
@@ -149,68 +356,73 @@ def update_tiles(
     sources: np.ndarray,
     weights: np.ndarray,
     terms: np.ndarray,
-    levels: np.ndarray,
+    table: np.ndarray,
     values: np.ndarray,
     codes: np.ndarray,
     free: np.ndarray,
     order: np.ndarray,
-    cold: float,
+    inverse_temperature: float,
     draws: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Probes side by side."""
-    in_turn, count, tiles = len(order) > 0, levels.shape[1], -(-len(codes) // _LANES)
-    width, neurons = codes.shape[1], len(terms)
-    tile, sums, fired = (
-        _new_tile(width, levels),
-        _new_tile(1, levels),
-        np.zeros((1, _LANES), out.dtype),
-    )
-    held = np.zeros((max(width, out.shape[1]), _LANES), out.dtype)
-    moves = np.ones(held.shape, np.uint8)
+    """One step, for tiles of probes side by side."""
+    in_turn = len(order) > 0
+    neurons = len(terms)
+    tiles = (len(codes) + _LANES - 1) // _LANES
+    tile = _new_tile(codes.shape[1], table)
+    sums = _new_tile(1, table)
+    output = np.zeros((1, _LANES), out.dtype)
+    code_tile = np.zeros((max(codes.shape[1], out.shape[1]), _LANES), out.dtype)
+    free_tile = np.ones(code_tile.shape, np.uint8)
     for number in range(tiles):
         first, last = tile_range(tiles, 1 if in_turn else neurons, part, parts, number)
         if first >= last:
             continue
-        top, last = number * _LANES, neurons if in_turn else last
+        if in_turn:
+            last = neurons
+        top = number * _LANES
         used = min(_LANES, len(codes) - top)
-        _turned(codes, top, held)
-        _turned(free, top, moves)
-        _values_of(held, values, tile)
+        _load_tile(codes, top, code_tile)
+        _load_tile(free, top, free_tile)
+        _decode_tile(code_tile, values, tile)
         for turn in range(first, last):
             neuron = np.uint64(order[turn] if in_turn else turn)
             start, stop = offsets[neuron], offsets[neuron + np.uint64(1)]
             sum_neuron(tile, sources, weights, start, stop, sums, 0)
-            if cold:
+            if inverse_temperature:
                 for lane in range(used):
-                    field = sums[0, lane] * terms[neuron, 0] + terms[neuron, 1]
-                    level = _sampled_level(field, levels, count, cold, draws[top + lane, neuron])
-                    fired[0, lane] = levels[_CODE, level]
+                    field = sums[0, lane] * terms[neuron, SCALE] + terms[neuron, BIAS]
+                    draw = draws[top + lane, neuron]
+                    level = _sampled_level(field, table, inverse_temperature, draw)
+                    output[0, lane] = table[CODE, level]
             else:
-                _fire_lanes(sums, terms, levels, neuron, fired)
+                _threshold_lanes(sums, terms, table, neuron, output)
             for lane in range(_LANES):
-                new, old = fired[0, lane], held[neuron, lane]
-                held[neuron, lane] = new if moves[neuron, lane] else old
-            for lane in range(_LANES * in_turn):
-                tile[neuron, lane] = values[held[neuron, lane]]
-        transpose(held[first:], out[top:].reshape(-1)[first:], last - first, used, out.shape[1])
+                new, old = output[0, lane], code_tile[neuron, lane]
+                code_tile[neuron, lane] = new if free_tile[neuron, lane] else old
+            if in_turn:
+                for lane in range(used):
+                    tile[neuron, lane] = values[code_tile[neuron, lane]]
+        out_start = out[top:].reshape(-1)[first:]
+        transpose(code_tile[first:], out_start, last - first, used, out.shape[1])
 
 
 @_inline
-def _eased(distance: float) -> float:
+def _parabolic_step(distance: float) -> float:
     ramp = distance if distance > -1.0 else -1.0
     ramp = ramp if ramp < 1.0 else 1.0
     return (1 + ramp * (2 - abs(ramp))) * 0.5
 
 
 @_inline
-def _eased_level(field: float, level: int, slope: float, levels: np.ndarray) -> float:
+def _parabolic_level(field: float, level: int, slope: float, table: np.ndarray) -> float:
     # At either end the missing neighbour is the level itself, whose step has no height.
-    above, below = np.uint64(min(level + 1, levels.shape[1] - 1)), np.uint64(max(level - 1, 0))
-    value = levels[_VALUE, np.uint64(level)]
-    rise = _eased((field - levels[_THRESHOLD, np.uint64(level)]) * slope)
-    fall = _eased((levels[_THRESHOLD, below] - field) * slope)
-    return value + (levels[_VALUE, above] - value) * rise - (value - levels[_VALUE, below]) * fall
+    above = np.uint64(min(level + 1, table.shape[1] - 1))
+    below = np.uint64(max(level - 1, 0))
+    value = table[VALUE, np.uint64(level)]
+    rise = _parabolic_step((field - table[THRESHOLD, np.uint64(level)]) * slope)
+    fall = _parabolic_step((table[THRESHOLD, below] - field) * slope)
+    return value + (table[VALUE, above] - value) * rise - (value - table[VALUE, below]) * fall
 
 
 @jit
@@ -219,42 +431,53 @@ def _soft_sweep(
     sources: np.ndarray,
     weights: np.ndarray,
     terms: np.ndarray,
-    levels: np.ndarray,
+    table: np.ndarray,
     neurons: np.ndarray,
     slopes: np.ndarray,
     grid: float,
-    moves: np.ndarray,
+    free_tile: np.ndarray,
     used: int,
     tile: np.ndarray,
     sums: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    count, edge, per_unit = levels.shape[1], levels[_THRESHOLD, 0], 1 / grid
-    low, gap = levels[_VALUE, 0], levels[_VALUE, 1] - levels[_VALUE, 0]
-    places = np.empty(used, np.uint64)
-    for each in neurons:
-        sum_neuron(tile, sources, weights, offsets[each], offsets[each + 1], sums, 0)
-        neuron, scale, bias, slope = np.uint64(each), terms[each, 0], terms[each, 1], slopes[each]
+    """One sweep of `maths.dynamics.anneal` over these `neurons`, for the `used` lanes of a tile."""
+    count = table.shape[1]
+    first_threshold = table[THRESHOLD, 0]
+    low = table[VALUE, 0]
+    gap = table[VALUE, 1] - low
+    inverse_grid = 1 / grid
+    levels = np.empty(used, np.uint64)
+    for index in neurons:
+        sum_neuron(tile, sources, weights, offsets[index], offsets[index + 1], sums, 0)
+        # An unsigned index spares the inner loops numba's test for a negative one.
+        neuron = np.uint64(index)
+        scale = terms[neuron, SCALE]
+        bias = terms[neuron, BIAS]
+        slope = slopes[neuron]
         if count == 2:
             for lane in range(sums.shape[1]):
-                output = low + gap * _eased((sums[0, lane] * scale + bias - edge) * slope)
-                new, old = tile.dtype.type(np.rint(output * per_unit) * grid), tile[neuron, lane]
-                out[neuron, lane] = new if moves[neuron, lane] else old
+                distance = sums[0, lane] * scale + bias - first_threshold
+                output = low + gap * _parabolic_step(distance * slope)
+                new = tile.dtype.type(np.rint(output * inverse_grid) * grid)
+                old = tile[neuron, lane]
+                out[neuron, lane] = new if free_tile[neuron, lane] else old
             continue
-        # A binary search in which the lanes go together, so that none waits for a lookup.
-        places[:] = 0
+        # A binary search in which the lanes go together, so that none waits for a look-up.
+        levels[:] = 0
         size = count - 1
         while size:
             half = np.uint64(max(size >> 1, 1))
             for lane in range(used):
-                upper = levels[_THRESHOLD, places[lane] + half - np.uint64(1)]
-                places[lane] += half * np.uint64(upper < sums[0, lane] * scale + bias)
+                threshold = table[THRESHOLD, levels[lane] + half - np.uint64(1)]
+                levels[lane] += half * np.uint64(threshold < sums[0, lane] * scale + bias)
             size -= np.int64(half)
         for lane in range(used):
-            old, field = tile[neuron, lane], sums[0, lane] * scale + bias
-            output = _eased_level(field, np.int64(places[lane]), slope, levels)
-            new = tile.dtype.type(np.rint((old + output) / 2 * per_unit) * grid)
-            out[neuron, lane] = new if moves[neuron, lane] else old
+            old = tile[neuron, lane]
+            field = sums[0, lane] * scale + bias
+            output = _parabolic_level(field, np.int64(levels[lane]), slope, table)
+            new = tile.dtype.type(np.rint((old + output) / 2 * inverse_grid) * grid)
+            out[neuron, lane] = new if free_tile[neuron, lane] else old
 
 
 @parallel_kernel
@@ -265,7 +488,7 @@ def complete(
     sources: np.ndarray,
     weights: np.ndarray,
     terms: np.ndarray,
-    levels: np.ndarray,
+    table: np.ndarray,
     values: np.ndarray,
     start: np.ndarray,
     slopes: np.ndarray,
@@ -275,34 +498,46 @@ def complete(
     codes: np.ndarray,
 ) -> None:
     """`anneal` and one hard step on the `free` positions, in place, summing in `start`'s dtype."""
-    size, width = len(terms), codes.shape[1]
-    sums, tile, other = _new_tile(1, start), _new_tile(width, start), _new_tile(width, start)
+    size = len(terms)
+    width = codes.shape[1]
+    sums = _new_tile(1, start)
+    tile = _new_tile(width, start)
+    next_tile = _new_tile(width, start)
     lanes = sums.shape[1]
-    held, fired = np.zeros((width, lanes), codes.dtype), np.zeros((1, lanes), codes.dtype)
-    moves = np.zeros((width, lanes), np.uint8)
-    for number in range(*thread_range(-(-len(codes) // lanes), part, parts)):
+    code_tile = np.zeros((width, lanes), codes.dtype)
+    free_tile = np.zeros((width, lanes), np.uint8)
+    output = np.zeros((1, lanes), codes.dtype)
+    free_neurons = np.empty(size, np.int64)
+    for number in range(*thread_range((len(codes) + lanes - 1) // lanes, part, parts)):
         top = number * lanes
-        moves[:] = 0
-        _turned(codes, top, held)
-        _turned(free, top, moves)
-        _values_of(held, values, tile)
-        moving = np.zeros(size, np.uint8)
+        used = min(lanes, len(codes) - top)
+        free_tile[:] = 0
+        _load_tile(codes, top, code_tile)
+        _load_tile(free, top, free_tile)
+        _decode_tile(code_tile, values, tile)
+        free_count = 0
         for neuron in range(size):
-            seen, neutral = np.uint8(0), start[neuron]
+            neutral = start[neuron]
+            any_free = np.uint8(0)
             for lane in range(lanes):
-                value, moved = tile[neuron, lane], moves[neuron, lane]
-                tile[neuron, lane] = other[neuron, lane] = neutral if moved else value
-                seen = np.uint8(seen | moved)
-            moving[neuron] = seen
-        neurons, used = np.flatnonzero(moving), min(lanes, len(codes) - top)
+                value = tile[neuron, lane]
+                is_free = free_tile[neuron, lane]
+                tile[neuron, lane] = next_tile[neuron, lane] = neutral if is_free else value
+                any_free = np.uint8(any_free | is_free)
+            if any_free:
+                free_neurons[free_count] = neuron
+                free_count += 1
+        neurons = free_neurons[:free_count]
+        network = offsets, sources, weights, terms, table
         for gain in gains:
-            lists = offsets, sources, weights, terms, levels
-            _soft_sweep(*lists, neurons, slopes * gain, grid, moves, used, tile, sums, other)
-            tile, other = other, tile
-        for each in neurons:
-            sum_neuron(tile, sources, weights, offsets[each], offsets[each + 1], sums, 0)
-            _fire_lanes(sums, terms, levels, each, fired)
+            _soft_sweep(
+                *network, neurons, slopes * gain, grid, free_tile, used, tile, sums, next_tile
+            )
+            tile, next_tile = next_tile, tile
+        for neuron in neurons:
+            sum_neuron(tile, sources, weights, offsets[neuron], offsets[neuron + 1], sums, 0)
+            _threshold_lanes(sums, terms, table, neuron, output)
             for lane in range(lanes):
-                new, old = fired[0, lane], held[each, lane]
-                held[each, lane] = new if moves[each, lane] else old
-        transpose(held, codes[top:], size, used, width)
+                new, old = output[0, lane], code_tile[neuron, lane]
+                code_tile[neuron, lane] = new if free_tile[neuron, lane] else old
+        transpose(code_tile, codes[top:], size, used, width)

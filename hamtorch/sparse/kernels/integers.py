@@ -1,10 +1,19 @@
-"""Steps in whole numbers: int8 weights on byte codes, in tiles of 64 probes side by side.
+"""Steps in integers: int8 weights on byte codes, in tiles of 64 probes side by side.
 
-A neuron's code is the sum of the `rises` whose `cuts` its sum exceeds. Rows come in whole blocks.
+A neuron's `cuts` are its thresholds on the sum of weight × code. Its new code is the sum of the
+`code_steps` whose cuts that sum exceeds. The number of rows is a multiple of `BLOCK`.
 """
 
-import numpy as np
+from typing import Any
 
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from hamtorch.sparse.kernels.codes import CODE, THRESHOLD, VALUE
+from hamtorch.sparse.kernels.lists import BIAS, SCALE
 from hamtorch.sparse.kernels.threads import (
     aligned_bytes,
     jit,
@@ -12,12 +21,168 @@ from hamtorch.sparse.kernels.threads import (
     thread_range,
     tile_range,
 )
-from hamtorch.sparse.kernels.vectors import BLOCK, BYTE_LANES, fire_neuron, transpose_block
+from hamtorch.sparse.kernels.vectors import (
+    BLOCK,
+    BYTE_LANES,
+    INT8,
+    INT32,
+    INT64,
+    Emitter,
+    transpose_block,
+)
+
+_CACHE_LINE = 64
+# Which probes each of four vectors of sums holds. This is the order in which x86 interleaves bytes.
+_LANE_GROUPS = [
+    [*range(first, first + 8), *range(first + 16, first + 24)] for first in (0, 8, 32, 40)
+]
 
 
 def padded_width(count: int) -> int:
     """An odd number of cache lines. Rows a power of two apart would evict one another."""
-    return (-(-count // 64) | 1) * 64
+    lines = (count + _CACHE_LINE - 1) // _CACHE_LINE
+    return (lines | 1) * _CACHE_LINE
+
+
+@parallel_kernel
+def find_cuts(
+    part: int,
+    parts: int,
+    offsets: np.ndarray,
+    weights: np.ndarray,
+    terms: np.ndarray,
+    table: np.ndarray,
+    spacing: int,
+    cuts: np.ndarray,
+    bounds: np.ndarray,
+) -> None:
+    """Fill `cuts` (out, thresholds) with the largest sums that stay at or below each threshold.
+
+    Bisecting on the very arithmetic of the field makes every tie fall as it does there. `bounds`
+    (out,) gets the largest magnitude of each neuron's sum.
+    """
+    for neuron in range(*thread_range(len(cuts), part, parts)):
+        total = 0
+        magnitude = 0
+        for k in range(np.uint64(offsets[neuron]), np.uint64(offsets[neuron + 1])):
+            total += weights[k]
+            magnitude += abs(np.int16(weights[k]))
+        bound = np.int64(table[CODE, -1]) * ((magnitude + abs(total)) // 2)
+        bounds[neuron] = bound
+        base = table[VALUE, 0] * total
+        scale = terms[neuron, SCALE]
+        bias = terms[neuron, BIAS]
+        for level in range(cuts.shape[1]):
+            threshold = table[THRESHOLD, level]
+            estimate = ((threshold - bias) / scale - base) / spacing
+            # The first two trials are the estimate and its neighbour, which nearly always suffice.
+            trial = np.int64(np.floor(min(max(estimate, -bound), bound)))
+            below, above = -bound - 1, bound + 1
+            is_first = True
+            while above - below > 1:
+                if (base + spacing * trial) * scale + bias <= threshold:
+                    below = trial
+                    neighbour = trial + 1
+                else:
+                    above = trial
+                    neighbour = trial - 1
+                trial = neighbour if is_first else (below + above) // 2
+                is_first = False
+            cuts[neuron, level] = below
+
+
+def _pair_products(code: Emitter, inputs: Any, factors: Any, sum_type: Any) -> Any:
+    """Unsigned bytes times signed bytes, with each two neighbouring products added."""
+    builder = code.builder
+    features = code.context.codegen().magic_tuple()[2].split(",")
+    if "+avx2" in features and sum_type.element.width == 16:
+        # This instruction saturates, but sums are 16 bits wide only if none can get that far.
+        signature = ir.FunctionType(sum_type, [inputs.type, inputs.type])
+        name = "llvm.x86.avx2.pmadd.ub.sw"
+        instruction = cgutils.get_or_insert_function(builder.module, signature, name)
+        return builder.call(instruction, [inputs, factors])
+
+    def products(first_lane: int) -> Any:
+        lanes = list(range(first_lane, 2 * sum_type.count, 2))
+        wide_inputs = builder.zext(code.shuffle(inputs, inputs, lanes), sum_type)
+        wide_factors = builder.sext(code.shuffle(factors, factors, lanes), sum_type)
+        return builder.mul(wide_inputs, wide_factors)
+
+    return builder.add(products(0), products(1))
+
+
+@intrinsic
+def _update_neuron(
+    _: Any,
+    tile: Any,
+    offsets: Any,
+    sources: Any,
+    weights: Any,
+    cuts: Any,
+    code_steps: Any,
+    neuron: Any,
+    out: Any,
+    out_start: Any,
+) -> Any:
+    """Write one neuron's codes for a tile at `out_start`.
+
+    The sums take the integer type of `cuts`, which the caller has made wide enough.
+    """
+    sum_type = ir.VectorType(ir.IntType(cuts.dtype.bitwidth), BLOCK)
+    row_type = ir.VectorType(INT8, BYTE_LANES)
+    pair_type = ir.VectorType(INT8, 2)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        code = Emitter(context, builder, signature, arguments)
+        tile, offsets, sources, weights, cuts, code_steps, neuron, out, out_start = code.arguments
+        start = code.item(offsets, neuron)
+        stop = code.item(offsets, builder.add(neuron, INT64(1)))
+
+        def add_two(sums: list[Any], first: Any, second: Any, weight_pair: Any) -> list[Any]:
+            first_row = code.tile_row(tile, sources, first, row_type)
+            second_row = code.tile_row(tile, sources, second, row_type)
+            factors = code.shuffle(weight_pair, weight_pair, [0, 1] * BLOCK)
+            new_sums = []
+            for total, lanes in zip(sums, _LANE_GROUPS, strict=True):
+                interleaved = [lane + side for lane in lanes for side in (0, BYTE_LANES)]
+                inputs = code.shuffle(first_row, second_row, interleaved)
+                new_sums.append(builder.add(total, _pair_products(code, inputs, factors, sum_type)))
+            return new_sums
+
+        def add_pair(sums: list[Any], pair: Any) -> list[Any]:
+            first = builder.add(start, builder.shl(pair, INT64(1)))
+            weight_pair = code.load(code.vector_at(weights, first, pair_type))
+            return add_two(sums, first, builder.add(first, INT64(1)), weight_pair)
+
+        def add_unpaired(sums: list[Any], last: Any) -> list[Any]:
+            weight = code.item(weights, last)
+            weight_pair = builder.insert_element(pair_type(None), weight, INT32(0))
+            return add_two(sums, last, last, weight_pair)
+
+        fan_in = builder.sub(stop, start)
+        sums = [sum_type(None)] * len(_LANE_GROUPS)
+        sums = code.fold(INT64(0), builder.lshr(fan_in, INT64(1)), sums, add_pair)
+        after_pairs = builder.sub(stop, builder.and_(fan_in, INT64(1)))
+        sums = code.fold(after_pairs, stop, sums, add_unpaired)
+
+        cut_count = context.make_array(signature.args[5])(context, builder, arguments[5]).nitems
+        lane_order = [lane for lanes in _LANE_GROUPS for lane in lanes]
+        to_probe_order = [lane_order.index(lane) for lane in range(BYTE_LANES)]
+
+        def add_step(outputs: list[Any], index: Any) -> list[Any]:
+            cut = code.item(cuts, builder.add(builder.mul(neuron, cut_count), index))
+            above = [builder.icmp_signed(">", total, code.splat(cut, BLOCK)) for total in sums]
+            low = code.shuffle(above[0], above[1], list(range(2 * BLOCK)))
+            high = code.shuffle(above[2], above[3], list(range(2 * BLOCK)))
+            exceeds = code.shuffle(low, high, to_probe_order)
+            code_step = code.splat(code.item(code_steps, index), BYTE_LANES)
+            return [builder.add(outputs[0], builder.select(exceeds, code_step, row_type(None)))]
+
+        (output,) = code.fold(INT64(0), cut_count, [row_type(None)], add_step)
+        code.store(output, code.vector_at(out, out_start, row_type))
+
+    arguments = tile, offsets, sources, weights, cuts, code_steps, neuron, out, out_start
+    return types.void(*arguments), emit
 
 
 @jit
@@ -26,17 +191,18 @@ def load_tile(rows: np.ndarray, top: int, tile: np.ndarray) -> None:
     width = rows.shape[1]
     for lane in range(0, min(BYTE_LANES, len(rows) - top), BLOCK):
         for j in range(0, width, BLOCK):
-            at = (top + lane) * width + j
-            transpose_block(rows, at, width, tile, j * BYTE_LANES + lane, BYTE_LANES)
+            start = (top + lane) * width + j
+            transpose_block(rows, start, width, tile, j * BYTE_LANES + lane, BYTE_LANES)
 
 
 @jit
 def _store_tile(tile: np.ndarray, top: int, first: int, last: int, rows: np.ndarray) -> None:
+    """The inverse of `load_tile`, for the columns from `first` to `last`."""
     width = rows.shape[1]
     for lane in range(0, min(BYTE_LANES, len(rows) - top), BLOCK):
         for j in range(first, last, BLOCK):
-            at = (top + lane) * width + j
-            transpose_block(tile, j * BYTE_LANES + lane, BYTE_LANES, rows, at, width)
+            start = (top + lane) * width + j
+            transpose_block(tile, j * BYTE_LANES + lane, BYTE_LANES, rows, start, width)
 
 
 @parallel_kernel
@@ -47,22 +213,27 @@ def step(
     sources: np.ndarray,
     weights: np.ndarray,
     cuts: np.ndarray,
-    rises: np.ndarray,
+    code_steps: np.ndarray,
     codes: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Every neuron at once."""
-    tiles, width = -(-len(codes) // BYTE_LANES), out.shape[1]
-    tile, fired = aligned_bytes(codes.shape[1] * BYTE_LANES), aligned_bytes(width * BYTE_LANES)
-    fired[len(cuts) * BYTE_LANES :] = 0
+    """Update every neuron at once."""
+    tiles = (len(codes) + BYTE_LANES - 1) // BYTE_LANES
+    width = out.shape[1]
+    tile = aligned_bytes(codes.shape[1] * BYTE_LANES)
+    outputs = aligned_bytes(width * BYTE_LANES)
+    outputs[len(cuts) * BYTE_LANES :] = 0
     for number in range(tiles):
         first, last = tile_range(tiles, width // BLOCK, part, parts, number)
-        if first < last:
-            load_tile(codes, number * BYTE_LANES, tile)
-            for neuron in range(first * BLOCK, min(last * BLOCK, len(cuts))):
-                place = neuron * BYTE_LANES
-                fire_neuron(tile, offsets, sources, weights, cuts, rises, neuron, fired, place)
-            _store_tile(fired, number * BYTE_LANES, first * BLOCK, last * BLOCK, out)
+        if first >= last:
+            continue
+        load_tile(codes, number * BYTE_LANES, tile)
+        for neuron in range(first * BLOCK, min(last * BLOCK, len(cuts))):
+            start = neuron * BYTE_LANES
+            _update_neuron(
+                tile, offsets, sources, weights, cuts, code_steps, neuron, outputs, start
+            )
+        _store_tile(outputs, number * BYTE_LANES, first * BLOCK, last * BLOCK, out)
 
 
 @parallel_kernel
@@ -73,25 +244,30 @@ def sweep(
     sources: np.ndarray,
     weights: np.ndarray,
     cuts: np.ndarray,
-    rises: np.ndarray,
+    code_steps: np.ndarray,
     order: np.ndarray,
     free: np.ndarray,
     codes: np.ndarray,
 ) -> None:
-    """One neuron at a time, in place. `free` is 255 where a neuron may change, or has no rows."""
-    width, clamps = codes.shape[1], len(free) > 0
-    tile, mask = aligned_bytes(width * BYTE_LANES), aligned_bytes(clamps * width * BYTE_LANES)
-    fired = aligned_bytes(BYTE_LANES)
-    for number in range(*thread_range(-(-len(codes) // BYTE_LANES), part, parts)):
+    """Update neurons in `order`, in place. `free` is 255 where one may change, or has no rows."""
+    tiles = (len(codes) + BYTE_LANES - 1) // BYTE_LANES
+    width = codes.shape[1]
+    has_clamps = len(free) > 0
+    tile = aligned_bytes(width * BYTE_LANES)
+    mask = aligned_bytes(width * BYTE_LANES if has_clamps else 0)
+    output = aligned_bytes(BYTE_LANES)
+    for number in range(*thread_range(tiles, part, parts)):
         load_tile(codes, number * BYTE_LANES, tile)
         load_tile(free, number * BYTE_LANES, mask)
         for neuron in order:
-            place = neuron * BYTE_LANES
-            if not clamps:
-                fire_neuron(tile, offsets, sources, weights, cuts, rises, neuron, tile, place)
+            start = neuron * BYTE_LANES
+            if not has_clamps:
+                _update_neuron(
+                    tile, offsets, sources, weights, cuts, code_steps, neuron, tile, start
+                )
                 continue
-            fire_neuron(tile, offsets, sources, weights, cuts, rises, neuron, fired, 0)
+            _update_neuron(tile, offsets, sources, weights, cuts, code_steps, neuron, output, 0)
             for lane in range(BYTE_LANES):
-                at = np.uint64(place + lane)
-                tile[at] ^= (tile[at] ^ fired[lane]) & mask[at]
+                index = np.uint64(start + lane)
+                tile[index] ^= (tile[index] ^ output[lane]) & mask[index]
         _store_tile(tile, number * BYTE_LANES, 0, width, codes)
