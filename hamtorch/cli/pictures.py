@@ -12,7 +12,7 @@ from hamtorch.io.options import Options
 from hamtorch.io.scales import PICTURES, PictureScale, span_of
 from hamtorch.io.source import PatternFile, printable
 from hamtorch.nn.base import Memory
-from hamtorch.plots.labelled import MOST_SHOWN, Tile, labelled_sheet
+from hamtorch.plots.labelled import MAX_TILES, Tile, labelled_sheet
 
 # A larger picture is subsampled at once, so that a sheet of photographs stays small in memory.
 _THUMBNAIL_VALUES = 2**18
@@ -34,7 +34,7 @@ def stored_sheet(memory: Memory, original: PatternFile | None, source: PatternFi
     patterns = memory.patterns if source is None else source.values
     names = memory.names if source is None else source.names
     count = len(patterns)
-    shown = list(range(min(count, MOST_SHOWN)))
+    shown = list(range(min(count, MAX_TILES)))
     keys = patterns[shown].reshape(-1, *memory.shape)
     result = memory.recall(keys)
     span = _span(memory, patterns if original is None else original.values)
@@ -68,8 +68,8 @@ def recalled_sheet(
     count = len(verdicts)
     marked = [index for index, verdict in enumerate(verdicts) if verdict.mark]
     others = [index for index, verdict in enumerate(verdicts) if not verdict.mark]
-    marked = marked[: max(MOST_SHOWN // 2, MOST_SHOWN - len(others))]
-    shown = sorted([*marked, *others][:MOST_SHOWN])
+    marked = marked[: max(MAX_TILES // 2, MAX_TILES - len(others))]
+    shown = sorted([*marked, *others][:MAX_TILES])
     span = _span(memory, states if memory.autoassociative else probes.values)
     rows = {
         "probe": [

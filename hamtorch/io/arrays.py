@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from hamtorch.io import signs
-from hamtorch.io.options import DoubtError, Options, check_value_count
+from hamtorch.io.options import AmbiguityError, Options, check_value_count
 from hamtorch.io.rows import LABEL_HEADING
 from hamtorch.io.source import PatternFile
 from hamtorch.patterns.coercion import as_tensor
@@ -111,7 +111,7 @@ def _library(what: str) -> Iterator[None]:
     """Parsers of damaged files raise errors of every class."""
     try:
         yield
-    except DoubtError:
+    except AmbiguityError:
         raise
     except Exception as error:
         raise ValueError(f"it is not a whole {what} ({error})") from None
@@ -137,7 +137,7 @@ def _checked_array(file: Any, skip_objects: bool = False) -> np.ndarray:
 
 def _from_torch(part: Any) -> np.ndarray:
     if isinstance(part, list | tuple) and part and isinstance(part[0], torch.Tensor):
-        check_value_count(sum(each.numel() for each in part), "the list of tensors")
+        check_value_count(sum(item.numel() for item in part), "the list of tensors")
         part = torch.stack(list(part))
     if not isinstance(part, torch.Tensor):
         return np.array(None if isinstance(part, Mapping) else part)
@@ -150,37 +150,40 @@ def _chosen(arrays: dict[str, np.ndarray], form: str, options: Options) -> Patte
     """The one array that could be the patterns, named by a vector that is as long."""
     numeric = {name: array for name, array in arrays.items() if array.dtype.kind in "biuf"}
     matrices = [name for name, array in numeric.items() if np.squeeze(array).ndim > 1]
-    found = matrices or [name for name, array in numeric.items() if array.size > 1]
+    candidates = matrices or [name for name, array in numeric.items() if array.size > 1]
     labelled = [name for name in numeric if _speaks_of_labels(name)]
     if options.count is not None:
         # Targets often share a file with their keys.
-        found = labelled or found
+        candidates = labelled or candidates
     elif (
-        len(found) == 2
-        and not _alike(arrays, found)
-        and len({len(arrays[at]) for at in found}) == 1
+        len(candidates) == 2
+        and not _alike(arrays, candidates)
+        and len({len(arrays[at]) for at in candidates}) == 1
     ):
         # One-hot labels have two axes, as the patterns do.
-        found = [name for name in found if name not in labelled] or found
-    alike = _alike(arrays, found)
+        candidates = [name for name in candidates if name not in labelled] or candidates
+    alike = _alike(arrays, candidates)
     if options.array == "all" and alike and "all" not in arrays:
-        check_value_count(len(found) * arrays[found[0]].size, "the stack of arrays")
-        stack = _patterns(np.stack([arrays[name] for name in found]), "several arrays", options)
-        others = tuple(f"array {name!r}" for name in arrays if name not in found)
-        return replace(stack, names=tuple(found), left_out=others)
+        check_value_count(len(candidates) * arrays[candidates[0]].size, "the stack of arrays")
+        stack = _patterns(
+            np.stack([arrays[name] for name in candidates]), "several arrays", options
+        )
+        others = tuple(f"array {name!r}" for name in arrays if name not in candidates)
+        return replace(stack, names=tuple(candidates), left_out=others)
     if options.array is not None:
         if options.array not in arrays:
             raise ValueError(f"it has no array {options.array!r}, only {', '.join(arrays)}")
-        found = [options.array]
-    if not found:
+        candidates = [options.array]
+    if not candidates:
         raise ValueError("it holds no array of numbers")
-    if len(found) > 1:
-        listed = ", ".join(f"{name} {arrays[name].shape}" for name in found[:6])
-        raise DoubtError(
-            f"it holds {len(found)} arrays that could be the patterns: {listed}",
-            f'choose one, as with array="{found[0]}"' + ', or array="all" if each is one' * alike,
+    if len(candidates) > 1:
+        listed = ", ".join(f"{name} {arrays[name].shape}" for name in candidates[:6])
+        raise AmbiguityError(
+            f"it holds {len(candidates)} arrays that could be the patterns: {listed}",
+            f'choose one, as with array="{candidates[0]}"'
+            + ', or array="all" if each is one' * alike,
         )
-    name = found[0]
+    name = candidates[0]
     patterns = _patterns(arrays[name], f"{form} {name!r}" if name else form, options)
     counts = {*arrays[name].shape[:1], *arrays[name].shape[-1:] * (form == MATLAB)}
     vectors = [
@@ -221,11 +224,11 @@ def _patterns(array: np.ndarray, form: str, options: Options) -> PatternFile:
         )
     told = options.pattern_shape is not None or options.count is not None
     if array.ndim == 2 and array.size and array.dtype.kind in "biuf" and not told:
-        # MATLAB's columns are a doubt anyway. NumPy saves a transposed array in column order.
+        # MATLAB's columns are ambiguous anyway. NumPy saves a transposed array in column order.
         if not form.startswith(MATLAB):
-            signs.doubt_columns(array, by_shape=not array.flags.c_contiguous)
+            signs.refuse_transposed(array, by_shape=not array.flags.c_contiguous)
         if options.label_column is None:
-            signs.doubt_end_columns(array)
+            signs.refuse_odd_end_columns(array)
     if options.label_column not in (None, "none"):
         choice = str(options.label_column)
         column = {"first": 0, "last": -1}.get(

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hamtorch.io.options import DoubtError, check_value_count
+from hamtorch.io.options import AmbiguityError, check_value_count
 
 # GAP marks an unknown value, and FAULT one that went wrong, such as #DIV/0! or infinity.
 EMPTY, WORD, NUMBER, TRUTH, GAP, FAULT = range(6)
@@ -81,21 +81,21 @@ class Cells:
         """Parse `cells` into `row`."""
         try:
             numbers, kinds = zip(*map(parse, cells), strict=True)
-        except DoubtError as error:
-            raise DoubtError(f"line {self.lines[row]}: {error.doubt}", error.remedy) from None
+        except AmbiguityError as error:
+            raise AmbiguityError(f"line {self.lines[row]}: {error.reason}", error.remedy) from None
         length = self.lengths[row] = len(cells)
         self.put((row, slice(length)), np.array(numbers), kinds)
         self.numbers[row, length:] = math.nan
 
-    def put(self, place: tuple[int | slice, int | slice], numbers: np.ndarray, kinds: Any) -> None:
-        """Set the cells at `place`."""
+    def put(self, index: tuple[int | slice, int | slice], numbers: np.ndarray, kinds: Any) -> None:
+        """Set the cells at `index`."""
         if self.numbers.dtype == np.float32 and not _fit_float32(numbers):
             self.numbers = self.numbers.astype(np.float64)
-        self.numbers[place], self.kinds[place] = numbers, kinds
+        self.numbers[index], self.kinds[index] = numbers, kinds
 
 
 def parser(decimal: str | None) -> Parser:
-    """Gives a cell's number and kind. With no `decimal`, one that depends on it is a doubt."""
+    """Gives a cell's number and kind. With no `decimal`, one that depends on it is ambiguous."""
     return lru_cache(2**16, typed=True)(partial(_parse, decimal=decimal))
 
 
@@ -132,7 +132,7 @@ def _parse(cell: Cell, decimal: str | None) -> tuple[float, int]:
     text = _plain(cell)
     readings = _readings(text, decimal)
     if len(set(readings.values())) > 1:
-        raise DoubtError(
+        raise AmbiguityError(
             f"{cell!r} could be {readings['point']:.12g} or {readings['comma']:.12g}",
             'say which mark starts the decimals, with decimal="point" or decimal="comma"',
         )

@@ -11,8 +11,8 @@ import numpy as np
 
 from hamtorch.io import signs
 from hamtorch.io.cells import EMPTY, NUMBER, TRUTH, WORD, Cells
-from hamtorch.io.options import DoubtError, Options
-from hamtorch.io.rows import INDEX_HEADING, LABEL_HEADING, SUMMARY_LABEL, Rows
+from hamtorch.io.options import AmbiguityError, Options
+from hamtorch.io.rows import INDEX_HEADING, LABEL_HEADING, SUMMARY_LABEL, RowLayout
 
 # A heading with such a word may be over labels, or over one more measurement.
 _LABEL_WORD = re.compile(
@@ -34,16 +34,16 @@ class Columns:
     left_out: list[str] = field(default_factory=list)
 
 
-def value_columns(cells: Cells, rows: Rows, options: Options) -> Columns:
-    """Peel off both ends of the table until only values are left. An unclear end is a doubt."""
-    return _Peeling(cells, rows, options).result()
+def value_columns(cells: Cells, rows: RowLayout, options: Options) -> Columns:
+    """Peel off both ends of the table until only values are left. An unclear end is ambiguous."""
+    return _ColumnTrimmer(cells, rows, options).result()
 
 
-class _Peeling:
-    def __init__(self, cells: Cells, rows: Rows, options: Options) -> None:
+class _ColumnTrimmer:
+    def __init__(self, cells: Cells, rows: RowLayout, options: Options) -> None:
         self.cells, self.rows, self.options = cells, rows, options
-        self.kinds, self.sample = cells.kinds[rows.place], cells.numbers[rows.sample()]
-        self.kept = list(range(int(cells.lengths[rows.place].max())))
+        self.kinds, self.sample = cells.kinds[rows.body_index], cells.numbers[rows.sample()]
+        self.kept = list(range(int(cells.lengths[rows.body_index].max())))
         self.headings = self._headings()
         self.removed: dict[int, str] = {}
 
@@ -82,11 +82,11 @@ class _Peeling:
         if header is None:
             return []
         length = int(cells.lengths[header])
-        found = cells.texts(header, length)
+        texts = cells.texts(header, length)
         # R writes no heading over its row names.
         ended = (self.kinds[:, -1] != EMPTY).any() and length == width - 1
         shifted = ended and (self.kinds[:, length] >= NUMBER).all() and self._is_index(0)
-        return ([""] * int(shifted) + found + [""] * width)[:width]
+        return ([""] * int(shifted) + texts + [""] * width)[:width]
 
     def _is_index(self, column: int) -> bool:
         return bool((self.kinds[:, column] == WORD).all()) or self._ascends(column)
@@ -94,10 +94,10 @@ class _Peeling:
     def _peel(self, judge: Callable[[int], str | None], ends: list[int] | None = None) -> None:
         while len(self.kept) > 1:
             columns = ends or [self.kept[0], self.kept[-1]]
-            found = next(((at, what) for at in columns if (what := judge(at))), None)
-            if found is None:
+            verdict = next(((at, what) for at in columns if (what := judge(at))), None)
+            if verdict is None:
                 return
-            self._remove(*found)
+            self._remove(*verdict)
 
     def _remove(self, column: int, what: str) -> None:
         del self.kept[bisect_left(self.kept, column)]
@@ -116,7 +116,7 @@ class _Peeling:
         return shape is not None and len(self.kept) in (math.prod(shape), *shape[-1:])
 
     def _ragged(self) -> bool:
-        return bool((self.cells.lengths[self.rows.place] <= self.kept[-1]).any())
+        return bool((self.cells.lengths[self.rows.body_index] <= self.kept[-1]).any())
 
     def _chosen(self, choice: str) -> int:
         headings = [heading.lower() for heading in self.headings]
@@ -190,7 +190,7 @@ class _Peeling:
         return bits and count == len(texts) and length > 2 and (padded or length > 7)
 
     def _ascends(self, column: int) -> bool:
-        values = self.cells.numbers[self.rows.place, column]
+        values = self.cells.numbers[self.rows.body_index, column]
         return values[0] in (0, 1) and bool((np.diff(values) == 1).all())
 
     def _counts_rows(self, column: int) -> bool:
@@ -203,7 +203,7 @@ class _Peeling:
         return spare or (count > 2 and (self._odd_values(column) or levels ** min(count, 20) > 1e4))
 
     def _settle_numeric_labels(self) -> None:
-        """Two signs make an end column the labels, and one alone makes it a doubt."""
+        """Two signs make an end column the labels, and one alone makes it ambiguous."""
         size = self.options.pattern_size
         spare = len(self.kept) - 1 == size
         if size is not None and not spare:
@@ -219,12 +219,12 @@ class _Peeling:
             if len(self.kept) > 2 and not self._fits():
                 self._settle_numeric_labels()
         elif spare:
-            raise DoubtError(
+            raise AmbiguityError(
                 f"its rows have {len(self.kept)} values, one more than a pattern",
                 'if they hold labels, give label_column="first" or label_column="last"',
             )
         elif hints[end]:
-            raise signs.column_doubt(
+            raise signs.end_column_error(
                 {at: self._called(at) for end, at in ends.items() if hints[end]}
             )
 
@@ -239,21 +239,21 @@ class _Peeling:
                 return True
         stems = {at: re.sub(r"\d+", "0", self.headings[at].lower()) for at in self.kept[-40:]}
         usual, count = Counter(stems.values()).most_common(1)[0]
-        own = re.sub(r"\d+", "0", self.headings[column].lower())
-        return "0" in usual and count >= max(3, len(stems) - 3) and own != usual
+        template = re.sub(r"\d+", "0", self.headings[column].lower())
+        return "0" in usual and count >= max(3, len(stems) - 3) and template != usual
 
     def _odd_values(self, column: int) -> bool:
         """Whether `column` holds totals, or whole numbers that the rest of the table would not."""
         inner = [at for at in self.kept[1:-1] or self.kept if at != column]
         if (self.kinds[:, column] == TRUTH).all() != (self.kinds[:, inner[0]] == TRUTH).all():
             return True
-        own, rest = self.sample[:, column], self.sample[:, inner]
-        if signs.off_the_levels(own, rest) or self._adds_up(column):
+        column_values, rest = self.sample[:, column], self.sample[:, inner]
+        if signs.off_the_levels(column_values, rest) or self._adds_up(column):
             return True
         # Named columns are measurements, each on its own scale.
         if self.headings and not self._odd_heading(column):
             return False
-        return signs.like_labels(own, rest, len(self.kept))
+        return signs.like_labels(column_values, rest, len(self.kept))
 
     def _adds_up(self, column: int) -> bool:
         others = [at for at in self.kept if at != column]

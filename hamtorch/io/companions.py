@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from torch import Tensor
 
 from hamtorch.io.folders import holds_pictures, picture_suffixes
-from hamtorch.io.options import DoubtError, Options
+from hamtorch.io.options import AmbiguityError, Options
 from hamtorch.io.patterns import read_patterns, read_with
 from hamtorch.io.shapes import ListDoubtError
 from hamtorch.io.source import PatternFile
@@ -23,18 +23,18 @@ def read_mask(path: Path, shape: tuple[int, ...]) -> PatternFile:
     with _without_options():
         if holds_pictures(path):
             size = (plane[0], plane[1]) if len(plane) == 2 else None
-            found = read_with(path, Options(size=size, colour=False, white=255, expected=plane))
+            source = read_with(path, Options(size=size, colour=False, white=255, expected=plane))
         else:
             try:
-                found = read_with(path, Options(expected=shape))
+                source = read_with(path, Options(expected=shape))
             except ValueError:
                 if axis is None:
                     raise
-                found = read_with(path, Options(expected=plane))
-    masks = _white_parts(found.values, path) if found.pictures else _ones(found.values, path)
+                source = read_with(path, Options(expected=plane))
+    masks = _white_parts(source.values, path) if source.pictures else _ones(source.values, path)
     if axis is not None and masks.shape[1:] == plane:
         masks = masks.unsqueeze(axis + 1).expand(-1, *shape)
-    return replace(found, values=masks)
+    return replace(source, values=masks)
 
 
 def read_targets(path: Path, keys: PatternFile, size: int | str | None = None) -> PatternFile:
@@ -43,36 +43,42 @@ def read_targets(path: Path, keys: PatternFile, size: int | str | None = None) -
     with _without_options():
         try:
             if holds_pictures(path):
-                found = read_patterns(path, size=size)
+                source = read_patterns(path, size=size)
             else:
-                found = read_with(path, Options(count=count)).checked_distinct()
+                source = read_with(path, Options(count=count)).checked_distinct()
         except ListDoubtError:
-            found = read_with(path, Options(count=count, shape=()))
-    if len(found.values) != count:
-        headed = found.text and len(found.values) == count + 1 and not found.values[0].any()
+            source = read_with(path, Options(count=count, shape=()))
+    if len(source.values) != count:
+        headed = source.text and len(source.values) == count + 1 and not source.values[0].any()
         hint = "; if its first 0 is pandas' heading, save it with header=False" if headed else ""
-        raise ValueError(f"{path} has {len(found.values):,} targets, for {count:,} patterns{hint}")
+        raise ValueError(f"{path} has {len(source.values):,} targets, for {count:,} patterns{hint}")
     # Targets of the keys' own kind may well be those patterns in another order, as in a sequence.
-    alike = found.values.shape == keys.values.shape
-    return found if alike else _matched(found, keys, path)
+    alike = source.values.shape == keys.values.shape
+    return source if alike else _matched(source, keys, path)
 
 
 def _matched(targets: PatternFile, keys: PatternFile, path: Path) -> PatternFile:
     """`targets` in the order of the `keys` whose names they bear, if they bear any."""
     if keys.names is None or targets.names is None:
         return targets
-    own, given = _plain(keys.names), _plain(targets.names)
-    if not set(own) & set(given):
-        own, given = ([name.rpartition("/")[2] for name in names] for names in (own, given))
-    places = {name: place for place, name in enumerate(given)}
-    if own == given or len(places) < len(given) or not places.keys() & set(own):
+    key_names, target_names = _plain(keys.names), _plain(targets.names)
+    if not set(key_names) & set(target_names):
+        key_names, target_names = (
+            [name.rpartition("/")[2] for name in names] for names in (key_names, target_names)
+        )
+    indices = {name: index for index, name in enumerate(target_names)}
+    if (
+        key_names == target_names
+        or len(indices) < len(target_names)
+        or not indices.keys() & set(key_names)
+    ):
         return targets
-    for name, plain in zip(keys.names, own, strict=True):
-        if plain not in places:
+    for name, plain in zip(keys.names, key_names, strict=True):
+        if plain not in indices:
             raise ValueError(f"{path} names other patterns, but has no target for {name!r}")
-    order = [places[name] for name in own]
+    order = [indices[name] for name in key_names]
     changes = (*targets.changes, "put in the order of the patterns' names")
-    names = tuple(targets.names[place] for place in order)
+    names = tuple(targets.names[index] for index in order)
     return replace(
         targets, values=targets.values[order], names=names, changes=changes, origins=None
     )
@@ -90,19 +96,19 @@ def _plain(names: tuple[str, ...]) -> list[str]:
 def read_allowed(path: Path, outputs: int, inputs: int) -> PatternFile:
     """The boolean matrix (outputs, inputs) of the connections that may exist."""
     with _without_options():
-        found = read_with(path, Options(expected=(inputs,), colour=False))
-    if found.values.numel() != math.prod((outputs, inputs)):
+        source = read_with(path, Options(expected=(inputs,), colour=False))
+    if source.values.numel() != math.prod((outputs, inputs)):
         raise ValueError(f"{path} must have {outputs:,} rows of {inputs:,}, one for each neuron")
-    return replace(found, values=_ones(found.values, path))
+    return replace(source, values=_ones(source.values, path))
 
 
 @contextmanager
 def _without_options() -> Iterator[None]:
-    """A command's reading options are for its main input, so they cannot settle these doubts."""
+    """A command's reading options are for its main input, so they cannot settle these ambiguities."""
     try:
         yield
-    except DoubtError as error:
-        raise ValueError(f"{error.doubt}; save it with nothing but its values") from None
+    except AmbiguityError as error:
+        raise ValueError(f"{error.reason}; save it with nothing but its values") from None
 
 
 def _ones(values: Tensor, path: Path) -> Tensor:

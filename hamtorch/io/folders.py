@@ -37,12 +37,12 @@ def pictures_under(folder: Path) -> tuple[dict[str, Path], list[str]]:
     others: list[str] = []
     visited = set()
 
-    def visit(place: Path, prefix: str) -> None:
-        visited.add(place.resolve())
-        with os.scandir(place) as entries:
+    def visit(directory: Path, prefix: str) -> None:
+        visited.add(directory.resolve())
+        with os.scandir(directory) as entries:
             ordered = sorted(entries, key=lambda entry: (_counting(entry.name), entry.name))
         for entry in ordered:
-            path, name = place / entry.name, prefix + entry.name
+            path, name = directory / entry.name, prefix + entry.name
             if entry.name.startswith((".", "__MACOSX")):
                 others.append(name)
             elif entry.is_dir() and path.resolve() not in visited:
@@ -54,7 +54,7 @@ def pictures_under(folder: Path) -> tuple[dict[str, Path], list[str]]:
 
     visit(folder, "")
     stems = [name.rpartition(".")[0] for name, _ in pictures]
-    uses = Counter(each.lower() for each in [*stems, *(name for name, _ in pictures)])
+    uses = Counter(label.lower() for label in [*stems, *(name for name, _ in pictures)])
     named = zip(stems, pictures, strict=True)
     return {stem if uses[stem.lower()] == 1 else name: path for stem, (name, path) in named}, others
 

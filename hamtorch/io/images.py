@@ -14,7 +14,7 @@ import torch
 from PIL import Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from hamtorch.io.folders import picture_formats, pictures_under
-from hamtorch.io.options import MAX_VALUES, DoubtError, Options, check_value_count
+from hamtorch.io.options import MAX_VALUES, AmbiguityError, Options, check_value_count
 from hamtorch.io.source import PatternFile, PictureStyle
 from hamtorch.support.files import bytes_of, write_files
 
@@ -52,8 +52,8 @@ def read_pictures(path: Path, options: Options) -> PatternFile:
     """A picture, or those in a folder, as (count, height, width) if grey, or with 3 channels."""
     paths, others = pictures_under(path) if path.is_dir() else ({path.stem: path}, [])
     if not paths:
-        found = f", only such as {', '.join(others[:3])}" if others else ""
-        raise ValueError(f"the folder has no pictures{found}")
+        hint = f", only such as {', '.join(others[:3])}" if others else ""
+        raise ValueError(f"the folder has no pictures{hint}")
     pictures: list[_Picture] = []
     files = []
     for (name, file), frames in zip(paths.items(), _decoded(paths, options), strict=True):
@@ -90,8 +90,8 @@ def picture_bytes(pixels: np.ndarray, white: int | None = 255) -> bytes:
     """`pixels` as a PNG of 8 or 16 bits, or with no `white` as a floating-point TIFF."""
     if white is None:
         return bytes_of(lambda file: Image.fromarray(pixels.astype(np.float32)).save(file, "TIFF"))
-    whole = pixels if pixels.dtype == np.uint8 else np.rint(pixels).clip(0, white)
-    image = Image.fromarray(whole.astype(np.uint8 if white <= 255 else np.uint16))
+    integers = pixels if pixels.dtype == np.uint8 else np.rint(pixels).clip(0, white)
+    image = Image.fromarray(integers.astype(np.uint8 if white <= 255 else np.uint16))
     return bytes_of(lambda file: image.save(file, "PNG", compress_level=1))
 
 
@@ -127,7 +127,7 @@ def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
         # Given a path, Pillow maps some files, and then scrambles those that are stored turned.
         with path.open("rb") as file, Image.open(file, formats=formats) as image:
             yield image
-    except DoubtError:
+    except AmbiguityError:
         raise
     except Exception as error:
         reason = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
@@ -157,7 +157,7 @@ def _frames(file: tuple[str, Path], options: Options) -> list[_Picture]:
         check_value_count(count * height * width, path.name, "give a smaller size=")
         clipped = _has_deep_colour(image)
         if clipped and options.white != 255:
-            raise DoubtError(
+            raise AmbiguityError(
                 f"{path.name} has 16-bit colour, of which only the high 8 bits can be read",
                 "give depth=8 to accept that",
             )
@@ -235,9 +235,9 @@ def _check_sizes(first: _Picture, frames: list[_Picture], count: int) -> None:
     for frame in frames:
         if frame.pixels.shape == first.pixels.shape and count <= MAX_VALUES // frame.pixels.size:
             continue
-        sizes = ["x".join(map(str, each.pixels.shape[1::-1])) for each in (first, frame)]
+        sizes = ["x".join(map(str, item.pixels.shape[1::-1])) for item in (first, frame)]
         if sizes[0] != sizes[1]:
-            raise DoubtError(
+            raise AmbiguityError(
                 f"{first.name} is {sizes[0]} but {frame.name} is {sizes[1]}",
                 f'resize them all with size=, such as size="{sizes[0]}" or size=128',
             )
@@ -245,8 +245,8 @@ def _check_sizes(first: _Picture, frames: list[_Picture], count: int) -> None:
         check_value_count(count * frame.pixels.size, what, "give a smaller size=, such as size=256")
 
 
-def _background(pictures: list[_Picture], given: int | None) -> int:
-    """One grey for all transparency: that `given`, or white unless a picture would fade on it."""
+def _background(pictures: list[_Picture], requested: int | None) -> int:
+    """One grey for all transparency: that `requested`, or white unless a picture would fade on it."""
     ranges = {
         picture.name: (int(visible.min()), int(visible.max()))
         for picture in pictures
@@ -256,10 +256,10 @@ def _background(pictures: list[_Picture], given: int | None) -> int:
     }
 
     def contrast(grey: int) -> int:
-        each = (max(abs(low - grey), abs(high - grey)) for low, high in ranges.values())
-        return min(_LEAST_CONTRAST, min(each, default=_LEAST_CONTRAST))
+        contrasts = (max(abs(low - grey), abs(high - grey)) for low, high in ranges.values())
+        return min(_LEAST_CONTRAST, min(contrasts, default=_LEAST_CONTRAST))
 
-    best = max(_BACKGROUNDS, key=contrast) if given is None else given
+    best = max(_BACKGROUNDS, key=contrast) if requested is None else requested
     for name in [name for name, span in ranges.items() if span == (best, best)][:1]:
         raise ValueError(
             f"{name} would vanish on the {_BACKGROUNDS[best]} background of the others; give it one"

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 MAX_VALUES = 2**27
 
 
-class DoubtError(ValueError):
+class AmbiguityError(ValueError):
     """A file that could mean two things. The message ends with the argument that settles it."""
 
-    def __init__(self, doubt: str, remedy: str = "") -> None:
-        super().__init__(f"{doubt}; {remedy}" if remedy else doubt)
-        self.doubt, self.remedy = doubt, remedy
+    def __init__(self, reason: str, remedy: str = "") -> None:
+        super().__init__(f"{reason}; {remedy}" if remedy else reason)
+        self.reason = reason
+        self.remedy = remedy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,4 +56,4 @@ class Options:
 def check_value_count(count: int, what: str, remedy: str = "") -> None:
     """Refuse `what`, which would be `count` values, before any room is made for it."""
     if count > MAX_VALUES:
-        raise DoubtError(f"{what} is past the limit of {MAX_VALUES:,} values", remedy)
+        raise AmbiguityError(f"{what} is past the limit of {MAX_VALUES:,} values", remedy)

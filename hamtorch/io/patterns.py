@@ -15,7 +15,7 @@ import numpy as np
 from hamtorch.io import arrays
 from hamtorch.io.folders import holds_pictures
 from hamtorch.io.images import read_pictures
-from hamtorch.io.options import MAX_VALUES, DoubtError, Options
+from hamtorch.io.options import MAX_VALUES, AmbiguityError, Options
 from hamtorch.io.scales import HEADINGS, PictureScale
 from hamtorch.io.shapes import in_shape
 from hamtorch.io.source import PatternFile
@@ -81,7 +81,7 @@ def read_patterns(
         ...     _ = path.write_text("T,1,1,0,1\\nL,1,0,1,1\\n")
         ...     letters = ham.read_patterns(path, shape=(2, 2), label_column="first")
         >>> letters.names, letters.values[0].tolist()
-        (('T', 'L'), [[1, 1], [0, 1]])
+        (('T', 'L'), [[1.0, 1.0], [0.0, 1.0]])
     """
     path = Path(path)
     path.stat()
@@ -123,7 +123,7 @@ def read_patterns(
 
 def read_with(path: Path, options: Options) -> PatternFile:
     """`read_patterns`, once its arguments are checked."""
-    # Infinities are reported by their place, after whatever arithmetic they upset.
+    # Infinities are reported by their position, after whatever arithmetic they upset.
     with _naming(path), np.errstate(all="ignore"):
         if holds_pictures(path):
             _refuse_unused(options, "pictures", "label_column", "rows", "array", "decimal")
@@ -140,8 +140,8 @@ def read_with(path: Path, options: Options) -> PatternFile:
 def _naming(path: Path) -> Iterator[None]:
     try:
         yield
-    except DoubtError as error:
-        raise type(error)(f"{path}: {error.doubt}", error.remedy) from None
+    except AmbiguityError as error:
+        raise type(error)(f"{path}: {error.reason}", error.remedy) from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
@@ -213,7 +213,7 @@ def _check_finite(source: PatternFile, gaps: bool) -> None:
         if source.values[index].isinf().any():
             raise ValueError(f"{source.name_of(index)} holds infinity")
         remedy = "probes may have unknown values, with gaps=True"
-        raise DoubtError(f"{source.name_of(index)} holds NaN", remedy)
+        raise AmbiguityError(f"{source.name_of(index)} holds NaN", remedy)
 
 
 def _line_range(text: str) -> tuple[int, int | None]:

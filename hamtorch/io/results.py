@@ -76,8 +76,10 @@ class Results:
         """The files that `contents` fills. Pictures are PNG, because JPEG would alter them."""
         suffix, scale = self.out.suffix.lower(), self.scale
         if scale is None:
-            own = self.probes.text and suffix == self.probes.files[0].suffix.lower() != ".gz"
-            if suffix and not own and suffix not in {*_WRITERS, *_DELIMITERS}:
+            same_format = (
+                self.probes.text and suffix == self.probes.files[0].suffix.lower() != ".gz"
+            )
+            if suffix and not same_format and suffix not in {*_WRITERS, *_DELIMITERS}:
                 known = ", ".join([".csv", ".tsv", ".txt", *_WRITERS])
                 raise ValueError(f"{self.out} is misnamed: these results can be written as {known}")
             return [self.out]
@@ -97,8 +99,8 @@ class Results:
         if scale is not None:
             pixels = scale.pixels(states, self.probes.layout)
             with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-                each = pool.map if pixels[0].size > 2**14 else map
-                pictures = each(partial(picture_bytes, white=scale.white), pixels)
+                map_function = pool.map if pixels[0].size > 2**14 else map
+                pictures = map_function(partial(picture_bytes, white=scale.white), pixels)
                 return dict(zip(paths, pictures, strict=True))
         states = states.cpu().float() if states.dtype == torch.bfloat16 else states.cpu()
         values, suffix = states.contiguous().numpy(), self.out.suffix.lower()
@@ -125,12 +127,12 @@ class Results:
         drawn = bool(style.symbols) and levels is not None and len(levels) == 2
         if levels is not None and drawn:
             values = values > levels.middle
-        whole = values.dtype.kind != "f" or np.array_equal(values, values.round())
-        if not delimiter and not (whole and values.min() >= 0 and values.max() <= 9):
+        is_integer = values.dtype.kind != "f" or np.array_equal(values, values.round())
+        if not delimiter and not (is_integer and values.min() >= 0 and values.max() <= 9):
             delimiter = " "
         grids = style.grids and values.ndim == 3
         blocks = values if grids else values.reshape(1, len(values), -1)
-        save = partial(np.savetxt, fmt="%d" if whole else "%s", delimiter=delimiter)
+        save = partial(np.savetxt, fmt="%d" if is_integer else "%s", delimiter=delimiter)
         data = b"\n".join(bytes_of(partial(save, X=block)) for block in blocks)
         return (
             data.decode().translate(str.maketrans("01", style.symbols)).encode() if drawn else data

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hamtorch.io.cells import EMPTY, NUMBER, WORD, Cells
-from hamtorch.io.options import DoubtError, Options
+from hamtorch.io.options import AmbiguityError, Options
 from hamtorch.io.signs import adds_up, sampling_step
 
 LABEL_HEADING = re.compile(r"(?i)(label|name|target|file_?(name)?)s?|class|category|digit|letter")
@@ -29,7 +29,7 @@ _STATISTICS: dict[str, Callable[..., Any]] = {
 
 
 @dataclass
-class Rows:
+class RowLayout:
     """Which rows of `cells` are what.
 
     Attributes:
@@ -47,7 +47,7 @@ class Rows:
     left_out: list[str] = field(default_factory=list)
 
     @property
-    def place(self) -> slice | list[int]:
+    def body_index(self) -> slice | list[int]:
         """`body` as an index, which copies nothing if it can."""
         first, last = self.body[0], self.body[-1]
         return slice(first, last + 1) if last - first + 1 == len(self.body) else self.body
@@ -67,13 +67,13 @@ class Rows:
         return f"{what} on line {self.cells.lines[row]} ({text[:24]}{'...' * (len(text) > 24)})"
 
 
-def pattern_rows(cells: Cells, options: Options) -> Rows:
-    """The rows of `cells`, sorted. A row that could be a pattern or not is a doubt."""
+def pattern_rows(cells: Cells, options: Options) -> RowLayout:
+    """The rows of `cells`, sorted. A row that could be a pattern or not is ambiguous."""
     wordy = _wordy(cells)
     lines = np.asarray(cells.lines)
     first, last = options.rows or (1, None)
     chosen = (lines >= first) & (lines <= (last or lines[-1]))
-    rows = Rows(cells, np.flatnonzero(chosen & ~wordy).tolist())
+    rows = RowLayout(cells, np.flatnonzero(chosen & ~wordy).tolist())
     if not rows.body:
         raise ValueError("the file has no rows of numbers" + " in those rows=" * (not chosen.all()))
     summaries, numbered = [], None
@@ -85,7 +85,7 @@ def pattern_rows(cells: Cells, options: Options) -> Rows:
         while _is_statistic(rows) or _is_summary(rows):
             summaries.append(rows.body.pop())
         if options.expected is None:
-            _doubt_odd_ends(rows)
+            _refuse_odd_end_rows(rows)
     above = list(range(rows.body[0]))
     _find_blocks(rows, above)
     usual = (cells.kinds[rows.body[0]] != EMPTY).sum()
@@ -127,7 +127,7 @@ def _wordy(cells: Cells) -> np.ndarray:
     return wordy
 
 
-def _gives_sizes(rows: Rows) -> bool:
+def _gives_sizes(rows: RowLayout) -> bool:
     """Whether the first row is such as `5 5 3`: unlike the rest, and counting their values."""
     cells, (first, second) = rows.cells, rows.body[:2]
     if cells.lengths[first] > 3 or cells.lengths[first] == cells.lengths[second]:
@@ -136,7 +136,7 @@ def _gives_sizes(rows: Rows) -> bool:
     return np.nanprod(cells.numbers[first], dtype=float) in counts
 
 
-def _is_header(rows: Rows) -> bool:
+def _is_header(rows: RowLayout) -> bool:
     """Whether a first row of numbers names the columns, as pandas' 0, 1, 2 does."""
     cells, first = rows.cells, rows.body[0]
     ends = [cells.text(first, column) for column in (0, int(cells.lengths[first]) - 1)]
@@ -159,7 +159,7 @@ def _is_header(rows: Rows) -> bool:
     if counts and not np.isin(ramp, rest).all() and ramp[-1] != rest.max():
         return True
     if counts or not rest.min() <= np.median(ramp) <= rest.max():
-        raise _end_in_doubt(rows, 0, "counts upwards, so it could be a header or a pattern")
+        raise _end_row_error(rows, 0, "counts upwards, so it could be a header or a pattern")
     return False
 
 
@@ -175,7 +175,7 @@ def _labels(cells: Cells, row: int) -> list[str]:
     return [cells.text(row, int(at)).rstrip(":") for at in words]
 
 
-def _without_summaries(rows: Rows) -> np.ndarray:
+def _without_summaries(rows: RowLayout) -> np.ndarray:
     """The values of the body, less the rows at its end whose labels speak of statistics."""
     count = len(rows.body) - 1
     while count > 2 and any(
@@ -183,10 +183,10 @@ def _without_summaries(rows: Rows) -> np.ndarray:
         for label in _labels(rows.cells, rows.body[count - 1])
     ):
         count -= 1
-    return rows.cells.numbers[rows.place][:count]
+    return rows.cells.numbers[rows.body_index][:count]
 
 
-def _is_statistic(rows: Rows) -> bool:
+def _is_statistic(rows: RowLayout) -> bool:
     """Whether the last row is such as the maximum of the others, by its label and its values."""
     cells, last = rows.cells, rows.body[-1]
     for label in _labels(cells, last) if len(rows.body) > 2 else ():
@@ -199,14 +199,14 @@ def _is_statistic(rows: Rows) -> bool:
     return False
 
 
-def _is_summary(rows: Rows) -> bool:
+def _is_summary(rows: RowLayout) -> bool:
     """Whether the last row is the total or mean of the others, by its label and its values."""
     if len(rows.body) < 3:
         return False
     cells, last = rows.cells, rows.body[-1]
     labels = _labels(cells, last)
     named = any(map(SUMMARY_LABEL.fullmatch, labels))
-    table, values = cells.numbers[rows.place][:-1], cells.numbers[last]
+    table, values = cells.numbers[rows.body_index][:-1], cells.numbers[last]
     agrees = False
     # A mean may have a total above it, and the other way round.
     for others in (table, _without_summaries(rows)) if named else (table,):
@@ -219,7 +219,7 @@ def _is_summary(rows: Rows) -> bool:
     if named and agrees:
         return True
     if named:
-        raise _end_in_doubt(rows, -1, f"is called {labels[0]!r}, so it may not be a pattern")
+        raise _end_row_error(rows, -1, f"is called {labels[0]!r}, so it may not be a pattern")
     # One or two numbers often agree by chance.
     if agrees and len(compared) > 2:
         inner = compared[1:] if len(compared) > 3 else compared
@@ -227,40 +227,42 @@ def _is_summary(rows: Rows) -> bool:
         spread = np.ptp(seen)
         distinct = np.isin(values[inner], seen).all() or spread < 0.1
         if not distinct:
-            raise _end_in_doubt(rows, -1, "is the total or mean of the others")
+            raise _end_row_error(rows, -1, "is the total or mean of the others")
     return False
 
 
-def _doubt_odd_ends(rows: Rows) -> None:
+def _refuse_odd_end_rows(rows: RowLayout) -> None:
     """A total on top, or an end row off the two levels of the rest, is probably no pattern."""
     if len(rows.body) < 4:
         return
     numbers = rows.cells.numbers
-    few = numbers[rows.place, 1:64]
+    few = numbers[rows.body_index, 1:64]
     few = few[:, np.isfinite(few).all(0)]
     if adds_up(few[0], few[1:].T):
-        raise _end_in_doubt(rows, 0, "is the total or mean of the others")
+        raise _end_row_error(rows, 0, "is the total or mean of the others")
     levels = np.unique(numbers[rows.sample()[1:-1], 2:-1])
     levels = levels[np.isfinite(levels)]
     for end in (0, -1) if len(levels) == 2 and numbers.shape[1] > 7 else ():
         values = numbers[rows.body[end], 2:-1]
         if len(np.setdiff1d(values[np.isfinite(values)], levels)) > 1:
-            raise _end_in_doubt(rows, end, "has other values than the rest, so may be no pattern")
+            raise _end_row_error(rows, end, "has other values than the rest, so may be no pattern")
 
 
-def _end_in_doubt(rows: Rows, end: int, doubt: str) -> DoubtError:
+def _end_row_error(rows: RowLayout, end: int, reason: str) -> AmbiguityError:
     lines = [rows.cells.lines[row] for row in rows.body]
     if lines[0] == lines[-1]:
-        return DoubtError(f"a list on line {lines[0]} {doubt}", "save the patterns alone, as rows")
+        return AmbiguityError(
+            f"a list on line {lines[0]} {reason}", "save the patterns alone, as rows"
+        )
     without = lines[1:] if end == 0 else lines[:-1]
-    return DoubtError(
-        f"line {lines[end]} {doubt}",
+    return AmbiguityError(
+        f"line {lines[end]} {reason}",
         f'give rows="{without[0]}:{without[-1]}" to leave it out, '
         f'or rows="{lines[0]}:{lines[-1]}" to keep it',
     )
 
 
-def _find_blocks(rows: Rows, above: list[int]) -> None:
+def _find_blocks(rows: RowLayout, above: list[int]) -> None:
     """Fill in `tops` and `titles`. Words amid values must head each block, or repeat the top."""
     cells, body = rows.cells, np.array(rows.body)
     after_words = np.diff(body, prepend=body[0] - 1) > 1
@@ -277,7 +279,7 @@ def _find_blocks(rows: Rows, above: list[int]) -> None:
         rows.left_out += [rows.note("note", row) for row in sorted({*amid} - {*rows.titles})]
         above.pop()
     else:
-        raise DoubtError(
+        raise AmbiguityError(
             f"line {cells.lines[amid[0]]}: {rows.text(amid[0])[:20]!r} is not a row of numbers",
             "mend it, or choose the lines to read with rows=",
         )

@@ -57,33 +57,33 @@ class PictureScale:
         kept = _kept(memory, TARGET_PICTURES)
         return None if kept is None else cls(memory.output_shape, 0, kept["white"] or 1, **kept)
 
-    def options(self, given: Options) -> Options:
-        """`given`, but so that pictures get the size, channels and depth of the patterns."""
+    def options(self, base: Options) -> Options:
+        """`base`, but so that pictures get the size, channels and depth of the patterns."""
         axis = channel_axis(self.shape)
         sides = tuple(side for at, side in enumerate(self.shape) if at != axis)
         return replace(
-            given,
-            size=given.size or (sides if len(sides) == 2 else None),
-            colour=axis is not None and self.shape[axis] == 3 if len(sides) == 2 else given.colour,
+            base,
+            size=base.size or (sides if len(sides) == 2 else None),
+            colour=axis is not None and self.shape[axis] == 3 if len(sides) == 2 else base.colour,
             white=self.white,
             background=self.background,
             expected=None,
         )
 
-    def patterns(self, found: PatternFile) -> PatternFile:
-        """The pictures in `found`, in the memory's values and order of axes."""
-        values = found.values
+    def patterns(self, source: PatternFile) -> PatternFile:
+        """The pictures in `source`, in the memory's values and order of axes."""
+        values = source.values
         if values.ndim == 4 and values[0].numel() == 3 * np.prod(self.shape):
             # Only now is it known that a flat memory holds one value a pixel.
             grey = (values * values.new_tensor([0.299, 0.587, 0.114], dtype=torch.float32)).sum(-1)
             values = grey.round().to(values.dtype)
-            found = replace(found.changed(values, "made grey"), layout=tuple(values.shape[1:]))
+            source = replace(source.changed(values, "made grey"), layout=tuple(values.shape[1:]))
         if values.ndim == 4 and channel_axis(self.shape) == 0:
             values = values.movedim(-1, 1).contiguous()
         if self.white and (self.low, self.high) != (0, self.white) and not self._on_levels(values):
             share = values.double() / self.white
             values = self.low * (1 - share) + self.high * share
-        return replace(found, values=values)
+        return replace(source, values=values)
 
     def pixels(self, values: Tensor, layout: tuple[int, ...] = ()) -> np.ndarray:
         """Patterns as (count, height, width), or with 3 channels; flat ones take the `layout`."""

@@ -4,64 +4,72 @@ import math
 from dataclasses import replace
 
 from hamtorch.io.arrays import MATLAB
-from hamtorch.io.options import DoubtError, Options
+from hamtorch.io.options import AmbiguityError, Options
 from hamtorch.io.source import PatternFile
 
 
-def in_shape(found: PatternFile, options: Options) -> PatternFile:
-    """`found` with one pattern along its first axis."""
-    given, shape = tuple(found.values.shape), options.pattern_shape
-    if found.values.numel() == 0 or not given:
-        raise ValueError(f"it is empty of patterns: its shape is {given}")
-    matlab = found.form.startswith(MATLAB)
+def in_shape(source: PatternFile, options: Options) -> PatternFile:
+    """`source` with one pattern along its first axis."""
+    file_shape, shape = tuple(source.values.shape), options.pattern_shape
+    if source.values.numel() == 0 or not file_shape:
+        raise ValueError(f"it is empty of patterns: its shape is {file_shape}")
+    matlab = source.form.startswith(MATLAB)
     # A table of one row is a list of values, but an array of one row was saved as one pattern.
-    listed = len(given) == 1 or (len(given) == 2 and given[1] == 1)
-    listed |= len(given) == 2 and given[0] == 1 and found.text is not None
+    listed = len(file_shape) == 1 or (len(file_shape) == 2 and file_shape[1] == 1)
+    listed |= len(file_shape) == 2 and file_shape[0] == 1 and source.text is not None
     if shape is None:
-        _doubt_without_shape(
-            given, listed, matlab and len(found.values) != options.count, found.names
+        _refuse_ambiguous_shape(
+            file_shape, listed, matlab and len(source.values) != options.count, source.names
         )
-        return _shaped(found, given[1:])
-    if _agree(given[1:], shape) or _agree(given, shape):
-        return _shaped(found, shape)
-    asked, total = options.shape is not None, math.prod(given)
-    if len(_sides(given)) == 1 and asked and total % math.prod(shape) == 0:
-        return _shaped(found, shape, f"cut into patterns of {math.prod(shape)} values")
-    by_columns = _agree(given[:-1], shape) and (asked or matlab)
-    stacked = len(given) == len(shape) == 2 and given[1] == shape[1] and given[0] % shape[0] == 0
+        return _shaped(source, file_shape[1:])
+    if _agree(file_shape[1:], shape) or _agree(file_shape, shape):
+        return _shaped(source, shape)
+    asked, total = options.shape is not None, math.prod(file_shape)
+    if len(_sides(file_shape)) == 1 and asked and total % math.prod(shape) == 0:
+        return _shaped(source, shape, f"cut into patterns of {math.prod(shape)} values")
+    by_columns = _agree(file_shape[:-1], shape) and (asked or matlab)
+    stacked = (
+        len(file_shape) == len(shape) == 2
+        and file_shape[1] == shape[1]
+        and file_shape[0] % shape[0] == 0
+    )
     if stacked and not (by_columns and matlab):
-        return _shaped(found, shape, f"cut into grids of {shape[0]} rows")
+        return _shaped(source, shape, f"cut into grids of {shape[0]} rows")
     if by_columns:
-        turned = replace(found, values=found.values.movedim(-1, 0).contiguous(), headings=None)
-        turned = replace(turned, names=found.column_names) if not matlab else turned
+        turned = replace(source, values=source.values.movedim(-1, 0).contiguous(), headings=None)
+        turned = replace(turned, names=source.column_names) if not matlab else turned
         return _shaped(turned, shape, "read along the last axis, one pattern a column")
     wanted = f"shape={shape} was given" if asked else f"the memory takes patterns of shape {shape}"
-    raise ValueError(f"{wanted}, but it holds {given[0]:,} of shape {given[1:] or (1,)}")
+    raise ValueError(f"{wanted}, but it holds {file_shape[0]:,} of shape {file_shape[1:] or (1,)}")
 
 
-class ListDoubtError(DoubtError):
+class ListDoubtError(AmbiguityError):
     """A plain list of values, which could be one pattern, several, or a label for each."""
 
 
-def _doubt_without_shape(
-    given: tuple[int, ...], listed: bool, matlab: bool, names: tuple[str, ...] | None
+def _refuse_ambiguous_shape(
+    file_shape: tuple[int, ...], listed: bool, matlab: bool, names: tuple[str, ...] | None
 ) -> None:
     if listed:
-        total = math.prod(given)
+        total = math.prod(file_shape)
         raise ListDoubtError(
             f"it is one list of {total:,} values, which could be one pattern or several",
             f"give the shape= of a pattern, such as shape={total} for one",
         )
     # MATLAB's users often keep one pattern a column, or one picture a page.
-    columns = len(given) == 2 and given[0] > given[1] and math.isqrt(given[1]) ** 2 != given[1]
-    pages = len(given) == 3 and given[0] == given[1] != given[2]
+    columns = (
+        len(file_shape) == 2
+        and file_shape[0] > file_shape[1]
+        and math.isqrt(file_shape[1]) ** 2 != file_shape[1]
+    )
+    pages = len(file_shape) == 3 and file_shape[0] == file_shape[1] != file_shape[2]
     # A label for each shows which axis counts them.
-    if names and given[0] != given[-1]:
-        columns, pages = len(names) == given[-1], False
+    if names and file_shape[0] != file_shape[-1]:
+        columns, pages = len(names) == file_shape[-1], False
     if matlab and (columns or pages):
-        raise DoubtError(
-            f"its shape is {given}, so the patterns could lie along the first axis or the last",
-            f"give shape={given[1:]} or shape={given[:-1]}",
+        raise AmbiguityError(
+            f"its shape is {file_shape}, so the patterns could lie along the first axis or the last",
+            f"give shape={file_shape[1:]} or shape={file_shape[:-1]}",
         )
 
 
@@ -69,26 +77,32 @@ def _sides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(side for side in shape if side != 1)
 
 
-def _agree(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+def _agree(file_shape: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     """Whether these are one shape, but for sides of 1, or one is the other made flat."""
-    sides = _sides(given), _sides(shape)
+    sides = _sides(file_shape), _sides(shape)
     flat = min(map(len, sides)) <= 1
-    return math.prod(given) == math.prod(shape) and (flat or sides[0] == sides[1])
+    return math.prod(file_shape) == math.prod(shape) and (flat or sides[0] == sides[1])
 
 
-def _shaped(found: PatternFile, shape: tuple[int, ...], change: str = "") -> PatternFile:
-    values = found.values.reshape(-1, *shape)
-    given = tuple(found.values.shape)
-    layout = given[1:] if len(values) == given[0] else given if len(values) == 1 else shape
-    names, left_out, origins = found.names, found.left_out, found.origins
+def _shaped(source: PatternFile, shape: tuple[int, ...], change: str = "") -> PatternFile:
+    values = source.values.reshape(-1, *shape)
+    file_shape = tuple(source.values.shape)
+    layout = (
+        file_shape[1:]
+        if len(values) == file_shape[0]
+        else file_shape
+        if len(values) == 1
+        else shape
+    )
+    names, left_out, origins = source.names, source.left_out, source.origins
     if names is not None and len(names) != len(values):
         names, left_out = None, tuple(note.removesuffix(", kept as names") for note in left_out)
     return replace(
-        found,
+        source,
         values=values,
-        layout=found.layout or layout,
+        layout=source.layout or layout,
         names=names,
         left_out=left_out,
-        changes=(*found.changes, *filter(None, [change])),
+        changes=(*source.changes, *filter(None, [change])),
         origins=origins if origins is None or len(origins) == len(values) else None,
     )

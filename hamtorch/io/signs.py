@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from hamtorch.io.options import DoubtError
+from hamtorch.io.options import AmbiguityError
 
 _FEW_LEVELS = 32
 _SAMPLE_VALUES = 2**17
@@ -15,62 +15,79 @@ def sampling_step(count: int, width: int) -> int:
     return count // max(200, _SAMPLE_VALUES // width) + 1
 
 
-def adds_up(own: np.ndarray, others: np.ndarray) -> bool:
-    """Whether `own` (n,) is the total or mean of `others` (n, k), and not by chance."""
-    if min(others.shape) < 3 or len(np.unique(own)) < 3:
+def adds_up(values: np.ndarray, others: np.ndarray) -> bool:
+    """Whether `values` (n,) is the total or mean of `others` (n, k), and not by chance."""
+    if min(others.shape) < 3 or len(np.unique(values)) < 3:
         return False
     totals = others.sum(1, np.float64)
-    slack = min(0.006, np.ptp(own) / 50)
-    return any(np.allclose(own, each, 1e-5, slack) for each in (totals, totals / others.shape[1]))
+    slack = min(0.006, np.ptp(values) / 50)
+    return any(
+        np.allclose(values, candidate, 1e-5, slack)
+        for candidate in (totals, totals / others.shape[1])
+    )
 
 
-def off_the_levels(own: np.ndarray, inner: np.ndarray) -> bool:
+def off_the_levels(end_values: np.ndarray, inner: np.ndarray) -> bool:
     """Whether a column has whole numbers beside the few levels that the `inner` ones keep to."""
-    own = own[np.isfinite(own)]
+    end_values = end_values[np.isfinite(end_values)]
     levels, uses = np.unique(inner[np.isfinite(inner)], return_counts=True)
     few = 1 < len(levels) <= _FEW_LEVELS and uses.min() >= 4
-    return bool(few and (own == own.round()).all() and np.isin(own, levels).sum() < 0.95 * len(own))
+    return bool(
+        few
+        and (end_values == end_values.round()).all()
+        and np.isin(end_values, levels).sum() < 0.95 * len(end_values)
+    )
 
 
-def like_labels(own: np.ndarray, inner: np.ndarray, width: int) -> bool:
+def like_labels(end_values: np.ndarray, inner: np.ndarray, width: int) -> bool:
     """Whether an end of `width` columns has whole numbers that the `inner` ones would not."""
-    own, rest = own[np.isfinite(own)], inner[np.isfinite(inner)]
-    if len(own) < 3 or rest.size < 16 or (own != own.round()).any() or np.ptp(own) == 0:
+    end_values, rest = end_values[np.isfinite(end_values)], inner[np.isfinite(inner)]
+    if (
+        len(end_values) < 3
+        or rest.size < 16
+        or (end_values != end_values.round()).any()
+        or np.ptp(end_values) == 0
+    ):
         return False
     levels = np.unique(rest)
     # Class numbers cover a narrow range, and often make one column more than a square picture.
-    pictured, digits = width > 15 and _is_picture(width - 1), own.min() >= -1 and own.max() <= 10
+    pictured, digits = (
+        width > 15 and _is_picture(width - 1),
+        end_values.min() >= -1 and end_values.max() <= 10,
+    )
     if pictured and digits and width > 100:
         return True
-    if np.unique(own, return_counts=True)[1].max() > 0.7 * len(own):
+    if np.unique(end_values, return_counts=True)[1].max() > 0.7 * len(end_values):
         return False
-    if pictured and digits and len(own) > 3 and _in_order(own):
+    if pictured and digits and len(end_values) > 3 and _in_order(end_values):
         return True
     if not _on_one_scale(inner):
         # Among measurements, one more scale is no surprise.
-        return bool(own.min() in (-1, 0, 1) and own.max() < 100) or _in_order(own)
-    if np.mean((own < levels[0]) | (own > levels[-1])) > 0.5:
+        return bool(end_values.min() in (-1, 0, 1) and end_values.max() < 100) or _in_order(
+            end_values
+        )
+    if np.mean((end_values < levels[0]) | (end_values > levels[-1])) > 0.5:
         return True
     fractional = np.mean(levels != levels.round()) > 0.9 or np.mean(rest != rest.round()) > 0.7
     if len(levels) > _FEW_LEVELS and fractional:
         return True
-    digits = own.min() >= 0 and own.max() <= 10 < min(len(levels), levels[-1])
+    digits = end_values.min() >= 0 and end_values.max() <= 10 < min(len(levels), levels[-1])
     if pictured and digits and width > 50:
         return True
-    chance = np.mean((rest >= own.min()) & (rest <= own.max())) ** len(own)
+    chance = np.mean((rest >= end_values.min()) & (rest <= end_values.max())) ** len(end_values)
     return bool(width > 15 and chance < (1e-3 if pictured else 1e-5 * digits))
 
 
-def column_doubt(called: dict[int, str]) -> DoubtError:
-    """The question about one end column or both, by their places from 0."""
+def end_column_error(called: dict[int, str]) -> AmbiguityError:
+    """The question about one end column or both, by their indices."""
     choices = " or ".join(f"label_column={column + 1}" for column in called)
-    return DoubtError(
+    return AmbiguityError(
         f"{' or '.join(called.values())} is unlike the others, so it could hold labels or totals",
         f'give {choices} if it does, or label_column="none" if it is part of the patterns',
     )
 
 
-def doubt_end_columns(table: np.ndarray) -> None:
+def refuse_odd_end_columns(table: np.ndarray) -> None:
     """An array has no headings, so only its values can show that `np.c_` joined labels to it."""
     count, width = table.shape
     if width < 4:
@@ -78,14 +95,18 @@ def doubt_end_columns(table: np.ndarray) -> None:
     sample = np.asarray(table[:: sampling_step(count, width)], np.float64)
     inner, odd = sample[:, 1:-1], {}
     for column in (0, width - 1):
-        own, others = sample[:, column], np.delete(sample, column, 1)
-        if off_the_levels(own, inner) or like_labels(own, inner, width) or adds_up(own, others):
+        end_values, others = sample[:, column], np.delete(sample, column, 1)
+        if (
+            off_the_levels(end_values, inner)
+            or like_labels(end_values, inner, width)
+            or adds_up(end_values, others)
+        ):
             odd[column] = f"column {column + 1}"
     if odd:
-        raise column_doubt(odd)
+        raise end_column_error(odd)
 
 
-def doubt_columns(table: np.ndarray, by_shape: bool, named: bool = False) -> None:
+def refuse_transposed(table: np.ndarray, by_shape: bool, named: bool = False) -> None:
     """Ask if the patterns seem to run down the columns: as pictures, or also `by_shape` alone.
 
     A few columns of two levels are usual enough if they are `named`, as in a survey.
@@ -103,12 +124,12 @@ def doubt_columns(table: np.ndarray, by_shape: bool, named: bool = False) -> Non
         and _on_one_scale(table[:4096])
     )
     if shaped or _pictures_down(table):
-        raise columns_doubt(count, width, "look like one pattern a column")
+        raise orientation_error(count, width, "look like one pattern a column")
 
 
-def columns_doubt(count: int, width: int, reason: str) -> DoubtError:
+def orientation_error(count: int, width: int, reason: str) -> AmbiguityError:
     """The question of which way the patterns run."""
-    return DoubtError(
+    return AmbiguityError(
         f"its {count:,} rows of {width:,} {reason}",
         f"give shape={count} if each column is a pattern, or shape={width} if each row is",
     )

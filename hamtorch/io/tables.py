@@ -11,8 +11,8 @@ import torch
 from hamtorch.io import signs
 from hamtorch.io.cells import EMPTY, FAULT, GAP, NUMBER, WORD, Cells
 from hamtorch.io.columns import Columns, value_columns
-from hamtorch.io.options import DoubtError, Options
-from hamtorch.io.rows import SUMMARY_LABEL, Rows, pattern_rows
+from hamtorch.io.options import AmbiguityError, Options
+from hamtorch.io.rows import SUMMARY_LABEL, RowLayout, pattern_rows
 from hamtorch.io.source import PatternFile
 
 _SHAPE_REMEDY = "give shape=({}, {}) if each block is a pattern, or shape={} if each line is"
@@ -33,7 +33,7 @@ def patterns_in(cells: Cells, options: Options, drawn: bool = False) -> PatternF
     if columns.names is not None:
         names = tuple(_name(cells, row, columns.names) for row in rows.body)
         if options.rows is None:
-            _doubt_totals(rows, names)
+            _refuse_totals(rows, names)
     order = None if columns.digit_strings else _order(columns.headings, options.headings)
     numbers = numbers if order is None else numbers[:, order]
     distinct = len(set(columns.headings)) == numbers.shape[1]
@@ -43,7 +43,7 @@ def patterns_in(cells: Cells, options: Options, drawn: bool = False) -> PatternF
         numbers = numbers.reshape(-1, height, numbers.shape[1])
         names = names and tuple(max(names[top : top + height], key=len) for top in rows.tops)
     elif options.pattern_shape is None and len(numbers) != options.count:
-        _doubt_layout(numbers, names, columns.headings)
+        _refuse_ambiguous_layout(numbers, names, columns.headings)
     titles = [title for title in rows.titles if title is not None]
     if names is None and len(titles) == len(numbers) > 1:
         names, unused = tuple(map(rows.text, titles)), []
@@ -63,51 +63,57 @@ def patterns_in(cells: Cells, options: Options, drawn: bool = False) -> PatternF
 def _name(cells: Cells, row: int, column: int) -> str:
     """A label as it was written, but with 7.0 as 7."""
     text = cells.text(row, column)
-    whole = "." in text and re.fullmatch(r"-?\d+\.0+(e\+\d\d)?", text)
-    return f"{float(text):.0f}" if whole else text
+    integer_match = "." in text and re.fullmatch(r"-?\d+\.0+(e\+\d\d)?", text)
+    return f"{float(text):.0f}" if integer_match else text
 
 
-def _doubt_totals(rows: Rows, names: tuple[str, ...]) -> None:
+def _refuse_totals(rows: RowLayout, names: tuple[str, ...]) -> None:
     for row, name in zip(rows.body, names, strict=True):
         if SUMMARY_LABEL.fullmatch(name):
-            raise DoubtError(
+            raise AmbiguityError(
                 f"line {rows.cells.lines[row]} is called {name!r}, so it may not be a pattern",
                 "choose the lines to read with rows=",
             )
 
 
-def _doubt_layout(numbers: np.ndarray, names: tuple[str, ...] | None, headings: list[str]) -> None:
+def _refuse_ambiguous_layout(
+    numbers: np.ndarray, names: tuple[str, ...] | None, headings: list[str]
+) -> None:
     """Ask where the rows may be something else than whole patterns."""
     count, width = numbers.shape
     if count > width > 1 and (
         (headings and all(map(_PATTERN_NAME.fullmatch, headings[:8])))
         or (names and all(map(_POSITION_NAME.fullmatch, names[:8])))
     ):
-        raise signs.columns_doubt(count, width, "are named as if each column were a pattern")
-    if width in (3, 4) and count > 11 and _lists_places(numbers[:, :-1]):
-        raise DoubtError(
+        raise signs.orientation_error(count, width, "are named as if each column were a pattern")
+    if width in (3, 4) and count > 11 and _lists_coordinates(numbers[:, :-1]):
+        raise AmbiguityError(
             "its first columns list every place in a grid, so each row may be just one value",
             f"save one pattern a row, or give shape={width} if each row is one",
         )
     sample = numbers[:200]
     # Short lines that often repeat are seldom whole patterns.
     if 1 < width <= min(32, count // 2) and len(np.unique(sample, axis=0)) <= 0.9 * len(sample):
-        raise DoubtError(
+        raise AmbiguityError(
             f"its {count:,} lines of {width} often repeat, so they may be parts of patterns",
             f"give shape={width} if each line is a pattern, shape={count} if each column is, "
             f"or such as shape=({width}, {width}) if they are grids",
         )
     plain = not headings or headings[0].isdecimal()
     if not (names or (headings and _POSITION_NAME.fullmatch(headings[0]))):
-        signs.doubt_columns(numbers, by_shape=not _series(headings) or plain, named=not plain)
+        signs.refuse_transposed(numbers, by_shape=not _series(headings) or plain, named=not plain)
     elif names and _series(list(names[:8])):
-        signs.doubt_columns(numbers, by_shape=True, named=True)
+        signs.refuse_transposed(numbers, by_shape=True, named=True)
 
 
-def _lists_places(places: np.ndarray) -> bool:
-    sides = [len(np.unique(column)) for column in places.T]
-    whole = min(sides) > 1 and math.prod(sides) == len(places) and (places == places.round()).all()
-    return bool(whole and len(np.unique(places, axis=0)) == len(places))
+def _lists_coordinates(coordinates: np.ndarray) -> bool:
+    sides = [len(np.unique(column)) for column in coordinates.T]
+    is_full_grid = (
+        min(sides) > 1
+        and math.prod(sides) == len(coordinates)
+        and (coordinates == coordinates.round()).all()
+    )
+    return bool(is_full_grid and len(np.unique(coordinates, axis=0)) == len(coordinates))
 
 
 def _series(headings: list[str]) -> list[int] | None:
@@ -120,42 +126,51 @@ def _series(headings: list[str]) -> list[int] | None:
 
 def _order(headings: list[str], expected: tuple[str, ...] | None) -> list[int] | None:
     """The columns in the order of the `expected` headings, or of a series; None if they are so."""
-    places = {heading.lower(): place for place, heading in enumerate(expected or ())}
-    keys = [places.get(heading.lower(), -1) for heading in headings]
-    keys = keys if places and -1 not in keys else _series(headings) or []
+    indices = {heading.lower(): index for index, heading in enumerate(expected or ())}
+    keys = [indices.get(heading.lower(), -1) for heading in headings]
+    keys = keys if indices and -1 not in keys else _series(headings) or []
     if len(set(keys)) < len(keys) or keys == sorted(keys):
         return None
     return sorted(range(len(keys)), key=keys.__getitem__)
 
 
-def _numbers(cells: Cells, rows: Rows, columns: Columns, gaps: bool) -> np.ndarray:
+def _numbers(cells: Cells, rows: RowLayout, columns: Columns, gaps: bool) -> np.ndarray:
     """The cells of those rows and columns, which must all be numbers."""
     kept, lengths = columns.kept, cells.lengths[rows.body]
     if (lengths <= kept[-1]).any() and (lengths != lengths[0]).any():
         other = int(np.argmax((lengths > kept[-1]) != (lengths[0] > kept[-1])))
         raise _ragged(cells, rows, lengths, other)
     even = kept[-1] - kept[0] + 1 == len(kept)
-    place = (rows.place, slice(kept[0], kept[-1] + 1) if even else slice(None))
-    kinds, numbers = cells.kinds[place], cells.numbers[place]
+    selection = (rows.body_index, slice(kept[0], kept[-1] + 1) if even else slice(None))
+    kinds, numbers = cells.kinds[selection], cells.numbers[selection]
     if not even:
         kinds, numbers = kinds[:, kept], numbers[:, kept]
     if kinds.min() >= NUMBER and kinds.max() < GAP:
         return numbers
     wrong = (kinds == WORD) | (kinds == FAULT) if gaps else ~np.isfinite(numbers)
     if wrong.any():
-        index, place_in_row = divmod(int(wrong.argmax()), len(kept))
-        row, column, kind = rows.body[index], kept[place_in_row], kinds[index, place_in_row]
-        where, found = f"line {cells.lines[row]}, column {column + 1}", cells.text(row, column)[:20]
+        index, kept_index = divmod(int(wrong.argmax()), len(kept))
+        row, column, kind = rows.body[index], kept[kept_index], kinds[index, kept_index]
+        where, cell_text = (
+            f"line {cells.lines[row]}, column {column + 1}",
+            cells.text(row, column)[:20],
+        )
         if kind in (EMPTY, GAP):
-            what = f"{found!r} is NaN, not a number" if found else "an empty cell is not a number"
-            raise DoubtError(f"{where}: {what}", "probes may have unknown values, with gaps=True")
-        edge = kind == WORD and place_in_row in (0, len(kept) - 1)
+            what = (
+                f"{cell_text!r} is NaN, not a number"
+                if cell_text
+                else "an empty cell is not a number"
+            )
+            raise AmbiguityError(
+                f"{where}: {what}", "probes may have unknown values, with gaps=True"
+            )
+        edge = kind == WORD and kept_index in (0, len(kept) - 1)
         remedy = f"if that column holds labels, give label_column={column + 1}" if edge else ""
-        raise DoubtError(f"{where}: {found!r} is not a number", remedy)
+        raise AmbiguityError(f"{where}: {cell_text!r} is not a number", remedy)
     return numbers
 
 
-def _digit_strings(cells: Cells, rows: Rows, columns: Columns) -> np.ndarray:
+def _digit_strings(cells: Cells, rows: RowLayout, columns: Columns) -> np.ndarray:
     strings = ["".join(cells.text(row, column) for column in columns.kept) for row in rows.body]
     lengths = np.array([len(string) for string in strings])
     if (lengths != lengths[0]).any():
@@ -167,9 +182,9 @@ def _digit_strings(cells: Cells, rows: Rows, columns: Columns) -> np.ndarray:
     return digits.reshape(len(strings), -1).astype(np.float32)
 
 
-def _ragged(cells: Cells, rows: Rows, lengths: np.ndarray, other: int) -> DoubtError:
+def _ragged(cells: Cells, rows: RowLayout, lengths: np.ndarray, other: int) -> AmbiguityError:
     lines = [cells.lines[rows.body[index]] for index in (0, other, -1)]
-    return DoubtError(
+    return AmbiguityError(
         f"the rows are ragged: line {lines[1]} has {lengths[other]} values, "
         f"but line {lines[0]} has {lengths[0]}",
         "mend it, or choose the lines to read with rows=",
@@ -177,7 +192,7 @@ def _ragged(cells: Cells, rows: Rows, lengths: np.ndarray, other: int) -> DoubtE
 
 
 def _grid_height(
-    cells: Cells, rows: Rows, width: int, options: Options, drawn: bool, labelled: bool
+    cells: Cells, rows: RowLayout, width: int, options: Options, drawn: bool, labelled: bool
 ) -> int:
     """The lines that each pattern takes: those of a block, if the blocks are grids, or else 1."""
     heights = np.diff([*rows.tops, len(rows.body)])
@@ -187,18 +202,18 @@ def _grid_height(
         return 1
     if len(heights) == 1:
         if drawn and size is None and height > 1:
-            raise DoubtError(f"its {height} lines could be one picture, or {height}", remedy)
+            raise AmbiguityError(f"its {height} lines could be one picture, or {height}", remedy)
         return 1
     if size is None and not drawn and (labelled or rows.header is not None):
         return 1
     if blocks == len(heights):
         # Two wide blocks may well be a list of patterns with a blank line in it.
         if size is None and not drawn and width > height * (1.5 if blocks == 2 else 3):
-            raise DoubtError(f"blank lines divide it into {blocks} blocks of {height}", remedy)
+            raise AmbiguityError(f"blank lines divide it into {blocks} blocks of {height}", remedy)
         return height
     if size is not None or drawn or (height > 2 and width <= 2 * heights.max()):
         odd = int(np.argmax(heights != height))
-        raise DoubtError(
+        raise AmbiguityError(
             f"the block at line {cells.lines[rows.body[rows.tops[odd]]]} has {heights[odd]} lines, "
             f"but another has {height}",
             f"mend it, or give shape={width} if each line is a pattern",

@@ -62,15 +62,15 @@ def read_text(data: bytes, options: Options) -> PatternFile:
         _part_labels(content)
     _restore_header(content, delimiter)
     cells = _cells(content, delimiter, options.decimal)
-    found = patterns_in(cells, options, drawn=bool(symbols))
-    joined = bool(symbols) or found.form == "digit strings"
-    form = found.form if joined else f"{_DELIMITERS[delimiter]}-separated text"
+    source = patterns_in(cells, options, drawn=bool(symbols))
+    joined = bool(symbols) or source.form == "digit strings"
+    form = source.form if joined else f"{_DELIMITERS[delimiter]}-separated text"
     return replace(
-        found,
+        source,
         form="character grids" if symbols else form,
-        left_out=(*found.left_out, *(f"comment on line {line}" for line in content.comments)),
+        left_out=(*source.left_out, *(f"comment on line {line}" for line in content.comments)),
         text=TextStyle(
-            "" if joined else delimiter, symbols, grids=found.values.ndim == 3 or bool(symbols)
+            "" if joined else delimiter, symbols, grids=source.values.ndim == 3 or bool(symbols)
         ),
     )
 
@@ -80,15 +80,15 @@ def _decoded(data: bytes) -> str:
         raise ValueError(f"it is past the limit of {MAX_TEXT_BYTES:,} bytes of text; use .npy")
     # DOS programs end a file with Ctrl-Z.
     data = data.removesuffix(b"\x1a")
-    found = chardet.detect(
+    detection = chardet.detect(
         data, max_bytes=len(data) + 1, encoding_era=chardet.EncodingEra.MODERN_WEB
     )
-    if found["encoding"] is None:
+    if detection["encoding"] is None:
         raise ValueError(
             "it is not text, a picture, or a .npy, .npz, .pt, .mat, .xlsx or idx file; "
             "save it as one of those"
         )
-    return data.decode(found["encoding"], errors="replace").removeprefix("\ufeff")
+    return data.decode(detection["encoding"], errors="replace").removeprefix("\ufeff")
 
 
 class _Content(NamedTuple):
@@ -112,7 +112,7 @@ def _content(numbered: list[tuple[int, str]]) -> _Content:
             broken = broken or any(map(str.isalpha, line))
             continue
         if '"' in line:
-            line = _whole_row(line, number, rest)
+            line = _complete_row(line, number, rest)
         elif "#" in line and not isinstance(line, Word) and (remark := _REMARK.search(line)):
             line, content.comments[number] = line[: remark.start()], remark[0]
         content.lines.append(line)
@@ -122,7 +122,7 @@ def _content(numbered: list[tuple[int, str]]) -> _Content:
     return content
 
 
-def _whole_row(line: str, number: int, rest: Iterator[tuple[int, str]]) -> str:
+def _complete_row(line: str, number: int, rest: Iterator[tuple[int, str]]) -> str:
     """`line`, and as many of the `rest` as a quoted cell with line breaks in it takes."""
     if line.count('"') % 2 == 0 or not _OPEN_QUOTE.search(line):
         return line
@@ -171,11 +171,11 @@ def _delimiter(lines: list[str]) -> str:
     return " " if best == "\t" and uneven and score(" ") == score("\t") else best
 
 
-def _split(line: str, delimiter: str, most: int = -1) -> list[str]:
+def _split(line: str, delimiter: str, max_splits: int = -1) -> list[str]:
     if isinstance(line, Word):
         return [line]
     if '"' not in line:
-        cells = line.split(None if delimiter == " " else delimiter, most)
+        cells = line.split(None if delimiter == " " else delimiter, max_splits)
     else:
         line = line.strip().replace("\t", " ") if delimiter == " " else line
         try:
@@ -207,12 +207,12 @@ def _cells(content: _Content, delimiter: str, decimal: str | None) -> Cells:
     for row in [*rows, *rest]:
         cells.fill(row, rows.get(row) or _split(lines[row], delimiter), parse)
     if bulk:
-        place = slice(middle.start, middle.stop)
-        cells.put((place, slice(width)), bulk.table, _kinds(bulk.table))
+        middle_slice = slice(middle.start, middle.stop)
+        cells.put((middle_slice, slice(width)), bulk.table, _kinds(bulk.table))
         for column, parsed in bulk.others.items():
             values, kinds = zip(*parsed, strict=True)
-            cells.put((place, column), np.array(values), kinds)
-        cells.numbers[place, width:], cells.lengths[place] = np.nan, width
+            cells.put((middle_slice, column), np.array(values), kinds)
+        cells.numbers[middle_slice, width:], cells.lengths[middle_slice] = np.nan, width
     return cells
 
 

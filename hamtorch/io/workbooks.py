@@ -10,7 +10,7 @@ import numpy as np
 import openpyxl
 
 from hamtorch.io.cells import NUMBER, Cell, Cells, Word, decimal_mark, parser
-from hamtorch.io.options import DoubtError, Options, check_value_count
+from hamtorch.io.options import AmbiguityError, Options, check_value_count
 from hamtorch.io.source import PatternFile
 from hamtorch.io.tables import patterns_in
 
@@ -27,17 +27,17 @@ def read_workbook(data: bytes, options: Options) -> PatternFile:
     }
     # A sheet of notes may hold a number or two, but no row of them.
     widest = {name: (cells.kinds >= NUMBER).sum(1).max() for name, cells in tables.items()}
-    found = [name for name in tables if widest[name] >= min(3, max(1, *widest.values()))]
-    if not found:
+    candidates = [name for name in tables if widest[name] >= min(3, max(1, *widest.values()))]
+    if not candidates:
         raise ValueError("the workbook has no rows of numbers")
-    if len(found) > 1:
-        raise DoubtError(
-            f"the sheets {', '.join(map(repr, found))} all hold numbers",
-            f'choose one, as with array="{found[0]}"',
+    if len(candidates) > 1:
+        raise AmbiguityError(
+            f"the sheets {', '.join(map(repr, candidates))} all hold numbers",
+            f'choose one, as with array="{candidates[0]}"',
         )
-    table = patterns_in(tables[found[0]], options)
-    others = [f"sheet {name!r}" for name, rows in sheets.items() if rows and name != found[0]]
-    return replace(table, form=f"sheet {found[0]!r}", left_out=(*table.left_out, *others))
+    table = patterns_in(tables[candidates[0]], options)
+    others = [f"sheet {name!r}" for name, rows in sheets.items() if rows and name != candidates[0]]
+    return replace(table, form=f"sheet {candidates[0]!r}", left_out=(*table.left_out, *others))
 
 
 def _sheets(data: bytes) -> dict[str, dict[int, list[Cell]]]:
@@ -49,7 +49,7 @@ def _sheets(data: bytes) -> dict[str, dict[int, list[Cell]]]:
         with warnings.catch_warnings(action="ignore"):
             book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
             return {sheet.title: _rows(sheet) for sheet in book.worksheets}
-    except DoubtError:
+    except AmbiguityError:
         raise
     except Exception as error:
         raise ValueError(f"it is not a whole .xlsx workbook ({error})") from None

@@ -177,8 +177,8 @@ def attractors(found: Attractors) -> Figure:
     return figure
 
 
-def _even_indices(moments: int, most: int) -> list[int]:
-    return np.linspace(0, moments - 1, min(moments, most)).round().astype(int).tolist()
+def _even_indices(moments: int, limit: int) -> list[int]:
+    return np.linspace(0, moments - 1, min(moments, limit)).round().astype(int).tolist()
 
 
 def _charts(memory: Memory, patterns: Values | None) -> list[Any]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from hamtorch.plots.sheets import GUTTER, as_pictures
 
 # The patterns on a command's sheet: four bands of ten.
-MOST_SHOWN = 40
+MAX_TILES = 40
 # The layout, in pixels.
 _WIDTH = 1100
 _MARGIN = 76

@@ -16,7 +16,7 @@ def wilson_interval(share: float, trials: float) -> tuple[float, float]:
 
 
 def interval_from_moments(
-    share: float, variance: float, networks: int, independent_each: int = 1
+    share: float, variance: float, networks: int, trials_per_network: int = 1
 ) -> tuple[float, float]:
     """The interval for a mean `share`, from the sample `variance` of the networks' own shares.
 
@@ -30,10 +30,10 @@ def interval_from_moments(
         share: The mean of the networks' shares.
         variance: Their unbiased sample variance. It is ignored for one network.
         networks: How many there are.
-        independent_each: The parts of one network's share that are known to fail independently.
+        trials_per_network: How many of one network's outcomes are known to be independent.
             With 1, all of a network's probes may fail together.
     """
-    trials = networks * independent_each
+    trials = networks * trials_per_network
     if networks == 1:
         return wilson_interval(share, trials)
     # Imported here because SciPy is slow to load, and a single memory's recall does not need it.
@@ -69,15 +69,15 @@ class Share(NamedTuple):
     interval: tuple[float, float]
 
 
-def share_across(shares: ArrayLike, independent_each: int = 1) -> Share:
+def share_across(shares: ArrayLike, trials_per_network: int = 1) -> Share:
     """The mean of `shares`, which holds one share for each network, and its interval.
 
-    If a network's probes are independent trials, give their number as `independent_each`.
+    If a network's probes are independent trials, give their number as `trials_per_network`.
     """
     values = np.asarray(shares, dtype=np.float64).ravel()
     mean = float(values.mean())
     variance = float(values.var(ddof=1)) if len(values) > 1 else 0.0
-    if independent_each > 1:
+    if trials_per_network > 1:
         # A few networks can agree by chance more closely than independent trials allow.
-        variance = max(variance, mean * (1 - mean) / independent_each)
-    return Share(mean, interval_from_moments(mean, variance, len(values), independent_each))
+        variance = max(variance, mean * (1 - mean) / trials_per_network)
+    return Share(mean, interval_from_moments(mean, variance, len(values), trials_per_network))

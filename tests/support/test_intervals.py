@@ -7,8 +7,8 @@ from hamtorch.support.intervals import share_across, wilson_interval
 PROBES = 20
 
 
-def width(shares, independent_each=1):
-    low, high = share_across(shares, independent_each).interval
+def width(shares, trials_per_network=1):
+    low, high = share_across(shares, trials_per_network).interval
     return high - low
 
 
@@ -20,16 +20,16 @@ def test_wilsons_interval_is_scipys(hits):
 
 
 @pytest.mark.parametrize("networks", [5, 50, 500])
-@pytest.mark.parametrize("independent_each", [1, PROBES])
-def test_intervals_narrow_steadily_towards_100_percent(networks, independent_each):
+@pytest.mark.parametrize("trials_per_network", [1, PROBES])
+def test_intervals_narrow_steadily_towards_100_percent(networks, trials_per_network):
     hits, widths = np.full(networks, PROBES), []
     for miss in range(networks // 2 + 1):
-        widths.append(width(hits / PROBES, independent_each))
+        widths.append(width(hits / PROBES, trials_per_network))
         hits[miss] -= 1
     ratios = np.divide(widths[1:], widths[:-1])
     assert (ratios > 1).all()
     # With independent probes it is Wilson's, which widens by about half at the first miss.
-    assert ratios.max() < (1.1 if independent_each == 1 else 1.7)
+    assert ratios.max() < (1.1 if trials_per_network == 1 else 1.7)
 
 
 @pytest.mark.parametrize("networks", [5, 40, 500])
