@@ -1,28 +1,30 @@
 """The layer that holds only its kept connections."""
 
-from typing import TYPE_CHECKING, Any, Self
+from functools import cache
+from itertools import pairwise
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from hamtorch.maths.masks import other_neurons, strongest
 from hamtorch.maths.priors import hebb
+from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.layer import Layer
 from hamtorch.nn.masked import check_dense_fits, inputs_and_targets
 from hamtorch.nn.module import ExactModule
-from hamtorch.nn.record import Record
+from hamtorch.nn.optimizer_state import replace_data
+from hamtorch.nn.record import Record, connections_record, read_connections
 from hamtorch.patterns.coercion import Values
 from hamtorch.patterns.precision import field_dtype, holding_dtype
 from hamtorch.sparse.connections import Connections
 from hamtorch.sparse.engines import FieldFunction
-from hamtorch.sparse.products import plain_product, sparse_product
+from hamtorch.sparse.products import sparse_linear
 from hamtorch.sparse.rounding import code_range
 from hamtorch.support.checks import check_integer
 from hamtorch.support.progress import progress_bar
 
-if TYPE_CHECKING:
-    from hamtorch.nn.hebbian import HebbianLayer
-
+# `from_patterns` holds this many dense weights at a time: 8 MB in float32.
 _BLOCK_WEIGHTS = 2**21
 
 
@@ -51,9 +53,11 @@ class CompactLayer(Layer):
         Input: (*, in_features). Output: the raw field, (*, out_features).
 
     Example:
-        >>> from hamtorch import HebbianLayer
-        >>> small = HebbianLayer.from_linear(nn.Linear(100, 10), fan_in=5).compact(trainable=True)
-        >>> [tuple(each.shape) for each in small.parameters()]
+        >>> import torch
+        >>> import hamtorch as ham
+        >>> pruned = ham.HebbianLayer.from_linear(torch.nn.Linear(100, 10), fan_in=5)
+        >>> small = pruned.compact(trainable=True)
+        >>> [tuple(parameter.shape) for parameter in small.parameters()]
         [(50,), (10,)]
     """
 
@@ -76,16 +80,18 @@ class CompactLayer(Layer):
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__(in_features, out_features, device)
-        new = self.centre.new_zeros
-        self.register_buffer("offsets", new(self.out_features + 1, dtype=torch.long))
-        self.register_buffer("sources", new(0, dtype=torch.int32))
-        self.register_buffer("weights", new(0, dtype=torch.int8))
-        self.register_buffer("scale", new(self.out_features) + 1)
-        self.register_buffer("bias", new(self.out_features))
-        self.register_buffer("bit_width", new((), dtype=torch.long) + 8 * (not trainable))
+        zeros = self.centre.new_zeros
+        self.register_buffer("offsets", zeros(self.out_features + 1, dtype=torch.long))
+        self.register_buffer("sources", zeros(0, dtype=torch.int32))
+        self.register_buffer("weights", zeros(0, dtype=torch.int8))
+        self.register_buffer("scale", self.centre.new_ones(self.out_features))
+        self.register_buffer("bias", zeros(self.out_features))
+        # Zero stands for floating-point weights.
+        self.register_buffer("bit_width", self.offsets.new_full((), 0 if trainable else 8))
         if trainable:
-            self.weights = nn.Parameter(new(0))
-            self.bias = nn.Parameter(self.bias) if bias else self.bias
+            self.weights = nn.Parameter(zeros(0))
+        if trainable and bias:
+            self.bias = nn.Parameter(zeros(self.out_features))
 
     @classmethod
     def from_connections(
@@ -98,38 +104,63 @@ class CompactLayer(Layer):
         trainable: bool = False,
         bias: bool = True,
     ) -> Self:
-        """A layer of copies of `connections`, whose weights are `bits`-bit codes unless None.
+        """Build a layer from copies of a list's tensors.
 
-        By default it is `autoassociative` if it is square and no neuron reads its own input.
+        Args:
+            connections: Those of one network.
+            centre: The input that carries no evidence, (in,). It gives the size and the device.
+            bits: 8, 4, 2 or 1 if the weights are integer codes of that many bits, or else None.
+                `connections.rounded` makes such codes.
+            autoassociative: Whether patterns are meant to recall themselves; by default, whether
+                the layer is square and no neuron reads its own input.
+            trainable: Whether `weights` is a parameter.
+            bias: Whether `bias` is one too, in a trainable layer.
+
+        Returns:
+            The layer.
+
+        Raises:
+            ValueError: If the connections do not fit the size, or the weights do not fit `bits`.
         """
         size, neurons = len(centre), len(connections.counts)
         connections.check(size)
-        if bits is not None:
-            (low, high), codes = code_range(bits), connections.weights
-            if trainable or not ((low <= codes) & (codes <= high)).all():
-                raise ValueError(f"bits={bits} needs frozen weights from {low} to {high}")
+        if bits is not None and trainable:
+            raise ValueError(f"bits={bits} needs frozen weights; trainable ones take bits=None")
         if autoassociative is None:
-            autoassociative = size == neurons and not _reads_itself(connections)
-        outputs = None if autoassociative and size == neurons else neurons
-        layer = cls(size, outputs, trainable=trainable, bias=bias, device=centre.device)
-        layer.offsets[1:] = connections.counts.cumsum(0)
-        layer.sources = connections.sources.to(layer.sources.dtype, copy=True)
+            autoassociative = not _reads_itself(connections.counts, connections.sources)
+        out_features = None if autoassociative and size == neurons else neurons
+        layer = cls(size, out_features, trainable=trainable, bias=bias, device=centre.device)
         layer.bit_width.fill_(bits or 0)
-        given = {"scale": connections.scale, "bias": connections.bias, "centre": centre}
-        for name, values in (given | {"weights": connections.weights}).items():
-            dtype = (
-                torch.int8 if bits and name == "weights" else holding_dtype(values, values.dtype)
-            )
-            copy = values.detach().to(dtype, copy=True)
-            setattr(layer, name, nn.Parameter(copy) if name in layer._parameters else copy)
+        layer.centre = centre.detach().to(holding_dtype(centre, centre.dtype), copy=True)
+        weights, scale, biases = connections.weights, connections.scale, connections.bias
+        layer._store(
+            connections,
+            weights.to(holding_dtype(weights, weights.dtype))
+            if bits is None
+            else _codes(weights, bits),
+            scale.to(holding_dtype(scale, scale.dtype)),
+            biases.to(holding_dtype(biases, biases.dtype)),
+        )
         return layer
 
     @classmethod
     def from_layer(cls, layer: Layer, bits: int | None, trainable: bool) -> tuple[Self, bool]:
-        """What `layer.compact` gives, and whether rounding left every weight as it was."""
+        """Do what `layer.compact` does, and say whether it was exact.
+
+        Args:
+            layer: One network that has a `connection_list`.
+            bits: Round the weights to 8, 4, 2 or 1 bits, or keep them if None.
+            trainable: Make the weights, and the bias if there is one, parameters.
+
+        Returns:
+            The compact layer, and whether rounding left every weight as it was.
+        """
+        if layer.networks is not None:
+            raise ValueError("this needs one network; pick one with layer.select(index)")
         if trainable and bits is not None:
             raise ValueError("trainable weights are floating-point, so leave out bits=")
-        listed, exact = layer.connection_list().nonzero(), True
+        listed = layer.connection_list().nonzero()
+        exact = True
         if bits is not None:
             listed, exact = listed.rounded(bits, layer.centre)
         elif trainable:
@@ -138,32 +169,41 @@ class CompactLayer(Layer):
                 weights=listed.values().to(dtype), scale=torch.ones_like(listed.scale)
             )
         has_bias = isinstance(getattr(layer, "bias", None), nn.Parameter) or bool(listed.bias.any())
-        options = {
-            "autoassociative": layer.autoassociative,
-            "trainable": trainable,
-            "bias": has_bias,
-        }
-        return cls.from_connections(listed, layer.centre, bits, **options), exact
+        compact = cls.from_connections(
+            listed,
+            layer.centre,
+            bits,
+            autoassociative=layer.autoassociative,
+            trainable=trainable,
+            bias=has_bias,
+        )
+        return compact, exact
 
     @classmethod
     def from_patterns(
         cls, patterns: Values, *, fan_in: int, bits: int | None = 8, progress: bool | None = None
     ) -> Self:
-        """The untrained Hebbian layer with `fan_in` inputs a neuron, built a block at a time.
+        """Build the untrained, pruned Hebbian layer a block of neurons at a time.
 
         It equals `HebbianLayer.from_patterns(patterns, fan_in=fan_in)` but never holds size².
 
-        Shape:
-            patterns: (count, size).
+        Args:
+            patterns: Shape (count, size).
+            fan_in: Keep each neuron's strongest inputs, this many.
+            bits: The bits of a weight: 8, 4, 2 or 1, or None for floating-point.
+            progress: Whether to show a progress bar; by default, only on a terminal.
+
+        Returns:
+            A frozen, auto-associative layer on the patterns' device.
 
         Raises:
             ValueError: If the weights do not fit `bits` exactly.
         """
-        given, _ = inputs_and_targets(patterns, None, ensemble=False)
-        size, device = given.shape[1], given.device
+        inputs, _ = inputs_and_targets(patterns, None, ensemble=False)
+        size, device = inputs.shape[1], inputs.device
         fan_in = check_integer("fan_in", fan_in, 1, size - 1)
-        largest = given.to(field_dtype(device)).abs().max()
-        inputs = given.to(holding_dtype(len(given) * largest.square(), given.dtype))
+        largest_weight = len(inputs) * inputs.to(field_dtype(device)).abs().max().square()
+        inputs = inputs.to(holding_dtype(largest_weight, inputs.dtype))
         blocks = []
         with (
             progress_bar(size, "build", "neuron", progress) as bar,
@@ -171,9 +211,8 @@ class CompactLayer(Layer):
         ):
             for neurons in torch.arange(size, device=device).split(max(1, _BLOCK_WEIGHTS // size)):
                 weight = hebb(inputs, inputs[:, neurons])
-                block = Connections.from_rows(
-                    weight, strongest(weight, other_neurons(neurons, size), fan_in, neurons)
-                )
+                mask = strongest(weight, other_neurons(neurons, size), fan_in, neurons)
+                block = Connections.from_rows(weight, mask)
                 if bits is not None:
                     block, exact = block.rounded(bits, inputs.new_zeros(size))
                     if not exact:
@@ -204,21 +243,50 @@ class CompactLayer(Layer):
     def weight(self) -> Tensor:
         """A sparse copy (out, in) of the weights, for code that expects an `nn.Linear`'s."""
         listed = self.connection_list()
-        places = torch.stack([listed.targets(), listed.sources.long()])
+        entries = torch.stack([listed.targets(), listed.sources.long()])
         shape = self.out_features, self.in_features
         return torch.sparse_coo_tensor(
-            places, listed.values().to(self.bias), shape, check_invariants=True
+            entries, listed.values().to(self.bias), shape, check_invariants=True
         )
 
     def connection_list(self) -> Connections:
         """The connections, sharing this layer's tensors."""
         if self.overrides(*self._defining) or self._hooks_change_output():
             return super().connection_list()
-        return self._listed()
+        return self.feature_connections()
+
+    def feature_connections(self) -> Connections:
+        """The connections, sharing this layer's tensors, whatever a subclass does with them."""
+        return Connections(
+            self.offsets.diff(), self.sources, self.weights.detach(), self.scale, self.bias.detach()
+        )
+
+    def set_connections(self, connections: Connections) -> None:
+        """Hold copies of these connections, in the present dtypes. `rewire` calls this.
+
+        Args:
+            connections: They fit the layer's size. A few-bit layer takes only its own codes.
+        """
+        bits, weights = self.bits, connections.weights
+        self._store(
+            connections,
+            weights.to(self.weights.dtype) if bits is None else _codes(weights, bits),
+            connections.scale.to(self.scale.dtype),
+            connections.bias.to(self.bias.dtype),
+        )
+
+    def weight_storage(self) -> tuple[Tensor, Tensor | None]:
+        """The tensor `weights`, and None, as it is in the order of the list."""
+        if "weights" not in self._parameters and "weights" not in self._buffers:
+            raise ValueError(
+                "torch prunes or parametrizes the weights of this CompactLayer, so its connections "
+                "cannot be rewritten"
+            )
+        return self.weights, None
 
     def linear_weight(self) -> Tensor:
         """The weight (out, in) of the `nn.Linear` that gives the same field, with gradients."""
-        targets = self._listed().targets()
+        targets = self.feature_connections().targets()
         values = (self.weights * self.scale[targets]).to(self.bias.dtype)
         zeros = values.new_zeros(self.out_features, self.in_features)
         return zeros.index_put((targets, self.sources), values)
@@ -229,7 +297,7 @@ class CompactLayer(Layer):
 
     def weight_norms(self) -> Tensor:
         """The length of each neuron's weights, (out,)."""
-        return self._listed().norms()
+        return self.feature_connections().norms()
 
     def field_tensors(self) -> list[Tensor]:
         """The connections and the centre, unless torch parametrizes one of them."""
@@ -239,23 +307,29 @@ class CompactLayer(Layer):
 
     def field_function(self) -> FieldFunction:
         """`field` for a slice of the neurons, which reads only their connections."""
-        every = super().field_function()
+        all_neurons = super().field_function()
+        if not self.is_plain:
+            return all_neurons
+        dtype = field_dtype(self.offsets.device)
+        # Read once, or a device would make the host wait at every neuron.
+        host_offsets = cache(self.offsets.tolist)
 
         def field(states: Tensor, neurons: slice) -> Tensor:
             if neurons.start is None:
-                return every(states, neurons)
-            offsets = self.offsets[neurons.start : neurons.stop + 1]
-            own = slice(int(offsets[0]), int(offsets[-1]))
-            sums = plain_product(states, offsets - own.start, self.sources[own], self.weights[own])
-            return sums * self.scale[neurons].to(sums) + self.bias[neurons].to(sums)
+                return all_neurons(states, neurons)
+            sums = []
+            for start, stop in pairwise(host_offsets()[neurons.start : neurons.stop + 1]):
+                inputs = states.index_select(-1, self.sources[start:stop]).to(dtype)
+                sums.append(inputs @ self.weights[start:stop].to(dtype))
+            return torch.stack(sums, -1) * self.scale[neurons].to(dtype) + self.bias[neurons].to(
+                dtype
+            )
 
-        return field if self.is_plain else every
+        return field
 
     @torch.no_grad()
-    def dense(self) -> "HebbianLayer":
+    def dense(self) -> HebbianLayer:
         """A `HebbianLayer` with the same connections and field."""
-        from hamtorch.nn.hebbian import HebbianLayer
-
         check_dense_fits(self.in_features * self.out_features)
         weight, mask = self.connection_list().dense(self.in_features)
         bias = self.bias if "bias" in self._parameters or self.bias.any() else None
@@ -266,21 +340,15 @@ class CompactLayer(Layer):
     def forward(self, input: Tensor) -> Tensor:
         """The field (*, out) of `input` (*, in)."""
         if input.is_nested:
-            return torch.nested.as_nested_tensor(
-                [*map(self.forward, input.unbind())], layout=input.layout
-            )
+            fields = [self.forward(sequence) for sequence in input.unbind()]
+            return torch.nested.as_nested_tensor(fields, layout=input.layout)
         self._check_input(input)
-        dtype = input.dtype if input.is_floating_point() else self.bias.dtype
-        states = input.to(
-            torch.promote_types(torch.promote_types(dtype, self.bias.dtype), torch.float32)
-        )
-        sums = sparse_product(states, self.offsets, self.sources, self.weights)
-        return (sums * self.scale.to(sums.dtype) + self.bias).to(dtype)
+        return sparse_linear(input, self.offsets, self.sources, self.weights, self.scale, self.bias)
 
     def to_record(self) -> Record:
         """The connections, with few-bit weights packed."""
         listed = self.connection_list()
-        header, tensors = Record.of_connections(listed, self.centre, self.bits)
+        header, tensors = connections_record(listed, self.centre, self.bits)
         tensors.update(scale=listed.scale, bias=listed.bias)
         return Record(header | {"parameters": list(self._parameters)}, tensors)
 
@@ -288,7 +356,9 @@ class CompactLayer(Layer):
     def from_record(cls, record: Record, size: int) -> Self:
         """The layer of a `to_record`, which must have `size` inputs."""
         header, tensors = record
-        listed = record.connections(size)._replace(scale=tensors["scale"], bias=tensors["bias"])
+        listed = read_connections(record, size)._replace(
+            scale=tensors["scale"], bias=tensors["bias"]
+        )
         return cls.from_connections(
             listed,
             tensors["centre"],
@@ -299,40 +369,54 @@ class CompactLayer(Layer):
         )
 
     def extra_repr(self) -> str:
-        weights = (
-            "trainable=True"
-            if self.trainable
-            else ""
-            if self.bit_width.is_meta
-            else f"bits={self.bits}"
-        )
-        return (
+        text = (
             f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"connections={self.connections}, {weights}"
+            f"connections={self.connections}"
         )
+        if self.trainable:
+            return f"{text}, trainable=True"
+        return text if self.bit_width.is_meta else f"{text}, bits={self.bits}"
 
-    def _listed(self) -> Connections:
-        parts = self.weights.detach(), self.scale, self.bias.detach()
-        return Connections(self.offsets.diff(), self.sources, *parts)
+    def _store(self, wiring: Connections, weights: Tensor, scale: Tensor, bias: Tensor) -> None:
+        """Hold copies of the counts and sources of `wiring`, and of these values."""
+        tensors = {
+            "offsets": wiring.offsets().long(),
+            "sources": wiring.sources.int(),
+            "weights": weights,
+            "scale": scale,
+            "bias": bias,
+        }
+        for name, tensor in tensors.items():
+            copy = tensor.detach().to(self.centre.device, copy=True)
+            if name in self._parameters:
+                replace_data(self.get_parameter(name), copy)
+            else:
+                self.register_buffer(name, copy)
+
+    def _wiring_tensors(self) -> list[Tensor]:
+        return [self.offsets, self.sources, self.scale]
 
     def _cast(self, name: str, tensor: Tensor, cast: Tensor) -> Tensor:
         return ExactModule._cast(self, name, tensor, cast)
 
-    def _restore_buffers(self) -> None:
-        super()._restore_buffers()
-        self.scale.fill_(1)
-        self.bias.zero_()
-        self.bit_width.fill_(8 * (not self.weights.is_floating_point()))
+    def _reset_buffer(self, name: str) -> None:
+        if name == "scale":
+            self.scale.fill_(1)
+        elif name == "bit_width":
+            self.bit_width.fill_(0 if self.weights.is_floating_point() else 8)
+        else:
+            super()._reset_buffer(name)
 
-    def _was_autoassociative(self, state: dict[str, Tensor], prefix: str) -> bool:
-        offsets, sources = (state.get(prefix + name) for name in ("offsets", "sources"))
+    def _v1_is_autoassociative(self, state: dict[str, Tensor], prefix: str) -> bool:
+        offsets, sources = state.get(prefix + "offsets"), state.get(prefix + "sources")
         if offsets is None or sources is None or self.in_features != self.out_features:
             return self.autoassociative
-        return not _reads_itself(Connections(offsets.diff(), sources, *[sources] * 3))
+        return not _reads_itself(offsets.diff(), sources)
 
-    def _upgrade_pickle(self) -> None:
-        self.sources, self.autoassociative = _widened(self.sources), False
-        self.autoassociative = self._was_autoassociative(dict(self.named_buffers()), "")
+    def _upgrade_v1_pickle(self) -> None:
+        self.sources = _widened(self.sources)
+        is_square = self.in_features == self.out_features
+        self._autoassociative = is_square and not _reads_itself(self.offsets.diff(), self.sources)
 
     def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)
@@ -341,17 +425,72 @@ class CompactLayer(Layer):
         if self.in_features <= 2**16 and not keep_vars:
             state[prefix + "sources"] = self.sources.short()
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(
+        self,
+        state: dict[str, Tensor],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        errors: list[str],
+    ) -> None:
         if prefix + "sources" in state:
             state[prefix + "sources"] = _widened(state[prefix + "sources"])
-        self._resize_for_load(("sources", "weights"), state, prefix)
-        self._resize_for_load(("scale", "bias", "centre"), state, prefix, resize=False)
-        super()._load_from_state_dict(state, prefix, *args)
+        problem = self._state_misfit(state, prefix)
+        if problem is not None:
+            keys = [prefix + name for name in (*self._parameters, *self._buffers)]
+            missing_keys += [key for key in keys if key not in state]
+            errors.append(f"{prefix}offsets, sources and weights do not fit this layer: {problem}")
+            return
+        self._resize_for_load(("sources", "weights", "scale", "bias", "centre"), state, prefix)
+        super()._load_from_state_dict(
+            state, prefix, metadata, strict, missing_keys, unexpected_keys, errors
+        )
+
+    def _state_misfit(self, state: dict[str, Tensor], prefix: str) -> str | None:
+        """Why loading `state` would leave tensors that do not fit one another, or None."""
+        names = "offsets", "sources", "weights", "scale", "bias", "centre"
+        loaded = {name: state.get(prefix + name, getattr(self, name)) for name in names}
+        for name in ("offsets", "scale", "bias", "centre"):
+            shape, expected = tuple(loaded[name].shape), tuple(getattr(self, name).shape)
+            if shape != expected:
+                return f"size mismatch for {name}, which has shape {shape} and not {expected}"
+        if any(tensor.is_meta for tensor in loaded.values()):
+            return None
+        offsets, sources = loaded["offsets"], loaded["sources"]
+        if sources.is_floating_point() or offsets.is_floating_point():
+            return "offsets and sources must be integers"
+        if offsets[0] != 0:
+            return "the first offset is not 0"
+        listed = Connections(
+            offsets.diff(), sources, loaded["weights"], loaded["scale"], loaded["bias"]
+        )
+        return listed._misfit(self.in_features)
+
+
+Layer._to_compact = CompactLayer.from_layer
+
+
+def _codes(weights: Tensor, bits: int) -> Tensor:
+    """`weights` as int8, if each is a code of `bits` bits."""
+    low, high = code_range(bits)
+    is_code = (low <= weights) & (weights <= high) & (weights == weights.to(torch.int8))
+    if bits == 1:
+        is_code &= weights != 0
+    if not is_code.all():
+        codes = "of -1 or 1" if bits == 1 else f"that are integers from {low} to {high}"
+        raise ValueError(
+            f"bits={bits} needs frozen weights {codes}, got {weights[~is_code][0].item():g}; "
+            "connections.rounded(bits, centre) makes such weights"
+        )
+    return weights.to(torch.int8)
 
 
 def _widened(sources: Tensor) -> Tensor:
+    """The int32 sources that a state dict holds as int16."""
     return sources.int() % 2**16 if sources.dtype == torch.int16 else sources
 
 
-def _reads_itself(connections: Connections) -> bool:
-    return bool((connections.sources == connections.targets()).any())
+def _reads_itself(counts: Tensor, sources: Tensor) -> bool:
+    return bool((sources == torch.repeat_interleave(counts)).any())

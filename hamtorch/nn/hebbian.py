@@ -33,11 +33,18 @@ class HebbianLayer(MaskedLayer):
         dtype: The dtype of the weights.
         generator: The source of the random weights; torch's default if None.
 
+    Attributes:
+        weight: Parameter (out, in). Read `masked_weight`: some optimisers move pruned entries.
+        mask: Boolean buffer (out, in), True where a connection is kept.
+        bias: Parameter (out,), or None.
+
     Shape:
         Input: (*, in_features). Output: the raw field, (*, out_features).
 
     Example:
-        >>> layer = HebbianLayer.from_patterns([[1, 1, -1], [1, -1, -1]], min_weight=2)
+        >>> import torch
+        >>> import hamtorch as ham
+        >>> layer = ham.HebbianLayer.from_patterns([[1, 1, -1], [1, -1, -1]], min_weight=2)
         >>> layer(torch.tensor([1.0, 1.0, -1.0])).tolist()
         [2.0, 0.0, -2.0]
     """
@@ -53,10 +60,18 @@ class HebbianLayer(MaskedLayer):
         fan_in: int | None = None,
         density: float | None = None,
     ) -> Self:
-        """A copy of a trained `nn.Linear`, pruned by at most one criterion of `prune`.
+        """Copy a trained `nn.Linear`, and prune the copy by at most one criterion.
 
-        It has the same device, dtype and mode, and what was frozen stays frozen. Connections that
-        `torch.nn.utils.prune` removed stay removed.
+        Connections that `torch.nn.utils.prune` removed stay removed.
+
+        Args:
+            linear: The layer to copy. It is left as it is.
+            min_weight: Keep weights of at least this magnitude.
+            fan_in: Keep each neuron's strongest inputs, this many.
+            density: Keep the strongest connections, this share of all.
+
+        Returns:
+            A layer of the same device, dtype and mode, in which what was frozen stays frozen.
         """
         if not isinstance(linear, nn.Linear):
             raise ValueError(f"linear must be an nn.Linear, got {type(linear).__name__}")
@@ -66,12 +81,11 @@ class HebbianLayer(MaskedLayer):
         weight = linear.weight
         mask = getattr(linear, "weight_mask", weight.new_ones(())) != 0
         layer = cls._from_tensors(linear.in_features, False, weight, mask, linear.bias)
-        trains = {name: each.requires_grad for name, each in linear.named_parameters()}
-        layer.weight.requires_grad_(
-            any(each for name, each in trains.items() if "bias" not in name)
-        )
+        # Pruning and normalising rename the parameters, as in "weight_orig" and "weight_g".
+        trainable = [name for name, value in linear.named_parameters() if value.requires_grad]
+        layer.weight.requires_grad_(any("bias" not in name for name in trainable))
         if layer.bias is not None:
-            layer.bias.requires_grad_(any(each for name, each in trains.items() if "bias" in name))
+            layer.bias.requires_grad_(any("bias" in name for name in trainable))
         layer.train(linear.training)
         return layer.prune(min_weight=min_weight, fan_in=fan_in, density=density)
 
@@ -91,9 +105,6 @@ class HebbianLayer(MaskedLayer):
     ) -> Self:
         """Build a layer from a prior, pruned by at most one of the three criteria.
 
-        The layer is on the patterns' device. It is float32, or float64 if the patterns are or if
-        the weights need it.
-
         Args:
             patterns: Shape (count, in_features).
             targets: Shape (count, out_features), for a hetero-associative layer.
@@ -106,37 +117,44 @@ class HebbianLayer(MaskedLayer):
             field_std: Scale the pruned prior so that its fields on `patterns` have this standard
                 deviation. 1 suits a softmax and Adam; Hebbian units can reach thousands.
             ensemble: Build one network for each set in patterns (networks, count, in_features).
+
+        Returns:
+            A layer on the patterns' device. It is float32, or float64 if the patterns are or if
+            the weights need it.
         """
-        given, wanted = inputs_and_targets(patterns, targets, ensemble)
-        inputs, outputs = (
-            rows.to(given.device, field_dtype(given.device)) for rows in (given, wanted)
-        )
+        autoassociative = targets is None
+        inputs, outputs = inputs_and_targets(patterns, targets, ensemble)
+        device, pattern_dtype, size = inputs.device, inputs.dtype, inputs.shape[-1]
+        inputs = inputs.to(field_dtype(device))
+        outputs = outputs.to(inputs)
         check_dense_fits(inputs[..., 0, :].numel() * outputs.shape[-1])
 
-        auto = targets is None
         if prior == "hebb" and field_std is None and _sums_in_float32(inputs, outputs):
             inputs, outputs = inputs.float(), outputs.float()
-        with torch.autocast(given.device.type, enabled=False):
-            weight = prior_weight(prior, inputs, None if auto else outputs)
+        with torch.autocast(device.type, enabled=False):
+            weight = prior_weight(prior, inputs, None if autoassociative else outputs)
         mask = prune_mask(
             weight,
-            _possible_connections(weight, auto),
-            inputs.shape[-1] - auto,
+            _possible_connections(weight, autoassociative),
+            size - 1 if autoassociative else size,
             min_weight=min_weight,
             fan_in=fan_in,
             density=density,
         )
         weight.masked_fill_(~mask, 0)
-        offset, centre = weight.new_zeros(weight.shape[:-1]) if bias else None, None
+
+        biases = weight.new_zeros(weight.shape[:-1]) if bias else None
+        centre = None
         if prior == "covariance":
-            offset, centre = centred_bias(weight, inputs, outputs), inputs.mean(-2)
+            biases = centred_bias(weight, inputs, outputs)
+            centre = inputs.mean(-2)
         if field_std is not None:
-            spread = linear_field(inputs, weight, offset).flatten(-2).std(-1, correction=0)
-            factor = check_number("field_std", field_std, strict=True) / spread.where(spread > 0, 1)
+            std = linear_field(inputs, weight, biases).flatten(-2).std(-1, correction=0)
+            factor = check_number("field_std", field_std, strict=True) / std.where(std > 0, 1)
             weight *= factor[..., None, None]
-            offset = None if offset is None else offset * factor[..., None]
-        weight = weight.to(holding_dtype(weight, given.dtype))
-        return cls._from_tensors(weight.shape[-1], auto, weight, mask, offset, centre)
+            biases = None if biases is None else biases * factor[..., None]
+        weight = weight.to(holding_dtype(weight, pattern_dtype))
+        return cls._from_tensors(size, autoassociative, weight, mask, biases, centre)
 
     @classmethod
     def from_weight(
@@ -158,6 +176,9 @@ class HebbianLayer(MaskedLayer):
             centre: Shape (in,), the input that carries no evidence; zero by default.
             autoassociative: Whether patterns are meant to recall themselves; by default, whether
                 the matrix is square and no neuron reads its own input.
+
+        Returns:
+            A layer on the weight's device; an ensemble if the weight has three dimensions.
         """
         values = as_tensor(weight, "weight").detach()
         if values.ndim not in (2, 3) or not values.isfinite().all():
@@ -174,29 +195,23 @@ class HebbianLayer(MaskedLayer):
                 f"bias must have shape {tuple(values.shape[:-1])}, got {tuple(bias.shape)}"
             )
         values = values.to(holding_dtype(values, values.dtype))
-        own_input = (values if mask is None else mask).diagonal(dim1=-2, dim2=-1).any()
-        square = values.shape[-2] == values.shape[-1]
-        auto = (square and not own_input) if autoassociative is None else autoassociative
-        if auto and not square:
+        reads_itself = bool((values if mask is None else mask).diagonal(dim1=-2, dim2=-1).any())
+        is_square = values.shape[-2] == values.shape[-1]
+        if autoassociative is None:
+            autoassociative = is_square and not reads_itself
+        if autoassociative and not is_square:
             raise ValueError(
                 f"an auto-associative weight must be square, got {tuple(values.shape)}"
             )
-        mask = _possible_connections(values, auto and not own_input) if mask is None else mask
-        return cls._from_tensors(values.shape[-1], auto, values, mask, bias, centre)
-
-    @property
-    def possible_inputs(self) -> int:
-        """The connections of an unpruned neuron."""
-        return self.in_features - self.autoassociative
+        if mask is None:
+            mask = _possible_connections(values, autoassociative and not reads_itself)
+        return cls._from_tensors(values.shape[-1], autoassociative, values, mask, bias, centre)
 
     def connection_list(self) -> Connections:
-        """The kept connections."""
-        if self.networks is not None:
-            raise ValueError("this needs one network; pick one with layer.select(index)")
+        """The kept connections. An ensemble lists its networks' neurons one after another."""
         if self.overrides("forward", "features", "field") or self._hooks_change_output():
             return super().connection_list()
-        weight = self.masked_weight if self.overrides("masked_weight") else self.weight
-        return Connections.from_rows(weight, self.mask, self.bias)
+        return self.feature_connections()
 
     def linear_weight(self) -> Tensor:
         """The weight (out, in) of the `nn.Linear` that gives the same field, with gradients."""
@@ -215,10 +230,10 @@ class HebbianLayer(MaskedLayer):
         weight = self.masked_weight
         return weight, torch.zeros_like(weight[:, 0]) if self.bias is None else self.bias.clone()
 
-    def _possible(self, weight: Tensor) -> Tensor:
+    def _full_mask(self, weight: Tensor) -> Tensor:
         return _possible_connections(weight, self.autoassociative)
 
-    def _was_autoassociative(self, state: dict[str, Tensor], prefix: str) -> bool:
+    def _v1_is_autoassociative(self, state: dict[str, Tensor], prefix: str) -> bool:
         mask = state.get(prefix + "mask", self.mask)
         return self.autoassociative and not mask.diagonal(dim1=-2, dim2=-1).any()
 
@@ -226,12 +241,12 @@ class HebbianLayer(MaskedLayer):
 def _sums_in_float32(inputs: Tensor, outputs: Tensor) -> bool:
     """Whether float32 gives the Hebbian weights exactly."""
     largest = inputs.shape[-2] * inputs.abs().max() * outputs.abs().max()
-    whole = not (inputs.frac().any() or outputs.frac().any())
-    return float32_is_ieee(inputs.device) and whole and bool(largest < 2**23)
+    are_integers = not (inputs.frac().any() or outputs.frac().any())
+    return float32_is_ieee(inputs.device) and are_integers and bool(largest < 2**23)
 
 
-def _possible_connections(weight: Tensor, auto: bool) -> Tensor:
+def _possible_connections(weight: Tensor, autoassociative: bool) -> Tensor:
     neurons, size = weight.shape[-2:]
-    if auto:
+    if autoassociative:
         return other_neurons(torch.arange(size, device=weight.device), size)
     return torch.ones(neurons, size, dtype=torch.bool, device=weight.device)

@@ -1,28 +1,32 @@
 """What a layer is: a field, a list of connections, and whether it is auto-associative."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from hamtorch.nn.attention import serve_attention
+from hamtorch.maths.masks import prune_mask
 from hamtorch.nn.module import ExactModule
+from hamtorch.nn.optimizer_state import Optimizers, WeightState
 from hamtorch.nn.record import Record
 from hamtorch.patterns.precision import field_dtype
 from hamtorch.sparse.connections import Connections
 from hamtorch.sparse.engines import FieldFunction
 from hamtorch.support.checks import check_integer
 
-if TYPE_CHECKING:
-    from hamtorch.nn.compact import CompactLayer
+
+# Pickles of a layer name this function.
+def _keep_forward(layer: nn.Module, inputs: tuple) -> None:
+    """Does nothing. Without a hook, torch's transformer reads `weight` and skips `forward`."""
 
 
 class Layer(ExactModule):
     """Sums a field for each neuron. A layer of your own subclasses this and defines `forward`.
 
     A memory can then recall with it. Define `connection_list` too, if the field is linear, and it
-    can be compacted, and so saved and exported.
+    can be compacted, and so saved and exported. Define `set_connections` as well, and it can be
+    pruned and rewired, and trained by `RecallRule`.
 
     Args:
         in_features: The size of an input.
@@ -31,18 +35,35 @@ class Layer(ExactModule):
         device: Where the tensors live.
 
     Attributes:
-        autoassociative: That fact, which a `state_dict` and a saved file both keep.
         centre: The input that carries no evidence. Unknown positions start from it.
         order: 1 for a field that is linear in the input, 2 for a quadratic one.
+
+    Shape:
+        Input: (*, in_features). Output: the raw field, (*, out_features).
+
+    Example:
+        >>> import torch
+        >>> import hamtorch as ham
+        >>> class Shift(ham.Layer):
+        ...     def forward(self, input):
+        ...         return input.roll(1, -1)
+        >>> ham.AssociativeMemory(Shift(3))(torch.tensor([1.0, -1.0, -1.0])).tolist()
+        [-1.0, 1.0, -1.0]
     """
 
     kind: ClassVar[str]
     order = 1
     # Whether a memory's file holds its patterns, which can be far larger than its connections.
     saves_patterns = True
-    _defining = ("forward", "features", "masked_weight", "field")
     centre: Tensor
     is_auto: Tensor
+
+    _defining = ("forward", "features", "masked_weight", "field")
+    _own_hooks = (_keep_forward,)
+    # torch records this with a state dict. From 2 on, a state that lacks a buffer is partial.
+    _version = 2
+    # `CompactLayer.from_layer`. That class is a subclass of this one, so its module sets this.
+    _to_compact: ClassVar[Callable[["Layer", int | None, bool], tuple[Any, bool]]]
 
     def __init__(
         self,
@@ -51,13 +72,29 @@ class Layer(ExactModule):
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
+        # Sources are int32.
         self.in_features = check_integer("in_features", in_features, 1, 2**31 - 1)
-        self.autoassociative = out_features is None
         neurons = in_features if out_features is None else out_features
         self.out_features = check_integer("out_features", neurons, 1)
+        self._autoassociative = out_features is None
         self.register_buffer("centre", torch.zeros(self.in_features, device=device))
-        self.register_buffer("is_auto", torch.full((), self.autoassociative, device=device))
+        self.register_buffer("is_auto", torch.full((), self._autoassociative, device=device))
         self.register_forward_pre_hook(_keep_forward)
+
+    @property
+    def autoassociative(self) -> bool:
+        """Whether patterns are meant to recall themselves. It can be set, and states keep it."""
+        return self._autoassociative
+
+    @autoassociative.setter
+    def autoassociative(self, autoassociative: bool) -> None:
+        if autoassociative and self.in_features != self.out_features:
+            raise ValueError(
+                f"an auto-associative layer must be square, but this one maps {self.in_features} "
+                f"values to {self.out_features}"
+            )
+        self._autoassociative = bool(autoassociative)
+        self.is_auto.fill_(self._autoassociative)
 
     @property
     def networks(self) -> int | None:
@@ -74,12 +111,29 @@ class Layer(ExactModule):
         """The number of connections kept. The two directions of a pair count as two."""
         return len(self.connection_list().sources)
 
+    @property
+    def possible_inputs(self) -> int:
+        """The connections of an unpruned neuron."""
+        return self.in_features - 1 if self.autoassociative else self.in_features
+
     def connection_list(self) -> Connections:
-        """The connections whose weighted sum is the field. It may share this layer's tensors."""
+        """The connections whose weighted sum is the field. It may share this layer's tensors.
+
+        Raises:
+            ValueError: If the field is not such a sum of the inputs.
+        """
         raise ValueError(
             f"the field of this {type(self).__name__} is not a plain sum over connections, so it "
             "cannot be compacted or exported; a linear layer can define connection_list()"
         )
+
+    def feature_connections(self) -> Connections:
+        """The connections that the layer holds, from whatever its weights multiply.
+
+        There are `centre.shape[-1]` such features. Where they are the inputs, this is
+        `connection_list`; a `QuadraticLayer`'s are pairs of inputs.
+        """
+        return self.connection_list()
 
     def fan_ins(self) -> Tensor:
         """The number of connections into each neuron, (out,)."""
@@ -87,11 +141,19 @@ class Layer(ExactModule):
 
     def weight_norms(self) -> Tensor:
         """The length of each neuron's weights, (out,): how far single inputs move its field."""
-        units = torch.eye(self.in_features, device=self.centre.device)
-        return (self.field(units) - self.field(0 * units[:1])).detach().norm(dim=0)
+        unit_inputs = torch.eye(self.in_features, device=self.centre.device)
+        at_zero = self.field(torch.zeros_like(unit_inputs[:1]))
+        return (self.field(unit_inputs) - at_zero).detach().norm(dim=0)
 
     def field(self, states: Tensor) -> Tensor:
-        """The field of `states` (*, in), as exactly as this layer can give it."""
+        """The field, as exactly as this layer can give it, whatever autocast says.
+
+        Args:
+            states: (*, in).
+
+        Returns:
+            (*, out), in float64 where the device has it.
+        """
         wide = field_dtype(states.device)
         # Only the library's own `forward` is known to take a wider dtype than its weights have.
         dtype = self.centre.dtype if self.overrides("forward") else wide
@@ -113,17 +175,150 @@ class Layer(ExactModule):
         return None
 
     @torch.no_grad()
-    def compact(self, bits: int | None = None, *, trainable: bool = False) -> "CompactLayer":
-        """A copy that holds only the connections whose weight is not zero.
+    def compact(self, bits: int | None = None, *, trainable: bool = False) -> Any:
+        """Copy the connections whose weight is not zero.
 
         Args:
             bits: Round the weights to 8, 4, 2 or 1 bits, neuron by neuron. A memory's own
                 `compact` also checks that its patterns survive.
             trainable: Make the weights, and the bias if there is one, parameters.
-        """
-        from hamtorch.nn.compact import CompactLayer
 
-        return CompactLayer.from_layer(self, bits, trainable)[0]
+        Returns:
+            A new `CompactLayer`.
+
+        Raises:
+            ValueError: If the layer is an ensemble, or has no `connection_list`.
+        """
+        layer, _ = Layer._to_compact(self, bits, trainable)
+        return layer
+
+    @torch.no_grad()
+    def rewire(self, connections: Connections, optimizer: Optimizers = None) -> Self:
+        """Drop and add connections in place, and take gradients and optimisers along.
+
+        The weights stay the `Parameter` that the optimiser holds. A connection that stays keeps
+        its gradient and its optimiser state. A new one has no gradient yet, and the state that the
+        optimiser gives any weight at its first step: zero, but for Adagrad's initial sum, Rprop's
+        step size and ASGD's average, which is the weight. Step counts are shared, and run on.
+
+        Args:
+            connections: All that the layer is to have, with their weights, scale and bias. Start
+                from `feature_connections()`, and use its `select` and `added`.
+            optimizer: The optimiser that trains this layer, or several.
+
+        Returns:
+            This layer.
+
+        Raises:
+            ValueError: If the connections do not fit the layer, or the optimiser's state cannot
+                follow them, as with LBFGS. Nothing has changed then.
+
+        Example:
+            >>> import torch
+            >>> import hamtorch as ham
+            >>> dense = ham.HebbianLayer.from_weight([[1.0, -3.0], [2.0, 0.0]])
+            >>> layer = dense.compact(trainable=True)
+            >>> optimizer = torch.optim.Adam(layer.parameters())
+            >>> old = layer.feature_connections()
+            >>> new = old.select(old.weights > 0).added(torch.tensor([1]), torch.tensor([1]), 0.5)
+            >>> layer.rewire(new, optimizer).linear_weight().tolist()
+            [[1.0, 0.0], [2.0, 0.5]]
+        """
+        self._check_connections(connections)
+        weight, old_positions = self.weight_storage()
+        state = WeightState(weight, optimizer)
+        # Copied, since a layer may change the tensors that its list shares.
+        old = Connections(*(tensor.clone() for tensor in self.feature_connections()))
+        old_positions = None if old_positions is None else old_positions.clone()
+
+        self.set_connections(connections)
+        new_weight, new_positions = self.weight_storage()
+        if isinstance(weight, nn.Parameter) and new_weight is not weight:
+            raise ValueError(
+                f"{type(self).__name__}.set_connections replaced the Parameter that optimisers "
+                "hold; assign to its .data instead"
+            )
+
+        new = self.feature_connections()
+        origins = old.find(new.targets(), new.sources)
+        staying = (origins >= 0).nonzero()[:, 0]
+        origins = origins[staying]
+        state.move(
+            origins if old_positions is None else old_positions[origins],
+            staying if new_positions is None else new_positions[staying],
+        )
+        return self
+
+    @torch.no_grad()
+    def prune(
+        self,
+        *,
+        min_weight: float | None = None,
+        fan_in: int | None = None,
+        density: float | None = None,
+        optimizer: Optimizers = None,
+    ) -> Self:
+        """Drop connections in place, by the magnitude of their weights and at most one criterion.
+
+        The bias, if there is one, keeps the field at `centre` as it was.
+
+        Args:
+            min_weight: Keep weights of at least this magnitude.
+            fan_in: Keep each neuron's strongest inputs, this many.
+            density: Keep the strongest connections, this share of the possible ones.
+            optimizer: The optimiser whose state follows, as in `rewire`, or several.
+
+        Returns:
+            This layer.
+        """
+        listed = self.feature_connections()
+        values = listed.values()
+        rows, is_real = listed.padded(values)
+        shape = self.networks or 1, self.out_features, -1
+        mask = prune_mask(
+            rows.view(shape),
+            is_real.view(shape),
+            self.possible_inputs,
+            min_weight=min_weight,
+            fan_in=fan_in,
+            density=density,
+        )
+        keep = mask.view_as(is_real)[is_real]
+        joined = listed.block_diagonal(self.networks or 1, self.centre.shape[-1])
+        lost = listed.row_sums(values.where(~keep, 0) * joined.at_sources(self.centre.flatten()))
+        bias = (listed.bias + lost).to(listed.bias.dtype)
+        return self.rewire(listed.select(keep)._replace(bias=bias), optimizer)
+
+    def set_connections(self, connections: Connections) -> None:
+        """Hold these connections from now on. Override this, and call `rewire`.
+
+        Assign new weights to the parameter's `.data`, so that it stays the same object. If its size
+        changes, it must be one-dimensional.
+
+        Args:
+            connections: They fit the layer's size. The layer should copy what it keeps.
+        """
+        raise ValueError(
+            f"this {type(self).__name__} cannot drop or add connections; a layer of your own can "
+            "define set_connections()"
+        )
+
+    def weight_storage(self) -> tuple[Tensor, Tensor | None]:
+        """Where the weights of `feature_connections` are held, before their neuron's scale.
+
+        By default that is the attribute `weights`, in the list's order. Override this otherwise.
+
+        Returns:
+            The contiguous tensor, and the flat position in it of each connection; or None for the
+            positions, if the tensor is the list itself.
+        """
+        weights = getattr(self, "weights", None)
+        if not isinstance(weights, Tensor):
+            raise ValueError(
+                f"this {type(self).__name__} cannot drop or add connections; a layer of your own "
+                "can define set_connections(), and hold `weights` or define weight_storage()"
+            )
+        return weights, None
 
     def to_record(self) -> Record:
         """What a memory's file holds of this layer."""
@@ -134,6 +329,32 @@ class Layer(ExactModule):
         """The layer of a `to_record`, which must have `size` inputs."""
         raise NotImplementedError
 
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        super().register_buffer(name, tensor, persistent)
+        # Loaders such as Transformers' assign each buffer, and call no other method.
+        if name == "is_auto" and type(self.is_auto) is Tensor:
+            self._autoassociative = bool(self.is_auto)
+
+    def _to_features(self, input: Tensor) -> Tensor:
+        """What the sources of `feature_connections` index: (*, in) gives (*, features)."""
+        return input
+
+    def _wiring_tensors(self) -> list[Tensor]:
+        """Tensors that change whenever the list does, but for its weights and bias."""
+        listed = self.feature_connections()
+        return [listed.counts, listed.sources, listed.scale]
+
+    def _check_connections(self, connections: Connections) -> None:
+        neurons = (self.networks or 1) * self.out_features
+        if connections.counts.shape != (neurons,):
+            raise ValueError(
+                f"this layer needs connections for {neurons:,} neurons, "
+                f"got {connections.counts.numel():,}"
+            )
+        connections.check(self.centre.shape[-1])
+        if connections.has_duplicates():
+            raise ValueError("a neuron lists one of its inputs twice")
+
     def _check_input(self, input: Tensor) -> None:
         if not torch.jit.is_tracing() and (input.ndim == 0 or input.size(-1) != self.in_features):
             raise ValueError(
@@ -141,46 +362,45 @@ class Layer(ExactModule):
             )
 
     def _sample_input(self) -> Tensor:
+        # Varied values of both signs, without drawing random numbers.
         rows = torch.arange(4 * self.in_features, device=self.centre.device).sin().view(4, -1)
         return rows.to(self.centre.dtype).expand(*self.centre.shape[:-1], -1, -1)
-
-    def _own_hooks(self) -> tuple[Callable, ...]:
-        return (_keep_forward,)
 
     def _cast(self, name: str, tensor: Tensor, cast: Tensor) -> Tensor:
         return cast if tensor.is_floating_point() else super()._cast(name, tensor, cast)
 
-    def _restore_buffers(self) -> None:
-        self.is_auto.fill_(self.autoassociative)
+    def _reset_buffer(self, name: str) -> None:
+        if name == "is_auto":
+            self.is_auto.fill_(self.autoassociative)
+        else:
+            super()._reset_buffer(name)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "is_auto" not in self._buffers:
-            self._upgrade_pickle()
-            self.register_buffer(
-                "is_auto", torch.tensor(self.autoassociative, device=self.centre.device)
-            )
+            self._upgrade_v1_pickle()
+            is_auto = torch.tensor(self._autoassociative, device=self.centre.device)
+            self.register_buffer("is_auto", is_auto)
             self.register_forward_pre_hook(_keep_forward)
+        elif "autoassociative" in state:
+            # Format 2 had a plain attribute, which the buffer did not follow.
+            is_square = self.in_features == self.out_features
+            self.autoassociative = vars(self).pop("autoassociative") and is_square
 
-    def _upgrade_pickle(self) -> None:
-        """Set what a whole layer of format 1, as `torch.save(model)` wrote it, did not have."""
+    def _upgrade_v1_pickle(self) -> None:
+        """Set what a layer that was pickled with format version 1 lacks."""
 
-    def _was_autoassociative(self, state: dict[str, Tensor], prefix: str) -> bool:
-        """What a state dict of format 1, which did not say, is taken to be."""
+    def _v1_is_autoassociative(self, state: dict[str, Tensor], prefix: str) -> bool:
+        """What a state dict of format version 1, which did not say, is taken to be."""
         return self.autoassociative
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        if prefix + "is_auto" not in state:
-            state[prefix + "is_auto"] = torch.tensor(
-                self._was_autoassociative(state, prefix), device="cpu"
-            )
-        if not state[prefix + "is_auto"].is_meta:
-            self.autoassociative = bool(state[prefix + "is_auto"])
-        super()._load_from_state_dict(state, prefix, *args)
-
-
-def _keep_forward(layer: Layer, inputs: tuple) -> None:
-    """Does nothing. Without a hook, torch's transformer reads `weight` and skips `forward`."""
-
-
-torch.nn.modules.module.register_module_module_registration_hook(serve_attention)
+    def _load_from_state_dict(
+        self, state: dict[str, Tensor], prefix: str, metadata: dict[str, Any], *args: Any
+    ) -> None:
+        key = prefix + "is_auto"
+        may_be_v1 = metadata.get("version", 1) < 2 and prefix + "centre" in state
+        if key not in state and may_be_v1:
+            state[key] = torch.tensor(self._v1_is_autoassociative(state, prefix), device="cpu")
+        if key in state and not state[key].is_meta:
+            self._autoassociative = bool(state[key])
+        super()._load_from_state_dict(state, prefix, metadata, *args)

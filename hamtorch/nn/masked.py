@@ -1,8 +1,8 @@
 """What the trainable layers share: a weight, a mask, a bias and the prior they started from."""
 
 import copy
-import gc
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from hamtorch.maths.fields import linear_field
 from hamtorch.maths.masks import prune_mask
 from hamtorch.nn.layer import Layer
-from hamtorch.nn.record import Record
+from hamtorch.nn.optimizer_state import Optimizers, WeightState
+from hamtorch.nn.record import Record, connections_record, read_connections
 from hamtorch.patterns.coercion import Values, as_patterns, as_targets
 from hamtorch.patterns.precision import field_dtype
 from hamtorch.sparse.connections import Connections
@@ -23,6 +24,7 @@ from hamtorch.support.seeds import drawing_device
 
 # The weight, its prior, the mask, and the float64 copies that building and recall make.
 _BYTES_PER_WEIGHT = 40
+_BUFFERS = ("mask", "centre", "prior_weight", "prior_bias", "is_auto")
 
 
 def check_dense_fits(weights: int) -> None:
@@ -79,7 +81,9 @@ class MaskedLayer(Layer):
         if not self.centre.is_meta:
             check_dense_fits(math.prod(shape))
         zeros = torch.zeros(shape, device=device, dtype=dtype)
-        self._start_from(zeros, self._possible(zeros), zeros[:, 0] if bias else None)
+        self._start_from(
+            zeros, self._full_mask(zeros), zeros.new_zeros(len(zeros)) if bias else None
+        )
         self.reset_parameters(generator=generator)
 
     @classmethod
@@ -101,7 +105,7 @@ class MaskedLayer(Layer):
     def _feature_count(size: int) -> int:
         return size
 
-    def _possible(self, weight: Tensor) -> Tensor:
+    def _full_mask(self, weight: Tensor) -> Tensor:
         """The mask (out, features) of an unpruned layer."""
         return torch.ones(weight.shape[-2:], dtype=torch.bool, device=weight.device)
 
@@ -116,17 +120,13 @@ class MaskedLayer(Layer):
         self.register_parameter(
             "bias", None if prior_bias is None else nn.Parameter(prior_bias.clone())
         )
-        for name, buffer in {"mask": kept, "prior_weight": prior, "prior_bias": prior_bias}.items():
-            self.register_buffer(name, buffer)
+        self.register_buffer("mask", kept)
+        self.register_buffer("prior_weight", prior)
+        self.register_buffer("prior_bias", prior_bias)
         self.centre = weight.new_zeros(*weight.shape[:-2], weight.shape[-1])
         if centre is not None:
             self.centre.copy_(centre.detach())
         return self
-
-    @property
-    def possible_inputs(self) -> int:
-        """The connections of an unpruned neuron."""
-        return self.mask.shape[-1]
 
     @property
     def networks(self) -> int | None:
@@ -157,8 +157,20 @@ class MaskedLayer(Layer):
         return self.masked_weight.detach().to(field_dtype(self.weight.device)).norm(dim=-1)
 
     def features(self, input: Tensor) -> Tensor:
-        """What the weights multiply: (*, in) gives (*, features)."""
+        """What the weights multiply. A subclass may override it.
+
+        Args:
+            input: (*, in).
+
+        Returns:
+            (*, features); by default the input itself.
+        """
         return input
+
+    def feature_connections(self) -> Connections:
+        """The kept connections, from `features(input)`."""
+        weight = self.masked_weight if self.overrides("masked_weight") else self.weight
+        return Connections.from_rows(weight, self.mask, self.bias)
 
     def field_function(self) -> FieldFunction:
         """The field as a function, with the mask applied once for any number of calls."""
@@ -169,8 +181,8 @@ class MaskedLayer(Layer):
         bias = None if self.bias is None else self.bias.to(dtype)
 
         def field(states: Tensor, neurons: slice) -> Tensor:
-            rows = None if bias is None else bias[..., neurons]
-            return linear_field(self.features(states), weight[..., neurons, :], rows)
+            biases = None if bias is None else bias[..., neurons]
+            return linear_field(self.features(states), weight[..., neurons, :], biases)
 
         return field
 
@@ -185,82 +197,41 @@ class MaskedLayer(Layer):
                 f"input to this ensemble must have shape ({self.networks}, *, {self.in_features}), "
                 f"got {tuple(input.shape)}"
             )
-        own = "masked_weight" in self._users_attributes
-        weight = self.masked_weight if own else masked_for_product(weight, mask)
+        if "masked_weight" in self._users_attributes:
+            weight = self.masked_weight
+        else:
+            weight = masked_for_product(weight, mask)
         if input.dtype != weight.dtype:
             dtype = torch.promote_types(input.dtype, weight.dtype)
             input, weight = input.to(dtype), weight.to(dtype)
             bias = None if bias is None else bias.to(dtype)
         if self.autoassociative and torch._C._is_any_autocast_enabled():
-            # Half precision changes a quarter of a memory's fields.
+            # Half precision would move a memory's fields across their thresholds.
             with torch.autocast(input.device.type, enabled=False):
                 return linear_field(self.features(input), weight, bias)
         return linear_field(self.features(input), weight, bias)
 
     @torch.no_grad()
     def reset_parameters(self, *, generator: torch.Generator | None = None) -> None:
-        """Draw the kept weights and the bias as `nn.Linear` does. They become the prior."""
-        bound = 1 / math.sqrt(self.mask.shape[-1])
-        for values, prior in ((self.weight, self.prior_weight), (self.bias, self.prior_bias)):
-            if values is not None and prior is not None and not values.is_meta:
-                draws = values.to(values.device if generator is None else generator.device)
-                values.copy_(draws.uniform_(-bound, bound, generator=generator))
-                prior.copy_(values.masked_fill_(~self.mask, 0) if values is self.weight else values)
-
-    def to_record(self) -> Record:
-        """The kept weights and the bias. The prior is left out."""
-        record = Record.of_connections(
-            Connections.from_rows(self.weight, self.mask), self.centre, None
-        )
-        if self.bias is not None:
-            record.tensors["bias"] = self.bias
-        return record
-
-    @classmethod
-    def from_record(cls, record: Record, size: int) -> Self:
-        """The layer of a `to_record`, which must have `size` inputs."""
-        header, tensors = record
-        listed = record.connections(features := cls._feature_count(size))
-        if header["autoassociative"] and len(listed.counts) != size:
-            raise ValueError(f"its shape needs {size:,} neurons, but it has {len(listed.counts):,}")
-        check_dense_fits(len(listed.counts) * features)
-        weight, mask = listed.dense(features)
-        parts = weight.to(listed.weights.dtype), mask, tensors.get("bias"), tensors["centre"]
-        return cls._from_tensors(size, header["autoassociative"], *parts)
-
-    @torch.no_grad()
-    def prune(
-        self,
-        *,
-        min_weight: float | None = None,
-        fan_in: int | None = None,
-        density: float | None = None,
-    ) -> Self:
-        """Drop more connections, in place, by the size of the present weights.
+        """Draw the kept weights and the bias as `nn.Linear` does. They become the prior.
 
         Args:
-            min_weight: Keep weights of at least this magnitude.
-            fan_in: Keep each neuron's strongest inputs, this many.
-            density: Keep the strongest connections, this share of the possible ones.
+            generator: The source of the draws; torch's default if None.
         """
-        criterion: dict[str, Any] = {"min_weight": min_weight, "fan_in": fan_in, "density": density}
-        return self.restrict(prune_mask(self.weight, self.mask, self.possible_inputs, **criterion))
-
-    @torch.no_grad()
-    def restrict(self, mask: Tensor) -> Self:
-        """Drop, in place, every connection where the boolean `mask` (out, features) is False."""
-        dropped = self.mask & ~mask
-        self.mask &= mask
-        for weight, bias in ((self.weight, self.bias), (self.prior_weight, self.prior_bias)):
-            if bias is not None:
-                bias += linear_field(self.centre, torch.where(dropped, weight, 0))
-            weight.masked_fill_(~self.mask, 0)
-        return self
+        if self.weight.is_meta:
+            return
+        bound = 1 / math.sqrt(self.mask.shape[-1])
+        device = self.weight.device if generator is None else generator.device
+        self.weight.copy_(self.weight.to(device).uniform_(-bound, bound, generator=generator))
+        self.prior_weight.copy_(self.weight.masked_fill_(~self.mask, 0))
+        if self.bias is not None and self.prior_bias is not None:
+            self.bias.copy_(self.bias.to(device).uniform_(-bound, bound, generator=generator))
+            self.prior_bias.copy_(self.bias)
 
     @torch.no_grad()
     def reset_to_prior(self) -> Self:
         """Go back to the weights and bias that the layer was built with, on the present mask."""
-        self.weight.copy_(self.prior_weight)
+        self.weight.copy_(masked(self.prior_weight, self.mask))
         if self.bias is not None and self.prior_bias is not None:
             self.bias.copy_(self.prior_bias)
         return self
@@ -269,7 +240,15 @@ class MaskedLayer(Layer):
     def reset_to_random(
         self, bound: float = 0.1, *, generator: torch.Generator | None = None
     ) -> Self:
-        """Draw the kept weights uniformly from ±`bound`, and zero the bias."""
+        """Draw the kept weights uniformly, and zero the bias. The prior stays.
+
+        Args:
+            bound: The weights lie between -bound and bound.
+            generator: The source of the draws; torch's default if None.
+
+        Returns:
+            This layer.
+        """
         bound = check_number("bound", bound)
         draws = torch.empty(self.weight.shape, device=drawing_device(generator))
         self.weight.copy_(draws.uniform_(-bound, bound, generator=generator))
@@ -278,15 +257,138 @@ class MaskedLayer(Layer):
             self.bias.zero_()
         return self
 
+    @torch.no_grad()
+    def prune(
+        self,
+        *,
+        min_weight: float | None = None,
+        fan_in: int | None = None,
+        density: float | None = None,
+        optimizer: Optimizers = None,
+    ) -> Self:
+        """Drop connections in place, by the magnitude of their weights and at most one criterion.
+
+        The bias, if there is one, keeps the field at `centre` as it was.
+
+        Args:
+            min_weight: Keep weights of at least this magnitude.
+            fan_in: Keep each neuron's strongest inputs, this many.
+            density: Keep the strongest connections, this share of the possible ones.
+            optimizer: The optimiser whose state follows, as in `rewire`, or several.
+
+        Returns:
+            This layer.
+        """
+        # The same as `Layer.prune`, without listing a matrix that may still be nearly full.
+        mask = prune_mask(
+            self.weight,
+            self.mask,
+            self.possible_inputs,
+            min_weight=min_weight,
+            fan_in=fan_in,
+            density=density,
+        )
+        return self.restrict(mask, optimizer)
+
+    @torch.no_grad()
+    def restrict(self, mask: Tensor, optimizer: Optimizers = None) -> Self:
+        """Drop, in place, every connection outside a mask, from the weights and from the prior.
+
+        The bias, if there is one, keeps the field at `centre` as it was.
+
+        Args:
+            mask: Boolean (out, features), False where a connection must go.
+            optimizer: The optimiser whose state follows, as in `rewire`, or several.
+
+        Returns:
+            This layer.
+        """
+        # A weight that torch parametrizes or prunes is computed, so it has no state of its own.
+        is_parameter = isinstance(self.weight, nn.Parameter)
+        state = WeightState(self.weight, optimizer) if is_parameter else None
+        dropped = self.mask & ~mask
+        self.mask &= mask
+        for weight, bias in ((self.weight, self.bias), (self.prior_weight, self.prior_bias)):
+            if bias is not None:
+                bias += linear_field(self.centre, torch.where(dropped, weight, 0))
+            weight.masked_fill_(~self.mask, 0)
+        if state is not None:
+            state.restrict(self.mask)
+        return self
+
+    @torch.no_grad()
+    def set_connections(self, connections: Connections) -> None:
+        """Write connections into the mask, the weight and the bias. `rewire` calls this.
+
+        Args:
+            connections: They fit the layer's size.
+        """
+        if self.bias is None and connections.bias.any():
+            raise ValueError("these connections have a bias, so build the layer with bias=True")
+        positions = connections.targets() * self.mask.shape[-1] + connections.sources
+        self.mask.zero_().view(-1)[positions] = True
+        self.weight.zero_().view(-1)[positions] = connections.values().to(self.weight.dtype)
+        if self.bias is not None:
+            self.bias.copy_(connections.bias.view_as(self.bias))
+
+    def weight_storage(self) -> tuple[Tensor, Tensor | None]:
+        """The parameter `weight`, and the flat position in it of each kept connection."""
+        is_plain = isinstance(self.weight, nn.Parameter) and not self.overrides("masked_weight")
+        if not (is_plain and self.weight.is_contiguous()):
+            raise ValueError(
+                f"the weights of this {type(self).__name__} are not a plain, contiguous Parameter, "
+                "so its connections cannot be rewritten"
+            )
+        return self.weight, self.mask.flatten().nonzero()[:, 0]
+
     def select(self, networks: int | slice) -> Self:
-        """A copy of one network of an ensemble, or of a slice of them."""
+        """Copy part of an ensemble.
+
+        Args:
+            networks: The index of one network, or a slice of them.
+
+        Returns:
+            A single network for an index, and an ensemble for a slice.
+        """
         if self.networks is None:
             raise ValueError("select needs an ensemble, but this layer is a single network")
-        chosen: dict[int, Any] = {}
+        # `deepcopy` takes what its memo holds in place of a copy.
+        memo: dict[int, Any] = {}
         for tensor in (*self.parameters(), *self.buffers()):
             part = (tensor.detach()[networks] if tensor.ndim else tensor).clone()
-            chosen[id(tensor)] = nn.Parameter(part) if isinstance(tensor, nn.Parameter) else part
-        return copy.deepcopy(self, chosen)
+            memo[id(tensor)] = nn.Parameter(part) if isinstance(tensor, nn.Parameter) else part
+        return copy.deepcopy(self, memo)
+
+    def to_record(self) -> Record:
+        """The kept weights and the bias. The prior is left out."""
+        record = connections_record(self.feature_connections(), self.centre, None)
+        if self.bias is not None:
+            record.tensors["bias"] = self.bias
+        return record
+
+    @classmethod
+    def from_record(cls, record: Record, size: int) -> Self:
+        """The layer of a `to_record`, which must have `size` inputs."""
+        header, tensors = record
+        features = cls._feature_count(size)
+        listed = read_connections(record, features)
+        if header["autoassociative"] and len(listed.counts) != size:
+            raise ValueError(f"its shape needs {size:,} neurons, but it has {len(listed.counts):,}")
+        check_dense_fits(len(listed.counts) * features)
+        weight, mask = listed.dense(features)
+        return cls._from_tensors(
+            size,
+            header["autoassociative"],
+            weight.to(listed.weights.dtype),
+            mask,
+            tensors.get("bias"),
+            tensors["centre"],
+        )
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        super().register_buffer(name, tensor, persistent)
+        if name == "weight_mask":
+            self._adopt_torch_pruning()
 
     def extra_repr(self) -> str:
         networks = "" if self.networks is None else f"networks={self.networks}, "
@@ -296,64 +398,83 @@ class MaskedLayer(Layer):
             f"bias={self.bias is not None}{connections}"
         )
 
+    def _to_features(self, input: Tensor) -> Tensor:
+        return self.features(input)
+
+    def _wiring_tensors(self) -> list[Tensor]:
+        return [self.mask]
+
+    def _adopt_torch_pruning(self) -> None:
+        """Drop from `mask` what `torch.nn.utils.prune` has pruned, so that it outlasts `remove`."""
+        torch_mask = self._buffers.get("weight_mask")
+        if torch_mask is not None and torch_mask.device == self.mask.device:
+            self.mask = self.mask & (torch_mask != 0)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         dtype = fn(self.weight.new_empty(0)).dtype
-        narrows = dtype.is_floating_point and dtype != self.weight.dtype and not self.weight.is_meta
-        for tensor in self.parameters() if narrows else ():
-            if (largest := tensor.abs().max().item()) > torch.finfo(dtype).max:
+        if dtype.is_floating_point and dtype != self.weight.dtype and not self.weight.is_meta:
+            largest = max(parameter.abs().max().item() for parameter in self.parameters())
+            if largest > torch.finfo(dtype).max:
                 raise ValueError(f"{dtype} cannot hold this layer, whose values reach {largest:g}")
         return super()._apply(fn, recurse)
 
-    def _restore_buffers(self) -> None:
-        super()._restore_buffers()
-        self.mask.copy_(self._possible(self.mask))
+    def _reset_buffer(self, name: str) -> None:
+        if name == "mask":
+            self.mask.copy_(self._full_mask(self.mask))
+        else:
+            super()._reset_buffer(name)
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        weight, bias = (state.get(prefix + name) for name in ("weight", "bias"))
-        if weight is not None and prefix + "mask" not in state:
-            self._complete(state, prefix, weight)
-        if self.bias is None and bias is not None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._adopt_torch_pruning()
+
+    def _upgrade_v1_pickle(self) -> None:
+        self.out_features = self.mask.shape[-2]
+        lacks_own_input = vars(self).pop("inputs_each") < self.in_features
+        is_square = self.out_features == self.in_features
+        self._autoassociative = is_square and (self.order == 2 or lacks_own_input)
+
+    def _load_from_state_dict(
+        self, state: dict[str, Tensor], prefix: str, metadata: dict[str, Any], *args: Any
+    ) -> None:
+        if self.bias is None and prefix + "bias" in state:
             self._add_bias()
-        if bias is not None and (prior := self.prior_bias) is not None:
-            state.setdefault(prefix + "prior_bias", bias.clone() if prior.is_meta else prior)
-        super()._load_from_state_dict(state, prefix, *args)
-
-    def _complete(self, state: dict[str, Tensor], prefix: str, weight: Tensor) -> None:
-        """Fill in a state of parameters alone, such as an `nn.Linear`'s. The mask stays."""
-        mask, centre, prior, auto = self.mask, self.centre, self.prior_weight, self.autoassociative
-        if mask.is_meta:
-            mask, centre, prior = (
-                self._possible(weight),
-                torch.zeros_like(weight[0]),
-                weight.clone(),
-            )
-        unpruned = torch.equal(mask, self._possible(mask)) and mask.shape == weight.shape
-        if unpruned and weight[~mask.to(weight.device)].any():
-            # Neurons that read their own inputs are not an auto-associative layer's.
-            mask, auto = torch.ones_like(mask), False
-        own = {
-            "mask": mask,
-            "centre": centre,
-            "prior_weight": prior,
-            "is_auto": mask.new_full((), auto),
-        }
-        for name, tensor in own.items():
-            state.setdefault(prefix + name, tensor)
-
-    def _upgrade_pickle(self) -> None:
-        self.out_features, inputs = self.mask.shape[-2], vars(self).pop("inputs_each")
-        square = self.out_features == self.in_features
-        self.autoassociative = square and (self.order == 2 or inputs < self.in_features)
+            # With `assign=True`, torch itself requires that optimisers be made afterwards.
+            if not metadata.get("assign_to_params_buffers"):
+                warnings.warn(
+                    f"loading {prefix}bias gave this {type(self).__name__} a new parameter, which "
+                    "an optimiser made earlier will not train; build the layer with bias=True",
+                    stacklevel=2,
+                )
+        has_buffers = any(prefix + name in state for name in _BUFFERS)
+        is_ours = has_buffers or metadata.get("version", 1) >= Layer._version
+        if prefix + "weight" in state and not is_ours:
+            self._complete_linear_state(state, prefix)
+        super()._load_from_state_dict(state, prefix, metadata, *args)
+        self._adopt_torch_pruning()
 
     def _add_bias(self) -> None:
         self.prior_bias = self.weight.new_zeros(self.weight.shape[:-1])
         self.bias = nn.Parameter(self.prior_bias.clone(), self.weight.requires_grad)
-        # An optimiser that was made before the load would never train the new parameter.
-        for each in gc.get_objects():
-            if issubclass(type(each), torch.optim.Optimizer):
-                for group in getattr(each, "param_groups", ()):
-                    places = [at for at, held in enumerate(group["params"]) if held is self.weight]
-                    for at in places:
-                        group["params"].insert(at + 1, self.bias)
-                        if names := group.get("param_names"):
-                            names.insert(at + 1, names[at].removesuffix("weight") + "bias")
+
+    def _complete_linear_state(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Add this layer's buffers to a state of parameters alone, such as an `nn.Linear`'s."""
+        weight, bias = state[prefix + "weight"], state.get(prefix + "bias")
+        mask, centre, prior = self.mask, self.centre, self.prior_weight
+        if mask.is_meta:
+            mask = self._full_mask(weight)
+            centre = torch.zeros_like(weight[0])
+            prior = weight.clone()
+        autoassociative = self.autoassociative
+        is_unpruned = mask.shape == weight.shape and torch.equal(mask, self._full_mask(mask))
+        if is_unpruned and weight[~mask.to(weight.device)].any():
+            # Neurons that read their own inputs are not an auto-associative layer's.
+            mask = torch.ones_like(mask)
+            autoassociative = False
+        state[prefix + "mask"] = mask
+        state[prefix + "centre"] = centre
+        state[prefix + "prior_weight"] = prior
+        state[prefix + "is_auto"] = mask.new_full((), autoassociative)
+        if bias is not None and self.prior_bias is not None:
+            is_meta = self.prior_bias.is_meta
+            state[prefix + "prior_bias"] = bias.clone() if is_meta else self.prior_bias

@@ -1,33 +1,53 @@
-"""The base of every module here: one whose buffers are facts, not statistics."""
+"""The base of every module here: one whose buffers must keep their exact values."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.nn.modules.module import (
+    _global_forward_hooks,
+    _global_forward_pre_hooks,
+    register_module_module_registration_hook,
+)
 from torch.optim.swa_utils import AveragedModel
+
+from hamtorch.nn.optimizer_state import replace_data
+
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 
 class ExactModule(nn.Module):
     """A module whose buffers (masks, indices, levels, codes) must keep their exact values.
 
-    Weight averaging copies them instead of averaging them, and `to_empty` does not wipe them.
+    Weight averaging copies them instead of averaging them, `to_empty` does not wipe them, and they
+    never leave the meta device uninitialised.
     """
 
     # The attributes that say what the module computes.
     _defining: tuple[str, ...] = ("forward",)
+    # The forward pre-hooks that the module registers on itself.
+    _own_hooks: ClassVar[tuple[Callable, ...]] = ()
     _users_attributes: ClassVar[frozenset[str]] = frozenset()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        libraries = ("hamtorch.", "torch.")
-        own = (each for each in cls.__mro__[:-1] if not each.__module__.startswith(libraries))
-        cls._users_attributes = frozenset(name for each in own for name in vars(each))
+        names: set[str] = set()
+        for base in cls.__mro__:
+            if base is not object and not base.__module__.startswith(("hamtorch.", "torch.")):
+                names.update(vars(base))
+        cls._users_attributes = frozenset(names)
 
     def overrides(self, *names: str) -> bool:
-        """Whether one of these attributes is the user's own, and not the library's."""
+        """Whether a subclass of yours, or an assignment, has replaced one of these attributes.
+
+        Args:
+            names: Names of methods or properties.
+
+        Returns:
+            True if any of them is not the library's own.
+        """
         for name in names:  # noqa: SIM110 (every recall runs this, and a generator is slower)
             if name in self._users_attributes or name in self.__dict__:
                 return True
@@ -36,50 +56,56 @@ class ExactModule(nn.Module):
     @property
     def is_plain(self) -> bool:
         """Whether no subclass or hook alters what it computes, so that a kernel may stand in."""
-        return not (self._hooked or self.overrides(*self._defining))
+        return not (self._has_hooks() or self.overrides(*self._defining))
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        # Assigning to a buffer also comes here.
+        super().register_buffer(name, _MetaBuffer.wrap(tensor), persistent)
+        if tensor is not None and vars(tensor).pop(_UNINITIALISED, False):
+            self._reset_buffer(name)
+
+    def _has_hooks(self) -> bool:
+        if self._forward_hooks or _global_forward_hooks or _global_forward_pre_hooks:
+            return True
+        return tuple(self._forward_pre_hooks.values()) != self._own_hooks
 
     @torch.no_grad()
     def _hooks_change_output(self) -> bool:
         """Hooks that only watch do not. Running them also refreshes a weight that torch prunes."""
-        sample = self._sample_input() if self._hooked else None
+        sample = self._sample_input() if self._has_hooks() else None
         return sample is not None and not torch.equal(self(sample), self.forward(sample))
 
     def _sample_input(self) -> Tensor | None:
+        """An input on which to try the hooks, if this module has one."""
         return None
-
-    @property
-    def _hooked(self) -> bool:
-        if self._forward_hooks or _global_forward_hooks or _global_forward_pre_hooks:
-            return True
-        return tuple(self._forward_pre_hooks.values()) != self._own_hooks()
-
-    def _own_hooks(self) -> tuple[Callable, ...]:
-        return ()
 
     def _cast(self, name: str, tensor: Tensor, cast: Tensor) -> Tensor:
         """What the buffer `name` becomes in a move or a cast. By default it keeps its dtype."""
         return cast if cast.dtype == tensor.dtype else tensor.to(cast.device)
 
-    def _restore_buffers(self) -> None:
-        """Fill in the buffers, which have just left the meta device. By default they are zero."""
+    def _reset_buffer(self, name: str) -> None:
+        """Fill in the buffer `name`, which has just left the meta device. By default it is zero."""
+        self.get_buffer(name).zero_()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        before = {name: each for name, each in self._buffers.items() if each is not None}
+        old_buffers = {name: old for name, old in self._buffers.items() if old is not None}
         super()._apply(fn, recurse)
-        materialised = False
-        for name, old in before.items():
+        for name, old in old_buffers.items():
             new: Any = self._buffers[name]
-            if new is old or new.is_meta:
+            if new is old:
                 continue
-            if old.is_meta:
-                materialised = True
-                new.zero_()
+            if new.is_meta:
+                self._buffers[name] = _MetaBuffer.wrap(new)
+            elif old.is_meta:
+                vars(new).pop(_UNINITIALISED, None)
+                self._reset_buffer(name)
             else:
                 # `to_empty` gives new memory without the values.
                 self._buffers[name] = self._cast(name, old, new.copy_(old))
-        if materialised:
-            with torch.no_grad():
-                self._restore_buffers()
+        if any(
+            old.is_meta and not self._buffers[name].is_meta for name, old in old_buffers.items()
+        ):
+            getattr(self, "_restore_buffers", lambda: None)()
         return self
 
     def _resize_for_load(
@@ -89,15 +115,13 @@ class ExactModule(nn.Module):
         prefix: str,
         *,
         widen: bool = False,
-        resize: bool = True,
     ) -> None:
         """Give these tensors the shapes and dtypes of those in `state`, before it is loaded.
 
         So a module built from its size alone loads any state of that size. With `widen`, a dtype
-        never becomes less precise. Without `resize`, shapes stay, so that a wrong one is refused.
-        A parameter stays the object that optimisers hold.
+        never becomes less precise. A parameter stays the object that optimisers hold.
         """
-        device = next(each for each in (*self.parameters(), *self.buffers())).device
+        device = [*self.parameters(), *self.buffers()][0].device
         for name in names:
             current, incoming = getattr(self, name), state.get(prefix + name)
             if incoming is None:
@@ -105,42 +129,86 @@ class ExactModule(nn.Module):
             dtype = incoming.dtype
             if current is not None and (widen or name in self._parameters):
                 dtype = torch.promote_types(dtype, current.dtype)
-            shape = incoming.shape if resize else current.shape
-            if current is None or (current.shape, current.dtype) != (shape, dtype):
-                empty = torch.empty(shape, dtype=dtype, device=device)
-                if name in self._parameters:
-                    current.data, current.grad = empty, None
-                else:
-                    setattr(self, name, empty)
+            if current is not None and current.shape == incoming.shape and current.dtype == dtype:
+                continue
+            empty = torch.empty(incoming.shape, dtype=dtype, device=device)
+            if name in self._parameters:
+                replace_data(current, empty)
+            else:
+                setattr(self, name, empty)
 
 
+_UNINITIALISED = "_hamtorch_uninitialised"
+
+
+class _MetaBuffer(Tensor):
+    """A buffer on the meta device, whose `empty_like` is marked as not yet initialised.
+
+    Transformers' `from_pretrained` builds a model on the meta device. It assigns `empty_like` to
+    each buffer that the checkpoint lacks, and initialises only the modules that it knows. The mark
+    lets a module tell such a buffer from a loaded one.
+    """
+
+    @classmethod
+    def wrap(cls, tensor: Tensor | None) -> Tensor | None:
+        return tensor.as_subclass(cls) if type(tensor) is Tensor and tensor.is_meta else tensor
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+        if func is torch.empty_like and not result.is_meta:
+            setattr(result, _UNINITIALISED, True)
+        return result
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor | None:
+        return self.wrap(self.clone())
+
+
+def shallow_copy(module: AnyModule) -> AnyModule:
+    """A module that shares every attribute of `module`, so that a few can be set on it alone."""
+    copy = object.__new__(type(module))
+    copy.__dict__.update(module.__dict__)
+    return copy
+
+
+def _without_exact_buffers(module: AnyModule) -> AnyModule:
+    """A view of `module` with the same parameters, in which our modules have no buffers."""
+    if not any(isinstance(part, ExactModule) for part in module.modules()):
+        return module
+    view = shallow_copy(module)
+    view._modules = {
+        name: None if child is None else _without_exact_buffers(child)
+        for name, child in module._modules.items()
+    }
+    if isinstance(view, ExactModule):
+        view._buffers = {}
+    return view
+
+
+# Pickles of an `AveragedModel` name this function.
 def _average_parameters_only(averaged: AveragedModel, model: nn.Module) -> None:
-    pairs = [
-        (ours, theirs)
-        for ours, theirs in zip(averaged.module.modules(), model.modules(), strict=False)
-        if isinstance(ours, ExactModule)
-    ]
-    hidden = {module: module._buffers for pair in pairs for module in pair}
-    try:
-        for module in hidden:
-            module._buffers = {}
-        type(averaged).update_parameters(averaged, model)
-    finally:
-        for module, buffers in hidden.items():
-            module._buffers = buffers
-    for ours, theirs in pairs:
-        for name, buffer in ours.named_buffers(recurse=False):
-            buffer.copy_(theirs.get_buffer(name))
+    """`averaged.update_parameters(model)`, but our buffers are copied instead of averaged."""
+    view = _without_exact_buffers(averaged)
+    type(averaged).update_parameters(view, _without_exact_buffers(model))
+    # A subclass may keep counters of its own.
+    vars(averaged).update(vars(view), _modules=averaged._modules)
+    for copy, original in zip(averaged.module.modules(), model.modules(), strict=False):
+        if isinstance(copy, ExactModule):
+            for name, buffer in copy.named_buffers(recurse=False):
+                buffer.copy_(original.get_buffer(name))
 
 
 def _exempt_from_averaging(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """`AveragedModel(use_buffers=True)` averages every buffer, and lets no module opt out.
 
-    Tensors that are not buffers would escape it, but also DDP's broadcast of the mask.
+    That raises on a mask, and shifts indices and levels. Tensors that are not buffers would escape
+    it, but also DDP's broadcast.
     """
-    wraps = isinstance(parent, AveragedModel) and child is not None
-    if wraps and any(isinstance(each, ExactModule) for each in child.modules()):  # type: ignore[union-attr]
-        parent.update_parameters = partial(_average_parameters_only, parent)  # type: ignore[arg-type,assignment]
+    if not isinstance(parent, AveragedModel) or child is None:
+        return
+    if any(isinstance(part, ExactModule) for part in child.modules()):
+        vars(parent)["update_parameters"] = partial(_average_parameters_only, parent)
 
 
-nn.modules.module.register_module_module_registration_hook(_exempt_from_averaging)
+register_module_module_registration_hook(_exempt_from_averaging)

@@ -34,7 +34,9 @@ class QuadraticLayer(MaskedLayer):
         Input: (*, in_features). Output: the raw field, (*, out_features).
 
     Example:
-        >>> layer = QuadraticLayer.from_patterns([[1, 1, -1]])
+        >>> import torch
+        >>> import hamtorch as ham
+        >>> layer = ham.QuadraticLayer.from_patterns([[1, 1, -1]])
         >>> layer(torch.tensor([1.0, 1.0, -1.0])).tolist()
         [6.0, 6.0, -6.0]
     """
@@ -59,23 +61,43 @@ class QuadraticLayer(MaskedLayer):
     ) -> Self:
         """Build a layer with T_ijk = sum over patterns of v_i v_j v_k, and prune it.
 
-        The arguments are those of `HebbianLayer.from_patterns`; `fan_in` counts pairs.
+        Args:
+            patterns: Shape (count, in_features).
+            targets: Shape (count, out_features), for a hetero-associative layer.
+            min_weight: Keep weights of at least this magnitude.
+            fan_in: Keep each neuron's strongest pairs, this many.
+            density: Keep the strongest connections, this share of the possible ones.
+            ensemble: Build one network for each set in patterns (networks, count, in_features).
 
-        Shape:
-            patterns (count, in_features) and targets (count, out_features).
+        Returns:
+            A layer on the patterns' device, pruned by at most one of the three criteria.
         """
-        given, wanted = inputs_and_targets(patterns, targets, ensemble)
-        pairs = math.comb(check_integer("the size of a pattern", given.shape[-1], 2), 2)
-        check_dense_fits(pairs * max(wanted[..., 0, :].numel(), given[..., 0].numel()))
-        inputs = given.to(field_dtype(given.device))
-        weight = hebb(pair_products(inputs), wanted.to(inputs))
-        every = torch.ones((), dtype=torch.bool, device=weight.device)
+        inputs, outputs = inputs_and_targets(patterns, targets, ensemble)
+        pattern_dtype, size = inputs.dtype, inputs.shape[-1]
+        pairs = math.comb(check_integer("the size of a pattern", size, 2), 2)
+        # The weights have a row of pairs for each neuron, and the products one for each pattern.
+        check_dense_fits(pairs * max(outputs[..., 0, :].numel(), inputs[..., 0].numel()))
+        inputs = inputs.to(field_dtype(inputs.device))
+        weight = hebb(pair_products(inputs), outputs.to(inputs))
+        allowed = torch.ones((), dtype=torch.bool, device=weight.device)
         mask = prune_mask(
-            weight, every, pairs, min_weight=min_weight, fan_in=fan_in, density=density
+            weight, allowed, pairs, min_weight=min_weight, fan_in=fan_in, density=density
         )
-        weight = weight.to(holding_dtype(weight, given.dtype))
-        return cls._from_tensors(given.shape[-1], targets is None, weight, mask)
+        weight = weight.to(holding_dtype(weight, pattern_dtype))
+        return cls._from_tensors(size, targets is None, weight, mask)
+
+    @property
+    def possible_inputs(self) -> int:
+        """The connections of an unpruned neuron: one for each pair of inputs."""
+        return self.mask.shape[-1]
 
     def features(self, input: Tensor) -> Tensor:
-        """Each pair's product, doubled to stand for both of its orders: (*, in) to (*, pairs)."""
+        """Each pair's product, doubled to stand for both of its orders.
+
+        Args:
+            input: (*, in).
+
+        Returns:
+            2 x_j x_k for every j < k, (*, pairs).
+        """
         return 2 * pair_products(input)

@@ -34,7 +34,9 @@ class MultilevelThreshold(ExactModule):
         Input and output: (*).
 
     Example:
-        >>> threshold = MultilevelThreshold(levels=(-4, -1, 1, 4), thresholds=(-300, 0, 300))
+        >>> import torch
+        >>> import hamtorch as ham
+        >>> threshold = ham.MultilevelThreshold(levels=(-4, -1, 1, 4), thresholds=(-300, 0, 300))
         >>> threshold(torch.tensor([-301.0, 0.0, 0.5, 900.0])).tolist()
         [-4.0, -1.0, 1.0, 4.0]
     """
@@ -54,8 +56,8 @@ class MultilevelThreshold(ExactModule):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        stairs = Levels.listed(levels, thresholds)
-        values, edges = stairs.values, stairs.thresholds
+        checked = Levels.listed(levels, thresholds)
+        values, edges = checked.values, checked.thresholds
         self.scale = None if scale is None else check_number("scale", scale, strict=True)
         self.learnable = bool(learnable)
         self.register_buffer("levels", values)
@@ -69,7 +71,15 @@ class MultilevelThreshold(ExactModule):
 
     @classmethod
     def from_stairs(cls, stairs: Levels, **options: Any) -> Self:
-        """The threshold of a `Levels` value, with the constructor's other options."""
+        """Build the threshold of a `Levels` value.
+
+        Args:
+            stairs: The levels and the thresholds between them.
+            options: The constructor's other arguments.
+
+        Returns:
+            The threshold.
+        """
         return cls(stairs.values, stairs.thresholds, **options)
 
     @property
@@ -91,10 +101,10 @@ class MultilevelThreshold(ExactModule):
 
     def forward(self, field: Tensor) -> Tensor:
         """The level of each `field`, in the field's dtype if that holds the levels."""
-        stairs = self.stairs
-        if stairs.values.device != field.device:
-            stairs = Levels(stairs.values.to(field.device), stairs.thresholds.to(field.device))
-        return threshold_with_surrogate(field, stairs, self.scale)
+        levels = self.stairs
+        if levels.values.device != field.device:
+            levels = Levels(levels.values.to(field.device), levels.thresholds.to(field.device))
+        return threshold_with_surrogate(field, levels, self.scale)
 
     def extra_repr(self) -> str:
         if len(self.levels) > 8 or self.levels.is_meta:
@@ -105,24 +115,33 @@ class MultilevelThreshold(ExactModule):
         )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def keep_exact(tensor: Tensor) -> Tensor:
-            moved = fn(tensor)
-            is_gradient = tensor is self.unsorted_thresholds.grad
-            judged = self._values[is_gradient or tensor is self.unsorted_thresholds]
-            if moved.dtype == tensor.dtype or survives(judged, moved.dtype):
-                return moved
-            return tensor.to(moved.device)
-
         # The meta device and `to_empty` both lose values, which nothing could draw again.
         if not self.levels.is_meta:
             self._values = self.levels.clone(), self.unsorted_thresholds.detach().clone()
+        levels, thresholds = self._values
+
+        def keep_exact(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            # The thresholds' gradient must keep their dtype.
+            values = levels if tensor is self.levels else thresholds
+            if moved.dtype == tensor.dtype or survives(values, moved.dtype):
+                return moved
+            return tensor.to(moved.device)
+
         super()._apply(keep_exact, recurse)
         if not self.levels.is_meta:
-            for own, values in zip(
-                (self.levels, self.unsorted_thresholds), self._values, strict=True
-            ):
-                own.data.copy_(values)
+            self.levels.data.copy_(levels)
+            self.unsorted_thresholds.data.copy_(thresholds)
         return self
+
+    def _reset_buffer(self, name: str) -> None:
+        levels, thresholds = self._values
+        if name == "levels":
+            self.levels.copy_(levels)
+        elif name == "unsorted_thresholds":
+            self.unsorted_thresholds.copy_(thresholds)
+        else:
+            super()._reset_buffer(name)
 
     def _sample_input(self) -> Tensor:
         return torch.cat([self.thresholds, self.thresholds + 1])
@@ -130,6 +149,27 @@ class MultilevelThreshold(ExactModule):
     def _cast(self, name: str, tensor: Tensor, cast: Tensor) -> Tensor:
         return cast
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(
+        self,
+        state: dict[str, Tensor],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        errors: list[str],
+    ) -> None:
+        levels = state.get(prefix + "levels", self.levels)
+        thresholds = state.get(prefix + "unsorted_thresholds", self.unsorted_thresholds)
+        if levels.ndim != 1 or thresholds.shape != (len(levels) - 1,):
+            keys = prefix + "levels", prefix + "unsorted_thresholds"
+            missing_keys += [key for key in keys if key not in state]
+            errors.append(
+                f"{levels.numel()} {prefix}levels need one threshold fewer, "
+                f"got {thresholds.numel()}"
+            )
+            return
         self._resize_for_load(("levels", "unsorted_thresholds"), state, prefix, widen=True)
-        super()._load_from_state_dict(state, prefix, *args)
+        super()._load_from_state_dict(
+            state, prefix, metadata, strict, missing_keys, unexpected_keys, errors
+        )

@@ -274,7 +274,7 @@ class Connections(NamedTuple):
         keys, wanted = _keys(self.targets(), self.sources), _keys(targets, sources)
         if len(keys) == 0:
             return torch.full_like(wanted, -1)
-        keys, order = keys.sort()
+        keys, order = _sorted(keys)
         nearest = torch.searchsorted(keys, wanted).clamp_max_(len(keys) - 1)
         return torch.where(keys[nearest] == wanted, order[nearest], -1)
 
@@ -292,6 +292,11 @@ class Connections(NamedTuple):
         indices = old.find(self.targets(), self.sources)
         # The extra entry is what -1 picks, even from an empty list.
         return torch.where(indices >= 0, torch.cat([values, values.new_zeros(1)])[indices], fill)
+
+    def has_duplicates(self) -> bool:
+        """Whether a neuron lists one of its inputs twice."""
+        keys, _ = _sorted(_keys(self.targets(), self.sources))
+        return bool((keys.diff() == 0).any())
 
     def mirrors(self) -> Tensor:
         """The index of the connection that runs the other way, or -1, (connections,)."""
@@ -435,3 +440,10 @@ class Connections(NamedTuple):
 
 def _keys(targets: Tensor, sources: Tensor) -> Tensor:
     return targets.long() * _KEY_STRIDE + sources
+
+
+def _sorted(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """`keys.sort()`. Most lists are in order already, which is far quicker to check."""
+    if (keys.diff() >= 0).all():
+        return keys, torch.arange(len(keys), device=keys.device)
+    return keys.sort()

@@ -7,59 +7,70 @@ from torch import Tensor
 from hamtorch.support.checks import check_choice
 
 BITS = (1, 2, 4, 8)
+# The largest weight starts this far above the highest code, to which it still rounds.
+_OVERSHOOT = 0.4
+# Both searches below are greedy, and no further pass makes their error larger.
+_PASSES = 3
 
 
 def code_range(bits: int) -> tuple[int, int]:
-    """The least and greatest whole number of `bits` bits. One bit holds -1 and 1, without 0."""
+    """The least and greatest integer of `bits` bits. One bit holds -1 and 1, without 0."""
     check_choice("bits", bits, BITS)
     return (-1, 1) if bits == 1 else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
 def nearest_codes(values: Tensor, bits: int) -> Tensor:
-    """The nearest whole numbers of `bits` bits."""
+    """The nearest integers of `bits` bits."""
     return values.sign() if bits == 1 else values.round().clamp_(*code_range(bits))
 
 
 def round_rows(weight: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """Whole codes (*, rows, in) and positive scales (*, rows, 1) whose product is near `weight`.
+    """Integer codes (*, rows, in) and positive scales (*, rows, 1) whose product is near `weight`.
 
     A zero weight, such as a pruned one, gets the code 0.
     """
-    scale = weight.abs().amax(-1, keepdim=True) / (code_range(bits)[1] + 0.4)
-    # Fitting the scale to the codes and back gives up the extremes for a smaller total error.
-    for _ in range(1 if bits in (1, 8) else 3):
+    scale = weight.abs().amax(-1, keepdim=True) / (code_range(bits)[1] + _OVERSHOOT)
+    # Alternating least squares gives up the extremes for a smaller total error.
+    for _ in range(1 if bits in (1, 8) else _PASSES):
         codes = nearest_codes(weight / torch.where(scale > 0, scale, 1), bits)
-        power = codes.square().sum(-1, keepdim=True).clamp_min(1)
-        scale = (codes * weight).sum(-1, keepdim=True) / power
+        squared_norm = codes.square().sum(-1, keepdim=True).clamp_min(1)
+        scale = (codes * weight).sum(-1, keepdim=True) / squared_norm
     return codes, torch.where(scale > 0, scale, 1)
 
 
 def round_keeping_fields(values: Tensor, inputs: Tensor, columns: Tensor, bits: int) -> Tensor:
     """Round the nonzero `values` (rows, width) to codes, so that the fields change least.
 
-    Each weight in turn makes up for the errors so far. Narrow intervals between many levels need
-    this. The weight at a place reads `inputs[:, columns[place]]`, where inputs are (count, in).
+    This is coordinate descent on the squared error of the fields: each weight in turn, largest
+    first, makes up for the errors so far. Narrow intervals between many levels need it. Entry
+    [i, j] reads `inputs[:, columns[i, j]]`, where inputs are (count, in).
     """
-    codes, rows = values.clone(), torch.arange(len(values), device=values.device)
+    codes = values.clone()
+    rows = torch.arange(len(values), device=values.device)
     error = values.new_zeros(len(values), len(inputs))
     largest_first = values.abs().topk(int(values.count_nonzero(1).max())).indices
-    for places in [*largest_first.T] * 3:
-        shown, before = inputs.T[columns[rows, places]], codes[rows, places]
-        wanted = before + (error * shown).sum(1) / shown.square().sum(1)
-        after = torch.where(values[rows, places] != 0, nearest_codes(wanted, bits), 0)
-        error -= (after - before).unsqueeze(1) * shown
-        codes[rows, places] = after
+    for _ in range(_PASSES):
+        for entries in largest_first.T:
+            read = inputs.T[columns[rows, entries]]
+            before = codes[rows, entries]
+            best = before + (error * read).sum(1) / read.square().sum(1)
+            after = torch.where(values[rows, entries] != 0, nearest_codes(best, bits), 0)
+            error -= (after - before).unsqueeze(1) * read
+            codes[rows, entries] = after
     return codes
 
 
 def exact_or_rounded_rows(weight: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """Like `round_rows`, but rows of whole numbers that fit, if only by a factor, stay exact."""
+    """Like `round_rows`, but rows of integers that fit, if only by a factor, stay exact."""
     low, high = code_range(bits)
     codes, scale = round_rows(weight, bits)
-    whole = ((weight == weight.round()) & (weight.abs() < 2**53)).all(-1, keepdim=True)
-    common = np.gcd.reduce(torch.where(whole, weight, 0).long().cpu().numpy(), -1, keepdims=True)
-    for unit in (torch.from_numpy(common).to(weight).clamp_min(1), torch.ones_like(scale)):
+    # float64 holds every integer up to 2⁵³.
+    is_integer = ((weight == weight.round()) & (weight.abs() < 2**53)).all(-1, keepdim=True)
+    integers = torch.where(is_integer, weight, 0).long().cpu().numpy()
+    divisor = torch.from_numpy(np.gcd.reduce(integers, -1, keepdims=True)).to(weight).clamp_min(1)
+    for unit in (divisor, torch.ones_like(scale)):
         multiples = weight / unit
-        fits = whole & ((low <= multiples) & (multiples <= high)).all(-1, keepdim=True)
-        codes, scale = torch.where(fits, multiples, codes), torch.where(fits, unit, scale)
+        fits = is_integer & ((low <= multiples) & (multiples <= high)).all(-1, keepdim=True)
+        codes = torch.where(fits, multiples, codes)
+        scale = torch.where(fits, unit, scale)
     return codes, scale

@@ -17,7 +17,7 @@ from torch.utils.tensorboard import SummaryWriter
 import hamtorch as ham
 
 LEVELS, SIZE = (-3, -1, 1, 3), 20
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:loading .*bias")
 
 
 def pruned(generator, size=SIZE):

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelPruning
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn.utils import prune
+from torch.optim.swa_utils import AveragedModel
 
 import hamtorch as ham
 
@@ -39,24 +41,25 @@ def test_it_starts_and_resets_as_a_linear_layer_does(linear):
     torch.testing.assert_close(layer.reset_to_prior().weight, linear.weight * layer.mask)
 
 
-def test_it_loads_a_linear_layers_state_and_the_optimiser_trains_the_new_bias(linear, rows):
+def test_it_loads_a_linear_layers_state_and_says_if_that_adds_a_bias(linear, rows, recwarn):
+    H(12, 7, bias=True).load_state_dict(linear.state_dict())
+    assert not recwarn
     layer = H(12, 7)
-    optimizer = torch.optim.SGD(layer.named_parameters(), 1)
-    layer.load_state_dict(linear.state_dict())
-    assert torch.equal(layer(rows), linear(rows))
-    layer(rows).sum().backward()
-    optimizer.step()
-    torch.testing.assert_close(layer.bias, linear.bias - 9)
-    assert optimizer.param_groups[0]["param_names"] == ["weight", "bias"]
+    optimizer = torch.optim.SGD(layer.parameters(), 1)
+    saved = optimizer.state_dict()
+    with pytest.warns(UserWarning, match="made earlier will not train.*bias=True"):
+        layer.load_state_dict(linear.state_dict())
+    assert torch.equal(layer(rows), linear(rows)) and layer.bias.requires_grad
+    assert optimizer.state_dict() == saved
     with pytest.raises(RuntimeError, match="size mismatch"):
-        H(12, 8).load_state_dict(linear.state_dict())
+        H(12, 8, bias=True).load_state_dict(linear.state_dict())
 
 
 def test_loading_parameters_alone_keeps_what_was_pruned(generator):
     memory = M.from_patterns(ham.random_patterns(4, 60, generator=generator), fan_in=10)
     memory.load_state_dict({"layer.weight": torch.ones(60, 60)}, strict=False)
     assert (memory.connections, memory.autoassociative) == (600, True)
-    square, linear = H(5), nn.Linear(5, 5)
+    square, linear = H(5, bias=True), nn.Linear(5, 5)
     square.load_state_dict(linear.state_dict())
     assert torch.equal(square.masked_weight, linear.weight) and not square.autoassociative
 
@@ -94,7 +97,9 @@ def test_thresholds_that_have_met_still_save_and_too_few_are_refused(rows, tmp_p
     for each in (memory, memory.compact(None)):
         ham.save(each, tmp_path / "m")
         assert torch.equal(ham.load(tmp_path / "m")(rows), memory(rows))
-    memory.threshold.load_state_dict({"levels": torch.tensor([-1.0, 1])}, strict=False)
+    with pytest.raises(RuntimeError, match="2 levels need one threshold fewer, got 2"):
+        memory.threshold.load_state_dict({"levels": torch.tensor([-1.0, 1])}, strict=False)
+    memory.threshold.levels = torch.tensor([-1.0, 1])
     with pytest.raises(ValueError, match="2 levels need one threshold fewer, got 2"):
         memory(rows)
 
@@ -124,6 +129,86 @@ def test_attention_honours_the_mask_of_its_projection(compact, rows):
     expected = theirs.out_proj.weight_orig.grad
     found = next(ours.out_proj.parameters()).grad
     torch.testing.assert_close(found, expected[layer.mask] if compact else expected)
+
+
+def test_attention_is_never_changed_during_a_call_and_traces_as_one_graph(rows):
+    class Recording(nn.MultiheadAttention):
+        def forward(self, rows):
+            assert attention.out_proj is layer
+            output, self.last_weights = super().forward(rows, rows, rows)
+            return output
+
+    attention, plain = Recording(12, 2), nn.MultiheadAttention(12, 2)
+    layer = attention.out_proj = plain.out_proj = H(12, 12).prune(fan_in=3)
+    plain.load_state_dict(attention.state_dict())
+    layer.weight.data += ~layer.mask
+    expected, inputs = attention(rows), (rows, rows, rows)
+    assert attention.last_weights.shape == (9, 9) and attention.out_proj is layer
+    for other in (
+        pickle.loads(pickle.dumps(plain)),
+        torch.compile(plain, fullgraph=True, backend="eager"),
+        torch.export.export(plain, inputs).module(),
+    ):
+        torch.testing.assert_close(other(*inputs)[0], expected)
+
+
+def test_attention_with_another_projection_is_untouched(rows):
+    attention, foreign = nn.MultiheadAttention(12, 2), nn.Linear(12, 12)
+    foreign.linear_weight = 3
+    before = set(vars(attention))
+    for first in (foreign, H(12, 12)):
+        attention.out_proj = first
+        attention.out_proj = foreign
+        assert set(vars(attention)) == before and not attention._forward_pre_hooks
+        attention(rows, rows, rows)
+    attention.forward = lambda *_: None
+    with pytest.raises(ValueError, match="set out_proj first"):
+        attention.out_proj = H(12, 12)
+
+
+def test_pickled_attention_of_format_2_gives_up_its_hooks():
+    models = torch.load(FIXTURES / "v2" / "modules.pt", weights_only=False)["models"]
+    expected = torch.load(FIXTURES / "v2" / "expected.pt")["models"]
+    for name in (name for name in models if "attention" in name):
+        for _ in range(2):
+            output, _ = models[name](*[expected["input"]] * 3)
+            torch.testing.assert_close(output, expected[name])
+            assert not models[name]._forward_pre_hooks and not models[name]._forward_hooks
+
+
+def test_averaging_hides_no_buffer_and_averages_those_of_others():
+    class Counting(AveragedModel):
+        calls = 0
+
+        def update_parameters(self, source):
+            assert model[0].mask.all() and averaged.module[0].mask.all()
+            super().update_parameters(source)
+            self.calls += 1
+
+    model = nn.Sequential(H(3, 3), nn.BatchNorm1d(3))
+    averaged = Counting(model, use_buffers=True)
+    for mean in (2, 4):
+        model[1].running_mean.fill_(mean)
+        averaged.update_parameters(model)
+    assert averaged.module[1].running_mean.tolist() == [3] * 3 and averaged.calls == 2
+    assert "update_parameters" not in vars(AveragedModel(model[1]))
+
+
+@pytest.mark.parametrize("before", [False, True])
+def test_recall_honours_global_hooks(before, generator):
+    patterns = ham.random_patterns(2, 200, generator=generator)
+    memory, hooks = M.from_patterns(patterns), nn.modules.module
+    if before:
+        handle = hooks.register_module_forward_pre_hook(
+            lambda module, inputs: -inputs[0] if module is memory.layer else None
+        )
+    else:
+        handle = hooks.register_module_forward_hook(
+            lambda module, _, field: -field if module is memory.layer else None
+        )
+    with handle:
+        assert torch.equal(memory.recall(patterns, 1).state, -patterns)
+    assert memory.layer.is_plain
 
 
 def test_a_stand_in_follows_autocast_but_a_memorys_layer_does_not(rows):
@@ -174,8 +259,21 @@ def test_what_torch_pruned_is_dropped(permanent, rows):
     layer.weight_orig.data *= 2
     layer = prune.remove(layer, "weight") if permanent else layer
     small = layer.compact()
-    assert small.connections == 4
+    assert small.connections == layer.connections == layer.fan_ins().sum() == 4
     torch.testing.assert_close(small(rows), layer(rows))
+
+
+@pytest.mark.parametrize("permanent", [False, True])
+def test_lightnings_pruning_halves_the_density(permanent, rows, tmp_path):
+    layer = H(12, 7)
+    pruning = ModelPruning("l1_unstructured", [(layer, "weight")], amount=0.5)
+    pruning.apply_pruning(0.5)
+    if permanent:
+        pruning.make_pruning_permanent(layer)
+    ham.save(M(layer), tmp_path / "m")
+    loaded = ham.load(tmp_path / "m").layer
+    assert layer.density == loaded.density == 0.5 and len(layer.connection_list().sources) == 42
+    torch.testing.assert_close(loaded(rows), layer(rows))
 
 
 def test_a_loaded_hetero_associative_layer_is_still_one(generator):
@@ -192,6 +290,7 @@ def test_a_loaded_hetero_associative_layer_is_still_one(generator):
     ("name", "kind"),
     [("dense", H), ("hetero", H), ("compact", ham.CompactLayer), ("quadratic", ham.QuadraticLayer)],
 )
+@pytest.mark.filterwarnings("ignore:loading layer.bias")
 def test_state_dicts_of_format_1_still_load(name, kind):
     saved, memory = load_file(FIXTURES / "v1-state-dicts.safetensors"), M(kind(12))
     memory.load_state_dict(

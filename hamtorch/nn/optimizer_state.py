@@ -1,0 +1,126 @@
+"""Keeps gradients and optimisers' state in step with weights whose connections come and go."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import ASGD, LBFGS, Adagrad, Optimizer, Rprop
+
+Optimizers = Optimizer | Iterable[Optimizer] | None
+
+
+class WeightState:
+    """The gradient of a weight tensor, and what optimisers hold for each of its entries.
+
+    Make one before the connections change, so that a refusal leaves everything as it was, and call
+    `move` or `restrict` afterwards.
+
+    A tensor in `optimizer.state[weight]` of the weight's shape has a value for each entry. Step
+    counts, and statistics of whole rows or columns such as Adafactor's, stay as they are.
+
+    Args:
+        weight: The parameter that holds a layer's weights.
+        optimizers: Any optimisers. Those that do not train `weight` are left alone.
+
+    Raises:
+        ValueError: If an optimiser has state that cannot follow single connections.
+    """
+
+    def __init__(self, weight: Tensor, optimizers: Optimizers) -> None:
+        self._weight = weight
+        self._shape = weight.shape
+        self._gradient = weight.grad
+        self._entries: list[tuple[Optimizer, dict[str, Any], str]] = []
+        for optimizer in [optimizers] if isinstance(optimizers, Optimizer) else optimizers or ():
+            for group in optimizer.param_groups:
+                if any(parameter is weight for parameter in group["params"]):
+                    names = _per_entry_names(optimizer, weight)
+                    self._entries += [(optimizer, group, name) for name in names]
+
+    def move(self, old_positions: Tensor, new_positions: Tensor) -> None:
+        """Move the state at flat `old_positions` to `new_positions`. All else starts afresh."""
+        if self._weight.shape != self._shape:
+            _forget_shape(self._weight)
+
+        def moved(values: Tensor, initial: Tensor | float) -> Tensor:
+            result = values.new_empty(self._weight.shape)
+            result[...] = initial
+            result.view(-1)[new_positions] = values.flatten()[old_positions]
+            # DDP's buckets and CUDA graphs refer to the old tensor's memory.
+            return values.copy_(result) if result.shape == values.shape else result
+
+        self._update(moved)
+
+    def restrict(self, keep: Tensor) -> None:
+        """Start afresh wherever the boolean `keep`, of the weight's shape, is False."""
+        self._update(lambda values, initial: values.copy_(values.where(keep, initial)))
+
+    @torch.no_grad()
+    def _update(self, change: Callable[[Tensor, Tensor | float], Tensor]) -> None:
+        if self._gradient is not None:
+            self._weight.grad = change(self._gradient, 0)
+        for optimizer, group, name in self._entries:
+            state = optimizer.state[self._weight]
+            state[name] = change(state[name], _initial_value(optimizer, group, name, self._weight))
+
+
+def replace_data(parameter: Tensor, values: Tensor) -> None:
+    """Give `parameter` these values, of any shape. It stays the object that optimisers hold."""
+    resized = parameter.shape != values.shape
+    if resized or parameter.dtype != values.dtype:
+        parameter.grad = None
+    parameter.data = values
+    if resized:
+        _forget_shape(parameter)
+
+
+def _forget_shape(parameter: Tensor) -> None:
+    """Make autograd accept the new shape of `parameter`.
+
+    While an earlier loss is alive, so is the node that accumulates the gradient, which insists on
+    the old shape. torch drops that node only when the dtype changes. `torch.utils.swap_tensors`
+    would do too, but it refuses a tensor that has views, and loses its hooks.
+    """
+    values = parameter.data
+    other_dtype = torch.float16 if values.dtype == torch.float32 else torch.float32
+    parameter.grad = None
+    parameter.data = values.new_empty(0, dtype=other_dtype)
+    parameter.data = values
+
+
+def _per_entry_names(optimizer: Optimizer, weight: Tensor) -> list[str]:
+    """The keys of the state that has a value for each entry of `weight`."""
+    refusal = f"the state of {type(optimizer).__name__} cannot follow connections that come and go"
+    advice = "change the connections without it, and then make a new optimiser"
+    if isinstance(optimizer, LBFGS):
+        raise ValueError(f"{refusal}, as its history spans all parameters at once; {advice}")
+    names = []
+    for name, value in optimizer.state.get(weight, {}).items():
+        if isinstance(value, Tensor) and value.shape == weight.shape:
+            names.append(name)
+        elif not _is_shared(value, weight):
+            raise ValueError(f"{refusal}, as {name!r} does not have the weights' shape; {advice}")
+    return names
+
+
+def _is_shared(value: Any, weight: Tensor) -> bool:
+    """Whether `value` is one for all the weights, or one for each row or column."""
+    if not isinstance(value, Tensor):
+        return value is None or isinstance(value, int | float | str)
+    if value.ndim != weight.ndim:
+        return value.numel() == 1
+    return all(side in (1, full) for side, full in zip(value.shape, weight.shape, strict=True))
+
+
+def _initial_value(
+    optimizer: Optimizer, group: dict[str, Any], name: str, weight: Tensor
+) -> Tensor | float:
+    """What the state `name` of a connection with no history is."""
+    if isinstance(optimizer, Adagrad) and name == "sum":
+        return group["initial_accumulator_value"]
+    if isinstance(optimizer, Rprop) and name == "step_size":
+        return float(group["lr"])
+    if isinstance(optimizer, ASGD) and name == "ax":
+        return weight.detach()
+    return 0

@@ -1,0 +1,219 @@
+"""Dropping and adding connections, on any layer and under any optimiser."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch import nn, optim
+
+import hamtorch as ham
+
+H = ham.HebbianLayer
+OPTIMIZERS = {
+    "sgd": partial(optim.SGD, momentum=0.9),
+    "adam": optim.Adam,
+    "adamw": optim.AdamW,
+    "amsgrad": partial(optim.Adam, amsgrad=True),
+    "fused": partial(optim.Adam, fused=True),
+    "foreach": partial(optim.Adam, foreach=True),
+    "rmsprop": partial(optim.RMSprop, momentum=0.5, centered=True),
+    "adagrad": partial(optim.Adagrad, initial_accumulator_value=0.3),
+    "adadelta": optim.Adadelta,
+    "rprop": optim.Rprop,
+    "adamax": optim.Adamax,
+    "nadam": optim.NAdam,
+    "radam": optim.RAdam,
+    "asgd": partial(optim.ASGD, t0=1),
+}
+
+
+class Backwards(ham.Layer):
+    """A user's layer, which lists each neuron's sources in descending order."""
+
+    def __init__(self, layer):
+        super().__init__(layer.in_features, layer.out_features)
+        self.weights = nn.Parameter(torch.empty(0))
+        self.set_connections(layer.connection_list())
+
+    def set_connections(self, connections):
+        order = (connections.targets() * self.in_features - connections.sources).argsort()
+        self.wiring = connections._replace(sources=connections.sources[order])
+        self.weights.data = connections.weights[order]
+
+    def connection_list(self):
+        return self.wiring._replace(weights=self.weights.detach())
+
+    def forward(self, input):
+        terms = input[..., self.wiring.sources] * self.weights
+        sums = input.new_zeros(*input.shape[:-1], self.out_features)
+        return sums.index_add(-1, self.wiring.targets(), terms)
+
+
+def as_ensemble(layer):
+    return H.from_weight(layer.weight.view(2, 3, 8), mask=layer.mask.view(2, 3, 8))
+
+
+LAYERS = {
+    "dense": copy.deepcopy,
+    "ensemble": as_ensemble,
+    "compact": lambda layer: layer.compact(trainable=True),
+    "own": Backwards,
+}
+
+
+@pytest.fixture
+def start(generator):
+    return H(8, 6, generator=generator).prune(fan_in=4)
+
+
+@pytest.fixture
+def rows(generator):
+    return torch.randn(5, 8, generator=generator)
+
+
+def loss_of(layer, rows):
+    return (layer(rows.expand(2, -1, -1) if layer.networks else rows) - 1).square().sum()
+
+
+def changed(listed, mask):
+    """`listed` with the connections of `mask`. New ones weigh 0.25."""
+    kept = listed.select(mask[listed.targets(), listed.sources])
+    return kept.added(*mask.nonzero().T, 0.25)
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_training_goes_on_as_in_a_dense_masked_twin(name, kind, start, rows, generator):
+    layer, twin, mask = LAYERS[kind](start), nn.Parameter(start.weight.clone()), start.mask
+    (parameter,) = layer.parameters()
+    ours, theirs = (OPTIMIZERS[name]([weight], lr=0.02) for weight in (parameter, twin))
+    initial = {"sum": 0.3, "step_size": 0.02, "ax": 0.25}
+
+    def backward():
+        (rows @ (twin * mask).T - 1).square().sum().backward()
+        loss = loss_of(layer, rows)
+        loss.backward()
+        return loss
+
+    losses = []
+    for density in (0.7, 0.3, 0.5):
+        # The change comes between two accumulated gradients, while earlier graphs are alive.
+        losses.append(backward())
+        old, mask = mask, torch.rand(6, 8, generator=generator) < density
+        layer.rewire(changed(layer.feature_connections(), mask), ours)
+        twin.data[mask & ~old], twin.grad[mask != old] = 0.25, 0
+        for key, state in theirs.state[twin].items():
+            if state.ndim:
+                state[mask & ~old] = initial.get(key, 0)
+        for _ in range(3):
+            losses.append(backward())
+            for optimizer in (ours, theirs):
+                optimizer.step()
+                optimizer.zero_grad()
+    listed = layer.connection_list()
+    assert next(layer.parameters()) is parameter
+    torch.testing.assert_close(listed.dense(8), (twin * mask, mask))
+    if name == "asgd":
+        _, positions = layer.weight_storage()
+        average = ours.state[parameter]["ax"].flatten()
+        average = average if positions is None else average[positions]
+        expected = theirs.state[twin]["ax"][listed.targets(), listed.sources]
+        torch.testing.assert_close(average, expected)
+
+
+@pytest.mark.parametrize("kind", ["dense", "compact"])
+def test_adafactor_keeps_what_it_knows_of_rows_columns_and_connections(kind, start, rows):
+    layer = LAYERS[kind](start)
+    (weight,) = layer.parameters()
+    optimizer = optim.Adafactor([weight])
+    loss_of(layer, rows).backward()
+    optimizer.step()
+    expected, old = copy.deepcopy(optimizer.state[weight]), layer.connection_list()
+    layer.rewire(old.select(old.sources != 2), optimizer)
+    if kind == "compact":
+        expected["variance"] = expected["variance"][old.sources != 2]
+    torch.testing.assert_close(optimizer.state[weight], expected)
+    optimizer.step()
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize("criterion", [{"fan_in": 2}, {"min_weight": 0.25}])
+def test_pruning_keeps_the_strongest_and_their_momentum(kind, criterion, start, rows):
+    layer, sizes = LAYERS[kind](start), start.weight.abs()
+    (weight,) = layer.parameters()
+    optimizer = optim.SGD([weight], 0, momentum=0.9)
+    weight.grad = weight.detach().clone()
+    optimizer.step()
+    layer.prune(**criterion, optimizer=[optimizer, optim.LBFGS([nn.Parameter(rows)])])
+    least = criterion.get("min_weight", sizes.topk(2).values[:, 1:])
+    assert torch.equal(layer.connection_list().dense(8)[1], sizes >= least)
+    assert torch.equal(optimizer.state[weight]["momentum_buffer"], weight)
+    assert torch.equal(weight.grad, weight)
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+def test_a_compact_layer_prunes_as_the_dense_one(bits, generator):
+    weight = torch.randint(1, 4, (6, 8), generator=generator).float()
+    dense = H.from_weight(weight, bias=torch.ones(6), centre=torch.arange(8.0))
+    small, before = dense.compact(bits), dense(dense.centre)
+    for layer in (dense, small):
+        layer.prune(density=0.4)
+    assert torch.equal(small.dense().masked_weight, dense.masked_weight)
+    assert torch.equal(small(small.centre), before)
+
+
+def test_a_quadratic_layer_is_rewired_over_its_pairs():
+    layer = ham.QuadraticLayer(3, 1)
+    empty = layer.feature_connections().select(torch.zeros(3, dtype=torch.bool))
+    layer.rewire(empty.added(torch.tensor([0]), torch.tensor([2]), 0.5))
+    assert layer(torch.tensor([2.0, 3.0, 5.0])).tolist() == [15]
+
+
+def test_a_refusal_changes_nothing(start):
+    layer = start.compact(trainable=True)
+    listed, before = layer.connection_list(), copy.deepcopy(layer.state_dict())
+    fewer, flat = listed.select(listed.sources > 2), optim.SGD(layer.parameters())
+    flat.state[layer.weights]["history"] = [torch.zeros(24)]
+    for message, arguments in {
+        "LBFGS cannot follow": (fewer, optim.LBFGS(layer.parameters())),
+        "'history' does not have": (fewer, flat),
+        "for 6 neurons, got 2": (listed.of_neurons(torch.arange(2)),),
+        "source is not from 0 to 7": (listed._replace(sources=listed.sources + 8),),
+        "twice": (listed._replace(sources=listed.sources * 0),),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            layer.rewire(*arguments)
+    torch.testing.assert_close(layer.state_dict(), before)
+    with pytest.raises(ValueError, match="LBFGS cannot follow"):
+        start.prune(fan_in=1, optimizer=optim.LBFGS(start.parameters()))
+    with pytest.raises(ValueError, match="bias=True"):
+        start.rewire(fewer._replace(bias=torch.ones(6)))
+    assert start.connections == 24
+    with pytest.raises(ValueError, match="integers from -128 to 127"):
+        start.compact(8).rewire(fewer)
+    with pytest.raises(ValueError, match="cannot drop or add"):
+        ham.Layer(8, 6).rewire(fewer)
+
+
+def test_the_list_agrees_with_its_matrix(generator):
+    weight = torch.randn(2, 5, 5, generator=generator).relu()
+    listed = H.from_weight(weight).connection_list().nonzero()
+    parts = [ham.Connections.from_rows(network, network != 0) for network in weight]
+    torch.testing.assert_close(listed, ham.Connections.join(parts))
+    joined, matrix = listed.block_diagonal(2, 5), torch.block_diag(*weight)
+    assert torch.equal(joined.dense(10)[0], matrix)
+
+    both_ways = joined.added(joined.sources, joined.targets())
+    tied = both_ways._replace(weights=both_ways.tied(both_ways.weights))
+    assert torch.equal(tied.dense(10)[0], (matrix + matrix.T) / 2)
+    assert [part.is_symmetric() for part in (joined, both_ways, tied)] == [False, False, True]
+    carried = tied._replace(weights=tied.carried(joined, joined.weights, -1))
+    expected = torch.where(matrix != 0, matrix, -(matrix.T != 0).float())
+    assert torch.equal(carried.dense(10)[0], expected)
+    with pytest.raises(ValueError, match="targets must be from 0 to 9"):
+        joined.added(torch.tensor([10]), torch.tensor([0]))
+    with pytest.raises(ValueError, match="keep must be boolean"):
+        joined.select(torch.tensor([0, 1]))
+    with pytest.raises(ValueError, match="needs one network"):
+        H.from_weight(weight).compact()
