@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,21 +10,22 @@ from torch.nn.functional import softplus
 
 import hamtorch as ham
 from hamtorch.patterns.levels import Levels
-from hamtorch.training import MemoryModule, PatternData, RecallRule, Rewiring
+from hamtorch.training import Batch, GradualPruning, MemoryModule, PatternData, RecallRule, Rewiring
 from hamtorch.training.fitting import fit
-from hamtorch.training.network.links import Links
-from hamtorch.training.network.selection import strongest_links
-from hamtorch.training.network.unrolling import Signs, Stairs, as_tiles, unroll
+from hamtorch.training.network.selection import strongest_connections
+from hamtorch.training.network.unrolling import BinaryNeurons, MultilevelNeurons, as_tiles, unroll
+from tests.stand_in import StandIn
 
 
-def links_of(mask):
-    return Links(mask.flatten().nonzero()[:, 0], tuple(mask.shape))
+def listed(weight):
+    networks, _, size = weight.shape
+    return ham.Connections.from_rows(weight, weight != 0).block_diagonal(networks, size)
 
 
 @pytest.mark.parametrize("compiled", [True, False])
 @pytest.mark.parametrize("values", [(-1.0, 1.0), (-1.0, -0.2, 1.0)])
 def test_the_gradient_worked_by_hand_is_autograds(values, compiled, generator, monkeypatch):
-    monkeypatch.setattr("hamtorch.training.network.unrolling.runs_compiled", lambda *_: compiled)
+    monkeypatch.setattr("hamtorch.sparse.products.runs_compiled", lambda *_: compiled)
     levels = Levels.listed(values).at_gain(6)
     mask = torch.rand(2, 9, 9, generator=generator) < 0.5
     weight = torch.randn(2, 9, 9, generator=generator).requires_grad_()
@@ -43,9 +45,14 @@ def test_the_gradient_worked_by_hand_is_autograds(values, compiled, generator, m
     loss.backward()
 
     wanted = as_tiles(targets)
-    neurons = Signs(wanted) if len(values) == 2 else Stairs(wanted, levels, torch.ones(18))
+    neurons = (
+        BinaryNeurons(wanted)
+        if len(values) == 2
+        else MultilevelNeurons(wanted, levels, torch.ones(18))
+    )
     found = unroll(
-        links_of(mask),
+        listed(mask),
+        2,
         weight.detach()[mask],
         bias.detach().flatten(),
         as_tiles(probes),
@@ -60,10 +67,9 @@ def test_the_gradient_worked_by_hand_is_autograds(values, compiled, generator, m
 def test_selection_keeps_every_limit_even_among_ties(seed, fan_in, fan_out, budget, symmetric):
     strength = torch.randint(4, (2, 7, 7), generator=torch.Generator().manual_seed(seed))
     strength = (strength + strength.mT if symmetric else strength) * ~torch.eye(7, dtype=bool)
-    links = links_of(strength > 0)
     limits = {"connections": budget, "fan_in": fan_in, "fan_out": fan_out, "symmetric": symmetric}
-    keys = links.keys[strongest_links(links, strength[strength > 0].float(), **limits)]
-    kept = torch.zeros(98).index_fill_(0, keys, 1).view(2, 7, 7)
+    candidates, kept = listed(strength.float()), strength > 0
+    kept[strength > 0] = strongest_connections(candidates, candidates.weights, networks=2, **limits)
     assert kept.sum(2).max() <= fan_in and kept.sum(1).max() <= fan_out
     assert kept.sum((1, 2)).max() <= budget
     assert not symmetric or torch.equal(kept, kept.mT)
@@ -71,12 +77,10 @@ def test_selection_keeps_every_limit_even_among_ties(seed, fan_in, fan_out, budg
 
 def test_places_that_a_stronger_connection_could_not_take_go_to_the_next():
     strength = torch.tensor([[[9.0, 8, 1], [7, 6, 2], [5, 4, 3]]])
-    links = links_of(strength > 0)
-    kept = strongest_links(links, strength.flatten(), fan_in=1, fan_out=1)
-    assert strength.flatten()[kept].tolist() == [9, 6, 3]
-    assert strength.flatten()[
-        strongest_links(links, strength.flatten(), connections=2)
-    ].tolist() == [9, 8]
+    candidates = listed(strength)
+    for limits, expected in ({"fan_in": 1, "fan_out": 1}, [9, 6, 3]), ({"connections": 2}, [9, 8]):
+        keep = strongest_connections(candidates, candidates.weights, **limits)
+        assert candidates.weights[keep].tolist() == expected
 
 
 @pytest.fixture
@@ -97,9 +101,9 @@ def test_dense_and_compact_layers_learn_alike_and_share_out_their_budget(start):
     patterns, layer = start
     compact = layer.compact(trainable=True)
     pruned = ham.AssociativeMemory(copy.deepcopy(layer).prune(fan_in=6), patterns=patterns)
-    dense, listed = trained(layer, patterns, 6), trained(compact, patterns, 6)
-    assert torch.equal(dense.sources, listed.sources)
-    torch.testing.assert_close(dense.weights, listed.weights)
+    dense, small = trained(layer, patterns, 6), trained(compact, patterns, 6)
+    assert torch.equal(dense.sources, small.sources)
+    torch.testing.assert_close(dense.weights, small.weights)
     assert layer.connections == 240 and len(dense.counts.unique()) > 1
     memory = ham.AssociativeMemory(layer, patterns=patterns)
     assert (
@@ -132,6 +136,75 @@ def test_a_compact_layer_resumes_while_it_is_being_rewired(start, tmp_path, monk
     resumed = trained(layer.compact(trainable=True), patterns, 4, checkpoint=tmp_path / "a.ckpt")
     assert all(map(torch.equal, whole, resumed))
     assert len(whole.sources) == 240
+
+
+class Masked(ham.Layer):
+    """A user's layer, which holds its weights transposed."""
+
+    def __init__(self, layer):
+        super().__init__(layer.in_features)
+        self.by_input = torch.nn.Parameter(layer.weight.T.contiguous())
+        self.bias = torch.nn.Parameter(layer.bias.clone())
+        self.kept = layer.mask.clone()
+
+    def forward(self, input):
+        return input @ (self.by_input * self.kept.T) + self.bias
+
+    def connection_list(self):
+        return ham.Connections.from_rows(self.by_input.T, self.kept, self.bias)
+
+    def set_connections(self, connections):
+        weight, self.kept = connections.dense(self.in_features)
+        self.by_input.copy_(weight.T)
+        self.bias.copy_(connections.bias)
+
+    def weight_storage(self):
+        targets, sources = self.kept.nonzero().T
+        return self.by_input, sources * self.out_features + targets
+
+
+@pytest.mark.parametrize("callback", [Rewiring(200, every=4), GradualPruning(5, 12, 3)])
+def test_any_layer_is_pruned_and_trained_alike(callback, start):
+    patterns, dense = start
+    layers = Masked(dense), dense.compact(trainable=True), dense
+    for layer in layers:
+        module = MemoryModule(layer, rule=RecallRule(0.1, steps=20, depth=2, probes=64))
+        fit(module, PatternData(patterns, batches=20), 1, [callback])
+    for layer in layers:
+        assert layer.connections == 200
+        torch.testing.assert_close(layer.connection_list(), dense.connection_list())
+
+
+def test_the_rules_seed_draws_the_candidates(start, monkeypatch):
+    patterns, layer = start
+    monkeypatch.setattr("hamtorch.training.network.rewiring._MAX_CANDIDATE_INPUTS", 3)
+    layer.restrict(torch.arange(40) < 20)
+    candidates, masks = [], []
+    for seed in (0, 0, 1):
+        module = MemoryModule(copy.deepcopy(layer), rule=RecallRule(steps=40, seed=seed))
+        read = LambdaCallback(
+            on_train_batch_end=lambda _, module, *__: masks.append(module.layer.mask.clone())
+        )
+        fit(module, PatternData(patterns, batches=2), 1, [Rewiring(every=2), read])
+        candidates.append((masks[-1] & ~layer.mask).any(0).nonzero().flatten().tolist())
+    assert candidates[0] == candidates[1] != candidates[2]
+    assert len(candidates[0]) == len(candidates[2]) == 3
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_a_gpu_trains_in_deterministic_mode(compact, start):
+    patterns, layer = start
+    rule, rewiring = RecallRule(steps=4, bits=4, symmetric=True), Rewiring(200, fan_in=6, every=2)
+    with StandIn("cuda", deterministic=True):
+        layer = (layer.compact(trainable=True) if compact else layer).to("cuda")
+        threshold, patterns = ham.MultilevelThreshold(device="cuda"), patterns.to("cuda")
+        adam, batch = rule.optimizer(layer, threshold), Batch(patterns, patterns, threshold.stairs)
+        for step in range(4):
+            rule.learn(layer, threshold, batch, adam, step)
+            adam.step()
+            trainer = SimpleNamespace(optimizers=[adam], global_step=step + 1)
+            rewiring.on_train_batch_end(trainer, SimpleNamespace(rule=rule))
+        assert layer.connections <= 200
 
 
 def test_other_layers_and_rules_are_refused(start):

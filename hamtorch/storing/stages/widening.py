@@ -5,57 +5,69 @@ from torch import Tensor
 
 from hamtorch.sparse.connections import Connections
 from hamtorch.storing.job import Job
-from hamtorch.training.network.links import Links
-from hamtorch.training.network.selection import strongest_links
+from hamtorch.training.network.selection import strongest_connections
+
+# An old connection's strength is at most 1, or 2 in a failing neuron, so new ones outrank them all.
+_NEW_STRENGTH = 3
 
 
 def widened(
-    job: Job, network: Connections, neurons: Tensor, pulls: Tensor, extra: int
+    job: Job, network: Connections, neurons: Tensor, duals: Tensor, extra: int
 ) -> Connections:
-    """`network` with up to `extra` more inputs for each of `neurons`, within the job's limits.
+    """Give failing neurons more inputs, within the job's limits (column generation).
 
-    The weakest connections make room. The new ones start at zero, or at ±1 with one bit.
+    An absent input x_j is worth |sum over patterns of dual × (x_j - centre_j)|. The weakest
+    connections make room. The new ones start at zero, or at ±1 with one bit.
 
     Args:
         job: The task and its limits.
-        network: Its connections, ascending within each neuron.
+        network: Its connections.
         neurons: Those that fail.
-        pulls: (len(neurons), count): which way each one's field should move on each pattern.
-        extra: The inputs to add.
-    """
-    task, limits, symmetric = job.task, job.limits, job.limits.wiring.symmetric
-    shape = 1, task.neurons, task.size
-    old = Links(network.targets() * task.size + network.sources, shape)
-    gains = pulls @ (task.inputs - task.centre)
-    gains *= task.readable(neurons) & ~network.of_neurons(neurons).dense(task.size)[1]
-    best = gains.abs().topk(min(extra, task.size, max(1, (limits.fan_in or task.size) // 4)))
-    keys = (task.size * neurons.unsqueeze(1) + best.indices)[best.values > 0].sort()
-    new = Links(keys.values, shape)
-    signs = gains.gather(1, best.indices)[best.values > 0][keys.indices].sign()
+        duals: (len(neurons), count): which way each one's field should move on each pattern.
+        extra: The most inputs to add to each.
 
-    links = Links(
-        torch.cat([old.keys, new.keys, new.reversed_keys[: len(new) * symmetric]]).unique(), shape
-    )
-    signs = links.carried(new.keys, signs)
-    norms = old.row_sums(network.weights.square()).sqrt().clamp_min(1e-30)
-    # A weight is at most its neuron's norm, so these neurons give up theirs last.
-    relative = network.weights.abs() / old.of_rows(norms) + torch.isin(old.rows, neurons)
-    strength = links.carried(old.keys, relative, 3)
+    Returns:
+        The new connections, whose bias keeps each field at the centre as it was.
+    """
+    task, limits = job.task, job.limits
+    symmetric = limits.wiring.symmetric
+    gains = duals @ (task.inputs - task.centre)
+    _, is_connected = network.of_neurons(neurons).dense(task.size)
+    gains *= task.readable(neurons) & ~is_connected
+    # Under a cap, new inputs displace old ones, so a neuron changes at most a quarter at once.
+    count = min(extra, task.size, max(1, (limits.fan_in or task.size) // 4))
+    best = gains.abs().topk(count)
+    helps = best.values > 0
+    targets = neurons.unsqueeze(1).expand_as(helps)[helps]
+    sources = best.indices[helps]
+
+    candidates = network.added(targets, sources)
     if symmetric:
-        signs, strength = torch.where(links.tied(signs) < 0, -1.0, 1.0), links.tied(strength)
-    weights = links.carried(old.keys, network.weights, signs * (limits.bits == 1))
-    kept = strongest_links(
-        links,
-        strength,
+        candidates = candidates.added(sources, targets)
+    if limits.bits == 1:
+        signs = torch.zeros_like(candidates.weights)
+        new_signs = gains.gather(1, best.indices)[helps].sign()
+        signs[candidates.find(targets, sources)] = new_signs.to(signs)
+        if symmetric:
+            signs = torch.where(candidates.tied(signs) < 0, -1.0, 1.0)
+        weights = candidates.carried(network, network.weights, signs)
+        candidates = candidates._replace(weights=weights)
+
+    norms = network.row_sums(network.weights.square()).sqrt().clamp_min(1e-30)
+    strength = network.weights.abs() / network.at_targets(norms)
+    # A weight is at most its neuron's norm, so the failing neurons give up theirs last.
+    strength[torch.isin(network.targets(), neurons)] += 1
+    strength = candidates.carried(network, strength, _NEW_STRENGTH)
+    keep = strongest_connections(
+        candidates,
+        candidates.tied(strength) if symmetric else strength,
         connections=limits.connections,
         fan_in=limits.fan_in,
         fan_out=limits.wiring.fan_out,
         symmetric=symmetric,
     )
-    links, weights = Links(links.keys[kept], shape), weights[kept]
-    before, after = (
-        each.row_sums(values * each.of_columns(task.centre))
-        for each, values in ((old, network.weights), (links, weights))
-    )
-    bias = network.bias + network.scale * (before - after)
-    return Connections(links.offsets.diff(), links.sources.int(), weights, network.scale, bias)
+    wider = candidates.select(keep)
+
+    before = network.row_sums(network.weights * network.at_sources(task.centre))
+    after = wider.row_sums(wider.weights * wider.at_sources(task.centre))
+    return wider._replace(bias=network.bias + network.scale * (before - after))

@@ -1,13 +1,10 @@
 """Connections as one sorted list, whichever layer holds them."""
 
 from functools import cached_property
-from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from hamtorch.nn.compact import CompactLayer
-from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.sparse.rounding import round_rows
 
 
@@ -81,89 +78,3 @@ class Links:
         padded = weights.new_zeros(len(counts) * width).scatter_(0, places, weights)
         codes, scale = round_rows(padded.view(-1, width), bits)
         return codes.take(places), scale[:, 0]
-
-
-class Wires(Protocol):
-    """Reads and writes the connections of a layer, in the order of their keys."""
-
-    def structure(self) -> list[Tensor]:
-        """The tensors that say which connections exist."""
-
-    def keys(self) -> Tensor:
-        """The keys of `Links`."""
-
-    def weights(self, links: Links) -> Tensor:
-        """The weights of the layer's present `links`."""
-
-    def set_weights(self, links: Links, weights: Tensor) -> None:
-        """Change those weights."""
-
-    def replace(self, links: Links, weights: Tensor) -> None:
-        """Give the layer these connections alone."""
-
-
-class _MaskedWires:
-    def __init__(self, layer: HebbianLayer) -> None:
-        self.layer = layer
-
-    def structure(self) -> list[Tensor]:
-        return [self.layer.mask]
-
-    def keys(self) -> Tensor:
-        return self.layer.mask.flatten().nonzero()[:, 0]
-
-    def weights(self, links: Links) -> Tensor:
-        return self.layer.weight.take(links.keys)
-
-    def set_weights(self, links: Links, weights: Tensor) -> None:
-        self.layer.weight.put_(links.keys, weights)
-
-    def replace(self, links: Links, weights: Tensor) -> None:
-        self.layer.mask.zero_().put_(links.keys, torch.ones_like(links.keys, dtype=torch.bool))
-        self.layer.weight.zero_().put_(links.keys, weights)
-
-
-class _CompactWires:
-    def __init__(self, layer: CompactLayer) -> None:
-        self.layer = layer
-
-    def structure(self) -> list[Tensor]:
-        return [self.layer.offsets, self.layer.sources]
-
-    def keys(self) -> Tensor:
-        rows = torch.repeat_interleave(self.layer.offsets.diff())
-        keys = rows * self.layer.in_features + self.layer.sources
-        if (keys.diff() <= 0).any():
-            raise ValueError("each neuron of the layer must list its inputs in ascending order")
-        return keys
-
-    def weights(self, links: Links) -> Tensor:
-        return self.layer.weights * links.of_rows(self.layer.scale)
-
-    def set_weights(self, links: Links, weights: Tensor) -> None:
-        self.layer.weights.copy_(weights / links.of_rows(self.layer.scale))
-
-    def replace(self, links: Links, weights: Tensor) -> None:
-        lists = {
-            "offsets": links.offsets,
-            "sources": links.sources.to(self.layer.sources.dtype),
-            "weights": weights / links.of_rows(self.layer.scale),
-        }
-        self.layer.load_state_dict(self.layer.state_dict() | lists)
-
-
-def wires_of(layer: Any) -> Wires:
-    """The way into the connections of `layer`."""
-    if layer.overrides("forward", "features", "masked_weight", "field"):
-        raise ValueError(
-            f"whole-network training needs a plain weighted sum, but this {type(layer).__name__} "
-            "computes a field of its own"
-        )
-    if isinstance(layer, HebbianLayer) and layer.weight.is_leaf and layer.weight.requires_grad:
-        return _MaskedWires(layer)
-    if isinstance(layer, CompactLayer) and layer.weights.requires_grad:
-        return _CompactWires(layer)
-    raise ValueError(
-        "whole-network training needs a HebbianLayer that is not frozen, or a CompactLayer from "
-        f"compact(trainable=True), got {type(layer).__name__}"
-    )

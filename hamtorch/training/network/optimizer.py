@@ -1,23 +1,31 @@
-"""Adam over a layer's kept connections, whose moments follow them as they come and go."""
+"""Adam over a layer's kept connections, in units that suit any data."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from hamtorch.nn.layer import Layer
 from hamtorch.patterns.levels import Levels
-from hamtorch.training.network.links import Links, wires_of
-from hamtorch.training.network.unrolling import Unrolled
+from hamtorch.sparse.connections import Connections
+from hamtorch.training.network.unrolling import Gradients
 from hamtorch.training.rule import Batch
 
 # With more inputs than this, each weight is smaller, and so must its steps be.
 _FULL_RATE_FAN_IN = 64
-# The interval of an inner level spans at least this many units.
+# The interval of an inner level spans at least this many units, so that both margins fit in it.
 _UNITS_A_LEVEL = 8
+# 1 - Adam's betas. A run has hundreds of steps, so the second moment forgets faster than torch's.
+_FIRST_MOMENT_RATE = 0.1
+_SECOND_MOMENT_RATE = 0.01
+# Added to each squared gradient, as Adam's eps² is. So only a new connection's moment is zero.
+_EPS_SQUARED = 1e-18
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-class Frame(NamedTuple):
+class Units(NamedTuple):
     """The units in which a layer trains. They are fixed at the first step.
 
     Attributes:
@@ -35,144 +43,301 @@ class Frame(NamedTuple):
     unit: Tensor
 
 
+class _CachedConnections(Connections):
+    """Connections that work their indices out once, since each step asks for them many times."""
+
+    def targets(self) -> Tensor:
+        return self._targets
+
+    def mirrors(self) -> Tensor:
+        return self._mirrors
+
+    @cached_property
+    def _targets(self) -> Tensor:
+        return super().targets()
+
+    @cached_property
+    def _mirrors(self) -> Tensor:
+        mirrors = super().mirrors()
+        if (mirrors < 0).any():
+            raise ValueError("symmetric=True, but a connection has lost its other direction")
+        return mirrors
+
+
 class ConnectionAdam(torch.optim.Optimizer):
-    """The optimiser of `RecallRule`. The layer holds the weights; this holds all else that changes.
+    """The optimiser of `RecallRule`: Adam on each network's normalised gradient.
+
+    It moves the weights, and each neuron's field at the mean input, in `Units`. An ensemble is
+    one block-diagonal network. The weights' moments are `exp_avg` and `exp_avg_sq` in
+    `state[weight]`, so `Layer.rewire` carries them as it does any optimiser's. A new connection's
+    second moment starts at half that of its neuron's bias.
+
+    Args:
+        layer: A linear layer that can be rewired, and whose weights are not frozen.
+        levels: The neurons' levels and thresholds.
+        lr: The learning rate.
+        symmetric: Whether the two directions of a connection share one weight.
 
     Attributes:
-        held: The tensors that a checkpoint keeps, by name.
-        latest: The last batch's gradients, which `step` applies and `Rewiring` reads.
+        shape: (networks, out, in).
+        statistics: What a checkpoint keeps besides `state`: the units, the moments of the fields,
+            and the rule's own tensors.
+        gradients: The last batch's, which `step` applies and `Rewiring` reads.
     """
 
-    def __init__(self, layer: Any, levels: Levels, lr: float, symmetric: bool) -> None:
-        self.wires = wires_of(layer)
-        super().__init__(layer.parameters(), {"lr": lr, "step": 0})
-        self.layer, self.levels, self.symmetric = layer, levels, symmetric
+    def __init__(self, layer: Layer, levels: Levels, lr: float, symmetric: bool) -> None:
+        self._weight = _trainable_weight(layer)
+        super().__init__(layer.parameters(), {"lr": lr})
+        self.layer = layer
+        self.levels = levels
+        self.symmetric = symmetric
         self.shape = layer.networks or 1, layer.out_features, layer.in_features
-        self._trains_bias = layer.bias is not None and layer.bias.requires_grad
-        self.held: dict[str, Tensor] = {}
-        self.latest: Unrolled | None = None
-        self._seen: tuple[list[Tensor], Links] | None = None
+        self.statistics: dict[str, Tensor] = {}
+        self.gradients: Gradients | None = None
+        # The list and its weights' positions hold for as long as the wiring equals this copy.
+        self._wiring: list[Tensor] = []
+        self._connections: Connections
+        self._positions: Tensor | None
+        self._may_have_new_connections = True
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "held": self.held}
+        return {**super().state_dict(), "statistics": self.statistics}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "held" in state_dict:
+            state_dict = self._from_v2(state_dict)
         super().load_state_dict(state_dict)
-        self.held = {
-            name: each.to(self.layer.centre.device) for name, each in state_dict["held"].items()
+        device = self._weight.device
+        # torch casts state to the weights' dtype, but these moments are always float32.
+        for saved in state_dict["state"].values():
+            for name in _MOMENTS:
+                self.state[self._weight][name] = saved[name].to(device, copy=True)
+        self.statistics = {
+            name: tensor.to(device, copy=True) for name, tensor in state_dict["statistics"].items()
         }
+        self._may_have_new_connections = True
 
     @property
-    def frame(self) -> Frame:
+    def units(self) -> Units:
         """The units that `begin` chose."""
-        return Frame(*(self.held[name] for name in Frame._fields))
+        return Units(*(self.statistics[name] for name in Units._fields))
 
-    def links(self) -> Links:
-        """The layer's connections as they are now, whoever changed them."""
-        now = self.wires.structure()
-        if self._seen is None or not all(map(torch.equal, now, self._seen[0])):
-            self._seen = [each.clone() for each in now], Links(self.wires.keys(), self.shape)
-        return self._seen[1]
+    def connections(self) -> Connections:
+        """The layer's present wiring, as one block-diagonal network. `read` gives its weights."""
+        wiring = self.layer._wiring_tensors()
+        if not self._wiring or not all(map(torch.equal, wiring, self._wiring)):
+            networks, _, size = self.shape
+            listed = self.layer.feature_connections().block_diagonal(networks, size)
+            self._connections = _CachedConnections(*listed)
+            _, self._positions = self.layer.weight_storage()
+            self._wiring = [tensor.clone() for tensor in wiring]
+            self._may_have_new_connections = True
+        return self._connections
 
     def begin(self, batch: Batch) -> None:
-        """Choose the frame, and make the layer symmetric if it is to be so."""
-        auto = self.layer.autoassociative
-        rows = (
-            (batch.targets if auto else batch.probes)
-            .float()
-            .reshape(self.shape[0], -1, self.shape[2])
-        )
-        low, high = (self.levels.values.to(rows) if auto else rows).aminmax()
-        middle, half = (low + high) / 2, torch.where(high > low, (high - low) / 2, 1)
-        variance, centre = torch.var_mean((rows - middle) / half, 1, correction=0)
-        if not self._trains_bias:
-            centre = (-middle / half).expand_as(centre)
-        else:
+        """Choose the units from the first `batch`, and make the layer symmetric if it is to be."""
+        networks, _, size = self.shape
+        autoassociative = self.layer.autoassociative
+        inputs = batch.targets if autoassociative else batch.probes
+        inputs = inputs.float().reshape(networks, -1, size)
+        low, high = (self.levels.values.to(inputs) if autoassociative else inputs).aminmax()
+        middle = (low + high) / 2
+        half = torch.where(high > low, (high - low) / 2, 1)
+        variance, centre = torch.var_mean((inputs - middle) / half, 1, correction=0)
+        if self._trains_bias:
             # `compact` makes up for its rounding there, as training does.
             self.layer.centre.copy_((middle + half * centre).view_as(self.layer.centre))
-        links = self.links()
-        unit = links.row_sums(self.wires.weights(links).float().square()).sqrt() * half / 2
+        else:
+            centre = (-middle / half).expand_as(centre)
+
+        listed = self.connections()
+        # Each neuron's weights get the norm 2 that the learning rate is meant for.
+        unit = listed.row_sums(self._layer_weights().float().square()).sqrt() * half / 2
         unit = torch.where(unit > 0, unit, unit.max().clamp_min(1e-12))
         if len(self.levels) > 2:
             unit.clamp_(max=float(self.levels.thresholds.diff().min()) / _UNITS_A_LEVEL)
-        self.held = Frame(middle, half, centre.flatten(), variance.flatten(), unit)._asdict()
-        self.held |= {"keys": links.keys[:0], "momentum": unit[:0], "power": unit[:0]}
-        self.held |= {"bias_momentum": 0 * unit, "bias_power": 0 * unit}
+        self.statistics = Units(middle, half, centre.flatten(), variance.flatten(), unit)._asdict()
+        for name in _MOMENTS:
+            self.statistics[f"field_{name}"] = torch.zeros_like(unit)
         if self.symmetric:
             self._make_symmetric()
 
-    def read(self) -> tuple[Links, Tensor, Tensor]:
-        """The connections, their weights and each neuron's field at the centre, in the frame."""
-        links, frame = self.links(), self.frame
-        weights = self.wires.weights(links)
-        fields = links.row_sums(weights * self._mean_inputs(links)) - self._zero_field()
-        if self.layer.bias is not None:
-            fields += self.layer.bias.flatten()
-        return (
-            links,
-            (weights * links.of_rows(frame.half / frame.unit)).float(),
-            (fields / frame.unit).float(),
-        )
+    def read(self) -> tuple[Connections, Tensor, Tensor]:
+        """The `connections`, their weights, and each neuron's field at the centre, in `units`."""
+        listed, units = self.connections(), self.units
+        weights = self._layer_weights()
+        fields = listed.row_sums(weights * self._mean_inputs(listed)) - self._zero_field()
+        if self._bias is not None:
+            fields += self._bias.flatten()
+        weights = weights * listed.at_targets(units.half / units.unit)
+        return listed, weights.float(), (fields / units.unit).float()
 
-    def replace(self, links: Links, weights: Tensor, fields: Tensor) -> None:
-        """Give the layer these connections, with values as from `read`."""
-        self.wires.replace(links, self._write_bias(links, weights, fields))
+    def rewire(self, listed: Connections, weights: Tensor, fields: Tensor) -> None:
+        """Give the layer other connections. The arguments are as `read` returns them."""
+        listed = _CachedConnections(*listed)
+        weights, bias = self._in_layer_units(listed, weights, fields)
+        if not self._trains_bias:
+            bias = self.layer.feature_connections().bias
+        sources = listed.sources % self.layer.in_features
+        self.layer.rewire(Connections(listed.counts, sources, weights, listed.scale, bias), self)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take one step with the `latest` gradients."""
+        """Take one step with `gradients`."""
         loss = None if closure is None else closure()
-        assert self.latest is not None
-        (links, weights, fields), held, group = self.read(), self.held, self.param_groups[0]
-        tie = links.tied if self.symmetric else lambda each: each
-        if held["keys"] is not links.keys:
-            fresh = tie(links.of_rows(held["bias_power"])) / 2
-            held["momentum"] = links.carried(held["keys"], held["momentum"])
-            held["power"] = links.carried(held["keys"], held["power"], fresh)
-            held["keys"] = links.keys
-        push = self.latest.biases
-        gradient = tie(self.latest.weights - links.of_rows(push) * links.of_columns(held["centre"]))
-        # Only a gradient's direction counts, or one batch of bad luck would stall many steps.
-        lengths = (links.row_sums(gradient.square()) + push.square()).view(self.shape[0], -1)
-        shrink = lengths.sum(1, keepdim=True).clamp_min(1e-30).rsqrt().expand_as(lengths).flatten()
-        group["step"] += 1
-        fan_in = max(1, round(len(links) / len(fields)))
-        rate = group["lr"] * min(1, (_FULL_RATE_FAN_IN / fan_in) ** 0.5)
-        for values, slope, name in (
-            (weights, gradient * links.of_rows(shrink), ""),
-            (fields, push * shrink, "bias_"),
-        ):
-            momentum = held[name + "momentum"].lerp_(slope, 0.1)
-            power = held[name + "power"].lerp_(
-                slope.square_().add_(1e-18), max(0.01, 1 / group["step"])
-            )
-            values.addcdiv_(momentum, power.sqrt(), value=-rate)
-        self.wires.set_weights(links, self._write_bias(links, tie(weights), fields))
+        assert self.gradients is not None
+        listed, weights, fields = self.read()
+        weight_gradient, field_gradient = self._normalised(listed, self.gradients)
+
+        state = self._weight_state()
+        state["step"] += 1
+        exp_avg, exp_avg_sq = self._gather(state["exp_avg"]), self._gather(state["exp_avg_sq"])
+        field_exp_avg = self.statistics["field_exp_avg"]
+        field_exp_avg_sq = self.statistics["field_exp_avg_sq"]
+        if self._may_have_new_connections:
+            initial = self._tied(listed, listed.at_targets(field_exp_avg_sq)) / 2
+            exp_avg_sq.copy_(exp_avg_sq.where(exp_avg_sq > 0, initial))
+            self._may_have_new_connections = False
+
+        fan_in = max(1, round(len(weights) / len(fields)))
+        lr = self.param_groups[0]["lr"] * min(1, (_FULL_RATE_FAN_IN / fan_in) ** 0.5)
+        _adam_step(weights, weight_gradient, exp_avg, exp_avg_sq, lr, state["step"])
+        _adam_step(fields, field_gradient, field_exp_avg, field_exp_avg_sq, lr, state["step"])
+
+        weights, bias = self._in_layer_units(listed, self._tied(listed, weights), fields)
+        self._scatter(self._weight, weights)
+        self._scatter(state["exp_avg"], exp_avg)
+        self._scatter(state["exp_avg_sq"], exp_avg_sq)
+        if self._bias is not None and self._trains_bias:
+            self._bias.copy_(bias.view_as(self._bias))
         return loss
 
-    def _write_bias(self, links: Links, weights: Tensor, fields: Tensor) -> Tensor:
-        """Set the bias that gives these `fields`, and return `weights` as the layer holds them."""
-        frame, dtype = self.frame, next(self.layer.parameters()).dtype
-        weights = (weights * links.of_rows(frame.unit / frame.half)).to(dtype)
-        if self._trains_bias:
-            bias = fields * frame.unit + self._zero_field()
-            bias = bias - links.row_sums(weights * self._mean_inputs(links))
-            self.layer.bias.copy_(bias.view_as(self.layer.bias))
-        return weights
+    @property
+    def _bias(self) -> Tensor | None:
+        return getattr(self.layer, "bias", None)
 
-    def _mean_inputs(self, links: Links) -> Tensor:
-        frame = self.frame
-        return links.of_columns(frame.middle + frame.half * frame.centre)
+    @property
+    def _trains_bias(self) -> bool:
+        return self._bias is not None and self._bias.requires_grad
+
+    def _weight_state(self) -> dict[str, Any]:
+        state = self.state[self._weight]
+        if not state:
+            state["step"] = 0
+            for name in _MOMENTS:
+                state[name] = torch.zeros_like(self._weight, dtype=torch.float32)
+        if state["exp_avg"].shape != self._weight.shape:
+            raise ValueError(
+                "the layer's connections changed without their moments; pass the optimiser to "
+                "layer.rewire or layer.prune"
+            )
+        return state
+
+    def _gather(self, tensor: Tensor) -> Tensor:
+        """The entries of a `tensor` of the weight's shape that belong to the connections."""
+        return tensor if self._positions is None else tensor.take(self._positions)
+
+    def _scatter(self, tensor: Tensor, values: Tensor) -> None:
+        """The inverse of `_gather`. `put_` would raise in deterministic mode."""
+        if self._positions is None:
+            tensor.copy_(values)
+        else:
+            tensor.view(-1).scatter_(0, self._positions, values.to(tensor.dtype))
+
+    def _layer_weights(self) -> Tensor:
+        return self._gather(self._weight) * self._connections.at_targets(self._connections.scale)
+
+    def _in_layer_units(
+        self, listed: Connections, weights: Tensor, fields: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The inverse of `read`: the weights before their scale, and the bias for `fields`."""
+        units = self.units
+        weights = (weights * listed.at_targets(units.unit / units.half)).to(self._weight.dtype)
+        bias = fields * units.unit + self._zero_field()
+        bias = bias - listed.row_sums(weights * self._mean_inputs(listed))
+        return weights / listed.at_targets(listed.scale), bias
+
+    def _normalised(self, listed: Connections, gradients: Gradients) -> tuple[Tensor, Tensor]:
+        """The gradients of the weights and of the fields at the centre, of length 1 a network.
+
+        Only the direction counts, or one batch of bad luck would stall many steps.
+        """
+        at_centre = listed.at_targets(gradients.biases) * listed.at_sources(self.units.centre)
+        weight_gradient = self._tied(listed, gradients.weights - at_centre)
+        squares = listed.row_sums(weight_gradient.square()) + gradients.biases.square()
+        squares = squares.view(self.shape[0], -1)
+        factor = squares.sum(1, keepdim=True).clamp_min(1e-30).rsqrt().expand_as(squares).flatten()
+        return weight_gradient * listed.at_targets(factor), gradients.biases * factor
+
+    def _tied(self, listed: Connections, values: Tensor) -> Tensor:
+        return listed.tied(values) if self.symmetric else values
+
+    def _mean_inputs(self, listed: Connections) -> Tensor:
+        units = self.units
+        return listed.at_sources(units.middle + units.half * units.centre)
 
     def _zero_field(self) -> float:
         return float(self.levels.thresholds[0]) if len(self.levels) == 2 else 0.0
 
     def _make_symmetric(self) -> None:
-        old, weights, fields = self.read()
-        unit = self.held["unit"]
-        self.held["unit"] = unit.median().repeat(len(unit))
+        listed, weights, fields = self.read()
+        unit = self.units.unit
+        self.statistics["unit"] = unit.median().repeat(len(unit))
         # A neuron of two levels does the same at any scale, so all can take one unit as they are.
         if len(self.levels) > 2:
             _, weights, fields = self.read()
-        links = Links(torch.cat([old.keys, old.reversed_keys]).unique(), self.shape)
-        self.replace(links, links.tied(links.carried(old.keys, weights)), fields)
+        both_ways = listed._replace(weights=weights).added(listed.sources, listed.targets())
+        self.rewire(both_ways, both_ways.tied(both_ways.weights), fields)
+
+    def _from_v2(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """Convert a checkpoint of format version 2. The layer must have loaded its own state.
+
+        It held everything in one dictionary, with moments for the connections of its last step.
+        Those were named by `keys`, their flat positions in a matrix (networks, out, in).
+        """
+        old = {name: tensor.to(self._weight.device) for name, tensor in state_dict["held"].items()}
+        group = dict(state_dict["param_groups"][0])
+        state = {"step": group.pop("step")}
+        if not old:
+            return {"state": {}, "param_groups": [group], "statistics": {}}
+        listed, (_, neurons, size) = self.connections(), self.shape
+        keys = old.pop("keys")
+        targets = keys // size
+        indices = listed.find(targets, keys % size + targets // neurons * size)
+        stayed = indices >= 0
+        for name, old_name in zip(_MOMENTS, ("momentum", "power"), strict=True):
+            moment = torch.zeros_like(listed.weights, dtype=torch.float32)
+            moment[indices[stayed]] = old.pop(old_name)[stayed]
+            state[name] = torch.zeros_like(self._weight, dtype=torch.float32)
+            self._scatter(state[name], moment)
+            old[f"field_{name}"] = old.pop(f"bias_{old_name}")
+        if "need" in old:
+            old["difficulty"] = old.pop("need")
+        index = [parameter is self._weight for parameter in self.layer.parameters()].index(True)
+        return {"state": {index: state}, "param_groups": [group], "statistics": old}
+
+
+def _adam_step(
+    values: Tensor, gradient: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, lr: float, step: int
+) -> None:
+    """values -= lr × exp_avg / sqrt(exp_avg_sq), in place. It overwrites `gradient`."""
+    exp_avg.lerp_(gradient, _FIRST_MOMENT_RATE)
+    # A plain mean over the first steps stands in for Adam's bias correction.
+    exp_avg_sq.lerp_(gradient.square_().add_(_EPS_SQUARED), max(_SECOND_MOMENT_RATE, 1 / step))
+    values.addcdiv_(exp_avg, exp_avg_sq.sqrt(), value=-lr)
+
+
+def _trainable_weight(layer: Layer) -> Tensor:
+    """The parameter that holds the weights of `layer`, if whole-network training can move it."""
+    needs = (
+        "whole-network training needs a HebbianLayer that is not frozen, a CompactLayer from "
+        "compact(trainable=True), or a linear layer of your own with set_connections()"
+    )
+    try:
+        layer.connection_list()
+        weight, _ = layer.weight_storage()
+    except ValueError as error:
+        raise ValueError(f"{needs}, but {error}") from error
+    if not (weight.is_leaf and weight.requires_grad):
+        raise ValueError(f"{needs}, but this {type(layer).__name__} is frozen")
+    return weight

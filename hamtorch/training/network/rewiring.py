@@ -8,28 +8,33 @@ from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor
 
 from hamtorch.patterns.coercion import Values, as_tensor
+from hamtorch.sparse.connections import Connections
 from hamtorch.support.checks import check_integer
 from hamtorch.support.seeds import seeded
-from hamtorch.training.network.links import Links
 from hamtorch.training.network.optimizer import ConnectionAdam
-from hamtorch.training.network.selection import strongest_links
+from hamtorch.training.network.selection import strongest_connections
 
-# At first, connections on trial add this share to those kept.
-_ON_TRIAL = 0.3
-# The weights of a neuron that is losing a pattern count this much more, to keep those on trial.
-_SHELTER = 10.0
+# The first rounds regrow this share of the kept connections, and the last none. It is RigL's.
+_REGROWN_SHARE = 0.3
+# A neuron that is losing a pattern has its weights count up to this much more, or its regrown
+# connections, which start at zero, would go again before they could help.
+_FAILING_NEURON_BOOST = 10.0
 # The limits are reached at this share of `steps`; the rest only swaps connections.
 _PRUNING_SHARE = 0.8
-# A round of a larger network looks for new connections among this many of its inputs.
-_MOST_CANDIDATES = 2048
+# A round looks for new connections among this many inputs, so its time is linear in the neurons.
+_MAX_CANDIDATE_INPUTS = 2048
+# A neuron offers this many times its even share of the new connections, as needs are uneven.
+_OFFERS_PER_SHARE = 4
+# The dense gradient is held this many values at a time: 16 MB.
 _BLOCK_VALUES = 2**22
 
 
 class Rewiring(Callback):
     """Prunes the layer that a `RecallRule` trains, and moves connections to where they are needed.
 
-    Each round drops the weakest connections of the whole network, and puts on trial those absent
-    ones whose gradient is largest. The limits tighten fast at first and slowly at the end.
+    Each round drops the weakest connections of the whole network, and regrows those absent ones
+    whose gradient is largest, as RigL does. The limits tighten fast at first and slowly at the
+    end. The rule's `seed` fixes the inputs among which a large network looks for new ones.
 
     Args:
         connections: The most that a network ends with; by default, as many as it starts with.
@@ -38,6 +43,18 @@ class Rewiring(Callback):
         allowed: Boolean (out, in). Other connections go at the first step, and never return.
         steps: The training step at which the wiring is final; by default 75% of the rule's.
         every: The steps between two rounds; by default 25, or fewer in a short run.
+
+    Example:
+        >>> import torch
+        >>> import hamtorch as ham
+        >>> from hamtorch import training
+        >>> from hamtorch.training.fitting import fit
+        >>> patterns = ham.random_patterns(2, 16, generator=torch.Generator().manual_seed(0))
+        >>> layer = ham.HebbianLayer.from_patterns(patterns, bias=True)
+        >>> module = training.MemoryModule(layer, rule=training.RecallRule(steps=8))
+        >>> _ = fit(module, training.PatternData(patterns, batches=8), 1, [training.Rewiring(64)])
+        >>> layer.connections
+        64
     """
 
     def __init__(
@@ -50,34 +67,34 @@ class Rewiring(Callback):
         steps: int | None = None,
         every: int | None = None,
     ) -> None:
-        given = {"connections": connections, "fan_in": fan_in, "fan_out": fan_out}
+        limits = {"connections": connections, "fan_in": fan_in, "fan_out": fan_out}
         self.limits = {
             name: check_integer(name, limit, 1)
-            for name, limit in given.items()
+            for name, limit in limits.items()
             if limit is not None
         }
         self.allowed = None if allowed is None else as_tensor(allowed, "allowed").bool()
         self.steps = None if steps is None else check_integer("steps", steps, 1)
         self.every = None if every is None else check_integer("every", every, 1)
-        self._first: dict[str, int] = {}
+        # The layer's connections, fan-in and fan-out at the first step, from which the limits fall.
+        self._initial: dict[str, int] = {}
 
     def state_dict(self) -> dict[str, Any]:
-        return self._first
+        return self._initial
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._first = state_dict
+        self._initial = state_dict
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if any(isinstance(each, WeightAveraging) for each in trainer.callbacks):  # type: ignore[attr-defined]
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if any(isinstance(callback, WeightAveraging) for callback in callbacks):
             raise ValueError(
                 "Rewiring cannot run beside weight averaging, whose copy would keep connections "
                 "that have since moved; average in a second fit, without Rewiring"
             )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        adam = trainer.optimizers[0]
-        if not isinstance(adam, ConnectionAdam):
-            raise ValueError("Rewiring needs MemoryModule(..., rule=RecallRule(...))")
+        adam = _adam_of(trainer)
         if self.allowed is not None:
             if self.allowed.shape != adam.shape[1:]:
                 raise ValueError(
@@ -85,95 +102,140 @@ class Rewiring(Callback):
                 )
             self.allowed = self.allowed.to(pl_module.device)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        step, last = trainer.global_step, self._last_step(pl_module)
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
+        adam, step, last = _adam_of(trainer), trainer.global_step, self._last_step(pl_module)
         if step == 1:
-            self._first = _extent(_adam(trainer).links())
+            self._initial = _extent(adam.connections(), adam.shape[0])
+        # A short run still gets about a dozen rounds, if new weights have 8 steps to grow.
         every = self.every or min(25, max(8, last // 12))
         if step in (1, last) or (step < last and step % every == 0):
-            self._rewire(_adam(trainer), step / last, step)
+            self._rewire(adam, step / last, step, pl_module.rule.seed)
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         # A run shorter than `steps` must still end within its budget.
         if 0 < trainer.global_step < self._last_step(pl_module):
-            self._rewire(_adam(trainer), 1, trainer.global_step)
+            self._rewire(_adam_of(trainer), 1, trainer.global_step, pl_module.rule.seed)
 
     def _last_step(self, pl_module: Any) -> int:
         return self.steps or max(1, pl_module.rule.steps * 3 // 4)
 
     @torch.no_grad()
-    def _rewire(self, adam: ConnectionAdam, progress: float, step: int) -> None:
+    def _rewire(self, adam: ConnectionAdam, progress: float, step: int, seed: int) -> None:
+        networks = adam.shape[0]
         old, weights, fields = adam.read()
-        links = Links(old.keys[self._permitted(old, adam)], old.shape)
-        # Dropping a weight costs less where its input seldom varies, as the bias takes over.
-        swing = (links.of_columns(adam.frame.variance) + 0.3) ** 0.4
-        strength = links.carried(old.keys, weights).abs() * swing
-        if adam.latest is not None:
-            strength *= 1 + _SHELTER * links.of_rows(adam.latest.unsettled)
-        remaining = max(0, 1 - progress / _PRUNING_SHARE) ** 3
-        limits = {
-            name: round(limit * max(1, self._first[name] / limit) ** remaining)
-            for name, limit in ({"connections": self._first["connections"]} | self.limits).items()
-        }
-        if adam.symmetric:
-            strength = links.tied(strength)
-        keys = links.keys[strongest_links(links, strength, **limits, symmetric=adam.symmetric)]
-        wanted = int(_ON_TRIAL * (1 - progress) * len(keys) / links.shape[0])
-        if wanted and step > 1:
-            keys = torch.cat([keys, self._promising(adam, keys, wanted, step)]).unique()
-        kept = Links(keys, old.shape)
-        returning = kept.carried(old.keys, weights)
-        adam.replace(kept, returning, fields)
+        permitted = old._replace(weights=weights).select(self._is_permitted(old, adam))
+        keep = strongest_connections(
+            permitted,
+            _strength(permitted, adam),
+            networks=networks,
+            symmetric=adam.symmetric,
+            **self._limits_at(progress),
+        )
+        new = permitted.select(keep)
 
-    def _permitted(self, links: Links, adam: ConnectionAdam) -> Tensor:
-        neurons = links.rows % links.shape[1]
-        permitted = (neurons != links.sources) | (not adam.layer.autoassociative)
-        if self.allowed is not None:
-            permitted &= self.allowed[neurons, links.sources]
+        regrown = int(_REGROWN_SHARE * (1 - progress) * len(new.sources) / networks)
+        if regrown and step > 1:
+            chosen = self._steepest_absent(adam, new, regrown, seeded(seed, "candidates", step))
+            new = new.added(chosen.targets(), chosen.sources)
             if adam.symmetric:
-                permitted &= self.allowed[links.sources, neurons]
+                new = new.added(chosen.sources, chosen.targets())
+        # A connection that returns in the round that dropped it keeps its weight.
+        adam.rewire(new, new.carried(old, weights), fields)
+
+    def _limits_at(self, progress: float) -> dict[str, int]:
+        """Each limit, falling from its initial value on a cubic schedule in its logarithm."""
+        remaining = max(0, 1 - progress / _PRUNING_SHARE) ** 3
+        final = {"connections": self._initial["connections"]} | self.limits
+        return {
+            name: round(limit * max(1, self._initial[name] / limit) ** remaining)
+            for name, limit in final.items()
+        }
+
+    def _is_permitted(self, listed: Connections, adam: ConnectionAdam) -> Tensor:
+        _, outputs, size = adam.shape
+        neurons, sources = listed.targets() % outputs, listed.sources % size
+        permitted = torch.ones_like(neurons, dtype=torch.bool)
+        if adam.layer.autoassociative:
+            permitted &= neurons != sources
+        if self.allowed is not None:
+            permitted &= self.allowed[neurons, sources]
+            if adam.symmetric:
+                permitted &= self.allowed[sources, neurons]
         return permitted
 
-    def _promising(self, adam: ConnectionAdam, kept: Tensor, wanted: int, step: int) -> Tensor:
-        """The keys of about `wanted` absent connections a network, with the largest gradients."""
-        networks, outputs, size = adam.shape
-        assert adam.latest is not None
-        generator = seeded(0, "candidates", step)
-        columns = torch.randperm(size, generator=generator, device=generator.device)
-        columns = columns[:_MOST_CANDIDATES].to(kept)
-        inputs, pushes = (
-            torch.cat(tiles).unflatten(1, (networks, -1)).permute(1, 2, 0, 3)
-            for tiles in (adam.latest.inputs, adam.latest.pushes)
+    def _steepest_absent(
+        self, adam: ConnectionAdam, kept: Connections, count: int, generator: torch.Generator
+    ) -> Connections:
+        """About `count` connections a network, not in `kept`, whose gradients are largest."""
+        targets, sources, gradients = self._offers(adam, count, generator)
+        empty = kept.select(torch.zeros_like(kept.sources, dtype=torch.bool))
+        offered = empty.added(targets, sources, gradients)
+        is_absent = kept.find(offered.targets(), offered.sources) < 0
+        offered = offered.select(is_absent & self._is_permitted(offered, adam))
+        # Each connection of a symmetric network brings its mirror.
+        budget = count // 2 if adam.symmetric else count
+        return offered.select(
+            strongest_connections(
+                offered, offered.weights, networks=adam.shape[0], connections=budget
+            )
         )
-        centre = adam.frame.centre.view(networks, size, 1)
-        inputs = inputs[:, columns].flatten(2) - centre[:, columns]
-        each = min(len(columns), 4 * wanted // outputs + 1)
-        keys, gradients = [], []
-        every_neuron = torch.arange(outputs, device=kept.device)
-        for neurons in every_neuron.split(max(1, _BLOCK_VALUES // (networks * len(columns)))):
-            gradient = (pushes[:, neurons].flatten(2) @ inputs.mT).abs_()
+
+    def _offers(
+        self, adam: ConnectionAdam, count: int, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The targets, sources and magnitudes of each neuron's largest dense gradients."""
+        assert adam.gradients is not None
+        networks, outputs, size = adam.shape
+        device = adam.units.centre.device
+        columns = torch.randperm(size, generator=generator, device=generator.device)
+        columns = columns[:_MAX_CANDIDATE_INPUTS].to(device)
+        inputs = _by_network(adam.gradients.inputs, networks)[:, columns].flatten(2)
+        inputs = inputs - adam.units.centre.view(networks, size, 1)[:, columns]
+        field_gradients = _by_network(adam.gradients.fields, networks)
+
+        per_neuron = min(len(columns), _OFFERS_PER_SHARE * count // outputs + 1)
+        block_size = max(1, _BLOCK_VALUES // (networks * len(columns)))
+        network = torch.arange(networks, device=device).view(-1, 1, 1)
+        targets, sources, magnitudes = [], [], []
+        for neurons in torch.arange(outputs, device=device).split(block_size):
+            gradient = (field_gradients[:, neurons].flatten(2) @ inputs.mT).abs_()
             if self.allowed is not None:
                 gradient *= self.allowed[neurons][:, columns]
-            best = gradient.topk(each, sorted=False)
-            rows = outputs * torch.arange(networks, device=kept.device).unsqueeze(1) + neurons
-            keys.append((size * rows.unsqueeze(2) + columns[best.indices]).flatten())
-            gradients.append(best.values.flatten())
-        ascending, order = torch.cat(keys).sort()
-        offered = Links(ascending, adam.shape)
-        absent = offered.carried(kept, torch.ones_like(kept)) == 0
-        usable = absent & self._permitted(offered, adam)
-        offered = Links(ascending[usable], adam.shape)
-        wanted //= 1 + adam.symmetric
-        chosen = strongest_links(offered, torch.cat(gradients)[order][usable], connections=wanted)
-        pairs = [offered.keys, offered.reversed_keys] if adam.symmetric else [offered.keys]
-        return torch.cat([each[chosen] for each in pairs])
+            best = gradient.topk(per_neuron, sorted=False)
+            rows = network * outputs + neurons.unsqueeze(1)
+            targets.append(rows.expand_as(best.indices).flatten())
+            sources.append((network * size + columns[best.indices]).flatten())
+            magnitudes.append(best.values.flatten())
+        return torch.cat(targets), torch.cat(sources), torch.cat(magnitudes)
 
 
-def _adam(trainer: Trainer) -> Any:
-    return trainer.optimizers[0]
+def _adam_of(trainer: Trainer) -> ConnectionAdam:
+    adam = trainer.optimizers[0]
+    if not isinstance(adam, ConnectionAdam):
+        raise ValueError("Rewiring needs MemoryModule(..., rule=RecallRule(...))")
+    return adam
 
 
-def _extent(links: Links) -> dict[str, int]:
+def _strength(listed: Connections, adam: ConnectionAdam) -> Tensor:
+    """How much each connection would be missed."""
+    # Dropping a weight costs less where its input seldom varies, as the bias takes over. This is
+    # near the input's deviation, but not zero for a constant input, which noise still changes.
+    spread = (listed.at_sources(adam.units.variance) + 0.3) ** 0.4
+    strength = listed.weights.abs() * spread
+    if adam.gradients is not None:
+        strength *= 1 + _FAILING_NEURON_BOOST * listed.at_targets(adam.gradients.neuron_errors)
+    return listed.tied(strength) if adam.symmetric else strength
+
+
+def _by_network(steps: list[Tensor], networks: int) -> Tensor:
+    """Each step's tiles (tiles, networks × size, lanes) as (networks, size, all tiles, lanes)."""
+    return torch.cat(steps).unflatten(1, (networks, -1)).permute(1, 2, 0, 3)
+
+
+def _extent(listed: Connections, networks: int) -> dict[str, int]:
     """The most connections of any one network, neuron and input."""
-    groups = {"connections": links.networks, "fan_in": links.rows, "fan_out": links.columns}
-    return {name: int(each.bincount(minlength=1).max()) for name, each in groups.items()}
+    return {
+        "connections": int(listed.counts.view(networks, -1).sum(1).max()),
+        "fan_in": int(listed.counts.max()),
+        "fan_out": int(listed.sources.bincount(minlength=1).max()),
+    }

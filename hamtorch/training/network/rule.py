@@ -7,26 +7,45 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from hamtorch.nn.layer import Layer
 from hamtorch.nn.threshold import MultilevelThreshold
-from hamtorch.patterns.damage import random_positions
-from hamtorch.patterns.levels import Levels, midpoints
+from hamtorch.patterns.damage import change_positions
+from hamtorch.patterns.levels import Levels
+from hamtorch.sparse.connections import Connections
 from hamtorch.sparse.rounding import code_range
 from hamtorch.support.checks import check_integer, check_number
 from hamtorch.support.seeds import seeded
-from hamtorch.training.network.links import Links
-from hamtorch.training.network.optimizer import ConnectionAdam, Frame
-from hamtorch.training.network.unrolling import CLEAN_EVERY, LANES, Signs, Stairs, as_tiles, unroll
+from hamtorch.training.network.optimizer import ConnectionAdam, Units
+from hamtorch.training.network.unrolling import (
+    CLEAN_EVERY,
+    LANES,
+    BinaryNeurons,
+    MultilevelNeurons,
+    Neurons,
+    as_tiles,
+    unroll,
+)
 from hamtorch.training.rule import Batch, Rule
 
 # Each step of recall counts this much of the next, so that early ones may be wrong.
-_EARLIER_STEP = 0.3
+_STEP_DISCOUNT = 0.3
 # A clean probe counts this much, or the network would merge two patterns that are near.
-_CLEAN_SHARE = 5.0
-# This share of the probes goes to the patterns that were lately recalled worst.
-_TO_THE_NEEDY = 0.6
-_MOST_NEED = 10.0
-_WARM_UP_STEPS, _FALLING_SHARE = 10, 0.7
-_ROUNDING_BEGINS, _ROUNDING_ENDS = 0.5, 0.7
+_CLEAN_LOSS_WEIGHT = 5.0
+# This share of the probes goes to the patterns that were lately recalled worst. The rest are
+# spread evenly, so that no pattern is forgotten.
+_HARD_EXAMPLE_SHARE = 0.6
+# A lost probe has any number of wrong neurons. Uncapped, one pattern would take all that share.
+_MAX_DIFFICULTY = 10.0
+# Each probe keeps this much of its pattern's difficulty, which so averages about ten probes.
+_DIFFICULTY_DECAY = 0.9
+# The rate rises over these first steps, while Adam's moments rest on few gradients.
+_WARM_UP_STEPS = 10
+# It falls to zero over this last share of the steps, so that the weights settle.
+_DECAY_SHARE = 0.7
+# Between these shares of the steps, weights blend into their rounded values. They are roughly
+# right by then, and there are steps left to make up for the rounding.
+_ROUNDING_BEGINS = 0.5
+_ROUNDING_ENDS = 0.7
 
 
 @dataclass(frozen=True)
@@ -49,7 +68,19 @@ class RecallRule(Rule):
         symmetric: Make the weights symmetric at the first step, and keep them so.
         weight_noise: Disturb each weight by this share of its neuron's largest, at every step.
         origin: The input through which a disturbed weight has no effect.
-        seed: Fixes the probes and the disturbances.
+        seed: Fixes the probes and the disturbances, and the candidates of `Rewiring`.
+
+    Example:
+        >>> import torch
+        >>> import hamtorch as ham
+        >>> from hamtorch import training
+        >>> from hamtorch.training.fitting import fit
+        >>> patterns = ham.random_patterns(2, 16, generator=torch.Generator().manual_seed(0))
+        >>> layer = ham.HebbianLayer.from_patterns(patterns, fan_in=6, bias=True)
+        >>> module = training.MemoryModule(layer, rule=training.RecallRule(noise=0.1, steps=8))
+        >>> _ = fit(module, training.PatternData(patterns, batches=8), 1, [])
+        >>> torch.equal(module(patterns), patterns)
+        True
     """
 
     loss_tag: ClassVar[str] = "loss/recall"
@@ -70,10 +101,9 @@ class RecallRule(Rule):
             code_range(self.bits)
         # A checkpoint can hold Python's numbers, but not NumPy's.
         vars(self).update(
-            {
-                name: check_integer(name, getattr(self, name), 1)
-                for name in ("steps", "depth", "probes")
-            },
+            steps=check_integer("steps", self.steps, 1),
+            depth=check_integer("depth", self.depth, 1),
+            probes=check_integer("probes", self.probes, 1),
             noise=check_number("noise", self.noise, 0, 1),
             learning_rate=check_number("learning_rate", self.learning_rate),
             bits=None if self.bits is None else int(self.bits),
@@ -83,8 +113,20 @@ class RecallRule(Rule):
             seed=check_integer("seed", self.seed),
         )
 
-    def optimizer(self, layer: Any, threshold: MultilevelThreshold) -> ConnectionAdam:
-        """Adam over the kept connections."""
+    def optimizer(self, layer: Layer, threshold: MultilevelThreshold) -> ConnectionAdam:
+        """Make the optimiser whose `step` follows each `learn`.
+
+        Args:
+            layer: A `HebbianLayer` or an ensemble, a trainable `CompactLayer`, or a linear layer
+                of your own that defines `set_connections`.
+            threshold: The neurons.
+
+        Returns:
+            Adam over the kept connections.
+
+        Raises:
+            ValueError: If this rule cannot train that layer or threshold.
+        """
         if self.symmetric and not layer.autoassociative:
             raise ValueError("symmetric=True needs an auto-associative layer")
         if threshold.overrides("forward"):
@@ -95,141 +137,173 @@ class RecallRule(Rule):
 
     @torch.no_grad()
     def learn(
-        self, layer: Any, threshold: MultilevelThreshold, batch: Batch, optimizer: Any, step: int
+        self, layer: Layer, threshold: MultilevelThreshold, batch: Batch, optimizer: Any, step: int
     ) -> Tensor:
-        """Leave the gradients of one draw of probes for `optimizer`. Return each network's loss."""
+        """Draw probes, recall from them, and leave the gradients with the optimiser.
+
+        Args:
+            layer: The layer in training.
+            threshold: The neurons.
+            batch: The examples that probes are drawn from.
+            optimizer: What this rule's `optimizer` gave.
+            step: The number of steps so far.
+
+        Returns:
+            The expected number of wrong neurons at the end of recall, for each network.
+        """
         adam: ConnectionAdam = optimizer
-        if not adam.held:
+        if not adam.statistics:
             adam.begin(batch)
-        progress, generator = step / self.steps, seeded(self.seed, "recall", step)
-        pace = min(1, (1 - progress) / _FALLING_SHARE, (step + 1) / _WARM_UP_STEPS)
-        adam.param_groups[0]["lr"] = self.learning_rate * max(0, pace)
-        (links, weights, fields), frame = adam.read(), adam.frame
+        progress = step / self.steps
+        schedule = min(1, (1 - progress) / _DECAY_SHARE, (step + 1) / _WARM_UP_STEPS)
+        adam.param_groups[0]["lr"] = self.learning_rate * max(0, schedule)
+        listed, weights, fields = adam.read()
+        networks, units = adam.shape[0], adam.units
+        generator = seeded(self.seed, "recall", step)
 
-        given = [each.reshape(links.shape[0], *each.shape[-2:]) for each in batch[:2]]
-        need = adam.held.get("need")
-        if need is None or need.shape != given[0].shape[:2]:
-            need = adam.held["need"] = weights.new_ones(given[0].shape[:2])
-        picks = _draw(need, -(-self.probes // LANES) * LANES, generator)
-        levels = threshold.stairs.to(given[1])
-        probes, targets = self._examples(given, picks, levels, layer.autoassociative, generator)
+        inputs = batch.probes.reshape(networks, -1, layer.in_features)
+        targets = batch.targets.reshape(networks, -1, layer.out_features)
+        difficulty = adam.statistics.get("difficulty")
+        if difficulty is None or difficulty.shape != inputs.shape[:2]:
+            difficulty = adam.statistics["difficulty"] = weights.new_ones(inputs.shape[:2])
+        rows = _sample_rows(difficulty, math.ceil(self.probes / LANES) * LANES, generator)
+        levels = threshold.stairs.to(targets)
+        probes, targets = self._examples(
+            inputs, targets, rows, levels, layer.autoassociative, generator
+        )
 
-        used = self._rounded(links, weights, progress)
-        biases = fields - links.row_sums(used * links.of_columns(frame.centre))
+        weights = self._towards_rounded(listed, weights, progress)
+        biases = fields - listed.row_sums(weights * listed.at_sources(units.centre))
         if self.weight_noise:
-            errors = _WeightErrors(links, used, self, frame, generator)
-            used, biases = used + errors.weights, biases + errors.biases
-        low, high = levels.values[0], levels.values[-1]
-        signed = Levels((2 * levels.values - low - high) / (high - low), levels.thresholds)
-        wanted = as_tiles(((2 * targets - low - high) / (high - low)).float())
-        taught = unroll(
-            links,
-            used,
+            noise = _WeightNoise(listed, weights, self, units, generator)
+            weights = weights + noise.weights
+            biases = biases + noise.biases
+        tiles = as_tiles(((probes - units.middle) / units.half).float())
+        gradients = unroll(
+            listed,
+            networks,
+            weights,
             biases,
-            as_tiles(((probes - frame.middle) / frame.half).float()),
-            Signs(wanted) if len(levels) == 2 else Stairs(wanted, signed.to(wanted), frame.unit),
-            _shares(self.depth if layer.autoassociative else 1, wanted),
+            tiles,
+            _neurons(targets, levels, units),
+            _loss_weights(self.depth if layer.autoassociative else 1, tiles),
         )
         if self.weight_noise:
-            taught.weights.add_(errors.through_largest(taught.weights, taught.biases))
-        adam.latest = taught
-        _update_need(need, picks, taught.doubts)
-        return taught.doubts.mean(1).view(batch.probes.shape[:-2])
+            gradients.weights.add_(noise.weight_gradient(gradients.weights, gradients.biases))
+        adam.gradients = gradients
+        _update_difficulty(difficulty, rows, gradients.probe_errors)
+        return gradients.probe_errors.mean(1).view(batch.probes.shape[:-2])
 
     def _examples(
         self,
-        given: list[Tensor],
-        picks: Tensor,
+        inputs: Tensor,
+        targets: Tensor,
+        rows: Tensor,
         levels: Levels,
         autoassociative: bool,
         generator: torch.Generator,
     ) -> tuple[Tensor, Tensor]:
-        """The probes and targets of the rows `picks`. Every eighth probe is clean."""
-        networks = torch.arange(len(picks), device=picks.device).unsqueeze(1)
-        rows = (picks + given[0].shape[1] * networks).flatten()
-        inputs, targets = (
-            each.flatten(0, 1).index_select(0, rows).unflatten(0, picks.shape) for each in given
-        )
-        probes = inputs
+        """The probes and targets of `rows` (networks, probes). Every eighth probe is clean."""
+        chosen, targets = _take_rows(inputs, rows), _take_rows(targets, rows)
+        probes = chosen
         if self.noise:
-            flips = max(1, round(self.noise * inputs.shape[-1]))
-            values = levels if autoassociative else Levels.of(given[0]).to(inputs)
-            probes = _changed(inputs, flips, values, generator)
-        probes[:, ::CLEAN_EVERY] = (targets if autoassociative else inputs)[:, ::CLEAN_EVERY]
+            flips = max(1, round(self.noise * chosen.shape[-1]))
+            input_levels = levels if autoassociative else Levels.of(inputs).to(inputs)
+            # All networks get the same draws, so that processes can share them out.
+            probes = change_positions(
+                chosen, flips, input_levels, generator, shared=True, check=False
+            )
+        clean = targets if autoassociative else chosen
+        probes[:, ::CLEAN_EVERY] = clean[:, ::CLEAN_EVERY]
         return probes, targets
 
-    def _rounded(self, links: Links, weights: Tensor, progress: float) -> Tensor:
+    def _towards_rounded(self, listed: Connections, weights: Tensor, progress: float) -> Tensor:
+        """The weights that recall uses. Their gradient goes straight through to the true ones."""
         share = (progress - _ROUNDING_BEGINS) / (_ROUNDING_ENDS - _ROUNDING_BEGINS)
-        if self.bits is None or share <= 0 or not len(links):
+        if self.bits is None or share <= 0:
             return weights
-        codes, scale = links.rounded(weights, self.bits, self.symmetric)
-        return weights.lerp(codes * links.of_rows(scale), min(1, share))
+        codes, scale = listed.quantize(weights, self.bits, shared_scale=self.symmetric)
+        return weights.lerp(codes * listed.at_targets(scale), min(1, share))
 
 
-class _WeightErrors:
-    """One draw of errors, in proportion to each neuron's largest weight."""
+class _WeightNoise:
+    """One draw of Gaussian errors, in proportion to each neuron's largest weight.
+
+    Attributes:
+        weights: The error of each weight.
+        biases: The errors of the biases, which cancel those of the weights at the rule's `origin`.
+    """
 
     def __init__(
         self,
-        links: Links,
+        listed: Connections,
         weights: Tensor,
         rule: RecallRule,
-        frame: Frame,
+        units: Units,
         generator: torch.Generator,
     ) -> None:
-        self._links, self._origin = links, (rule.origin - frame.middle) / frame.half
-        sizes = weights.abs()
-        largest = links.of_rows(
-            torch.zeros_like(frame.unit).scatter_reduce_(0, links.rows, sizes, "amax")
-        )
-        self._draws = rule.weight_noise * torch.randn(
-            len(links), generator=generator, device=generator.device
-        ).to(weights)
+        self._listed = listed
+        self._origin = (rule.origin - units.middle) / units.half
+        magnitudes = weights.abs()
+        zeros = torch.zeros_like(units.unit)
+        largest = listed.at_targets(zeros.scatter_reduce_(0, listed.targets(), magnitudes, "amax"))
+        draws = torch.randn(len(weights), generator=generator, device=generator.device)
+        self._draws = rule.weight_noise * draws.to(weights)
         self.weights = self._draws * largest
-        self.biases = -self._origin * links.row_sums(self.weights)
-        # The weights near the largest share the blame, as each would soon take its place.
-        near = (sizes >= 0.9 * largest).float()
-        self._blame = weights.sign() * near / links.of_rows(links.row_sums(near))
+        self.biases = -self._origin * listed.row_sums(self.weights)
+        # The weights near the largest share its gradient, as each would soon take its place.
+        is_near = (magnitudes >= 0.9 * largest).float()
+        self._slope = weights.sign() * is_near / listed.at_targets(listed.row_sums(is_near))
 
-    def through_largest(self, weights: Tensor, biases: Tensor) -> Tensor:
-        """What the gradients of the disturbed `weights` and `biases` say of the errors' size."""
-        links = self._links
-        each = self._draws * (weights - self._origin * links.of_rows(biases))
-        return self._blame * links.of_rows(links.row_sums(each))
-
-
-def _changed(inputs: Tensor, flips: int, levels: Levels, generator: torch.Generator) -> Tensor:
-    """Like `corrupt`. All networks get the same draws, so that processes can share them out."""
-    positions = random_positions(inputs.shape[1:], flips, generator)
-    shifts = torch.randint(
-        1, len(levels), positions.shape, generator=generator, device=positions.device
-    )
-    positions = positions.to(inputs.device).expand(len(inputs), -1, -1)
-    indices = torch.bucketize(inputs.gather(2, positions), midpoints(levels.values))
-    changed = levels.values.take((indices + shifts.to(indices)) % len(levels))
-    return inputs.scatter(2, positions, changed)
+    def weight_gradient(self, of_weights: Tensor, of_biases: Tensor) -> Tensor:
+        """The gradient through the size of the errors, from those of the disturbed values."""
+        listed = self._listed
+        terms = self._draws * (of_weights - self._origin * listed.at_targets(of_biases))
+        return self._slope * listed.at_targets(listed.row_sums(terms))
 
 
-def _draw(need: Tensor, probes: int, generator: torch.Generator) -> Tensor:
-    """Rows (networks, probes), evenly spread over their chances, and so with little variance."""
-    chances = (1 - _TO_THE_NEEDY) / need.shape[1] + _TO_THE_NEEDY * need / need.sum(1, keepdim=True)
+def _neurons(targets: Tensor, levels: Levels, units: Units) -> Neurons:
+    """The neurons that aim for `targets`, with their levels moved to lie from -1 to 1."""
+    low, high = levels.values[0], levels.values[-1]
+    tiles = as_tiles(((2 * targets - low - high) / (high - low)).float())
+    if len(levels) == 2:
+        return BinaryNeurons(tiles)
+    signed = Levels((2 * levels.values - low - high) / (high - low), levels.thresholds)
+    return MultilevelNeurons(tiles, signed.to(tiles), units.unit)
+
+
+def _take_rows(examples: Tensor, rows: Tensor) -> Tensor:
+    """The `rows` (networks, probes) of each network's `examples` (networks, count, size)."""
+    starts = examples.shape[1] * torch.arange(len(rows), device=rows.device).unsqueeze(1)
+    flat = examples.flatten(0, 1).index_select(0, (starts + rows).flatten())
+    return flat.unflatten(0, rows.shape)
+
+
+def _sample_rows(difficulty: Tensor, probes: int, generator: torch.Generator) -> Tensor:
+    """Rows (networks, probes) by systematic sampling, which has less variance than free draws."""
+    networks, count = difficulty.shape
+    hard_share = _HARD_EXAMPLE_SHARE * difficulty / difficulty.sum(1, keepdim=True)
+    probabilities = (1 - _HARD_EXAMPLE_SHARE) / count + hard_share
+    # In fixed point, because CUDA refuses a floating-point `cumsum` in deterministic mode.
+    cumulative = (probabilities * 2.0**60).long().cumsum(1).to(probabilities) / 2.0**60
     order = torch.randperm(probes, generator=generator, device=generator.device)
     points = (order + torch.rand((), generator=generator, device=generator.device)) / probes
-    rows = torch.searchsorted(chances.cumsum(1), points.to(need).repeat(len(need), 1))
-    return rows.clamp_max_(need.shape[1] - 1)
+    rows = torch.searchsorted(cumulative, points.to(cumulative).repeat(networks, 1))
+    return rows.clamp_max_(count - 1)
 
 
-def _update_need(need: Tensor, picks: Tensor, doubts: Tensor) -> None:
-    """Move each row's `need` towards the `doubts` of its probes."""
-    tries = torch.zeros_like(need).scatter_add_(1, picks, torch.ones_like(doubts))
-    total = torch.zeros_like(need).scatter_add_(1, picks, doubts.clamp(1e-6, _MOST_NEED))
-    need.lerp_(total / tries.clamp_min(1), 1 - 0.9**tries)
+def _update_difficulty(difficulty: Tensor, rows: Tensor, errors: Tensor) -> None:
+    """Move each row's `difficulty` towards the mean `errors` of its probes, in place."""
+    tries = torch.zeros_like(difficulty).scatter_add_(1, rows, torch.ones_like(errors))
+    # The floor keeps the sum of all difficulties from zero.
+    total = torch.zeros_like(difficulty).scatter_add_(1, rows, errors.clamp(1e-6, _MAX_DIFFICULTY))
+    difficulty.lerp_(total / tries.clamp_min(1), 1 - _DIFFICULTY_DECAY**tries)
 
 
-def _shares(depth: int, tiles: Tensor) -> Tensor:
-    """How much each step counts. A clean probe must be right from the first."""
-    by_step = _EARLIER_STEP ** torch.arange(depth - 1, -1, -1, device=tiles.device).to(tiles)
-    shares = by_step.view(-1, 1, 1, 1).repeat(1, len(tiles), 1, LANES)
-    shares[..., ::CLEAN_EVERY] = 0
-    shares[0, ..., ::CLEAN_EVERY] = _CLEAN_SHARE
-    return shares
+def _loss_weights(depth: int, tiles: Tensor) -> Tensor:
+    """How much each step of each probe counts. A clean probe must be right from the first."""
+    by_step = _STEP_DISCOUNT ** torch.arange(depth - 1, -1, -1, device=tiles.device).to(tiles)
+    loss_weights = by_step.view(-1, 1, 1, 1).repeat(1, len(tiles), 1, LANES)
+    loss_weights[..., ::CLEAN_EVERY] = 0
+    loss_weights[0, ..., ::CLEAN_EVERY] = _CLEAN_LOSS_WEIGHT
+    return loss_weights

@@ -3,58 +3,82 @@
 import torch
 from torch import Tensor
 
-from hamtorch.training.network.links import Links
+from hamtorch.sparse.connections import Connections
 
-# Each round offers the places that are still free to the connections that lost the last.
+# Under two caps, a connection can lose its slot in one to a rival that the other then refuses.
+# Each round offers such slots again; the number bounds the time, and the caps hold after any.
 _ROUNDS = 6
 
 
-def strongest_links(
-    links: Links,
+def strongest_connections(
+    listed: Connections,
     strength: Tensor,
     *,
+    networks: int = 1,
     connections: int | None = None,
     fan_in: int | None = None,
     fan_out: int | None = None,
     symmetric: bool = False,
 ) -> Tensor:
-    """The ascending places of the strongest of `links` that keep each network within the limits.
+    """Choose connections greedily, strongest first, so that each network is within the limits.
 
-    With `symmetric`, both directions of a connection must be listed, with the same `strength`.
-    They then stay or go together.
+    Args:
+        listed: The candidates. An ensemble's must be `block_diagonal`.
+        strength: One for each candidate. Of two that tie, the earlier wins.
+        networks: The number of networks in the list.
+        connections: The most that a network keeps.
+        fan_in: The most inputs that a neuron keeps.
+        fan_out: The most neurons that an input feeds.
+        symmetric: Keep or drop both directions of a connection together. Both must be listed,
+            with the same strength.
+
+    Returns:
+        Whether each candidate is kept, (candidates,).
     """
-    order = torch.arange(len(links), device=strength.device)
+    order = torch.arange(len(strength), device=strength.device)
     if symmetric:
-        order = torch.minimum(order, links.mirrors).argsort(stable=True)
-        fan_in = fan_out = min(filter(None, (fan_in, fan_out)), default=None)
+        # The two directions become neighbours, which the stable sort below leaves them.
+        order = torch.minimum(order, listed.mirrors()).argsort(stable=True)
+        fan_in = fan_out = min((cap for cap in (fan_in, fan_out) if cap), default=None)
         connections = None if connections is None else connections // 2 * 2
     order = order[strength[order].argsort(descending=True, stable=True)]
-    caps = [(links.rows, fan_in), (links.columns, fan_out)]
-    order = order[_under_caps([(group[order], cap) for group, cap in caps if cap], order)]
+
+    targets = listed.targets()
+    caps = []
+    if fan_in:
+        caps.append((targets[order], fan_in))
+    if fan_out:
+        caps.append((listed.sources[order].long(), fan_out))
+    if caps and len(order):
+        order = order[_under_caps(caps)]
     if connections is not None:
-        order = order[_ranks(links.networks[order]) < connections]
-    return order.sort().values
+        network = targets[order] // (len(listed.counts) // networks)
+        order = order[_ranks(network) < connections]
+    return torch.zeros_like(strength, dtype=torch.bool).index_fill_(0, order, True)
 
 
-def _under_caps(caps: list[tuple[Tensor, int]], order: Tensor) -> Tensor:
+def _under_caps(caps: list[tuple[Tensor, int]]) -> Tensor:
     """Which items, the earlier first, fit when each (groups, cap) allows `cap` in a group."""
-    kept = torch.zeros_like(order, dtype=torch.bool)
+    kept = torch.zeros_like(caps[0][0], dtype=torch.bool)
     for _ in range(_ROUNDS if len(caps) > 1 else 1):
-        free = [cap - groups.bincount(kept.float()).long()[groups] for groups, cap in caps]
+        free_slots = []
         waiting = ~kept
-        for places in free:
-            waiting &= places > 0
+        for groups, cap in caps:
+            taken = groups[kept].bincount(minlength=int(groups.max()) + 1)
+            free_slots.append(cap - taken[groups])
+            waiting &= free_slots[-1] > 0
         offered = waiting.nonzero()[:, 0]
         fits = torch.ones_like(offered, dtype=torch.bool)
-        for (groups, _cap), places in zip(caps, free, strict=True):
-            fits &= _ranks(groups[offered]) < places[offered]
+        for (groups, _cap), slots in zip(caps, free_slots, strict=True):
+            fits &= _ranks(groups[offered]) < slots[offered]
         kept[offered[fits]] = True
     return kept
 
 
 def _ranks(groups: Tensor) -> Tensor:
     """How many earlier items share each item's group."""
-    together, places = groups.sort(stable=True)
+    sorted_groups, order = groups.sort(stable=True)
     counts = groups.bincount()
-    ranks = torch.arange(len(groups), device=groups.device) - (counts.cumsum(0) - counts)[together]
-    return torch.empty_like(ranks).scatter_(0, places, ranks)
+    starts = counts.cumsum(0) - counts
+    ranks = torch.arange(len(groups), device=groups.device) - starts[sorted_groups]
+    return torch.empty_like(ranks).scatter_(0, order, ranks)
