@@ -22,11 +22,12 @@ class _Projection:
     """A layer as the `nn.Linear` that attention expects."""
 
     def __init__(self, attention: nn.Module) -> None:
-        self._layer: Any = attention._modules["out_proj"]
+        layer: Any = attention._modules["out_proj"]
         # A frozen compact layer does not follow a cast of the model.
         dtype = next(attention.parameters()).dtype
-        self.weight = self._layer.linear_weight().to(dtype)
-        self.bias = None if self._layer.bias is None else self._layer.bias.to(dtype)
+        self.weight = layer.linear_weight().to(dtype)
+        self.bias = None if layer.bias is None else layer.bias.to(dtype)
+        self._layer = layer
 
     def __call__(self, input: Tensor) -> Tensor:
         return self._layer(input)

@@ -224,6 +224,7 @@ class Layer(ExactModule):
             >>> layer.rewire(new, optimizer).linear_weight().tolist()
             [[1.0, 0.0], [2.0, 0.5]]
         """
+        connections = connections.to(self.centre.device)
         self._check_connections(connections)
         weight, old_positions = self.weight_storage()
         state = WeightState(weight, optimizer)

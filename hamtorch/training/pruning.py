@@ -3,6 +3,7 @@
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
 
 from hamtorch.nn.layer import Layer
 from hamtorch.support.checks import check_integer
@@ -21,15 +22,16 @@ class GradualPruning(Callback):
         every: The steps between two prunings.
 
     Example:
+        >>> import lightning
         >>> import torch
         >>> import hamtorch as ham
         >>> from hamtorch import training
-        >>> from hamtorch.training.fitting import fit
         >>> patterns = ham.random_patterns(2, 16, generator=torch.Generator().manual_seed(0))
         >>> layer = ham.HebbianLayer.from_patterns(patterns)
         >>> module = training.MemoryModule(layer, rule=training.MarginRule(steps=8))
-        >>> pruning = training.GradualPruning(fan_in=4, steps=6, every=2)
-        >>> _ = fit(module, training.PatternData(patterns, batches=8), 1, [pruning])
+        >>> callbacks = [training.GradualPruning(fan_in=4, steps=6, every=2)]
+        >>> trainer = lightning.Trainer(max_epochs=1, callbacks=callbacks, barebones=True)
+        >>> trainer.fit(module, training.PatternData(patterns, batches=8))
         >>> layer.fan_ins().unique().tolist()
         [4]
     """
@@ -40,7 +42,14 @@ class GradualPruning(Callback):
         self.every = check_integer("every", every, 1)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        _layer_of(pl_module)
+        layer = _layer_of(pl_module)
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        is_averaged = any(isinstance(callback, WeightAveraging) for callback in callbacks)
+        if is_averaged and hasattr(layer, "weights"):
+            raise ValueError(
+                f"GradualPruning shortens the weights of a {type(layer).__name__}, so weight "
+                "averaging cannot run beside it; prune a HebbianLayer, or average in a second fit"
+            )
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         step, layer = trainer.global_step, _layer_of(pl_module)

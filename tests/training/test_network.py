@@ -215,3 +215,6 @@ def test_other_layers_and_rules_are_refused(start):
         trained(ham.QuadraticLayer.from_patterns(patterns), patterns, 1)
     with pytest.raises(ValueError, match="beside weight averaging"):
         trained(layer, patterns, 1, [EMAWeightAveraging()])
+    module = MemoryModule(layer.compact(trainable=True), rule=RecallRule())
+    with pytest.raises(ValueError, match="averaging cannot run beside"):
+        fit(module, PatternData(patterns), 1, [GradualPruning(4), EMAWeightAveraging()])

@@ -45,14 +45,16 @@ class Rewiring(Callback):
         every: The steps between two rounds; by default 25, or fewer in a short run.
 
     Example:
+        >>> import lightning
         >>> import torch
         >>> import hamtorch as ham
         >>> from hamtorch import training
-        >>> from hamtorch.training.fitting import fit
         >>> patterns = ham.random_patterns(2, 16, generator=torch.Generator().manual_seed(0))
         >>> layer = ham.HebbianLayer.from_patterns(patterns, bias=True)
         >>> module = training.MemoryModule(layer, rule=training.RecallRule(steps=8))
-        >>> _ = fit(module, training.PatternData(patterns, batches=8), 1, [training.Rewiring(64)])
+        >>> callbacks = [training.Rewiring(64)]
+        >>> trainer = lightning.Trainer(max_epochs=1, callbacks=callbacks, barebones=True)
+        >>> trainer.fit(module, training.PatternData(patterns, batches=8))
         >>> layer.connections
         64
     """

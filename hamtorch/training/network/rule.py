@@ -71,14 +71,15 @@ class RecallRule(Rule):
         seed: Fixes the probes and the disturbances, and the candidates of `Rewiring`.
 
     Example:
+        >>> import lightning
         >>> import torch
         >>> import hamtorch as ham
         >>> from hamtorch import training
-        >>> from hamtorch.training.fitting import fit
         >>> patterns = ham.random_patterns(2, 16, generator=torch.Generator().manual_seed(0))
         >>> layer = ham.HebbianLayer.from_patterns(patterns, fan_in=6, bias=True)
         >>> module = training.MemoryModule(layer, rule=training.RecallRule(noise=0.1, steps=8))
-        >>> _ = fit(module, training.PatternData(patterns, batches=8), 1, [])
+        >>> trainer = lightning.Trainer(max_epochs=1, barebones=True)
+        >>> trainer.fit(module, training.PatternData(patterns, batches=8))
         >>> torch.equal(module(patterns), patterns)
         True
     """
