@@ -13,7 +13,7 @@ import pytest
 import torch
 from llvmlite import ir
 from numba import types
-from numba.core import caching
+from numba.core import caching, cgutils
 from numba.extending import intrinsic
 
 from hamtorch.sparse.kernels import caching as our_caching
@@ -66,6 +66,24 @@ def test_each_part_runs_once_on_a_thread_of_its_own(three_threads):
 def test_an_error_in_a_part_reaches_the_caller(work, failing_part, three_threads):
     with pytest.raises(IndexError, match="this part failed"):
         run_parts(work, failing_part)
+
+
+@intrinsic
+def is_counted(_, array):
+    def emit(context, builder, signature, arguments):
+        meminfo = context.make_array(array)(context, builder, arguments[0]).meminfo
+        return cgutils.is_not_null(builder, meminfo)
+
+    return types.boolean(array), emit
+
+
+def test_parts_share_no_reference_count():
+    @parallel_kernel
+    def kernel(part, parts, nested, out):
+        out[0] = is_counted(nested[1]) or is_counted(out)
+
+    kernel(1, (1, np.ones(1)), out := np.ones(1))
+    assert out[0] == 0
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -147,7 +147,7 @@ def _emit_callback(context: Any, callback: Any, callee: Any, shared_type: Any) -
     shared = builder.bitcast(pointer, shared_type.as_pointer())
     parts = builder.load(cgutils.gep_inbounds(builder, shared, 0, 0))
     packed = builder.load(cgutils.gep_inbounds(builder, shared, 0, 1))
-    arguments = cgutils.unpack_tuple(builder, packed)
+    arguments = _borrow(context, builder, callee.argtypes[2:], packed)
     function = context.declare_function(builder.module, callee)
     with cgutils.for_range(builder, end, start=begin) as loop:
         status, _ = context.call_conv.call_function(
@@ -166,6 +166,25 @@ def _emit_callback(context: Any, callback: Any, callee: Any, shared_type: Any) -
                 builder.store(status.excinfoptr, cgutils.gep_inbounds(builder, shared, 0, 3))
     builder.ret_void()
     return status
+
+
+def _borrow(context: Any, builder: Any, argument_types: Any, packed: Any) -> list[Any]:
+    """Unpack a tuple, and strip its arrays of their reference counts.
+
+    Threads would fight over a count at every slice. The caller keeps the arrays alive.
+    """
+    values = []
+    for index, numba_type in enumerate(argument_types):
+        value = builder.extract_value(packed, index)
+        if isinstance(numba_type, types.Array):
+            array = context.make_array(numba_type)(context, builder, value)
+            array.meminfo = cgutils.get_null_value(array.meminfo.type)
+            value = array._getvalue()
+        elif isinstance(numba_type, types.BaseTuple):
+            items = _borrow(context, builder, numba_type.types, value)
+            value = context.make_tuple(builder, numba_type, items)
+        values.append(value)
+    return values
 
 
 def _emit_part_count(context: Any, builder: Any, work: Any) -> Any:
