@@ -92,7 +92,7 @@ def test_every_measure_is_that_of_the_memories_themselves(prior, min_weight):
 def test_the_result_does_not_depend_on_the_engine(case, monkeypatch):
     packed = ham.simulate(*case, trials=700, settled=True)
     plain = networks.Pruned if case[2] else networks.Unpruned
-    monkeypatch.setattr("hamtorch.simulation.run.quickest", lambda *_: plain)
+    monkeypatch.setattr("hamtorch.simulation.run.fastest_class", lambda *_: plain)
     assert ham.simulate(*case, trials=700, settled=True) == packed
 
 

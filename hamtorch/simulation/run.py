@@ -1,9 +1,10 @@
 """`simulate` and `sweep`."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from hamtorch.maths.dynamics import settle_networks
 from hamtorch.maths.measures import exact
 from hamtorch.maths.priors import PRIORS
 from hamtorch.simulation.bits import draw
-from hamtorch.simulation.networks import BATCH_VALUES, Networks, quickest
+from hamtorch.simulation.networks import BATCH_VALUES, NetworkBatch, fastest_class
 from hamtorch.support.case import Case
 from hamtorch.support.checks import check_choice, check_fits, check_integer
 from hamtorch.support.intervals import Share, interval_from_moments
@@ -26,10 +27,17 @@ from hamtorch.support.seeds import seeded
 class Simulation(Case):
     """A case and its measured recall.
 
+    The last four attributes are None unless `settled=True` was given.
+
     Attributes:
+        size: The number of neurons.
+        count: The patterns in each network.
+        min_weight: The smallest weight magnitude kept.
+        flips: The positions changed in each probe.
+        order: 1, or 2 for second-order memories.
         prior: The rule that made the weights.
         trials: The networks simulated. Each was probed once with each of its patterns.
-        recall: The share of probes that one synchronous step recalled whole.
+        recall: The share of probes that one synchronous step recalled exactly.
         interval: Its 95% interval, taken across networks.
         connections: The mean number of connections in a network.
         settled: The share of probes that came to rest exactly on their pattern.
@@ -37,7 +45,11 @@ class Simulation(Case):
         overlap: The mean of x·v / N, for each probe's last state x and its pattern v.
         overlap_interval: Its 95% interval.
 
-    The last four are None unless `settled=True` was given.
+    Example:
+        >>> import hamtorch as ham
+        >>> result = ham.simulate(100, 3, trials=10)
+        >>> result.size, result.recall, result.connections, result.settled
+        (100, 1.0, 9900.0, None)
     """
 
     prior: str = "hebb"
@@ -82,50 +94,66 @@ def simulate(
         device: Where to compute.
         progress: Whether to draw a bar; by default only on a terminal, for long work.
 
+    Returns:
+        The case, with its measures and their 95% intervals.
+
+    Raises:
+        ValueError: If an argument is out of range, or one network would not fit in memory.
+
     Example:
-        >>> found = simulate(200, 40, trials=5, prior="projection", settled=True)
-        >>> found.settled, found.overlap
+        >>> import hamtorch as ham
+        >>> result = ham.simulate(200, 40, trials=5, prior="projection", settled=True)
+        >>> result.settled, result.overlap
         (1.0, 1.0)
     """
-    case, where = Case(size, count, min_weight, flips, order), local_device(device)
-    kind, trials = _checked_kind(case, prior, where), check_integer("trials", trials, 1)
+    case = Case(size, count, min_weight, flips, order)
+    device = local_device(device)
+    batch_class = _checked_class(case, prior, device)
+    trials = check_integer("trials", trials, 1)
     max_steps = check_integer("max_steps", max_steps, 1)
     # The draws depend on this alone, so every prior and device meets the same patterns.
-    batch = max(1, BATCH_VALUES // (case.count * case.size))
-    at_once = max(1, BATCH_VALUES // kind.values_each(case))
+    networks_per_draw = max(1, BATCH_VALUES // (case.count * case.size))
+    networks_per_batch = max(1, BATCH_VALUES // batch_class.values_per_network(case))
 
+    local_draws = shard(math.ceil(trials / networks_per_draw))
+    first_trial = min(trials, local_draws.start * networks_per_draw)
+    last_trial = min(trials, local_draws.stop * networks_per_draw)
     totals: Counter[str] = Counter()
-    batches = shard(-(-trials // batch))
-    mine = min(trials, batches.stop * batch) - min(trials, batches.start * batch)
     with (
-        progress_bar(mine, "simulate", "network", progress) as bar,
-        torch.autocast(where.type, enabled=False),
+        progress_bar(last_trial - first_trial, "simulate", "network", progress) as bar,
+        torch.autocast(device.type, enabled=False),
         torch.no_grad(),
     ):
-        for number in batches:
-            drawn = draw(
-                case, min(batch, trials - number * batch), seeded(seed, "simulate", number)
-            )
-            for patterns, probes in zip(*(bits.split(at_once) for bits in drawn), strict=True):
-                networks = kind(case, prior, patterns, where)
-                totals.update(_tally(networks, probes, max_steps if settled else None))
-                bar.update(len(patterns))
+        for number in local_draws:
+            networks = min(networks_per_draw, trials - number * networks_per_draw)
+            patterns, probes = draw(case, networks, seeded(seed, "simulate", number))
+            for first in range(0, networks, networks_per_batch):
+                rows = slice(first, first + networks_per_batch)
+                batch = batch_class(case, prior, patterns[rows], device)
+                totals.update(_score_totals(batch, probes[rows], max_steps if settled else None))
+                bar.update(len(batch.patterns))
 
     totals = sum(gather(totals), Counter())
-    recall, interval = _share(totals, "recall", trials, case.count)
-    ends: dict[str, Any] = {}
-    if settled:
-        ends["settled"], ends["settled_interval"] = _share(totals, "settled", trials, case.count)
-        right, (low, high) = _share(totals, "right", trials, case.count * case.size, case.count)
-        ends["overlap"], ends["overlap_interval"] = 2 * right - 1, (2 * low - 1, 2 * high - 1)
-    return Simulation(
+    recall = _share(totals, "recall", trials, case.count)
+    result = Simulation(
         **asdict(case),
         prior=prior,
         trials=trials,
-        recall=recall,
-        interval=interval,
+        recall=recall.mean,
+        interval=recall.interval,
         connections=totals["connections"] / trials,
-        **ends,
+    )
+    if not settled:
+        return result
+    at_rest = _share(totals, "settled", trials, case.count)
+    correct = _share(totals, "correct", trials, case.count * case.size, case.count)
+    low, high = correct.interval
+    return replace(
+        result,
+        settled=at_rest.mean,
+        settled_interval=at_rest.interval,
+        overlap=2 * correct.mean - 1,
+        overlap_interval=(2 * low - 1, 2 * high - 1),
     )
 
 
@@ -147,57 +175,102 @@ def sweep(
     """`simulate` every combination of the priors, sizes, counts, cutoffs and flips given.
 
     Every case is checked before the first one runs.
+
+    Args:
+        size: The number of neurons, or several such numbers.
+        count: The patterns in each network, or several such numbers.
+        min_weight: The smallest weight magnitude kept, or several; 0 keeps all.
+        flips: The positions changed in each probe, or several such numbers.
+        order: 1, or 2 for second-order memories.
+        trials: The number of networks for each case.
+        seed: Fixes the patterns and probes. Cases of one size and count get the same patterns.
+        prior: "hebb", "covariance", "storkey" or "projection", or several of them.
+        settled: Go on after the first step, and also measure where the probes end.
+        max_steps: The most synchronous steps that they then get.
+        device: Where to compute.
+        progress: Whether to draw a bar; by default only on a terminal, for long work.
+
+    Returns:
+        One result for each combination. `prior` varies most slowly, then `size`, `count`,
+        `min_weight` and `flips`.
+
+    Raises:
+        ValueError: If `simulate` would refuse any of the cases.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> results = ham.sweep(100, [3, 60], trials=10)
+        >>> [(result.count, result.recall) for result in results]
+        [(3, 1.0), (60, 0.0)]
     """
-    axes = map(_values, (prior, size, count, min_weight, flips))
-    grid: Iterable[Any] = itertools.product(*axes, [order])
-    cases = [(rule, Case(*point)) for rule, *point in grid]
-    where = local_device(device)
-    for rule, case in cases:
-        _checked_kind(case, rule, where)
-    shared: dict[str, Any] = {"trials": trials, "seed": seed, "settled": settled}
-    shared |= {"max_steps": max_steps, "device": device, "progress": progress}
-    return [simulate(**asdict(case), prior=rule, **shared) for rule, case in cases]
+    axes = [_as_axis(values) for values in (prior, size, count, min_weight, flips)]
+    cases = []
+    for case_prior, case_size, case_count, cutoff, case_flips in itertools.product(*axes):
+        case = Case(case_size, case_count, cutoff, case_flips, order)
+        _checked_class(case, case_prior, local_device(device))
+        cases.append((case_prior, case))
+    return [
+        simulate(
+            **asdict(case),
+            trials=trials,
+            seed=seed,
+            prior=case_prior,
+            settled=settled,
+            max_steps=max_steps,
+            device=device,
+            progress=progress,
+        )
+        for case_prior, case in cases
+    ]
 
 
-def _values(axis: Any) -> Iterable[Any]:
-    axis = axis.tolist() if hasattr(axis, "tolist") else axis
-    return axis if isinstance(axis, Iterable) and not isinstance(axis, str) else [axis]
+def _as_axis(values: Any) -> Iterable[Any]:
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    if isinstance(values, Iterable) and not isinstance(values, str):
+        return values
+    return [values]
 
 
-def _checked_kind(case: Case, prior: str, device: torch.device) -> type[Networks]:
+def _checked_class(case: Case, prior: str, device: torch.device) -> type[NetworkBatch]:
     check_choice("prior", prior, PRIORS)
     if case.order == 2 and prior != "hebb":
         raise ValueError(f"order=2 has only Hebb's rule, got prior={prior!r}")
-    kind = quickest(case, prior, device)
-    job = f"a network of {case.count:,} patterns and size {case.size:,}"
-    check_fits(job, kind.bytes_needed(case), "use fewer")
-    return kind
+    batch_class = fastest_class(case, prior, device)
+    description = f"a network of {case.count:,} patterns and size {case.size:,}"
+    check_fits(description, batch_class.bytes_per_network(case), "use fewer")
+    return batch_class
 
 
-def _tally(networks: Networks, packed_probes: Tensor, max_steps: int | None) -> dict[str, int]:
+def _score_totals(
+    batch: NetworkBatch, packed_probes: Tensor, max_steps: int | None
+) -> dict[str, int]:
     """Each measure's sum over the networks, and that of its square.
 
-    They are whole numbers, so their totals do not depend on how the networks were divided.
+    They are integers, so their totals do not depend on how the networks were divided.
     """
-    patterns = networks.patterns
-    probes = networks.encode(packed_probes) if networks.case.flips else patterns
-    scores = {"recall": exact(networks.step(probes, slice(None)), patterns).sum(-1)}
-    totals = {"connections": int(networks.connections)}
+    patterns = batch.patterns
+    probes = batch.encode(packed_probes) if batch.case.flips else patterns
+    scores = {"recall": exact(batch.step(probes, slice(None)), patterns).sum(-1)}
+    totals = {"connections": int(batch.connections)}
     if max_steps is not None:
-        end, resting = settle_networks(networks.step, probes, max_steps)
-        scores["settled"] = (exact(end, patterns) & resting).sum(-1)
-        scores["right"] = (networks.decode(end) == networks.decode(patterns)).sum((1, 2))
+        states, converged = settle_networks(batch.step, probes, max_steps)
+        scores["settled"] = (exact(states, patterns) & converged).sum(-1)
+        scores["correct"] = (batch.decode(states) == batch.decode(patterns)).sum((1, 2))
     for name, score in scores.items():
-        totals |= {name: int(score.sum()), f"{name} squared": int(score.square().sum())}
+        totals[name] = int(score.sum())
+        totals[f"{name} squared"] = int(score.square().sum())
     return totals
 
 
-def _share(totals: Counter[str], name: str, trials: int, most: int, worth: int = 1) -> Share:
-    """A measure as a share of the `most` that a network can score.
+def _share(
+    totals: Counter[str], name: str, trials: int, max_score: int, independent_parts: int = 1
+) -> Share:
+    """A measure as a share of a network's `max_score`, with its interval across networks.
 
-    If all networks score the same, each counts as `worth` independent trials.
+    If all networks score the same, each counts as `independent_parts` trials.
     """
-    share = totals[name] / (trials * most)
+    share = totals[name] / (trials * max_score)
     spread = trials * totals[f"{name} squared"] - totals[name] ** 2
-    variance = spread / (trials * max(1, trials - 1) * most**2)
-    return Share(share, interval_from_moments(share, variance, trials, worth))
+    variance = spread / (trials * max(1, trials - 1) * max_score**2)
+    return Share(share, interval_from_moments(share, variance, trials, independent_parts))
