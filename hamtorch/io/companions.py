@@ -104,7 +104,7 @@ def read_allowed(path: Path, outputs: int, inputs: int) -> PatternFile:
 
 @contextmanager
 def _without_options() -> Iterator[None]:
-    """A command's reading options are for its main input, so they cannot settle these ambiguities."""
+    """A command's reading options are for its main input, so they cannot settle these cases."""
     try:
         yield
     except AmbiguityError as error:

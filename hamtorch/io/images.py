@@ -246,7 +246,7 @@ def _check_sizes(first: _Picture, frames: list[_Picture], count: int) -> None:
 
 
 def _background(pictures: list[_Picture], requested: int | None) -> int:
-    """One grey for all transparency: that `requested`, or white unless a picture would fade on it."""
+    """One grey for all transparency: `requested`, or white unless a picture would fade on it."""
     ranges = {
         picture.name: (int(visible.min()), int(visible.max()))
         for picture in pictures

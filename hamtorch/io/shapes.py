@@ -68,7 +68,8 @@ def _refuse_ambiguous_shape(
         columns, pages = len(names) == file_shape[-1], False
     if matlab and (columns or pages):
         raise AmbiguityError(
-            f"its shape is {file_shape}, so the patterns could lie along the first axis or the last",
+            f"its shape is {file_shape}, so the patterns could lie along the first axis "
+            "or the last",
             f"give shape={file_shape[1:]} or shape={file_shape[:-1]}",
         )
 

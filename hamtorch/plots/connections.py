@@ -2,78 +2,28 @@
 
 import math
 from collections.abc import Sequence
-from functools import singledispatch
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 
-from hamtorch.nn.base import Memory
-from hamtorch.nn.hidden import HiddenMemory
+from hamtorch.nn.base import ConnectionGraph, Memory
 from hamtorch.nn.layer import Layer
-from hamtorch.nn.masked import MaskedLayer
-from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.plots.figures import AS_TEXT, Plot, as_chart, new_figure, shortened
 from hamtorch.plots.pictures import pattern_name
 from hamtorch.plots.sheets import as_pictures
-from hamtorch.sparse.connections import Connections
 from hamtorch.support.checks import check_integer
 
 # A larger matrix is drawn in blocks, each with its strongest weight.
-_MOST_CELLS = 400
-_MOST_NEURONS = 12
+_MAX_CELLS = 400
+# As many small pictures as fit across the figure.
+_MAX_NEURONS = 12
 _SIGNED = colormaps["coolwarm"].with_extremes(bad="white")
-
-
-class _Graph(NamedTuple):
-    """Each connection's neuron, input and weight; and how neurons and inputs are laid out."""
-
-    neurons: np.ndarray
-    inputs: np.ndarray
-    weights: np.ndarray
-    neuron_shape: tuple[int, ...]
-    input_shape: tuple[int, ...]
-    # Whether neuron i is position i of the input. If not, it may have a name.
-    in_place: bool = False
-    names: Sequence[str] | None = None
-
-
-@singledispatch
-def _graph(source: object) -> _Graph:
-    raise ValueError(f"memory must be a memory or a layer, got {type(source).__name__}")
-
-
-@_graph.register
-def _(layer: Layer) -> _Graph:
-    if layer.networks is not None:
-        raise ValueError("this is an ensemble; pick one network with layer.select(index)")
-    if isinstance(layer, MaskedLayer):
-        listed, inputs = Connections.from_rows(layer.weight, layer.mask), layer.mask.shape[1]
-    else:
-        listed, inputs = layer.connection_list(), layer.in_features
-    listed = listed.to("cpu")
-    arrays = listed.targets().numpy(), listed.sources.numpy(), listed.values().detach().numpy()
-    in_place = layer.autoassociative and layer.order == 1
-    return _Graph(*arrays, (layer.out_features,), (inputs,), in_place)
-
-
-@_graph.register
-def _(memory: AssociativeMemory) -> _Graph:
-    graph = _graph(memory.layer)._replace(neuron_shape=memory.output_shape)
-    return graph._replace(input_shape=memory.shape) if memory.layer.order == 1 else graph
-
-
-@_graph.register
-def _(memory: HiddenMemory) -> _Graph:
-    inputs, values = (each.detach().cpu().flatten() for each in (memory.sources, memory.weight))
-    neurons = torch.arange(memory.count, device="cpu").repeat_interleave(memory.fan_in)
-    names = [pattern_name(memory, index) for index in range(memory.count)]
-    arrays = neurons.numpy(), inputs.numpy(), values.double().numpy()
-    return _Graph(*arrays, (memory.count,), memory.shape, False, names)
 
 
 def weights(memory: Memory | Layer) -> Figure:
@@ -81,22 +31,38 @@ def weights(memory: Memory | Layer) -> Figure:
 
     Pruned connections are white. A matrix of over 400 rows or columns is drawn in blocks, each
     with its strongest weight. The rows of a hidden memory are its hidden neurons.
-    """
-    graph = _graph(memory)
-    sides = math.prod(graph.neuron_shape), math.prod(graph.input_shape)
-    down, across = (-(-side // _MOST_CELLS) for side in sides)
-    cells = -(-sides[0] // down), -(-sides[1] // across)
-    matrix = _strongest(graph.neurons // down * cells[1] + graph.inputs // across, graph, cells)
 
-    figure, (picture, chart) = new_figure(1, 2, f"{len(graph.weights):,} connections")
-    extent = -0.5, cells[1] * across - 0.5, cells[0] * down - 0.5, -0.5
-    image = _signed(picture, matrix, graph, extent=extent, aspect="auto")
+    Args:
+        memory: Any memory, or a layer.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> memory = ham.AssociativeMemory.from_patterns(ham.random_patterns(3, 16), fan_in=4)
+        >>> ham.plots.weights(memory).get_suptitle()
+        '64 connections'
+    """
+    graph = _graph_of(memory)
+    targets, sources, values = _as_arrays(graph)
+    height = math.prod(graph.neuron_shape)
+    width = math.prod(graph.input_shape)
+    block_height = math.ceil(height / _MAX_CELLS)
+    block_width = math.ceil(width / _MAX_CELLS)
+    rows = math.ceil(height / block_height)
+    columns = math.ceil(width / block_width)
+    cells = targets // block_height * columns + sources // block_width
+
+    figure, (picture, chart) = new_figure(1, 2, f"{len(values):,} connections")
+    extent = -0.5, columns * block_width - 0.5, rows * block_height - 0.5, -0.5
+    image = _draw_weights(picture, cells, values, (rows, columns), extent=extent, aspect="auto")
     figure.colorbar(image, label="weight")
     picture.set(xlabel="input", ylabel="neuron")
     picture.grid(False)
     picture.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     picture.yaxis.set_major_locator(MaxNLocator(6, integer=True))
-    histogram(chart, graph.weights, "weight", "connections")
+    histogram(chart, values, "weight", "connections")
     return figure
 
 
@@ -106,37 +72,53 @@ def wiring(memory: Memory | Layer, neurons: Sequence[int] | None = None) -> Figu
     Args:
         memory: Any memory, or a layer.
         neurons: Up to 12 flat indices; by default, six spread among the better connected.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> memory = ham.AssociativeMemory.from_patterns(ham.random_patterns(3, 16), fan_in=4)
+        >>> figure = ham.plots.wiring(memory, neurons=[0, 5])
+        >>> [panel.get_title() for panel in figure.subfigs[1].axes]
+        ['neuron 0', 'neuron 5']
     """
-    graph = _graph(memory)
-    size, count = math.prod(graph.input_shape), math.prod(graph.neuron_shape)
-    fan_in = np.bincount(graph.neurons, minlength=count)
+    graph = _graph_of(memory)
+    targets, sources, values = _as_arrays(graph)
+    size = math.prod(graph.input_shape)
+    count = math.prod(graph.neuron_shape)
+    fan_in = np.bincount(targets, minlength=count)
     if neurons is None:
-        busy = np.flatnonzero(fan_in >= int(fan_in.mean()))
-        neurons = np.unique(busy[((np.arange(6) + 0.5) * len(busy) / 6).astype(int)]).tolist()
-    if not 0 < len(neurons) <= _MOST_NEURONS:
-        raise ValueError(f"neurons must list 1 to {_MOST_NEURONS}, got {len(neurons)}")
+        well_connected = np.flatnonzero(fan_in >= int(fan_in.mean()))
+        neurons = np.unique(
+            well_connected[((np.arange(6) + 0.5) * len(well_connected) / 6).astype(int)]
+        ).tolist()
+    if not 0 < len(neurons) <= _MAX_NEURONS:
+        raise ValueError(f"neurons must list 1 to {_MAX_NEURONS}, got {len(neurons)}")
     chosen = [check_integer("neurons", neuron, 0, count - 1) for neuron in neurons]
 
     figure = Plot(9.2, 5.6)
     above, below = figure.subfigures(2, height_ratios=(3, 2))  # type: ignore[misc]
-    chart, spread = above.subplots(1, 2)
+    chart, picture = above.subplots(1, 2)
     histogram(as_chart(chart), fan_in, "fan-in", "neurons")
     # The flat position at each pixel and channel.
     layout = as_pictures(torch.arange(size, device="cpu").view(1, *graph.input_shape))[0].numpy()
-    readers = np.bincount(graph.inputs, minlength=size)[layout].sum(-1)
+    fan_out = np.bincount(sources, minlength=size)[layout].sum(-1)
     pixels = np.zeros(size, int)
-    pixels[layout] = np.arange(readers.size).reshape(*readers.shape, 1)
-    above.colorbar(spread.imshow(readers, vmin=0, interpolation="nearest"), label="connections")
-    spread.set(title="out of each input", xticks=[], yticks=[])
+    pixels[layout] = np.arange(fan_out.size).reshape(*fan_out.shape, 1)
+    above.colorbar(picture.imshow(fan_out, vmin=0, interpolation="nearest"), label="connections")
+    picture.set(title="out of each input", xticks=[], yticks=[])
 
     below.suptitle("the inputs of single neurons: red is positive, blue negative", size="medium")
     for panel, neuron in zip(below.subplots(1, len(chosen), squeeze=False)[0], chosen, strict=True):
-        own = graph.neurons == neuron
-        one = graph._replace(weights=graph.weights[own])
-        _signed(panel, _strongest(pixels[graph.inputs[own]], one, readers.shape), one)
-        if graph.in_place:
-            panel.plot(*divmod(pixels[neuron], readers.shape[1])[::-1], "k+")
-        name = f"neuron {neuron}" if graph.names is None else shortened(graph.names[neuron])
+        incoming = targets == neuron
+        _draw_weights(panel, pixels[sources[incoming]], values[incoming], fan_out.shape)
+        if graph.recurrent:
+            row, column = divmod(pixels[neuron], fan_out.shape[1])
+            panel.plot(column, row, "k+")
+        name = f"neuron {neuron}"
+        if graph.neuron_per_pattern and isinstance(memory, Memory):
+            name = shortened(pattern_name(memory, neuron))
         panel.set_title(name, fontsize="small", **AS_TEXT)
         panel.set(xticks=[], yticks=[])
     return figure
@@ -144,34 +126,58 @@ def wiring(memory: Memory | Layer, neurons: Sequence[int] | None = None) -> Figu
 
 def histogram(panel: Axes, values: np.ndarray, label: str, counted: str) -> None:
     """A bar for each value if there are few, and otherwise 40 bins."""
-    kinds, counts = np.unique(values, return_counts=True)
-    if 0 < len(kinds) <= 40 and (len(kinds) < 2 or np.ptp(kinds) <= 100 * np.diff(kinds).min()):
-        gap = np.diff(kinds).min() if len(kinds) > 1 else 1
-        width = min(gap, max(np.ptp(kinds) / 8, 1 if values.dtype.kind == "i" else 0)) or 1
-        panel.bar(kinds, counts, 0.8 * width)
-        if len(kinds) == 1:
-            panel.set_xlim(kinds[0] - 4, kinds[0] + 4)
+    distinct, counts = np.unique(values, return_counts=True)
+    is_integer = values.dtype.kind == "i"
+    gap = np.diff(distinct).min() if len(distinct) > 1 else 1
+    # Bars under a hundredth of the axis would be too thin to see.
+    if 0 < len(distinct) <= 40 and np.ptp(distinct) <= 100 * gap:
+        width = min(gap, max(np.ptp(distinct) / 8, 1 if is_integer else 0)) or 1
+        panel.bar(distinct, counts, 0.8 * width)
+        if len(distinct) == 1:
+            panel.set_xlim(distinct[0] - 4, distinct[0] + 4)
     else:
-        panel.hist(kinds, 40, weights=counts)
+        panel.hist(distinct, 40, weights=counts)
     panel.set(xlabel=label, ylabel=counted)
     panel.yaxis.set_major_locator(MaxNLocator(6, integer=True))
-    if values.dtype.kind == "i":
+    if is_integer:
         panel.xaxis.set_major_locator(MaxNLocator(8, integer=True))
 
 
-def _strongest(places: np.ndarray, graph: _Graph, shape: tuple[int, ...]) -> np.ndarray:
-    """The strongest weight at each flat place of `shape`; NaN where there is none."""
-    highest, lowest = (np.full(math.prod(shape), start) for start in (-np.inf, np.inf))
-    np.maximum.at(highest, places, graph.weights)
-    np.minimum.at(lowest, places, graph.weights)
-    strongest = np.where(highest >= -lowest, highest, lowest)
-    return np.where(np.isfinite(strongest), strongest, np.nan).reshape(shape)
-
-
-def _signed(panel: Axes, values: np.ndarray, graph: _Graph, **options: Any) -> Any:
-    # A few outliers would otherwise leave all the other weights grey.
-    sizes = np.abs(graph.weights)
-    reach = (len(sizes) and (np.quantile(sizes, 0.99, method="higher") or sizes.max())) or 1
-    return panel.imshow(
-        values, _SIGNED, vmin=-reach, vmax=reach, interpolation="nearest", **options
+def _graph_of(source: Memory | Layer) -> ConnectionGraph:
+    if isinstance(source, Memory):
+        return source.connection_graph()
+    if not isinstance(source, Layer):
+        raise ValueError(f"memory must be a memory or a layer, got {type(source).__name__}")
+    if source.networks is not None:
+        raise ValueError("this is an ensemble; pick one network with layer.select(index)")
+    return ConnectionGraph(
+        source.feature_connections(),
+        neuron_shape=(source.out_features,),
+        input_shape=(source.centre.shape[-1],),
+        recurrent=source.autoassociative and source.order == 1,
     )
+
+
+def _as_arrays(graph: ConnectionGraph) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each connection's neuron, input and weight."""
+    connections = graph.connections.to("cpu")
+    values = connections.values().detach().double()
+    return connections.targets().numpy(), connections.sources.numpy(), values.numpy()
+
+
+def _draw_weights(
+    panel: Axes, cells: np.ndarray, values: np.ndarray, shape: tuple[int, ...], **options: Any
+) -> AxesImage:
+    """Fill an image of `shape` with the strongest of the `values` that fall in each flat cell."""
+    highest = np.full(math.prod(shape), -np.inf)
+    lowest = np.full(math.prod(shape), np.inf)
+    np.maximum.at(highest, cells, values)
+    np.minimum.at(lowest, cells, values)
+    strongest = np.where(highest >= -lowest, highest, lowest)
+    image = np.where(np.isfinite(strongest), strongest, np.nan).reshape(shape)
+    magnitudes = np.abs(values)
+    limit = 1.0
+    if magnitudes.any():
+        # A few outliers would otherwise leave all the other weights grey.
+        limit = np.quantile(magnitudes, 0.99, method="higher") or magnitudes.max()
+    return panel.imshow(image, _SIGNED, vmin=-limit, vmax=limit, interpolation="nearest", **options)

@@ -12,7 +12,6 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor
 
 from hamtorch.nn.layer import Layer
-from hamtorch.nn.masked import MaskedLayer
 from hamtorch.plots.sheets import enlarge
 from hamtorch.training.curves import measured_module
 from hamtorch.training.fitting import RunLogger
@@ -21,7 +20,7 @@ from hamtorch.training.fitting import RunLogger
 _HISTOGRAMS = 10
 # One band of a sheet.
 _PICTURED_PROBES = 10
-# A compact layer may be far too large to draw as a matrix.
+# A layer may be far too large to draw as a matrix. This is 4,096 × 4,096.
 _MAX_MASK_PIXELS = 2**24
 
 
@@ -29,7 +28,7 @@ class MemoryPictures(Callback):
     """Logs pictures of training to a `TensorBoardLogger`.
 
     - `weights`: a histogram of the kept weights, at about ten epochs.
-    - `mask`: the first network's connections, white where kept.
+    - `mask`: the first network's connections, white where kept, for up to 4,096 × 4,096.
     - `probe_recalled_target`: up to ten probes, what one step recalls from each, and their
       patterns, in labelled rows. Positions that differ from the pattern are red.
 
@@ -92,10 +91,12 @@ class MemoryPictures(Callback):
 
     def _histogram(self, trainer: Trainer, epoch: int) -> None:
         layer = measured_module(trainer).layer
-        if layer.connections == 0:
+        writers = _writers(trainer)
+        if not writers or layer.connections == 0:
             return
-        for writer in _writers(trainer):
-            writer.add_histogram("weights", _kept_weights(layer), epoch, bins=64)
+        weights = layer.feature_connections().values().detach().cpu().float().numpy()
+        for writer in writers:
+            writer.add_histogram("weights", weights, epoch, bins=64)
 
 
 def _recall_sheet(probes: Tensor, states: Tensor, targets: Tensor, levels: Tensor) -> Tensor:
@@ -126,20 +127,13 @@ def _writers(trainer: Trainer) -> list[Any]:
     ]
 
 
-def _kept_weights(layer: Layer) -> np.ndarray:
-    if isinstance(layer, MaskedLayer):
-        weights, mask = layer.weight.detach().cpu().float().numpy(), layer.mask.cpu().numpy()
-        return weights.take(np.flatnonzero(mask))
-    return layer.connection_list().values().cpu().float().numpy()
-
-
 def _first_mask(layer: Layer) -> Tensor | None:
-    """The first network's connections, unless a compact layer's are too many to draw."""
-    if isinstance(layer, MaskedLayer):
-        return _first(layer.mask)
-    if layer.in_features * layer.out_features > _MAX_MASK_PIXELS:
+    """The first network's connections (out, features), unless they are too many to draw."""
+    features = layer.centre.shape[-1]
+    if features * layer.out_features > _MAX_MASK_PIXELS:
         return None
-    return layer.connection_list().dense(layer.in_features)[1].cpu()
+    neurons = torch.arange(layer.out_features, device=layer.centre.device)
+    return layer.feature_connections().of_neurons(neurons).dense(features)[1].cpu()
 
 
 def _first(tensor: Tensor) -> Tensor:
