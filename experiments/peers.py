@@ -65,7 +65,7 @@ def _ours(case: _Case, patterns: Tensor, folder: Path) -> Iterator[_Built]:
     for budget in case.budgets:
         yield stored("`store(connections=)`, 8-bit", connections=budget, bits=8)
     for fan_in in case.fan_ins:
-        with mock.patch("hamtorch.storing.plans.worth_more", return_value=False):
+        with mock.patch("hamtorch.storing.plans.whole_network_may_help", return_value=False):
             built = stored("its first stages alone", fan_in=fan_in, bits=8)
         yield built
     for fan_in in _HIDDEN_FAN_INS:

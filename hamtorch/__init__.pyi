@@ -14,6 +14,8 @@ from .export.verilog import export_verilog as export_verilog
 from .io.memories import load as load
 from .io.memories import save as save
 from .io.patterns import read_patterns as read_patterns
+from .memories.kind import MemoryKind as MemoryKind
+from .memories.registry import register_kind as register_kind
 from .memories.sizing import fewest_connections as fewest_connections
 from .memories.sizing import smallest_fan_in as smallest_fan_in
 from .memories.store import store as store
@@ -24,6 +26,7 @@ from .nn.hidden import HiddenMemory as HiddenMemory
 from .nn.layer import Layer as Layer
 from .nn.memory import AssociativeMemory as AssociativeMemory
 from .nn.quadratic import QuadraticLayer as QuadraticLayer
+from .nn.record import Record as Record
 from .nn.result import Recall as Recall
 from .nn.threshold import MultilevelThreshold as MultilevelThreshold
 from .patterns import damage as damage
@@ -33,6 +36,7 @@ from .patterns.sampling import random_patterns as random_patterns
 from .simulation import simulate as simulate
 from .simulation import sweep as sweep
 from .sparse.connections import Connections as Connections
+from .storing import stages as stages
 from .storing.request import StorageError as StorageError
 from .storing.wiring import Wiring as Wiring
 from .support.processes import distributed as distributed

@@ -240,10 +240,10 @@ def test_a_job_gives_the_same_elsewhere(name, data, default, tmp_path, monkeypat
         return
     monkeypatch.chdir(tmp_path)
     # Placement shows in a few steps, and each costs ten times as much on the stand-in.
+    monkeypatch.setattr(MarginTraining, "steps", 10)
     monkeypatch.setattr(
-        "hamtorch.storing.plans.MarginTraining", lambda *given: MarginTraining(given[0], 10)
+        "hamtorch.storing.plans.NetworkTraining", lambda *_, **__: NetworkTraining(20)
     )
-    monkeypatch.setattr("hamtorch.storing.plans.NetworkTraining", lambda *_: NetworkTraining(20))
     expected = on_the_cpu(name)
     (tmp_path / "there").mkdir()
     monkeypatch.chdir(tmp_path / "there")
@@ -257,7 +257,10 @@ def test_a_job_gives_the_same_elsewhere(name, data, default, tmp_path, monkeypat
     monkeypatch.setattr(
         "lightning.pytorch.accelerators.CPUAccelerator.setup_device", lambda *_: None
     )
-    with StandIn(default or data), torch.device(default) if default else nullcontext():
+    with (
+        StandIn(default or data, deterministic=True),
+        torch.device(default) if default else nullcontext(),
+    ):
         found = JOBS[name](lambda each: copy.deepcopy(each).to(data))
         found = tree_map_only(torch.Tensor, lambda each: each.cpu(), found)
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3, check_dtype=False)

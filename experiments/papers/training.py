@@ -8,7 +8,7 @@ import torch
 
 from experiments.common import markdown_table
 from experiments.papers.claims import Claim, above, keep, near, sampled
-from hamtorch.comparison.networks import Networks
+from hamtorch.comparison.ensemble import Ensemble
 from hamtorch.comparison.regimes import REGIMES
 from hamtorch.comparison.settings import Settings
 from hamtorch.nn.masked import MaskedLayer
@@ -44,7 +44,7 @@ class _Trained(NamedTuple):
 
 def run(folder: Path, quick: bool) -> Iterator[Claim]:
     shared = {
-        (size, count, flips): Networks(
+        (size, count, flips): Ensemble(
             Settings(
                 size, count, (-1, 1), "hebb", 4, None, flips, 1, 200 if quick else 1000, 0, ()
             ),
@@ -97,8 +97,8 @@ def run(folder: Path, quick: bool) -> Iterator[Claim]:
         yield near(f"Table {table}", statement, paper, ours)
 
 
-def _train(networks: Networks, regime: str, epochs: int) -> _Trained:
-    module, data, _ = networks.prepare(REGIMES[regime])
+def _train(networks: Ensemble, regime: str, epochs: int) -> _Trained:
+    module, data = networks.delta_training(REGIMES[regime])
     curves = RecallCurves(flips=range(networks.settings.size // 10 + 1))
     fit(module, data, epochs, [curves])
     return _Trained(module.layer, curves.curves)

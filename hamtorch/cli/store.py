@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
 
 # Large patterns get fewer than 500 test probes, but at least one each.
 _PROBES, _PROBE_VALUES = 500, 2**23
-# Pictures with more greys than this are photographs, scans or smoothed drawings.
-_DRAWN_GREYS = 16
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -79,43 +78,44 @@ def run(args: Namespace) -> Report:
     out, sheet = on_main(_outputs, args)
     from hamtorch.cli.pictures import stored_sheet
     from hamtorch.io.companions import read_targets
-    from hamtorch.io.scales import READING, reading_settings
+    from hamtorch.io.scales import reading_settings
+    from hamtorch.memories.kind_choice import WHY_HIDDEN
 
     start = None if args.start is None else ham.load(args.start)
-    given = None if args.input is None else read_input(args.input, args, like=start)
-    source, levels = (None, None) if given is None else _on_levels(given, args.levels, start)
+    unrounded = None if args.input is None else read_input(args.input, args, like=start)
+    source, levels = (
+        (None, None) if unrounded is None else _on_levels(unrounded, args.levels, start)
+    )
     targets = None
     if source is not None and args.targets is not None:
         targets = read_targets(Path(args.targets), source, args.picture_size)
-    read = {"input": source, "targets": targets}
-    files = [file for each in read.values() if each for file in each.files]
+    inputs = {role: file for role, file in (("input", source), ("targets", targets)) if file}
+    files = [path for file in inputs.values() for path in file.files]
     on_main(lambda: check_all_writable([out, sheet], overwrite=True, sources=files))
 
     forget = None if start is None else _to_forget(args.forget, start)
     memory = _stored(args, source, targets, levels, start, forget)
-    if args.hidden is None and _needs_hidden(args, source):
-        memory.settings["why_hidden"] = "the pictures have colour or many greys"
     if args.levels is not None:
         memory.rounds_probes = True
-    if start is not None:
-        memory.settings |= {key: start.settings[key] for key in READING if key in start.settings}
-    elif source is not None:
+    if start is None and source is not None:
         memory.settings |= reading_settings(source, targets)
     memory.cpu()
     on_main(ham.save, memory, out)
-    on_main(lambda: write_files({sheet: stored_sheet(memory, given, source)}))
+    on_main(lambda: write_files({sheet: stored_sheet(memory, unrounded, source)}))
 
     measured, rows = _measured(memory, args)
-    data = facts_of(memory, out) | {"kind": memory.kind, "sheet": str(sheet)} | measured
-    data |= {key: each.facts() for key, each in read.items() if each} | {"forgotten": forget or []}
-    lines = [each.summary() for each in read.values() if each]
+    facts = facts_of(memory, out)
+    data = facts | {"kind": memory.kind, "sheet": str(sheet)} | measured
+    data |= {role: file.facts() for role, file in inputs.items()}
+    data["forgotten"] = forget or []
+    lines = [file.summary() for file in inputs.values()]
     if forget:
         lines.append(f"Forgot {len(forget):,} of the patterns in {args.start}")
     if args.hidden is None and start is None:
-        why = data["why_hidden"] = memory.settings.get("why_hidden")
+        why = data["why_hidden"] = memory.settings.get(WHY_HIDDEN)
         kind = f"with hidden neurons, because {why}" if why else "without hidden neurons"
         lines.append(f"Chose a memory {kind}")
-    return Report(data, "\n".join([*lines, "", facts_table(data, [*rows, ["sheet", sheet]])]))
+    return Report(data, "\n".join([*lines, "", facts_table(facts, [*rows, ["sheet", sheet]])]))
 
 
 def _check_together(args: Namespace) -> None:
@@ -169,20 +169,21 @@ def _on_levels(
 def _to_forget(words: list[str] | None, start: ham.Memory) -> list[int] | None:
     if words is None:
         return None
-    names, found = start.names or (), set()
+    names = start.names or ()
+    indices: set[int] = set()
     for word in words:
         number = word.removeprefix("index:")
         if word in names:
-            found |= {index for index, name in enumerate(names) if name == word}
+            indices |= {index for index, name in enumerate(names) if name == word}
         elif number.isdecimal() and (number != word or not names):
             if int(number) >= start.count:
                 raise ValueError(f"--forget {word}: the {start.count:,} patterns count from 0")
-            found.add(int(number))
+            indices.add(int(number))
         else:
             raise ValueError(
                 f"--forget: no pattern is named {word!r}; give a name, or such as index:0"
             )
-    return sorted(found)
+    return sorted(indices)
 
 
 def _stored(
@@ -200,7 +201,7 @@ def _stored(
     options: dict[str, Any] = {
         "targets": None if targets is None else targets.values,
         "names": None if source is None else source.names,
-        "hidden": True if args.hidden is None and _needs_hidden(args, source) else args.hidden,
+        "hidden": args.hidden,
         "wiring": _wiring(args, source, targets, start),
         "damage": None if args.damage is None else parse(args.damage),
         **({} if args.noise is None else {"noise": args.noise}),
@@ -211,8 +212,9 @@ def _stored(
     }
     try:
         if args.fewest == "connections":
-            found = ham.fewest_connections(patterns, args.recall, fan_in=args.fan_in, **options)
-            return found.memory
+            return ham.fewest_connections(
+                patterns, args.recall, fan_in=args.fan_in, **options
+            ).memory
         if args.recall is not None:
             return ham.smallest_fan_in(patterns, args.recall, **options).memory
         return ham.store(
@@ -236,15 +238,6 @@ def _stored(
         raise
 
 
-def _needs_hidden(args: Namespace, source: PatternFile | None) -> bool:
-    """Whether these are pictures that only hidden neurons recall through any kind of damage."""
-    limits = (args.fan_in, args.connections, args.bits, args.fan_out, args.allowed, args.start)
-    limited = args.symmetric or any(each is not None for each in (*limits, args.weight_noise))
-    if source is None or source.pictures is None or limited or args.levels is not None:
-        return False
-    return source.values.ndim == 4 or len(source.distinct_values()) > _DRAWN_GREYS
-
-
 def _wiring(
     args: Namespace,
     source: PatternFile | None,
@@ -259,44 +252,47 @@ def _wiring(
         "weight_noise": args.weight_noise,
     }
     if args.allowed is not None:
-        inputs = source.values[0].numel() if source else start.size if start else 0
+        if source is None:
+            assert start is not None
+            inputs = start.size
+        else:
+            inputs = source.values[0].numel()
         outputs = targets.values[0].numel() if targets else inputs
         limits["allowed"] = read_allowed(Path(args.allowed), outputs, inputs).values
     limits = {name: limit for name, limit in limits.items() if limit is not None}
     if not limits:
         return None
     # A new limit joins those that `start` was stored with.
-    kept = {} if start is None else start.settings
-    names = ("fan_out", "symmetric", "weight_noise", "allowed")
-    return ham.Wiring(**{name: kept[name] for name in names if name in kept} | limits)
+    return replace(ham.Wiring.from_settings({} if start is None else start.settings), **limits)
 
 
 def _measured(memory: ham.Memory, args: Namespace) -> tuple[dict[str, Any], list[list[object]]]:
     """The recall of clean and of damaged probes, as data and as rows of a table."""
-    from hamtorch.io.source import hashes
-    from hamtorch.patterns.damage import parse
+    from hamtorch.maths.row_index import RowIndex
+    from hamtorch.patterns.damage import name_of
+    from hamtorch.storing.options import StoreOptions
 
-    named = memory.settings.get("damage")
-    flips = 0 if named else round(memory.settings["noise"] * memory.size)
-    damage = None if named is None else parse(named)
+    options = StoreOptions.of(memory)
+    flips, damage = options.flips(memory.size), options.damage
+    damage_name = None if damage is None else name_of(damage)
     probes = max(1, min(_PROBES, _PROBE_VALUES // memory.size))
     clean = ham.measure_recall(memory)
     noisy = ham.measure_recall(
         memory, flips=flips, damage=damage, probes=probes, seed=args.seed + 1
     )
-    changed = f"{flips:,} flip" + "s" * (flips != 1)
-    distinct = len(set(hashes(memory.patterns)))
+    changed = "1 flip" if flips == 1 else f"{flips:,} flips"
+    distinct = len(RowIndex(memory.pattern_rows()).first)
     data = {
         "count": len(memory.patterns),
         "distinct": distinct,
         "clean_recall": clean.mean,
         "flips": flips,
-        "damage": named,
+        "damage": damage_name,
         "recall": noisy.mean,
         "interval": noisy.interval,
     }
     return data, [
         ["distinct patterns", f"{distinct:,}"],
         ["clean recall", format_share(clean.mean)],
-        [f"recall from {named or changed}", format_share(*noisy)],
+        [f"recall from {damage_name or changed}", format_share(*noisy)],
     ]

@@ -9,8 +9,9 @@ class Regime:
 
     Attributes:
         start: "prior", or "random" for small random weights on the prior's mask.
-        rule: "none", "delta", "derivative" (delta times the output's slope), or the stages of
-            `store`: "margin" for the first, and "network" for that and then the whole network.
+        rule: "none", "delta", "derivative" (delta times the output's slope), or stages: "margin"
+            for the first of `store`'s, "network" for that and then the whole network, and
+            "stages" for the user's own.
         noisy: Whether it trains for damaged probes.
     """
 
@@ -18,6 +19,22 @@ class Regime:
     rule: str
     noisy: bool
 
+    @property
+    def description(self) -> str:
+        """One line on what it is, for the table."""
+        if self.rule in _FIXED_DESCRIPTIONS:
+            return _FIXED_DESCRIPTIONS[self.rule]
+        rule = "the delta rule" if self.rule == "delta" else "the delta rule with the derivative"
+        start = "the pruned prior" if self.start == "prior" else "random weights"
+        return f"{rule}, from {start}, on {'damaged' if self.noisy else 'clean'} probes"
+
+
+_FIXED_DESCRIPTIONS = {
+    "none": "the pruned prior, as it is",
+    "margin": "the first stage of store: it widens each neuron's margin, and prunes as it trains",
+    "network": "that, and then store's training of the whole network through its recall",
+    "stages": "your own stages, measured once they have finished",
+}
 
 REGIMES = {
     "untrained": Regime("prior", "none", noisy=False),
@@ -34,3 +51,5 @@ REGIMES = {
     "random-noisy-delta": Regime("random", "delta", noisy=True),
 }
 DEFAULT_REGIMES = tuple(REGIMES)[:7]
+# The regime of every run that `compare(stages=)` names.
+OWN_STAGES = Regime("prior", "stages", noisy=True)

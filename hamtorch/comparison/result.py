@@ -1,5 +1,6 @@
 """What a comparison found, as numbers, a table and a plot."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,9 +20,14 @@ GENERALIZATION_TAGS = (
     "generalization/settled",
     "generalization/tolerance",
 )
+_MEASURES = {
+    "one_step": "every neuron is right after one synchronous step",
+    "settled": "repeated steps come to rest on the stored pattern",
+    "tolerance": "after one step every soft output, tanh(h/2), is within 0.1 of its target",
+}
 
 
-class Run(NamedTuple):
+class RegimeResult(NamedTuple):
     """One regime's mean connections in a network, and its `RecallCurves.curves`."""
 
     connections: float
@@ -40,7 +46,7 @@ class Comparison:
 
     folder: Path
     settings: Settings
-    runs: dict[str, Run]
+    runs: dict[str, RegimeResult]
 
     def share(self, regime: str, tag: str, step: int | None = None) -> Share:
         """One point of a curve: by default at the last epoch, or at the training flips."""
@@ -58,23 +64,22 @@ class Comparison:
         )
 
     def table(self) -> str:
-        """Each regime's final recall, on clean and on damaged probes, with 95% intervals."""
-        tables = []
-        for title, tags in (
-            ("Clean probes", RECALL_TAGS),
-            (f"{self.settings.flips} flips", GENERALIZATION_TAGS),
-        ):
-            rows = [
-                [name, *(format_share(*self.share(name, tag)) for tag in tags)]
-                for name in self.runs
-            ]
-            header = [title, *(tag.split("/")[1] for tag in tags)]
-            if tags is RECALL_TAGS:
-                header.append("connections")
-                for row, run in zip(rows, self.runs.values(), strict=True):
-                    row.append(f"{run.connections:,.0f}")
-            tables.append(format_table(header, rows))
-        return "\n\n".join(tables)
+        """Each regime's final recall with 95% intervals, and a line on each measure and regime."""
+        clean_rows = [
+            [name, *self._shares(name, RECALL_TAGS), f"{run.connections:,.0f}"]
+            for name, run in self.runs.items()
+        ]
+        damaged_rows = [[name, *self._shares(name, GENERALIZATION_TAGS)] for name in self.runs]
+        regimes = {name: self.settings.regime(name).description for name in self.runs}
+        parts = [
+            format_table(["Clean probes", *_measure_names(RECALL_TAGS), "connections"], clean_rows),
+            format_table(
+                [f"{self.settings.flips} flips", *_measure_names(GENERALIZATION_TAGS)], damaged_rows
+            ),
+            _definitions("A probe counts when", _MEASURES),
+            _definitions("Each run trains the same networks", regimes),
+        ]
+        return "\n\n".join(parts)
 
     def to_dict(self) -> dict[str, Any]:
         """Everything, in a form that JSON can hold."""
@@ -109,7 +114,7 @@ class Comparison:
         if tag in RECALL_TAGS:
             # The regimes differ most in their first few epochs.
             epochs = self.settings.epochs
-            ticks = [0, *(each * 10**power for power in range(6) for each in (1, 2, 5))]
+            ticks = [0, *(digit * 10**power for power in range(6) for digit in (1, 2, 5))]
             ticks = [tick for tick in ticks[:: 1 if epochs <= 1000 else 3] if tick <= epochs]
             panel.set_xscale("symlog", linthresh=2, linscale=0.6)
             panel.set_xticks(ticks, map(str, ticks))
@@ -128,3 +133,16 @@ class Comparison:
         legend.axis("off")
         legend.legend(*panels[0].get_legend_handles_labels(), loc="center", frameon=False)
         return save_figure(figure, path)
+
+    def _shares(self, regime: str, tags: Sequence[str]) -> list[str]:
+        return [format_share(*self.share(regime, tag)) for tag in tags]
+
+
+def _measure_names(tags: Sequence[str]) -> list[str]:
+    return [tag.partition("/")[2] for tag in tags]
+
+
+def _definitions(title: str, meanings: dict[str, str]) -> str:
+    width = max(map(len, meanings))
+    lines = [f"  {term:{width}}  {meaning}" for term, meaning in meanings.items()]
+    return "\n".join([f"{title}:", *lines])

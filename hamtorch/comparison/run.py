@@ -2,23 +2,24 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from hamtorch.comparison.networks import Networks
+from hamtorch.comparison.ensemble import Ensemble
+from hamtorch.comparison.recording import Recorder, finished_result
 from hamtorch.comparison.regimes import REGIMES
-from hamtorch.comparison.result import Comparison, Run
-from hamtorch.comparison.resuming import finished_run
+from hamtorch.comparison.result import Comparison, RegimeResult
 from hamtorch.comparison.settings import Settings, settings_for
 from hamtorch.io.patterns import read_patterns
 from hamtorch.patterns.coercion import Values, as_patterns
 from hamtorch.patterns.levels import Levels
+from hamtorch.storing.job import Stage
+from hamtorch.storing.request import as_stages
 from hamtorch.support.files import (
     StrPath,
     bytes_of,
@@ -27,11 +28,8 @@ from hamtorch.support.files import (
     write_files,
     write_json,
 )
-from hamtorch.support.processes import gather, is_main, local_device, on_main, process_count
+from hamtorch.support.processes import local_device, on_main
 from hamtorch.support.progress import progress_bar
-from hamtorch.training import MemoryPictures
-from hamtorch.training.checkpoints import TimedCheckpoint
-from hamtorch.training.fitting import Advance, LogSettings, fit
 
 
 def compare(
@@ -48,14 +46,15 @@ def compare(
     networks: int | None = None,
     seed: int = 0,
     regimes: Sequence[str] | None = None,
+    stages: Mapping[str, Sequence[Stage]] | None = None,
     logdir: StrPath = "logs",
     device: str | torch.device = "cpu",
     progress: bool | None = None,
 ) -> Comparison:
     """Train the same pruned memories in several ways, and measure how well each recalls.
 
-    The regimes share patterns, masks and held-out probes. `margin` and `network`, the stages of
-    `store`, pick their own masks, and are measured on no more connections at any epoch. A new
+    The regimes share patterns, masks and held-out probes. `margin` and `network` run stages of
+    `store`, which pick their own masks, and are measured on no more connections at any epoch. A new
     folder under `logdir` gets their TensorBoard runs, a plot and the numbers.
 
     Args:
@@ -72,18 +71,34 @@ def compare(
         networks: The networks to average over; 500, or fewer for your own patterns.
         seed: Fixes all randomness.
         regimes: The names of those to run; by default the thesis's five, "margin" and "network".
+        stages: Further runs, each a name with a list of stages, as `store` takes. Their budget of
+            connections is the pruned prior's. They are measured once they have finished.
         logdir: Gets a new folder for this comparison.
         device: Where to train.
         progress: Whether to draw a bar; by default only on a terminal, for long work.
+
+    Returns:
+        A result with the new `folder`, the `settings`, and each of the `runs`' connections and
+        curves. Its `share(regime, tag)` is one point with its interval, `best` is a regime's
+        name, and `table()` is what the command prints.
+
+    Example:
+        >>> import tempfile
+        >>> import hamtorch as ham
+        >>> with tempfile.TemporaryDirectory() as logs:
+        ...     result = ham.compare(networks=2, epochs=1, regimes=["clean"], logdir=logs)
+        >>> result.share("clean", "recall/one_step").mean > 0.5
+        True
     """
+    own_stages = _checked_stages(stages)
     if isinstance(patterns, str | os.PathLike):
         patterns = read_patterns(patterns).values
-    own = None if patterns is None else as_patterns(patterns).cpu()
-    if own is not None and levels is not None:
-        grid = Levels.of(own, levels)
-        own, levels = grid.nearest(own), grid.values
+    own_patterns = None if patterns is None else as_patterns(patterns).cpu()
+    if own_patterns is not None and levels is not None:
+        grid = Levels.of(own_patterns, levels)
+        own_patterns, levels = grid.nearest(own_patterns), grid.values
     settings = settings_for(
-        own,
+        own_patterns,
         size=size,
         count=count,
         levels=levels,
@@ -95,51 +110,101 @@ def compare(
         networks=networks,
         seed=seed,
         regimes=regimes,
+        own_regimes=list(own_stages),
     )
-    where = local_device(device)
-    shared = Networks(settings, own)
-
-    def begin() -> Path:
-        folder = new_run_folder(logdir, "compare")
-        if own is not None:
-            saved = bytes_of(lambda file: np.save(file, own.double().numpy()))
-            write_files({folder / "patterns.npy": saved})
-        write_json(folder / "settings.json", asdict(settings))
-        return folder
-
-    return _finish(on_main(begin), shared, own, where, progress)
+    device = local_device(device)
+    ensemble = Ensemble(settings, own_patterns)
+    folder = on_main(_new_folder, logdir, settings, own_patterns)
+    return _finish(folder, ensemble, own_patterns, own_stages, device, progress)
 
 
 def resume_comparison(
-    folder: StrPath, *, device: str | torch.device = "cpu", progress: bool | None = None
+    folder: StrPath,
+    *,
+    stages: Mapping[str, Sequence[Stage]] | None = None,
+    device: str | torch.device = "cpu",
+    progress: bool | None = None,
 ) -> Comparison:
-    """Finish the interrupted comparison in `folder`, with the result it would have had."""
+    """Finish an interrupted comparison, with the result that it would have had.
+
+    Args:
+        folder: The one that `compare` made.
+        stages: Those that `compare` was given, if any of their runs is unfinished. A folder
+            holds no code.
+        device: Where to train.
+        progress: Whether to draw a bar; by default only on a terminal, for long work.
+
+    Returns:
+        What `compare` would have returned.
+
+    Example:
+        >>> import tempfile
+        >>> import hamtorch as ham
+        >>> with tempfile.TemporaryDirectory() as logs:
+        ...     first = ham.compare(networks=2, epochs=1, regimes=["clean"], logdir=logs)
+        ...     ham.resume_comparison(first.folder).runs == first.runs
+        True
+    """
     folder = Path(folder)
     try:
         settings = Settings(**json.loads((folder / "settings.json").read_text(encoding="utf-8")))
     except (FileNotFoundError, TypeError, UnicodeError, json.JSONDecodeError):
         raise ValueError(f"{folder} is not a comparison: it has no valid settings.json") from None
     check_writable(folder / "results.json", overwrite=True)
-    saved = folder / "patterns.npy"
-    own = read_patterns(saved).values if saved.exists() else None
-    return _finish(folder, Networks(settings, own), own, local_device(device), progress)
+    path = folder / "patterns.npy"
+    patterns = torch.from_numpy(np.load(path)) if path.exists() else None
+    ensemble = Ensemble(settings, patterns)
+    return _finish(
+        folder, ensemble, patterns, _checked_stages(stages), local_device(device), progress
+    )
+
+
+def _checked_stages(stages: Mapping[str, Sequence[Stage]] | None) -> dict[str, Sequence[Stage]]:
+    if not isinstance(stages, Mapping | None):
+        raise ValueError(
+            "stages must map a name for each run to its stages, as in "
+            f"{{'mine': [MarginTraining()]}}, got {type(stages).__name__}"
+        )
+    return {name: as_stages(run) for name, run in (stages or {}).items()}
+
+
+def _new_folder(logdir: StrPath, settings: Settings, patterns: Tensor | None) -> Path:
+    folder = new_run_folder(logdir, "compare")
+    if patterns is not None:
+        contents = bytes_of(lambda file: np.save(file, patterns.double().numpy()))
+        write_files({folder / "patterns.npy": contents})
+    write_json(folder / "settings.json", asdict(settings))
+    return folder
 
 
 def _finish(
-    folder: Path, shared: Networks, own: Tensor | None, device: torch.device, progress: bool | None
+    folder: Path,
+    ensemble: Ensemble,
+    patterns: Tensor | None,
+    stages: Mapping[str, Sequence[Stage]],
+    device: torch.device,
+    progress: bool | None,
 ) -> Comparison:
-    settings = shared.settings
-    shape = None if own is None else own.shape[1:]
+    """Train the runs that `folder` does not yet hold, and write the plot and the numbers."""
+    settings = ensemble.settings
+    names = [*settings.regimes, *settings.own_regimes]
+    shape = None if patterns is None else patterns.shape[1:]
     runs = {}
     try:
-        with progress_bar(len(settings.regimes) * settings.epochs, "", "epoch", progress) as bar:
-            for name in settings.regimes:
+        with progress_bar(len(names) * settings.epochs, "", "epoch", progress) as bar:
+            for name in names:
                 bar.set_description(name)
-                done = on_main(finished_run, folder / name)
-                runs[name] = done or _train(folder / name, shared, shape, device, bar)
+                result = on_main(finished_result, folder / name)
+                if result is None:
+                    recorder = Recorder(folder / name, settings, shape, device, bar)
+                    result = _train(ensemble, name, stages, recorder)
+                runs[name] = result
                 bar.update(len(runs) * settings.epochs - bar.n)
     except BaseException as stop:
-        stop.add_note(f"continue with: hamtorch compare --resume {folder}")
+        if settings.own_regimes:
+            stop.add_note(f"continue with: resume_comparison({str(folder)!r}, stages=...)")
+        else:
+            stop.add_note(f"continue with: hamtorch compare --resume {folder}")
         raise
     comparison = Comparison(folder, settings, runs)
     on_main(comparison.plot, folder / "curves.png")
@@ -148,34 +213,13 @@ def _finish(
 
 
 def _train(
-    folder: Path, shared: Networks, shape: Sequence[int] | None, device: torch.device, bar: tqdm
-) -> Run:
-    settings, regime = shared.settings, REGIMES[folder.name]
-    module, data, callbacks, curves = shared.prepare(regime, device)
-    described = {**asdict(settings), **asdict(regime), "levels": len(settings.levels)}
-    del described["regimes"]
-    callbacks += [
-        curves,
-        MemoryPictures(settings.flips, shape),
-        LogSettings(described),
-        Advance(bar),
-    ]
-    # Several processes could be stopped between their saves, so they resume by whole regimes.
-    checkpoint = folder / "last.ckpt" if process_count() == 1 else None
-    if checkpoint is not None:
-        callbacks.append(TimedCheckpoint(checkpoint))
-    run_folder = folder if is_main() else None
-    fit(
-        module,
-        data,
-        settings.epochs,
-        callbacks,
-        device=device,
-        run_folder=run_folder,
-        checkpoint=checkpoint,
-    )
-    run = Run(sum(gather(module.layer.connections)) / settings.networks, curves.curves)
-    if is_main():
-        write_json(folder / "run.json", run)
-        (folder / "last.ckpt").unlink(missing_ok=True)
-    return run
+    ensemble: Ensemble, name: str, stages: Mapping[str, Sequence[Stage]], recorder: Recorder
+) -> RegimeResult:
+    if name in REGIMES:
+        ensemble.train(REGIMES[name], recorder)
+    elif name in stages:
+        ensemble.train_with_stages(stages[name], recorder)
+    else:
+        raise ValueError(f"the run {name!r} is unfinished, so it needs its stages= again")
+    assert recorder.result is not None
+    return recorder.result

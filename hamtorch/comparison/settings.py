@@ -1,6 +1,7 @@
 """The settings of a comparison: their defaults, their limits and their checks."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from hamtorch.comparison.regimes import DEFAULT_REGIMES, REGIMES
+from hamtorch.comparison.regimes import DEFAULT_REGIMES, OWN_STAGES, REGIMES, Regime
 from hamtorch.maths.priors import PRIORS
 from hamtorch.patterns.coercion import Values, as_ascending
 from hamtorch.patterns.levels import BINARY, Levels, signed_levels
@@ -19,6 +20,7 @@ from hamtorch.support.tables import describe
 MAX_VALUES = 2**27
 # On networks × size × max(size, 64). The network run holds 64 probes and a list of connections.
 MAX_NETWORK_VALUES = 2**24
+# The user's own patterns get as many networks as hold this many weights, which train in seconds.
 _DEFAULT_WEIGHTS = 2_500_000
 
 
@@ -37,6 +39,8 @@ class Settings:
     networks: int
     seed: int
     regimes: Sequence[str]
+    # The names of the runs of the user's own stages, which follow the `regimes`.
+    own_regimes: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         check_choice("prior", self.prior, PRIORS)
@@ -52,6 +56,7 @@ class Settings:
         check_integer("seed", self.seed)
         for regime in self.regimes:
             check_choice("a regime", regime, REGIMES)
+        _check_names(self.own_regimes)
         values = self.networks * self.size * max(self.size, 8 * self.count)
         if values > MAX_VALUES:
             raise ValueError(
@@ -63,6 +68,23 @@ class Settings:
                 f"the network run needs networks × size × max(size, 64) of at most "
                 f"{MAX_NETWORK_VALUES:,}; use fewer networks, or leave it out of regimes="
             )
+
+    def regime(self, name: str) -> Regime:
+        """The regime of the run with this `name`."""
+        return OWN_STAGES if name in self.own_regimes else REGIMES[name]
+
+
+def _check_names(names: Sequence[str]) -> None:
+    """Each names a folder, on file systems that may ignore case."""
+    taken = set(REGIMES)
+    for name in names:
+        if not (isinstance(name, str) and re.fullmatch(r"\w[\w -]{0,63}", name)):
+            raise ValueError(
+                f"a name in stages= has up to 64 letters, digits, spaces or dashes, got {name!r}"
+            )
+        if name.casefold() in taken:
+            raise ValueError(f"the name {name!r} in stages= is that of another run")
+        taken.add(name.casefold())
 
 
 def _fits_network_run(networks: int, size: int) -> bool:
@@ -83,19 +105,20 @@ def settings_for(
     networks: int | None,
     seed: int,
     regimes: Sequence[str] | None,
+    own_regimes: Sequence[str],
 ) -> Settings:
     """Fill in the defaults, which depend on whether the patterns are random or the user's."""
-    levels = levels.item() if isinstance(levels, np.generic) else levels
+    levels = _as_python(levels)
     if patterns is None:
-        size, count = 60 if size is None else size, 6 if count is None else count
+        # Those of the thesis's chapter III.
+        size = 60 if size is None else size
+        count = 6 if count is None else count
         levels = signed_levels(levels) if isinstance(levels, int) else levels
         values = as_ascending(BINARY if levels is None else levels, "levels", 2)
     else:
-        found = {"count": len(patterns), "size": math.prod(patterns.shape[1:])}
-        for name, given in {"count": count, "size": size}.items():
-            if given not in (None, found[name]):
-                raise ValueError(f"{name} is {given}, but the patterns have {name} {found[name]}")
-        size, count, values = found["size"], found["count"], _levels_in(patterns, levels)
+        count = _agreed("count", count, len(patterns))
+        size = _agreed("size", size, math.prod(patterns.shape[1:]))
+        values = _levels_in(patterns, levels)
     size, count = check_integer("size", size, 2), check_integer("count", count, 1)
 
     thesis_case = patterns is None and len(values) == 2
@@ -105,8 +128,10 @@ def settings_for(
             min_weight = 4
         else:
             fan_in = min(size - 1, max(size // 10, count * min(len(values) + 1, 6)))
-    if prior is None:
-        prior = "hebb" if thesis_case else "covariance" if len(values) == 2 else "projection"
+    if prior is None and thesis_case:
+        prior = "hebb"
+    elif prior is None:
+        prior = "covariance" if len(values) == 2 else "projection"
     if flips is None:
         flips = min(3, size) if patterns is None else max(1, round(size / 20))
     if networks is None:
@@ -114,21 +139,40 @@ def settings_for(
     names = list(dict.fromkeys(regimes or DEFAULT_REGIMES))
     if not regimes and not _fits_network_run(check_integer("networks", networks, 1), size):
         names.remove("network")
-    # NumPy's scalars become Python's, which JSON can hold.
-    numbers: list[Any] = [
-        each.item() if isinstance(each, np.generic) else each
-        for each in (min_weight, fan_in, flips, epochs, networks, seed)
-    ]
-    return Settings(size, count, values.tolist(), prior, *numbers, names)  # type: ignore[call-arg]
+    return Settings(
+        size=size,
+        count=count,
+        levels=values.tolist(),
+        prior=prior,
+        min_weight=_as_python(min_weight),
+        fan_in=_as_python(fan_in),
+        flips=_as_python(flips),
+        epochs=_as_python(epochs),
+        networks=_as_python(networks),
+        seed=_as_python(seed),
+        regimes=names,
+        own_regimes=list(own_regimes),
+    )
+
+
+def _as_python(number: Any) -> Any:
+    """NumPy's scalars become Python's, which JSON can hold."""
+    return number.item() if isinstance(number, np.generic) else number
+
+
+def _agreed(name: str, argument: int | None, actual: int) -> int:
+    if argument not in (None, actual):
+        raise ValueError(f"{name} is {argument}, but the patterns have {name} {actual}")
+    return actual
 
 
 def _levels_in(patterns: Tensor, levels: int | Values | None) -> Tensor:
     if levels is not None and not isinstance(levels, int):
         return as_ascending(levels, "levels", 2)
-    found = Levels.of(patterns).values
-    if len(found) != 2:
+    values = Levels.of(patterns).values
+    if len(values) != 2:
         raise ValueError(
-            f"the patterns must have 2 values, got {len(found)} grey values ({describe(found)}); "
-            f"levels=2 rounds them to two, and levels={len(found)} keeps them"
+            f"the patterns must have 2 values, got {len(values)} grey values ({describe(values)}); "
+            f"levels=2 rounds them to two, and levels={len(values)} keeps them"
         )
-    return found
+    return values

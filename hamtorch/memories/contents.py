@@ -9,17 +9,22 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from hamtorch.memories.registry import kind_of
 from hamtorch.nn.base import Memory
-from hamtorch.nn.hidden import HiddenMemory
-from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
+from hamtorch.patterns.coercion import Values, as_patterns, as_targets
 from hamtorch.patterns.datasets import is_shuffled, load_all
-from hamtorch.patterns.levels import MAX_LEVELS, Levels
+from hamtorch.patterns.levels import MAX_LEVELS, Levels, distinct_values
 from hamtorch.patterns.precision import survives
 from hamtorch.support.checks import check_integer
 
 Patterns = Values | Dataset | DataLoader
-# New patterns in other values than these few are more likely a slip, such as 0/1 for ±1.
-_FEW_LEVELS = 16
+
+# Up to this many levels are symbols, and new patterns in other values are likely a slip.
+_SYMBOL_LEVELS = 16
+# Two such alphabets, as with 0 and 1 added to ±1, have at most this many values between them.
+_MIXED_ALPHABETS = 4
+# Rounding goes through float64, so it takes this many values at a time.
+_ROUNDING_CHUNK = 2**22
 
 
 class Contents(NamedTuple):
@@ -29,166 +34,202 @@ class Contents(NamedTuple):
     targets: Tensor | None
     names: tuple[str, ...] | None
 
+    def to(self, device: torch.device) -> "Contents":
+        """A copy on `device`, which no later change to the user's data can reach."""
+        patterns = self.patterns.to(device, copy=True).contiguous()
+        targets = None if self.targets is None else self.targets.to(device, copy=True).contiguous()
+        return Contents(patterns, targets, self.names)
 
-def new_contents(patterns: Patterns, targets: Values | None, names: Iterable | None) -> Contents:
-    """The checked arguments of `store`."""
+
+class PatternsOnLevels(NamedTuple):
+    """The patterns to store; their levels, if any; and whether probes are rounded to those too."""
+
+    patterns: Tensor
+    levels: Levels | None
+    rounds_probes: bool
+
+
+def kept_indices(start: Memory | None, forget: Any) -> tuple[int, ...]:
+    """The indices of `start`'s patterns, less those that `forget` gives by index or by name."""
+    if start is None:
+        if forget is not None:
+            raise ValueError("forget= needs start=, the memory that holds those patterns")
+        return ()
+    if not isinstance(start, Memory):
+        raise ValueError(f"start must be a memory, got {type(start).__name__}")
+    count, names = len(start.patterns), start.names or ()
+    if count == 0:
+        raise ValueError(
+            "start does not know its patterns, so they would be lost; compact files leave them "
+            "out. Store all the patterns anew, or start from a dense memory"
+        )
+    dropped = set()
+    for item in [] if forget is None else _as_list(forget):
+        if not isinstance(item, str):
+            dropped.add(check_integer("each index in forget", item, -count, count - 1) % count)
+        elif item in names:
+            dropped.update(index for index, name in enumerate(names) if name == item)
+        else:
+            raise ValueError(f"forget names {item!r}, but start has no pattern of that name")
+    return tuple(index for index in range(count) if index not in dropped)
+
+
+def forgotten_patterns(start: Memory | None, kept: Sequence[int]) -> dict[int, Tensor]:
+    """The patterns of `start` that are not `kept`, by their index."""
+    if start is None:
+        return {}
+    patterns = start.patterns
+    return {index: patterns[index] for index in sorted(set(range(len(patterns))) - set(kept))}
+
+
+def contents_of(
+    patterns: Patterns | None,
+    targets: Values | None,
+    names: Iterable[object] | None,
+    start: Memory | None,
+    kept: Sequence[int],
+) -> Contents:
+    """The `kept` contents of any `start`, and then the checked arguments of `store`."""
+    if start is None:
+        if patterns is None:
+            raise ValueError("store needs patterns, or a memory as start=")
+        return _new_contents(patterns, targets, names)
+    if patterns is None and not (targets is None and names is None):
+        raise ValueError("targets= and names= belong to new patterns, and none were given")
+    old = _kept_contents(start, list(kept))
+    is_empty = isinstance(patterns, list | Tensor | np.ndarray) and len(patterns) == 0
+    if patterns is None or is_empty:
+        if not kept:
+            raise ValueError("forget= leaves no pattern to store")
+        return old
+    return _joined(old, _new_contents(patterns, targets, names), kind_of(start).keeps_data)
+
+
+def on_levels(
+    patterns: Tensor, levels: int | Values | None, start: Memory | None, forgets: bool
+) -> PatternsOnLevels:
+    """Settle the levels: those of the argument `levels`, of `start`, or else of the data.
+
+    A count of levels, or a start that rounds its probes, rounds the patterns too.
+    """
+    values = distinct_values(patterns, MAX_LEVELS)
+    if isinstance(levels, Integral):
+        return _rounded(patterns, Levels.of(values, levels))
+    name = "patterns"
+    if levels is None and start is not None and start.levels is not None:
+        if start.rounds_probes:
+            _check_within_grid(patterns, start.levels)
+            return _rounded(patterns, start.levels.to(patterns.device))
+        if _keeps_levels(start, start.levels, values, forgets):
+            levels, name = start.levels.values, "patterns added to start"
+    if levels is not None:
+        listed = Levels.for_neurons(values, levels)
+        if listed is not None:
+            listed.indices(patterns.flatten(1), name)
+        return PatternsOnLevels(patterns, listed, rounds_probes=False)
+    # Past 2**53 every float is an integer, which does not make it a level.
+    if len(values) > 2 and values.cpu().double().abs().max() >= 2**53:
+        return PatternsOnLevels(patterns, None, rounds_probes=False)
+    return PatternsOnLevels(patterns, Levels.for_neurons(values), rounds_probes=False)
+
+
+def _new_contents(patterns: Patterns, targets: Values | None, names: Iterable | None) -> Contents:
     if isinstance(patterns, Dataset | DataLoader):
         if is_shuffled(patterns) and not (targets is None and names is None):
             raise ValueError(
                 "targets= and names= go by order, which this DataLoader shuffles; pass its dataset"
             )
         loaded = load_all(patterns)
-        patterns, names = loaded.patterns, loaded.names if names is None else names
+        patterns = loaded.patterns
         targets = loaded.targets if targets is None else targets
-    given = as_patterns(patterns)
+        names = loaded.names if names is None else names
+    patterns = as_patterns(patterns)
     if targets is not None:
-        targets = _as_targets(targets, len(given))
+        targets = as_targets(targets, patterns, flat=False)
     if names is not None:
-        names = tuple(map(str, [names] if isinstance(names, str) else _listed(names)))
-        if len(names) != len(given):
+        names = tuple(map(str, _as_list(names)))
+        if len(names) != len(patterns):
             raise ValueError(
-                f"names must be one for each of {len(given)} patterns, got {len(names)}"
+                f"names must be one for each of {len(patterns)} patterns, got {len(names)}"
             )
-    return Contents(given, targets, names)
+    return Contents(patterns, targets, names)
 
 
-def _listed(values: Any) -> list:
-    values = values.tolist() if isinstance(values, Tensor | np.ndarray) else values
-    return (
-        list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
-    )
-
-
-def _as_targets(targets: Values, count: int) -> Tensor:
-    if not isinstance(targets, Tensor) and np.asarray(targets).dtype.kind in "US":
-        raise ValueError(
-            "targets must be numbers; give text labels as names=, and read them back as "
-            "memory.names[result.pattern]"
-        )
-    values = as_tensor(targets, "targets").detach()
-    if values.shape[:1] != (count,):
-        raise ValueError(
-            f"targets must have one row for each of {count} patterns, got {tuple(values.shape)}"
-        )
-    as_patterns(values.unsqueeze(-1), "targets")
-    return values
-
-
-def kept_of(start: Memory, forget: Any) -> tuple[int, ...]:
-    """The indices of `start`'s patterns, less those that `forget` gives by index or by name."""
-    if not isinstance(start, Memory):
-        raise ValueError(f"start must be a memory, got {type(start).__name__}")
-    count, dropped = len(start.patterns), set()
-    if count == 0:
-        raise ValueError(
-            "start does not know its patterns, so they would be lost; compact files leave them "
-            "out. Store all the patterns anew, or start from a dense memory"
-        )
-    for each in [] if forget is None else _listed(forget):
-        if not isinstance(each, str):
-            dropped.add(check_integer("each index in forget", each, -count, count - 1) % count)
-        elif each in (start.names or ()):
-            dropped.update(place for place, name in enumerate(start.names or ()) if name == each)
-        else:
-            raise ValueError(f"forget names {each!r}, but start has no pattern of that name")
-    return tuple(place for place in range(count) if place not in dropped)
-
-
-def after_start(start: Memory, kept: Sequence[int], new: Contents | None) -> Contents:
-    """The `kept` contents of `start`, and then the `new`."""
+def _kept_contents(start: Memory, kept: list[int]) -> Contents:
     if not start.autoassociative and start.targets is None:
         raise ValueError(
             "start maps keys to values but does not know the values, so its pairs would be lost; "
             "store all the pairs anew with targets="
         )
-    places = list(kept)
-    names = None if start.names is None else tuple(start.names[place] for place in places)
-    targets = None if start.autoassociative or start.targets is None else start.targets[places]
-    old = Contents(start.patterns[places], targets, names)
-    if new is None:
-        if not places:
-            raise ValueError("forget= leaves no pattern to store")
-        return old
-    if (old.targets is None) != (new.targets is None):
-        raise ValueError(
-            "start recalls its own patterns, so it cannot take targets="
-            if old.targets is None
-            else "start maps keys to values, so the new keys need targets="
-        )
-    # Only a hidden memory remembers the dtype of its data.
-    typed = isinstance(start, HiddenMemory)
-    patterns = _joined(old.patterns, new.patterns, "pattern", typed)
+    targets = None if start.targets is None else start.targets[kept]
+    names = None if start.names is None else tuple(start.names[index] for index in kept)
+    return Contents(start.patterns[kept], targets, names)
+
+
+def _joined(old: Contents, new: Contents, prefer_old_dtype: bool) -> Contents:
+    if old.targets is None and new.targets is not None:
+        raise ValueError("start recalls its own patterns, so it cannot take targets=")
+    if old.targets is not None and new.targets is None:
+        raise ValueError("start maps keys to values, so the new keys need targets=")
+    patterns = _concatenated(old.patterns, new.patterns, "pattern", prefer_old_dtype)
+    targets = names = None
     if old.targets is not None and new.targets is not None:
-        targets = _joined(old.targets, new.targets, "target", typed)
-    if names is not None or new.names is not None:
-        numbers = tuple(map(str, range(len(patterns))))
-        names = (names or numbers[: len(places)]) + (new.names or numbers[len(places) :])
+        targets = _concatenated(old.targets, new.targets, "target", prefer_old_dtype)
+    if old.names is not None or new.names is not None:
+        # Patterns without names go by their indices.
+        indices, old_count = tuple(map(str, range(len(patterns)))), len(old.patterns)
+        names = (old.names or indices[:old_count]) + (new.names or indices[old_count:])
     return Contents(patterns, targets, names)
 
 
-def _joined(old: Tensor, new: Tensor, name: str, typed: bool) -> Tensor:
+def _concatenated(old: Tensor, new: Tensor, name: str, prefer_old_dtype: bool) -> Tensor:
     """Both, in the old shape, and in a dtype that changes neither."""
-    shape, given = old.shape[1:], new.shape[1:]
-    if shape.numel() != given.numel() or (min(len(shape), len(given)) > 1 and shape != given):
-        raise ValueError(f"each {name} must have start's shape, {tuple(shape)}, got {tuple(given)}")
+    shape, new_shape = old.shape[1:], new.shape[1:]
+    one_is_flat = len(shape) <= 1 or len(new_shape) <= 1
+    if shape != new_shape and not (one_is_flat and shape.numel() == new_shape.numel()):
+        raise ValueError(
+            f"each {name} must have start's shape, {tuple(shape)}, got {tuple(new_shape)}"
+        )
     dtype = old.dtype
-    if new.dtype != dtype:
-        options = (old.dtype, new.dtype) if typed else (new.dtype, old.dtype)
-        holding = (each for each in options if survives(old, each) and survives(new, each))
-        dtype = next(holding, torch.float64)
+    if new.dtype != old.dtype:
+        choices = (old.dtype, new.dtype) if prefer_old_dtype else (new.dtype, old.dtype)
+        exact = (choice for choice in choices if survives(old, choice) and survives(new, choice))
+        dtype = next(exact, torch.float64)
     return torch.cat([old.to(new.device, dtype), new.to(dtype).reshape(-1, *shape)])
 
 
-def on_levels(
-    patterns: Tensor, given: int | Values | None, start: Memory | None, forgets: bool
-) -> tuple[Tensor, Levels | None, bool]:
-    """The patterns to store, their levels if any, and whether those are a grid to round to."""
-    old = None if start is None or given is not None else start.levels
-    if isinstance(given, Integral):
-        return _rounded(patterns, Levels.of(_distinct(patterns), given))
-    if start is not None and old is not None and start.rounds_probes:
-        low, high = float(old.values[0]), float(old.values[-1])
-        least, most, slack = float(patterns.min()), float(patterns.max()), (high - low) / 4
-        if least < low - slack or most > high + slack:
-            raise ValueError(
-                f"start rounds to levels from {low:g} to {high:g}, which would flatten values from "
-                f"{least:g} to {most:g}; scale them, or give levels= anew"
-            )
-        return _rounded(patterns, old.to(patterns.device))
-    if forgets and isinstance(start, HiddenMemory):
+def _as_list(items: Any) -> list:
+    """`items` as a list of Python's values; one string or number is a list of one."""
+    if isinstance(items, Tensor | np.ndarray):
+        items = items.tolist()
+    return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]
+
+
+def _keeps_levels(start: Memory, levels: Levels, values: Tensor, forgets: bool) -> bool:
+    """Whether patterns of these distinct `values` must keep to the `levels` of `start`."""
+    keeps_data = kind_of(start).keeps_data
+    if forgets and keeps_data:
         # Its levels are only the values seen, and a forgotten pattern's must not stay among them.
-        old = None
-    values, name = _distinct(patterns), "patterns"
-    if old is not None:
-        lenient = len(old) > _FEW_LEVELS or (isinstance(start, HiddenMemory) and len(values) > 4)
-        if not lenient or torch.isin(values.to(old.values), old.values).all():
-            given, name = old.values, "patterns added to start"
-    # Past 2**53 every float is a whole number, which does not make it a level.
-    if given is None and len(values) > 2 and values.cpu().double().abs().max() >= 2**53:
-        return patterns, None, False
-    levels = Levels.for_neurons(values, given)
-    if given is not None:
-        assert levels is not None
-        levels.indices(patterns.flatten(1), name)
-    return patterns, levels, False
+        return False
+    may_grow = len(levels) > _SYMBOL_LEVELS or (keeps_data and len(values) > _MIXED_ALPHABETS)
+    return not may_grow or bool(torch.isin(values.to(levels.values), levels.values).all())
 
 
-def _distinct(patterns: Tensor) -> Tensor:
-    """The values in `patterns`; or, if they are too many for levels, some and the two extremes."""
-    flat = patterns.flatten()
-    if flat.dtype in (torch.uint8, torch.bool):
-        return flat.byte().bincount().nonzero()[:, 0].to(flat.dtype)
-    found = torch.stack(flat.aminmax())
-    for piece in flat.split(2**20):
-        found = torch.cat([found, piece]).unique()
-        if len(found) > MAX_LEVELS:
-            break
-    return found
+def _check_within_grid(patterns: Tensor, grid: Levels) -> None:
+    low, high = float(grid.values[0]), float(grid.values[-1])
+    least, most = float(patterns.min()), float(patterns.max())
+    # New data strays a little past the old range. Data in another unit strays far.
+    slack = (high - low) / 4
+    if least < low - slack or most > high + slack:
+        raise ValueError(
+            f"start rounds to levels from {low:g} to {high:g}, which would flatten values from "
+            f"{least:g} to {most:g}; scale them, or give levels= anew"
+        )
 
 
-def _rounded(patterns: Tensor, grid: Levels) -> tuple[Tensor, Levels, bool]:
+def _rounded(patterns: Tensor, grid: Levels) -> PatternsOnLevels:
     if patterns.is_floating_point():
         grid = Levels.listed(grid.values.to(patterns.dtype).unique())
     dtype = patterns.dtype if survives(grid.values, patterns.dtype) else grid.values.dtype
-    pieces = [grid.nearest(each).to(dtype) for each in patterns.flatten().split(2**22)]
-    return torch.cat(pieces).view(patterns.shape), grid, True
+    chunks = [grid.nearest(chunk).to(dtype) for chunk in patterns.flatten().split(_ROUNDING_CHUNK)]
+    return PatternsOnLevels(torch.cat(chunks).view(patterns.shape), grid, rounds_probes=True)

@@ -45,7 +45,7 @@ class MemoryKind(Generic[M]):
     _: KW_ONLY
     to_record: Callable[[M], Record]
     from_record: Callable[[Record], M]
-    store: Callable[[Request], M] | None = None
+    store: Callable[[Request[M]], M] | None = None
     to_circuit: Callable[[M], Circuit] | None = None
     options_of: Callable[[M], StoreOptions] = StoreOptions.of
     keeps_data: bool = False

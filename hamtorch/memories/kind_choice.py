@@ -1,137 +1,113 @@
-"""Chooses the kind of memory for a request."""
+"""The rule by which `store` chooses a kind of memory. docs/your-data.md states it for users."""
 
 from dataclasses import replace
 
-import torch
+import numpy as np
 
 from hamtorch.evaluation import measure_recall
-from hamtorch.maths.separability import is_unlearnable
-from hamtorch.memories.hidden.storing import store_hidden
+from hamtorch.maths.row_index import RowIndex
+from hamtorch.memories.associative import ASSOCIATIVE
+from hamtorch.memories.hidden import HIDDEN
+from hamtorch.memories.kind import MemoryKind
+from hamtorch.memories.registry import kind_named, kind_of
 from hamtorch.nn.base import Memory
-from hamtorch.nn.hidden import HiddenMemory
 from hamtorch.patterns.levels import Levels
+from hamtorch.storing.options import StoreOptions
 from hamtorch.storing.request import Request, StorageError
 from hamtorch.storing.wiring import Wiring
 
-_WANTED_RECALL = 0.95
-# Past these, a memory without hidden neurons is not tried: one wrong input moves a field by many
-# levels, or its dense weights take minutes and gigabytes.
-_MOST_LEVELS, _MOST_POSITIONS = 32, 10_000
-_SAMPLED_NEURONS = 3
+# The entry of `settings` that says why the trial ended in hidden neurons.
+WHY_HIDDEN = "why_hidden"
+# Visible neurons pass the trial with this recall. The manual promises it.
+_REQUIRED_RECALL = 0.95
+# With more levels, one wrong input moves a visible neuron's field by many of them.
+_MAX_VISIBLE_LEVELS = 32
+# With more positions, dense weights take minutes and gigabytes.
+_MAX_VISIBLE_SIZE = 10_000
 
 
-def store_as(request: Request, hidden: bool | None) -> Memory:
-    """The memory of the kind that `hidden` asks for, or of the kind that works.
+def required_kind(
+    name: str | None, hidden: bool | None, limited: bool, start: Memory | None
+) -> MemoryKind | None:
+    """The kind that the arguments of `store` call for, or None if a trial is to decide.
 
-    Where it chose hidden neurons by itself, the memory's `settings["why_hidden"]` says why.
+    Args:
+        name: The argument `kind`.
+        hidden: The argument of that name.
+        limited: Whether any limits or stages were given, which are for visible neurons by default.
+        start: The memory to add to.
     """
-    if hidden is None and isinstance(request.start, HiddenMemory):
-        hidden = True
-    if hidden:
-        return store_hidden(request)
-    if hidden is not None or _is_wired(request):
-        return _store_visible(request)
-    why = _hopeless(request)
-    if why is None:
-        try:
-            memory = _store_visible(replace(request, best_effort=False, polish=True))
-        except StorageError:
-            why = "visible neurons alone lose some patterns"
-        else:
-            recall = _recall(memory, request)
-            if recall >= _WANTED_RECALL:
-                return memory
-            why = f"visible neurons alone recall only {recall:.1%} of damaged probes"
-    memory = store_hidden(request)
-    memory.settings["why_hidden"] = why
+    if not isinstance(hidden, bool | np.bool_ | None):
+        raise ValueError(f"hidden must be True, False or None, got {hidden!r}")
+    if name is not None and hidden is not None:
+        raise ValueError("give only one of kind= and hidden=")
+    if name is not None:
+        return kind_named(name)
+    if hidden is not None:
+        return HIDDEN if hidden else ASSOCIATIVE
+    if start is not None and (kind_of(start) is not ASSOCIATIVE or _has_limits(start)):
+        return kind_of(start)
+    return ASSOCIATIVE if limited else None
+
+
+def store_as(kind: MemoryKind, request: Request) -> Memory:
+    """The memory of this `kind`, with the options that it was stored under in its `settings`."""
+    if kind.store is None:
+        raise ValueError(f"the kind {kind.name!r} was registered without store=")
+    if request.start is not None and kind_of(request.start) is not kind:
+        request = replace(request, start=None)
+    memory = kind.store(request)
+    memory.settings = request.options.to_settings() | memory.settings
     return memory
 
 
-def _is_wired(request: Request) -> bool:
-    """Whether the request, or the memory that it starts from, limits the connections."""
-    limits: list[object] = [request.fan_in, request.connections, request.wiring, request.bits]
-    if (start := request.start) is not None:
-        pruned = (start.settings.get("fan_in") or start.size) < start.size
-        limits += [pruned, start.settings.get("connections"), start.facts()["bits"]]
-        limits += Wiring.from_settings(start.settings).settings()
-    return any(limits)
+def store_by_trial(request: Request) -> Memory:
+    """A memory of visible neurons if that recalls enough, and otherwise one of hidden neurons."""
+    reason = _why_visible_neurons_would_fail(request)
+    if reason is None:
+        try:
+            memory = store_as(ASSOCIATIVE, replace(request, best_effort=False, on_trial=True))
+        except StorageError:
+            reason = "visible neurons alone lose some patterns"
+        else:
+            options = request.options
+            recall = measure_recall(
+                memory, flips=options.flips(memory.size), damage=options.damage, seed=request.seed
+            ).mean
+            if recall >= _REQUIRED_RECALL:
+                return memory
+            reason = f"visible neurons alone recall only {recall:.1%} of damaged probes"
+    memory = store_as(HIDDEN, replace(request, options=request.options.without_limits()))
+    memory.settings[WHY_HIDDEN] = reason
+    return memory
 
 
-def _hopeless(request: Request) -> str | None:
-    """Why a memory without hidden neurons is not worth training, if that is plain."""
-    rows, levels = request.patterns.flatten(1), request.levels
-    damaged = request.noise > 0 or request.damage is not None
-    if request.targets is not None:
-        levels = Levels.for_neurons(request.targets)
-    if levels is None or request.levels is None:
+def _has_limits(memory: Memory) -> bool:
+    options = StoreOptions.of(memory)
+    return (
+        (options.fan_in is not None and options.fan_in < memory.size)
+        or options.connections is not None
+        or options.wiring != Wiring()
+        or memory.facts()["bits"] is not None
+    )
+
+
+def _why_visible_neurons_would_fail(request: Request) -> str | None:
+    """A reason not to train them at all, if one is plain."""
+    rows, input_levels = request.patterns.flatten(1), request.levels
+    output_levels = input_levels if request.targets is None else Levels.for_neurons(request.targets)
+    if input_levels is None or output_levels is None:
         return "the values are continuous"
-    if damaged and (most := max(len(levels), len(request.levels))) > _MOST_LEVELS:
-        return f"the values have {most:,} levels"
-    if rows.shape[1] > _MOST_POSITIONS:
+    expects_damage = request.options.noise > 0 or request.options.damage is not None
+    level_count = max(len(input_levels), len(output_levels))
+    if expects_damage and level_count > _MAX_VISIBLE_LEVELS:
+        return f"the values have {level_count:,} levels"
+    if rows.shape[1] > _MAX_VISIBLE_SIZE:
         return f"each pattern has {rows.shape[1]:,} positions"
     varying = int((rows != rows[0]).any(0).sum())
-    load = (varying + 2) * (1 if damaged else 2)
-    if len(rows) > load and len(rows[: 2 * load].unique(dim=0)) > load:
+    # A neuron separates about twice as many patterns as it has weights (Cover's limit), and
+    # corrects errors for no more than half of those.
+    capacity = varying + 2 if expects_damage else 2 * (varying + 2)
+    if len(RowIndex(rows[: 2 * capacity]).first) > capacity:
         return f"there are {len(rows):,} patterns, and only {varying:,} positions that vary"
     return None
-
-
-def _recall(memory: Memory, request: Request) -> float:
-    flips = round(request.noise * memory.size) if request.damage is None else 0
-    return measure_recall(memory, flips=flips, damage=request.damage, seed=request.seed).mean
-
-
-def _store_visible(request: Request) -> Memory:
-    if request.targets is None and request.levels is None:
-        raise ValueError(
-            "the patterns look continuous, which needs hidden=True; or round them with levels=4"
-        )
-    if request.targets is None and not request.best_effort:
-        _refuse_overload(request)
-    # Lightning takes seconds to import, and hidden memories do without it.
-    from hamtorch.memories.associative.storing import store_recurrent
-
-    start, kept, forgets = request.start, request.kept, request.forgets
-    if isinstance(start, HiddenMemory):
-        request = replace(request, start=None)
-    memory = store_recurrent(request)
-    if start is not None and forgets and not request.best_effort:
-        _check_forgotten(memory, start, kept)
-    return memory
-
-
-def _refuse_overload(request: Request) -> None:
-    """Raise if a sampled neuron could not give its part of every pattern, whatever its weights."""
-    assert request.levels is not None
-    rows = request.patterns.flatten(1)
-    varying = (rows != rows[0]).any(0)
-    if len(rows) <= 2 * (size := int(varying.sum())) or size < 2:
-        return
-    # Patterns that a neuron cannot learn stay so among more, so a few times the size are enough.
-    some = rows[:: max(1, len(rows) // (4 * size)), varying].cpu()
-    levels = request.levels.to("cpu")
-    places = levels.indices(some, "patterns")
-    for neuron in places.double().var(0).argsort(descending=True)[:_SAMPLED_NEURONS].tolist():
-        inputs = some.double().index_fill(1, torch.tensor(neuron, device="cpu"), 0)
-        if is_unlearnable(inputs, *levels.intervals(places[:, neuron])):
-            raise StorageError(
-                f"{len(rows):,} patterns are too many for {size:,} positions that vary: no weights "
-                f"give position {int(varying.nonzero()[neuron])} in all of them. Use hidden=True, "
-                "store fewer patterns, or ask for best effort"
-            )
-
-
-def _check_forgotten(memory: Memory, start: Memory, kept: tuple[int, ...]) -> None:
-    """Raise if a forgotten pattern is still a fixed point, as the inverse of a kept one may be."""
-    if memory.autoassociative:
-        gone = sorted(set(range(len(start.patterns))) - set(kept))
-        own = memory.patterns.flatten(1)
-        rows = start.patterns[gone].flatten(1).to(own)
-        stays = (memory(rows) == rows).all(1).tolist()
-        for place, row, fixed in zip(gone, rows, stays, strict=True):
-            if fixed and not (own == row).all(1).any():
-                raise StorageError(
-                    f"pattern {place} is still a fixed point after training without it; use "
-                    "hidden=True, or ask for best effort",
-                    [place],
-                )

@@ -8,6 +8,7 @@ from hamtorch.evaluation import measure_recall
 from hamtorch.memories.store import store
 from hamtorch.nn.base import Memory
 from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
+from hamtorch.storing.options import StoreOptions
 from hamtorch.storing.request import StorageError
 from hamtorch.support.checks import check_number
 from hamtorch.support.intervals import Share
@@ -15,6 +16,8 @@ from hamtorch.support.search import first_that
 
 # The budgets that the search tries are this far apart.
 _BUDGET_RATIO = 1.05
+# A memory at the wanted recall loses this many of its test probes, which makes a narrow interval.
+_EXPECTED_MISSES, _MIN_PROBES = 20, 2000
 
 
 class Sized(NamedTuple):
@@ -36,77 +39,125 @@ class Budgeted(NamedTuple):
 def smallest_fan_in(
     patterns: Values, recall: float = 0.95, noise: float = 0.05, seed: int = 0, **options: Any
 ) -> Sized:
-    """Search for the least fan-in with which `store` reaches `recall` at this `noise`.
+    """Search for the least fan-in with which `store` reaches `recall`.
 
     A fan-in passes only if the lower end of its 95% interval does, so that the recall holds on
-    fresh probes. The search calls `store` about ten times; the other arguments are that call's.
-    With `damage=`, recall is measured from that damage.
+    fresh probes. The search calls `store` about ten times.
 
-    Shape:
-        patterns: (count, ...).
+    Args:
+        patterns: Shape (count, ...).
+        recall: The share of damaged probes that must settle on their pattern.
+        noise: The share of positions that probes have wrong.
+        seed: Fixes the result.
+        **options: Those of `store`. With `damage=`, recall is measured from that damage.
+
+    Returns:
+        The `fan_in`, the `memory` stored with it, and that memory's measured `recall`.
+
+    Raises:
+        ValueError: If no fan-in reaches `recall`.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> patterns = [[0] * 8, [1] * 8]
+        >>> ham.smallest_fan_in(patterns, recall=0.99, noise=1 / 8, hidden=True).fan_in
+        3
     """
-    given = as_patterns(patterns)
-    size = given[0].numel()
+    patterns = as_patterns(patterns)
+    expected = StoreOptions(noise=noise, damage=options.get("damage"))
 
-    def stored(fan_in: int) -> Memory:
-        return store(given, fan_in, noise, seed, **options)
+    def store_with(fan_in: int) -> Memory:
+        return store(patterns, fan_in, noise, seed, **options)
 
-    fan_ins, stride = list(range(1, size + 1)), max(1, len(given) // 2)
-    return Sized(*_search(fan_ins, stride, stored, recall, noise, seed, options))
+    fan_ins = list(range(1, patterns[0].numel() + 1))
+    # Two-level patterns need about as many inputs as there are patterns.
+    return Sized(*_search(fan_ins, len(patterns) // 2, store_with, recall, expected, seed))
 
 
 def fewest_connections(
     patterns: Values, recall: float = 0.95, noise: float = 0.05, seed: int = 0, **options: Any
 ) -> Budgeted:
-    """Like `smallest_fan_in`, but for the least `connections=`, to within 5%."""
-    given, targets = as_patterns(patterns), options.get("targets")
-    size = given[0].numel()
-    outputs = size if targets is None else as_tensor(targets, "targets").numel() // len(given)
-    # Hidden neurons each read and drive at most every position.
-    most = max(size * outputs, len(given) * (size + outputs) if options.get("hidden") else 1)
+    """Search, to within 5%, for the least `connections=` with which `store` reaches `recall`.
 
-    def stored(connections: int) -> Memory:
-        return store(given, noise=noise, seed=seed, connections=connections, **options)
+    A budget passes only if the lower end of its 95% interval does, so that the recall holds on
+    fresh probes. The search calls `store` about ten times.
 
-    ladder = range(math.ceil(math.log(most, _BUDGET_RATIO)) + 1)
-    budgets = sorted({math.ceil(most / _BUDGET_RATIO**rung) for rung in ladder})
-    stride = sum(budget < outputs * (4 + len(given) / 4) for budget in budgets)
-    return Budgeted(*_search(budgets, stride, stored, recall, noise, seed, options))
+    Args:
+        patterns: Shape (count, ...).
+        recall: The share of damaged probes that must settle on their pattern.
+        noise: The share of positions that probes have wrong.
+        seed: Fixes the result.
+        **options: Those of `store`. With `damage=`, recall is measured from that damage.
+
+    Returns:
+        The budget as `connections`, the `memory` stored with it, and its measured `recall`.
+
+    Raises:
+        ValueError: If no budget reaches `recall`.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> patterns = [[0] * 8, [1] * 8]
+        >>> ham.fewest_connections(patterns, recall=0.99, noise=1 / 8, hidden=True).connections
+        14
+    """
+    patterns, targets = as_patterns(patterns), options.get("targets")
+    count, size = len(patterns), patterns[0].numel()
+    outputs = size if targets is None else as_tensor(targets, "targets").numel() // count
+    expected = StoreOptions(noise=noise, damage=options.get("damage"))
+
+    def store_with(connections: int) -> Memory:
+        return store(patterns, noise=noise, seed=seed, connections=connections, **options)
+
+    # Enough for every visible connection, or for hidden neurons that read and drive everything.
+    most = max(size * outputs, count * (size + outputs))
+    powers = range(math.ceil(math.log(most, _BUDGET_RATIO)) + 1)
+    budgets = sorted({math.ceil(most / _BUDGET_RATIO**power) for power in powers})
+    # The search first tries a budget of about the size that visible neurons need.
+    first_guess = sum(budget < outputs * (4 + count / 4) for budget in budgets)
+    return Budgeted(*_search(budgets, first_guess, store_with, recall, expected, seed))
 
 
 def _search(
-    choices: list[int],
-    stride: int,
-    stored: Callable[[int], Memory],
+    limits: list[int],
+    first_guess: int,
+    store_with: Callable[[int], Memory],
     recall: float,
-    noise: float,
+    expected: StoreOptions,
     seed: int,
-    options: dict[str, Any],
 ) -> tuple[int, Memory, Share]:
-    """The first of the ascending `choices` whose memory reaches `recall`."""
+    """The first of the ascending `limits` whose memory reaches `recall` from `expected` damage."""
     check_number("recall", recall, 0, 0.9999)
-    damage, probes = options.get("damage"), max(2000, round(20 / (1 - recall)))
-    best: list[tuple[int, Memory, Share]] = []
+    probes = max(_MIN_PROBES, round(_EXPECTED_MISSES / (1 - recall)))
+    best = None
 
-    def enough(place: int) -> bool:
-        last = place == len(choices) - 1
+    def is_enough(index: int) -> bool:
+        nonlocal best
+        is_last = index == len(limits) - 1
         try:
-            memory = stored(choices[place])
+            memory = store_with(limits[index])
         except StorageError:
-            if last:
+            if is_last:
                 raise
             return False
-        flips = round(noise * memory.size) if damage is None else 0
-        measured = measure_recall(memory, flips=flips, damage=damage, probes=probes, seed=seed + 1)
-        if passed := measured.interval[0] >= recall:
-            best[:] = [(choices[place], memory, measured)]
-        elif last:
+        measured = measure_recall(
+            memory,
+            flips=expected.flips(memory.size),
+            damage=expected.damage,
+            probes=probes,
+            seed=seed + 1,
+        )
+        if measured.interval[0] >= recall:
+            # Each limit that passes is smaller than the last that did.
+            best = limits[index], memory, measured
+            return True
+        if is_last:
             raise ValueError(
                 f"recall is {measured.mean:.1%} even with every connection, short of {recall:.1%}; "
                 "store fewer patterns, expect less noise, or use hidden=True"
             )
-        return passed
+        return False
 
-    # Each choice that passes is smaller than the last that did.
-    first_that(enough, 0, len(choices) - 1, max(1, stride))
-    return best[0]
+    first_that(is_enough, 0, len(limits) - 1, max(1, first_guess))
+    assert best is not None
+    return best

@@ -1,45 +1,38 @@
-"""The `store` call: it checks its arguments, and hands them to the right kind of memory."""
+"""The `store` call: it checks its arguments, and hands them to a kind of memory."""
 
-from collections.abc import Iterable
-from dataclasses import fields
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from hamtorch.memories.contents import (
-    Contents,
     Patterns,
-    after_start,
-    kept_of,
-    new_contents,
+    contents_of,
+    forgotten_patterns,
+    kept_indices,
     on_levels,
 )
-from hamtorch.memories.kind_choice import store_as
+from hamtorch.memories.kind import MemoryKind
+from hamtorch.memories.kind_choice import WHY_HIDDEN, required_kind, store_as, store_by_trial
+from hamtorch.memories.registry import kind_of
 from hamtorch.nn.base import Memory
 from hamtorch.patterns.coercion import Values
-from hamtorch.patterns.damage import OWN, Damage, damaged, name_of, parse
-from hamtorch.sparse.rounding import code_range
-from hamtorch.storing.request import Request
+from hamtorch.patterns.damage import Damage, damaged
+from hamtorch.storing.options import StoreOptions
+from hamtorch.storing.request import Request, as_stages
 from hamtorch.storing.wiring import Wiring
-from hamtorch.support.checks import check_integer, check_number
+from hamtorch.support.checks import check_integer
 from hamtorch.support.files import StrPath, new_run_folder
 from hamtorch.support.processes import local_device, on_main
 from hamtorch.support.seeds import seeded
 
-_USUAL_NOISE = 0.05
-# `store` sets these afresh. Any other settings of `start`, such as a table's headings, stay.
-_OWN_SETTINGS = {
-    "fan_in",
-    "connections",
-    "bits",
-    "noise",
-    "damage",
-    "why_hidden",
-    *(each.name for each in fields(Wiring)),
-}
+if TYPE_CHECKING:
+    # It imports Lightning, which takes seconds.
+    from hamtorch.storing.job import Stage
 
 
+@torch.inference_mode(False)
+@torch.no_grad()
 def store(
     patterns: Patterns | None = None,
     fan_in: int | None = None,
@@ -48,6 +41,7 @@ def store(
     *,
     targets: Values | None = None,
     hidden: bool | None = None,
+    kind: str | None = None,
     connections: int | None = None,
     wiring: Wiring | None = None,
     damage: Damage | None = None,
@@ -56,6 +50,7 @@ def store(
     names: Iterable[object] | None = None,
     start: Memory | None = None,
     forget: Iterable[int | str] | int | str | None = None,
+    stages: "Sequence[Stage] | None" = None,
     best_effort: bool = False,
     logdir: StrPath | None = None,
     device: str | torch.device | None = None,
@@ -63,9 +58,9 @@ def store(
 ) -> Memory:
     """Build a memory for `patterns`, and verify that it recalls each.
 
-    With no `fan_in`, `connections`, `wiring` or `bits`, the result is an `AssociativeMemory` where
-    one recalls 95% of damaged probes, and otherwise a `HiddenMemory`. With any of those it is an
-    `AssociativeMemory`, unless `hidden=True`.
+    With no `fan_in`, `connections`, `wiring`, `bits` or `stages`, the result is an
+    `AssociativeMemory` where one recalls 95% of damaged probes, and otherwise a `HiddenMemory`.
+    With any of those it is an `AssociativeMemory`, unless `hidden=True`.
 
     Args:
         patterns: Shape (count, ...), of any real values; or a `Dataset` or `DataLoader` of them.
@@ -76,6 +71,8 @@ def store(
         seed: Fixes the result.
         targets: A label or a pattern for each of `patterns`, which it is to recall instead.
         hidden: Whether to use hidden neurons; by default as above, or as `start` does.
+        kind: In place of `hidden`, the name of any kind of memory, such as one that you gave to
+            `register_kind`.
         connections: The most connections that the whole memory may have.
         wiring: Further limits on what may connect, for a memory without hidden neurons.
         damage: A function `(patterns, generator) -> probes`, to expect in place of `noise`.
@@ -87,6 +84,8 @@ def store(
         names: A name for each pattern, which is saved with the memory.
         start: A memory to add `patterns` to, after its own. It is not changed.
         forget: The indices or names of those of `start`'s patterns to leave out.
+        stages: The stages that train a memory without hidden neurons, from `hamtorch.stages` or
+            your own. By default it tries several lists, the quickest first.
         best_effort: Return the memory even if it does not recall some patterns.
         logdir: Gets a new folder of TensorBoard logs.
         device: Where to train and leave the memory; by default where the patterns are.
@@ -99,103 +98,67 @@ def store(
         StorageError: If a pattern is not recalled. The message says what to change.
 
     Example:
+        >>> import hamtorch as ham
         >>> patterns = [[0, 0, 1, 1, 1, 0], [1, 0, 0, 1, 0, 1], [0, 1, 1, 0, 0, 1]]
-        >>> store(patterns, fan_in=3).recall(patterns).steps.tolist()
-        [0, 0, 0]
+        >>> ham.store(patterns, fan_in=3).recall(patterns).pattern.tolist()
+        [0, 1, 2]
     """
-    with torch.inference_mode(False), torch.no_grad():
-        kept = () if start is None else kept_of(start, forget)
-        if start is None and forget is not None:
-            raise ValueError("forget= needs start=, the memory that holds those patterns")
-        noise, damage = _expected(noise, damage, {} if start is None else start.settings)
-        _check_options(noise, hidden, wiring, bits)
-        contents = _contents(patterns, targets, names, start, kept)
-        where = local_device(contents.patterns.device if device is None else device)
-        given, values = (
-            None if each is None else each.detach().to(where, copy=True).contiguous()
-            for each in contents[:2]
-        )
-        assert given is not None
-        given, found, rounds = on_levels(given, levels, start, forget is not None)
-        size = given[0].numel()
-        if damage is not None:
-            damaged(given[:2], damage, None, seeded(0, "trial"))
-        request = Request(
-            patterns=given,
-            levels=found,
-            targets=values,
-            fan_in=None if fan_in is None else check_integer("fan_in", fan_in, 1, size),
-            connections=None
-            if connections is None
-            else check_integer("connections", connections, 1),
-            wiring=wiring,
-            bits=None if bits is None else int(bits),
-            noise=float(noise),
-            damage=damage,
-            seed=check_integer("seed", seed),
-            start=start,
-            kept=kept,
-            best_effort=best_effort,
-            folder=None if logdir is None else on_main(new_run_folder, logdir, "store"),
-            progress=progress,
-        )
-        memory = store_as(request, None if hidden is None else bool(hidden))
-        memory.names, memory.rounds_probes = contents.names, rounds
-        memory.settings["noise"] = float(noise)
-        if damage is not None:
-            memory.settings["damage"] = name_of(damage)
-        if start is not None:
-            memory.settings |= {
-                name: value for name, value in start.settings.items() if name not in _OWN_SETTINGS
-            }
-        if request.folder is not None:
-            # Only logging needs TensorBoard, which is slow to import.
-            from hamtorch.memories.reports import log_memory
+    # What the memory is to hold.
+    kept = kept_indices(start, forget)
+    contents = contents_of(patterns, targets, names, start, kept)
+    contents = contents.to(local_device(contents.patterns.device if device is None else device))
+    on_grid = on_levels(contents.patterns, levels, start, forgets=forget is not None)
 
-            log_memory(memory, request)
-        return memory
+    # Its kind, if the arguments settle that, and its options.
+    limited = any(limit is not None for limit in (fan_in, connections, wiring, bits, stages))
+    memory_kind = required_kind(kind, hidden, limited, start)
+    if fan_in is not None:
+        check_integer("fan_in", fan_in, 1, contents.patterns[0].numel())
+    options = _inherited_options(start, memory_kind).updated(
+        fan_in=fan_in, connections=connections, bits=bits, wiring=wiring, noise=noise, damage=damage
+    )
+    if options.damage is not None:
+        # A faulty function should fail now, and not after the training.
+        damaged(on_grid.patterns[:2], options.damage, None, seeded(0, "trial"))
+
+    request = Request(
+        patterns=on_grid.patterns,
+        levels=on_grid.levels,
+        targets=contents.targets,
+        options=options,
+        stages=None if stages is None else as_stages(stages),
+        seed=check_integer("seed", seed),
+        start=start,
+        kept=kept,
+        forgotten=forgotten_patterns(start, kept),
+        best_effort=best_effort,
+        folder=None if logdir is None else on_main(new_run_folder, logdir, "store"),
+        progress=progress,
+    )
+    memory = store_by_trial(request) if memory_kind is None else store_as(memory_kind, request)
+
+    memory.names = contents.names
+    memory.rounds_probes = on_grid.rounds_probes
+    memory.settings |= _other_settings(start)
+    if request.folder is not None:
+        # Only logging needs TensorBoard, which is slow to import.
+        from hamtorch.memories.reports import log_memory
+
+        log_memory(memory, request)
+    return memory
 
 
-def _expected(
-    noise: float | None, damage: Damage | None, old: dict[str, Any]
-) -> tuple[float, Damage | None]:
-    """The noise and damage to train for: those given, or else those in `start`'s settings."""
-    if noise is None and damage is None and "damage" in old:
-        if old["damage"] == OWN:
-            raise ValueError(
-                "start was trained for a damage of your own, which a memory cannot keep; give "
-                "damage= again, or noise= to train for that instead"
-            )
-        damage = parse(old["damage"])
-    return old.get("noise", _USUAL_NOISE) if noise is None else noise, damage
-
-
-def _check_options(noise: float, hidden: object, wiring: object, bits: int | None) -> None:
-    if check_number("noise", noise) >= 0.5:
-        raise ValueError(f"noise must be a share below 0.5, got {noise!r}")
-    if not isinstance(hidden, bool | np.bool_ | None):
-        raise ValueError(f"hidden must be True, False or None, got {hidden!r}")
-    if not isinstance(wiring, Wiring | None):
-        raise ValueError(f"wiring must be a hamtorch.Wiring, got {type(wiring).__name__}")
-    if bits is not None:
-        code_range(bits)
-
-
-def _contents(
-    patterns: Patterns | None,
-    targets: Values | None,
-    names: Iterable[object] | None,
-    start: Memory | None,
-    kept: tuple[int, ...],
-) -> Contents:
+def _inherited_options(start: Memory | None, kind: MemoryKind | None) -> StoreOptions:
+    """The options that hold unless others are given. Limits do not pass between kinds."""
     if start is None:
-        if patterns is None:
-            raise ValueError("store needs patterns, or a memory as start=")
-        return new_contents(patterns, targets, names)
-    if patterns is None and not (targets is None and names is None):
-        raise ValueError("targets= and names= belong to new patterns, and none were given")
-    if patterns is None or (
-        isinstance(patterns, list | torch.Tensor | np.ndarray) and not len(patterns)
-    ):
-        return after_start(start, kept, None)
-    return after_start(start, kept, new_contents(patterns, targets, names))
+        return StoreOptions()
+    if kind is None or kind is kind_of(start):
+        return kind_of(start).options_of(start)
+    return StoreOptions.of(start).without_limits()
+
+
+def _other_settings(start: Memory | None) -> dict[str, Any]:
+    """The settings of `start` that `store` does not write afresh, such as a table's headings."""
+    settings = {} if start is None else start.settings
+    written = StoreOptions.setting_names() | {WHY_HIDDEN}
+    return {name: value for name, value in settings.items() if name not in written}

@@ -3,74 +3,90 @@
 import math
 
 from hamtorch.storing.job import Job, Stage
-from hamtorch.storing.blocks import BlockStage
-from hamtorch.storing.stages.by_neuron import ByNeuron
-from hamtorch.storing.stages.margin import MarginTraining
-from hamtorch.storing.stages.network import NetworkTraining
-from hamtorch.storing.stages.network_repair import NetworkRepair
-from hamtorch.storing.stages.neuron_repair import NeuronRepair
-from hamtorch.storing.stages.rounding import Rounding
+from hamtorch.storing.stages import (
+    ByNeuron,
+    MarginTraining,
+    NetworkRepair,
+    NetworkTraining,
+    NeuronRepair,
+    Rounding,
+)
 
 Plan = tuple[Stage, ...]
 
-_WARM_STEPS = 150
 # A head start in which more of the neurons fail leaves nothing to prune from.
-_HEAD_START_MAY_FAIL = 0.1
-# Steps grow with the root of the connections, and fall again where their product is too much work.
-_STEPS_A_ROOT, _LEAST_STEPS, _MOST_STEPS, _MOST_WORK = 20, 150, 1600, 8e7
-_SHORT_SHARE = 4
-_HEAD_START_EXTRA, _SPARE_INPUTS = 16, 64
-# With more levels, exact recall is beyond what a few steps of recall can be taught.
-_MOST_LEVELS = 4
+_HEAD_START_FAILURES = 0.1
+# It has twice the inputs that the limits allow and this many more, so that rewiring has a choice.
+_HEAD_START_EXTRA_INPUTS = 16
+# A neuron is given no more than this many inputs beyond those that its patterns call for.
+_SPARE_INPUTS = 64
+# Steps grow with the root of the connections, within these bounds.
+_STEPS_PER_ROOT, _MIN_STEPS, _MAX_STEPS = 20, 150, 1600
+# They fall again to keep steps × connections, and so the time, below this.
+_MAX_WORK = 8e7
+# A short run, which is often enough, has this many times fewer steps.
+_SHORT_RUN_RATIO = 4
+# With more levels, exact recall is beyond what training through a few steps can reach.
+_MAX_UNROLLED_LEVELS = 4
 
 
 def by_neuron(job: Job) -> list[Plan]:
     """The plan in which each neuron trains alone on an equal share, if the wiring allows one."""
-    task, limits = job.task, job.limits
-    share = limits.equal_share(task.neurons, task.size)
-    if limits.couple_neurons or share == 0:
+    if job.options.wiring.couples_neurons or job.equal_fan_in == 0:
         return []
-    rounding = () if limits.bits is None else (Rounding(limits.bits, share),)
-    return [(ByNeuron(share, (*_first_stages(job, share), *rounding)),)]
+    stages = _margin_stages(job)
+    if job.options.bits is not None:
+        stages += (Rounding(),)
+    return [(ByNeuron(stages),)]
 
 
-def worth_more(job: Job, all_stored: bool, polish: bool) -> bool:
-    """Whether training the whole network may beat `by_neuron`. It does not raise the capacity."""
-    task, limits = job.task, job.limits
+def whole_network_may_help(job: Job, all_stored: bool, nearly_enough: bool) -> bool:
+    """Whether training the whole network may beat `by_neuron`. It does not raise the capacity.
+
+    Args:
+        job: The task and its options.
+        all_stored: Whether `by_neuron` stored every pattern.
+        nearly_enough: Whether even an unpruned network is worth some seconds more.
+    """
+    task, options = job.task, job.options
     if not all_stored:
         # A mask can leave a neuron unable to store. It then errs less if trained with the others.
-        return limits.connections is not None or (job.best_effort and task.allowed is not None)
-    pruned = limits.equal_share(task.neurons, task.size) < task.size - 1 or task.allowed is not None
-    steps_help = task.autoassociative and (pruned or polish)
-    improvable = steps_help or limits.connections is not None or task.damage is not None
-    return improvable and len(task.threshold.levels) <= _MOST_LEVELS
+        return options.connections is not None or (job.best_effort and task.allowed is not None)
+    if len(task.levels) > _MAX_UNROLLED_LEVELS:
+        return False
+    if options.connections is not None or options.damage is not None:
+        return True
+    pruned = job.equal_fan_in < task.size - 1 or task.allowed is not None
+    return task.autoassociative and (pruned or nearly_enough)
 
 
 def whole_network(job: Job) -> list[Plan]:
     """The plans that train all the neurons together: briefly, at length, and on from there."""
     task = job.task
-    share = job.limits.equal_share(task.neurons, task.size)
     # Steps cost in proportion to the connections, and more than these add little to recall.
-    needed = len(task.inputs) * (0.5 if len(task.threshold.levels) == 2 else 2)
+    needed = len(task.inputs) * (0.5 if len(task.levels) == 2 else 2)
     ample = _SPARE_INPUTS + math.ceil(needed) if needed < task.size / 4 else task.size
-    wide = min(2 * share + _HEAD_START_EXTRA, ample if share > ample else task.size)
-    share = min(share, wide)
-    start = ByNeuron(wide, _first_stages(job, wide), _HEAD_START_MAY_FAIL)
-    connections = max(1, share) * task.neurons
+    if job.equal_fan_in > ample:
+        first_fan_in = ample
+    else:
+        first_fan_in = min(2 * job.equal_fan_in + _HEAD_START_EXTRA_INPUTS, task.size)
+    head_start = ByNeuron(_margin_stages(job), first_fan_in, _HEAD_START_FAILURES)
+
+    connections = max(1, min(job.equal_fan_in, first_fan_in)) * task.neurons
     steps = round(
-        min(_STEPS_A_ROOT * math.sqrt(connections), _MOST_STEPS, _MOST_WORK / connections)
+        min(_STEPS_PER_ROOT * math.sqrt(connections), _MAX_STEPS, _MAX_WORK / connections)
     )
-    long = start, NetworkTraining(max(_LEAST_STEPS, steps)), NetworkRepair()
+    long = (head_start, NetworkTraining(max(_MIN_STEPS, steps)), NetworkRepair())
+    short_steps = steps // _SHORT_RUN_RATIO
     # Recall under weight noise is not measured, so nothing could show which run is best.
-    if steps < _SHORT_SHARE * _LEAST_STEPS or job.limits.wiring.weight_noise:
+    if short_steps < _MIN_STEPS or job.options.wiring.weight_noise:
         return [long]
-    short, more = (
-        (NetworkTraining(steps // _SHORT_SHARE, f"network-{name}"), NetworkRepair())
-        for name in ("short", "more")
-    )
-    return [(start, *short), long, (*long, *more)]
+    short = (head_start, NetworkTraining(short_steps, name="network-short"), NetworkRepair())
+    longer = (*long, NetworkTraining(short_steps, name="network-more"), NetworkRepair())
+    return [short, long, longer]
 
 
-def _first_stages(job: Job, fan_in: int) -> tuple[BlockStage, ...]:
-    training = MarginTraining(fan_in, _WARM_STEPS) if job.task.warm else MarginTraining(fan_in)
-    return training, NeuronRepair()
+def _margin_stages(job: Job) -> Plan:
+    # A warm start is half way there already.
+    steps = MarginTraining.steps // 2 if job.task.warm else MarginTraining.steps
+    return MarginTraining(steps=steps), NeuronRepair()

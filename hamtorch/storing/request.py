@@ -1,19 +1,38 @@
-"""What `store` was asked for, checked and ready for either kind of memory."""
+"""What `store` hands to a kind of memory, and the error with which a kind refuses."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from torch import Tensor
 
 from hamtorch.nn.base import Memory
-from hamtorch.patterns.damage import Damage
 from hamtorch.patterns.levels import Levels
-from hamtorch.storing.wiring import Wiring
+from hamtorch.storing.options import StoreOptions
+
+if TYPE_CHECKING:
+    # It imports Lightning, which takes seconds.
+    from hamtorch.storing.job import Stage
+
+M = TypeVar("M", bound=Memory)
 
 
 class StorageError(ValueError):
-    """Some patterns could not be made fixed points. `patterns` holds their indices."""
+    """Raised by `store` when a memory would not recall some of its patterns.
+
+    Args:
+        message: What failed, and what to change.
+        patterns: The indices of the patterns that failed. They are kept as `patterns`.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> try:
+        ...     ham.store([[0, 1], [0, 1]], targets=[3, 7], hidden=True)
+        ... except ham.StorageError as error:
+        ...     print(error.patterns)
+        (1,)
+    """
 
     def __init__(self, message: str, patterns: Sequence[int] = ()) -> None:
         super().__init__(message)
@@ -21,37 +40,47 @@ class StorageError(ValueError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
-    """The arguments of `store`.
+class Request(Generic[M]):
+    """The arguments of `store`, checked, and joined with what a warm start keeps.
 
     Attributes:
-        patterns: (count, *shape), on the training device, with those kept from `start`.
+        patterns: (count, *shape), on the training device. Those kept from a start come first.
         levels: Their levels, or None if they are continuous.
         targets: (count, *output_shape), or None.
-        start: The memory whose weights give a warm start.
-        kept: The indices in `start` of the first patterns. Its others are to be forgotten.
-        polish: Whether an unpruned memory that is nearly good is worth some seconds more.
-        folder: The run's own folder for TensorBoard logs.
+        options: The limits, and the damage to expect.
+        stages: The user's own list of stages, or None.
+        seed: Fixes the result.
+        start: A memory of the kind that is being built, whose weights may be used; or None.
+        kept: For each of the first patterns, its index in the start.
+        forgotten: The start's other patterns, by their index there.
+        best_effort: Whether to return a memory that loses patterns.
+        on_trial: Whether another kind will be used if this one recalls too little.
+        folder: The run's own folder for TensorBoard logs, or None.
+        progress: Whether to draw a bar; if None, only on a terminal.
     """
 
     patterns: Tensor
     levels: Levels | None
     targets: Tensor | None = None
-    fan_in: int | None = None
-    connections: int | None = None
-    wiring: Wiring | None = None
-    bits: int | None = None
-    noise: float = 0.05
-    damage: Damage | None = None
+    options: StoreOptions = field(default_factory=StoreOptions)
+    stages: "tuple[Stage, ...] | None" = None
     seed: int = 0
-    start: Memory | None = None
+    start: M | None = None
     kept: tuple[int, ...] = ()
+    forgotten: dict[int, Tensor] = field(default_factory=dict)
     best_effort: bool = False
-    polish: bool = False
+    on_trial: bool = False
     folder: Path | None = None
     progress: bool | None = None
 
-    @property
-    def forgets(self) -> bool:
-        """Whether some of `start`'s patterns are to go, so that its weights must not be used."""
-        return self.start is not None and len(self.kept) < len(self.start.patterns)
+
+def as_stages(stages: object) -> "tuple[Stage, ...]":
+    """A checked copy of a user's list of stages."""
+    if not (isinstance(stages, Sequence) and stages and all(map(callable, stages))):
+        raise ValueError(
+            f"stages must be a list of functions (job, network) -> network, got {stages!r}"
+        )
+    for stage in stages:
+        if isinstance(stage, type):
+            raise ValueError(f"stages holds the class {stage.__name__}; give {stage.__name__}()")
+    return tuple(stages)

@@ -1,187 +1,183 @@
-"""The patterns as training sees them, and the way back to the data's own values."""
+"""What a stage trains a network for."""
+
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from hamtorch.maths.fields import linear_field
 from hamtorch.maths.margin import MarginStart
 from hamtorch.maths.masks import other_neurons
-from hamtorch.nn.compact import CompactLayer
 from hamtorch.nn.hebbian import HebbianLayer
-from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.nn.threshold import MultilevelThreshold
-from hamtorch.patterns.damage import damaged
 from hamtorch.patterns.levels import Levels
-from hamtorch.patterns.precision import field_dtype, holding_dtype
+from hamtorch.patterns.precision import field_dtype
 from hamtorch.sparse.connections import Connections
-from hamtorch.storing.request import Request
-from hamtorch.storing.wiring import Wiring
+from hamtorch.training.data import PatternData
 
-# In a warm start, the rest of a neuron's weights come from the new patterns' prior.
-_OLD_SHARE = 0.75
-# A stored field must clear its thresholds by this share of a step, so that no rounding undoes it.
+# A stored field must clear its thresholds by this share of the distance between two levels'
+# fields, so that no rounding of the weights undoes it.
 _CLEARANCE = 1e-3
 
 
 class Task:
-    """What to learn: distinct examples in balanced levels, at the positions that vary among them.
+    """The examples that a network is to learn, in levels that are balanced about zero.
 
-    A constant position needs a bias alone, and tells the other neurons nothing.
+    An ensemble's tensors have a leading `networks` dimension. Its `Connections` list the neurons
+    of one network after those of another, and count the sources within each network.
+
+    Args:
+        inputs: (*, count, size).
+        targets: (*, count, neurons), or None if the inputs are to recall themselves.
+        levels: The values of the targets.
+        gain: Fields are to be about this many times their target. The size of a pattern gives
+            Hebbian units.
+        noise: The share of wrong inputs that the first weights are fitted for.
+        allowed: Boolean (*, neurons, size), True where a neuron may read an input; or None.
 
     Attributes:
-        inputs: (count, size). Keys are scaled to the range of their values' levels.
-        targets: (count, neurons).
-        centre: The mean of `inputs`, (size,).
-        threshold: The neurons, for fields of `gain` times a level. That gives Hebbian units.
-        allowed: The wiring's mask at these positions, (neurons, size), or None.
+        size: The inputs of one network.
+        neurons: The neurons of one network.
+        networks: The number of networks in an ensemble, or None for a single network.
+        centre: The mean of the inputs, (*, size).
+        origin: The input that stands for the data's own zero.
+        warm: Whether the first weights come from an earlier memory.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> def report(job, network):
+        ...     print(job.task.neurons, job.task.failing(network).any().item())
+        ...     return network
+        >>> stages = [ham.stages.MarginTraining(steps=10), report]
+        >>> memory = ham.store([[1, 1, 1, -1, 1], [-1, -1, -1, 1, 1]], stages=stages)
+        4 False
     """
 
-    def __init__(self, request: Request, wiring: Wiring) -> None:
-        self._request, self.noise, self.damage = request, request.noise, request.damage
-        self.autoassociative = request.targets is None
-        self._levels, self._patterns, outputs = _distinct_examples(request)
-        self.gain = self._patterns.shape[1]
-        self._coding = self._levels if self.autoassociative else self._coding_of_keys()
-        targets = self._levels.balance(outputs)
-        inputs = targets if self.autoassociative else self._coded(self._patterns)
-        self._input_means, self._target_means = inputs.mean(0), targets.mean(0)
-        self._read, self.positions = (
-            (each != each[0]).any(0).nonzero()[:, 0] for each in (inputs, targets)
-        )
-        self.inputs = inputs[:, self._read].float()
-        self.targets = self.inputs if self.autoassociative else targets[:, self.positions].float()
-        stairs = self._levels.balanced().to(torch.float32).at_gain(self.gain)
-        self.threshold = MultilevelThreshold.from_stairs(stairs)
-        self.step = self.gain * float(stairs.values.diff().min())
-        self.clearance = _CLEARANCE * self.step
-        self._start = MarginStart(self.inputs, stairs, self.noise)
-        self.centre = self._start.centre
-        self.allowed = None
-        if wiring.allowed is not None:
-            allowed = wiring.allowed.to(inputs.device)[self.positions][:, self._read]
-            self.allowed = allowed & allowed.T if wiring.symmetric else allowed
-        self._old = None
-        if isinstance(request.start, AssociativeMemory) and not request.forgets:
-            self._old = request.start.layer.connection_list().to(inputs.device)
+    origin = 0.0
+    warm = False
 
-    @property
-    def size(self) -> int:
-        """The number of inputs that vary."""
-        return len(self._read)
+    def __init__(
+        self,
+        inputs: Tensor,
+        targets: Tensor | None,
+        levels: Levels,
+        gain: int,
+        noise: float,
+        allowed: Tensor | None = None,
+    ) -> None:
+        self.inputs = inputs
+        self.targets = inputs if targets is None else targets
+        self.autoassociative = targets is None
+        self.levels = levels.at_gain(gain)
+        self.gain = gain
+        self.noise = noise
+        self.allowed = allowed
+        self.size = inputs.shape[-1]
+        self.neurons = self.targets.shape[-1]
+        self.networks = len(inputs) if inputs.ndim == 3 else None
+        self.centre = inputs.mean(-2)
+        self.level_spacing = gain * float(levels.values.diff().min())
+        self.clearance = _CLEARANCE * self.level_spacing
 
-    @property
-    def neurons(self) -> int:
-        """The number of outputs that vary. `positions` says which they are."""
-        return len(self.positions)
+    def empty_network(self) -> Connections:
+        """The network of no neurons, which the first stage is given."""
+        nothing = self.inputs.new_zeros(0, 0)
+        return Connections.from_rows(nothing, nothing.bool())
 
-    @property
-    def warm(self) -> bool:
-        """Whether training starts from an earlier memory's weights."""
-        return self._old is not None
+    def failing(self, network: Connections) -> Tensor:
+        """Find the neurons that are wrong, or nearly so, on some example.
 
-    @property
-    def origin(self) -> float:
-        """The input that stands for the data's own zero."""
-        return -self._coding.middle / self._coding.unit
+        Args:
+            network: The connections of every neuron.
 
-    def readable(self, neurons: Tensor) -> Tensor:
-        """The inputs (len(neurons), size) that each of `neurons` may read."""
-        mask = other_neurons(neurons, self.size) | (not self.autoassociative)
-        return mask if self.allowed is None else mask & self.allowed[neurons]
+        Returns:
+            Boolean, with an entry for each neuron of `network`.
+        """
+        low, high = self.intervals
+        weight = self.shaped(network.dense(self.size)[0].to(low))
+        fields = linear_field(self.inputs.to(low), weight, self.shaped(network.bias.to(low)))
+        return torch.minimum(fields - low, high - fields).amin(-2).flatten() < self.clearance
 
-    def intervals(self, neurons: Tensor) -> tuple[Tensor, Tensor]:
-        """The fields (low, high] that give the targets, each (count, len(neurons))."""
-        levels = self.threshold.stairs
-        wanted = levels.indices(self.targets[:, neurons], "patterns")
-        return levels.to(field_dtype(wanted.device)).intervals(wanted)
+    @cached_property
+    def intervals(self) -> tuple[Tensor, Tensor]:
+        """The fields (low, high] that give the targets, each (*, count, neurons)."""
+        indices = self.levels.indices(self.targets, "patterns")
+        return self.levels.to(field_dtype(indices.device)).intervals(indices)
+
+    def readable(self, neurons: Tensor | None = None) -> Tensor:
+        """The mask (*, len(neurons), size) of the inputs that `neurons`, or all, may read."""
+        if neurons is None:
+            neurons = torch.arange(self.neurons, device=self.inputs.device)
+        mask = other_neurons(neurons, self.size)
+        if not self.autoassociative:
+            mask = torch.ones_like(mask)
+        if self.allowed is not None:
+            mask = mask & self.allowed[..., neurons, :]
+        return mask.expand(*self.inputs.shape[:-2], -1, -1)
+
+    def shaped(self, rows: Tensor) -> Tensor:
+        """A tensor with a row for each neuron of a network's list, as (*, neurons, ...)."""
+        return rows.view(*self.inputs.shape[:-2], self.neurons, *rows.shape[1:])
 
     def first_weights(self, neurons: Tensor) -> Tensor:
-        """The rows (len(neurons), size) that training starts from, at a gain near 1."""
-        swings = self.targets[:, neurons] - self.targets[:, neurons].mean(0)
-        weight = self._start.weight(neurons) if self.autoassociative else self._start.onto(swings)
-
-        def restricted(rows: Tensor) -> Tensor:
-            rows = rows * self.readable(neurons)
-            return at_unit_gain(rows, (self.inputs - self.centre) @ rows.T, swings)
-
-        if self.allowed is not None:
-            weight = restricted(weight)
-        if self._old is None:
-            return weight
-        old = self._old.of_neurons(self.positions[neurons]).dense(self.gain)[0]
-        return weight.lerp(restricted(old[:, self._read].float()), _OLD_SHARE)
-
-    def damaged_inputs(self, repeats: int, generator: torch.Generator) -> Tensor:
-        """Probes (repeats × count, size) with the user's `damage`, done in the data's own form."""
-        assert self.damage is not None
-        clean = self._patterns.repeat(repeats, 1).view(-1, *self._request.patterns.shape[1:])
-        probes = damaged(clean, self.damage, None, generator).flatten(1)[:, self._read]
-        return self._coded(self._levels.nearest(probes) if self.autoassociative else probes).float()
-
-    def assemble(self, network: Connections, bits: int | None) -> AssociativeMemory:
-        """The memory, on all positions and in the data's values, of a trained `network`.
-
-        That may stop short of the last neuron. The others then get a bias alone.
-        """
-        network, means = network.to(self.positions.device), self._target_means
-        trained = self.positions[: len(network.counts)]
-        stairs, bias, centre = self._coding.unbalance(
-            self.threshold.thresholds,
-            (self.gain * means).index_copy(0, trained, network.bias.to(means)),
-            torch.zeros_like(means).index_copy(0, trained, network.row_sums(network.values())),
-            self._input_means,
-        )
-        connections = Connections(
-            network.counts.new_zeros(len(means)).index_copy(0, trained, network.counts),
-            self._read[network.sources.long()].int(),
-            network.weights.to(torch.float32 if bits is None else torch.int8),
-            network.scale.new_ones(len(means)).index_copy(0, trained, network.scale),
-            bias.to(holding_dtype(bias)),
-        )
-        centre = centre.to(holding_dtype(self._patterns))
-        edges = stairs.thresholds.to(holding_dtype(stairs.thresholds))
-        kind = {"autoassociative": self.autoassociative}
-        layer: HebbianLayer | CompactLayer
-        if bits is None:
-            weight, mask = connections.dense(self.gain)
-            layer = HebbianLayer.from_weight(
-                weight.to(connections.bias), mask=mask, bias=connections.bias, centre=centre, **kind
-            )
+        """The best linear denoiser's weights (*, len(neurons), size), at a gain near 1."""
+        if self.autoassociative:
+            weight = self._denoiser.weight(neurons)
         else:
-            layer = CompactLayer.from_connections(connections, centre, bits, **kind)
-        request, threshold = self._request, MultilevelThreshold(self._levels.values, edges)
-        return AssociativeMemory(
-            layer,
-            threshold,
-            shape=request.patterns.shape[1:],
-            patterns=request.patterns,
-            targets=request.targets,
-            key_levels=None if request.levels is None else request.levels.values,
+            weight = self._denoiser.onto(self._centred_targets(neurons))
+        return weight if self.allowed is None else self._within_wiring(weight, neurons)
+
+    def masked_layer(self, network: Connections) -> HebbianLayer:
+        """A trainable copy of `network`; or, if that is empty, a layer of the first weights."""
+        if len(network.counts):
+            weight, mask = network.dense(self.size)
+            weight, mask, bias = self.shaped(weight), self.shaped(mask), self.shaped(network.bias)
+        else:
+            neurons = torch.arange(self.neurons, device=self.inputs.device)
+            weight, mask = self.gain * self.first_weights(neurons), self.readable()
+            bias = self.gain * self.targets.mean(-2) - (weight * self.centre.unsqueeze(-2)).sum(-1)
+        return HebbianLayer.from_weight(
+            weight, mask=mask, bias=bias, centre=self.centre, autoassociative=self.autoassociative
         )
 
-    def _coding_of_keys(self) -> Levels:
-        """Two levels whose middle and unit bring the keys to the range of the balanced targets."""
-        low, high = float(self._patterns.min()), float(self._patterns.max())
-        unit = ((high - low) / 2 or 1) / float(self._levels.balanced().values[-1])
-        return Levels.listed([(low + high) / 2 - unit, (low + high) / 2 + unit])
+    def threshold(self) -> MultilevelThreshold:
+        """New neurons, for fields of `gain` times a level."""
+        return MultilevelThreshold(self.levels.values, self.levels.thresholds)
 
-    def _coded(self, rows: Tensor) -> Tensor:
-        return (rows.to(field_dtype(rows.device)) - self._coding.middle) / self._coding.unit
+    def data(self, batches: int, seed: int) -> PatternData:
+        """The clean examples, served whole in each of an epoch's `batches`."""
+        targets = None if self.autoassociative else self.targets
+        return PatternData(self.inputs, targets, batches=batches, seed=seed)
+
+    def damaged_data(self, batches: int, seed: int) -> PatternData:
+        """Like `data`, but with the user's own damage done to the probes, if there is any."""
+        return self.data(batches, seed)
+
+    def select(self, network: int) -> "Task":
+        """The task of one network of an ensemble."""
+        targets = None if self.autoassociative else self.targets[network]
+        allowed = None if self.allowed is None else self.allowed[network]
+        return Task(self.inputs[network], targets, self.levels, self.gain, self.noise, allowed)
+
+    @cached_property
+    def _denoiser(self) -> MarginStart:
+        return MarginStart(self.inputs, self.levels, self.noise)
+
+    def _centred_targets(self, neurons: Tensor) -> Tensor:
+        targets = self.targets[..., neurons]
+        return targets - targets.mean(-2, keepdim=True)
+
+    def _within_wiring(self, weight: Tensor, neurons: Tensor) -> Tensor:
+        """`weight` without the inputs that `neurons` may not read, scaled to a gain of 1."""
+        weight = weight * self.readable(neurons)
+        fields = (self.inputs - self.centre.unsqueeze(-2)) @ weight.mT
+        return at_unit_gain(weight, fields, self._centred_targets(neurons))
 
 
-def _distinct_examples(request: Request) -> tuple[Levels, Tensor, Tensor]:
-    """The outputs' levels, and the distinct pairs of flat inputs and outputs."""
-    rows = request.patterns.flatten(1)
-    if request.targets is None:
-        assert request.levels is not None
-        rows = rows.unique(dim=0)
-        return request.levels, rows, rows
-    outputs = request.targets.reshape(len(rows), -1)
-    if (levels := Levels.for_neurons(outputs)) is None:
-        raise ValueError("these targets look continuous, which needs hidden=True")
-    return levels, rows, outputs
+def at_unit_gain(weight: Tensor, fields: Tensor, targets: Tensor) -> Tensor:
+    """Scale each row of `weight` (*, out, in) so that its `fields` best match the `targets`.
 
-
-def at_unit_gain(weight: Tensor, field: Tensor, swings: Tensor) -> Tensor:
-    """Scale each row so that its centred `field` (count, rows) best matches the centred targets."""
-    gain = (field * swings).sum(0) / swings.square().sum(0)
-    return weight * torch.where(gain > 1e-9, 1 / gain, 0).unsqueeze(1)
+    Both are centred, and of shape (*, count, out). A row whose field ignores its target becomes 0.
+    """
+    gain = (fields * targets).sum(-2) / targets.square().sum(-2)
+    return weight * torch.where(gain > 1e-9, 1 / gain, 0).unsqueeze(-1)

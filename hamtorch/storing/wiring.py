@@ -1,5 +1,6 @@
 """The limits that hardware puts on a memory's connections."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -25,7 +26,8 @@ class Wiring:
             largest weight. Training draws such errors afresh at every step.
 
     Example:
-        >>> Wiring(fan_out=64, symmetric=True).settings()
+        >>> import hamtorch as ham
+        >>> ham.Wiring(fan_out=64, symmetric=True).settings()
         {'fan_out': 64, 'symmetric': True}
     """
 
@@ -37,53 +39,65 @@ class Wiring:
     def __post_init__(self) -> None:
         if not isinstance(self.symmetric, bool | np.bool_):
             raise ValueError(f"symmetric must be True or False, got {self.symmetric!r}")
-        checked = {
+        values = {
             "fan_out": None if self.fan_out is None else check_integer("fan_out", self.fan_out, 1),
             "symmetric": bool(self.symmetric),
             "allowed": None if self.allowed is None else _as_mask(self.allowed),
             "weight_noise": check_number("weight_noise", self.weight_noise, 0, 1),
         }
-        for name, value in checked.items():
+        for name, value in values.items():
             object.__setattr__(self, name, value)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Wiring):
             return NotImplemented
-        mine, theirs = self.settings(), other.settings()
-        return mine.keys() == theirs.keys() and all(
-            np.array_equal(value, theirs[name]) for name, value in mine.items()
+        limits, other_limits = self.settings(), other.settings()
+        return limits.keys() == other_limits.keys() and all(
+            np.array_equal(limit, other_limits[name]) for name, limit in limits.items()
         )
 
     @classmethod
-    def from_settings(cls, settings: dict[str, Any]) -> Self:
-        """The wiring that a memory was stored with, from its `settings`."""
-        return cls(**{each.name: settings.get(each.name, each.default) for each in fields(cls)})
+    def from_settings(cls, settings: Mapping[str, Any]) -> Self:
+        """Read the wiring that a memory was stored with.
+
+        Args:
+            settings: The memory's `settings`.
+
+        Returns:
+            Its wiring, which has no limits if it was given none.
+        """
+        return cls(**{field.name: settings.get(field.name, field.default) for field in fields(cls)})
+
+    @property
+    def couples_neurons(self) -> bool:
+        """Whether neurons that train apart from one another cannot honour this wiring."""
+        return self.symmetric or self.fan_out is not None or self.weight_noise > 0
 
     def settings(self) -> dict[str, Any]:
         """The limits that are set, as a memory keeps them."""
-        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: value for name, value in values.items() if torch.is_tensor(value) or value}
 
     def breaches(self, connections: Connections, inputs: int) -> list[str]:
-        """The names of the limits that `connections`, over this many `inputs`, break."""
-        targets, sources = connections.targets().cpu(), connections.sources.long().cpu()
-        found = []
-        if self.fan_out is not None and sources.bincount(minlength=1).max() > self.fan_out:
-            found.append("fan_out")
+        """Check a network against this wiring.
+
+        Args:
+            connections: Such as `memory.layer.connection_list()`.
+            inputs: The number of inputs that they read from.
+
+        Returns:
+            The names of the limits that they break.
+        """
+        connections = connections.to("cpu")
+        targets, sources = connections.targets(), connections.sources.long()
+        broken = []
+        if self.fan_out is not None and sources.bincount(minlength=inputs).max() > self.fan_out:
+            broken.append("fan_out")
         if self.allowed is not None and not self.allowed[targets, sources].all():
-            found.append("allowed")
-        if self.symmetric:
-            forward, backward = (
-                (targets * inputs + sources).sort(),
-                (sources * inputs + targets).sort(),
-            )
-            values = connections.values().cpu()
-            if not (
-                torch.equal(forward.values, backward.values)
-                and torch.equal(values[forward.indices], values[backward.indices])
-            ):
-                found.append("symmetric")
-        return found
+            broken.append("allowed")
+        if self.symmetric and not connections.is_symmetric():
+            broken.append("symmetric")
+        return broken
 
 
 def _as_mask(allowed: Any) -> Tensor:

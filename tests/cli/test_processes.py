@@ -65,7 +65,7 @@ def test_two_processes_agree_with_one_and_log_once(tmp_path, monkeypatch, events
     (tmp_path / "job.py").write_text(
         f"""if True:
         import json, torch, hamtorch as ham, hamtorch.storing.stages.by_neuron
-        hamtorch.storing.stages.by_neuron._FULL_BLOCK = 1
+        hamtorch.storing.stages.by_neuron._FULL_BLOCK_VALUES = 1
         patterns = ham.random_patterns(5, 40, generator=torch.Generator().manual_seed(0))
         with ham.distributed():
             ham.compare(**{SMALL})
@@ -97,7 +97,7 @@ def test_two_processes_agree_with_one_and_log_once(tmp_path, monkeypatch, events
         logged = [point.value for point in events(folder / "random-noisy").Scalars(tag)]
         assert logged == pytest.approx([point[0] for point in curve.values()], abs=1e-5)
 
-    monkeypatch.setattr("hamtorch.storing.stages.by_neuron._FULL_BLOCK", 1)
+    monkeypatch.setattr("hamtorch.storing.stages.by_neuron._FULL_BLOCK_VALUES", 1)
     memory = ham.store(
         ham.random_patterns(5, 40, generator=torch.Generator().manual_seed(0)), fan_in=8
     )

@@ -35,7 +35,7 @@ def test_the_chapter_three_table(tmp_path):
 
 
 def test_every_run_has_the_same_tags_and_steps(tmp_path, events, monkeypatch):
-    monkeypatch.setattr("hamtorch.comparison.networks._MOST_STEPS", 60)
+    monkeypatch.setattr("hamtorch.comparison.ensemble._MAX_STEPS", 60)
     found = ham.compare(**SMALL, logdir=tmp_path)
     runs = {path.parent.name for path in found.folder.rglob("events.*")}
     assert runs == {"untrained", "clean", "noisy", "random-clean", "random-noisy", *PRUNING}

@@ -39,7 +39,7 @@ def test_it_keeps_visible_neurons_only_where_they_recall(patterns, digits):
 def test_plain_cases_go_to_hidden_neurons_without_training(
     shape, levels, why, generator, monkeypatch
 ):
-    monkeypatch.setattr("hamtorch.memories.kind_choice._store_visible", None)
+    monkeypatch.setattr("hamtorch.memories.associative.storing.check_request", None)
     memory = ham.store(ham.random_patterns(*shape, levels, generator=generator))
     assert why in memory.settings["why_hidden"] and memory.stored.all()
 
@@ -48,7 +48,7 @@ def test_plain_cases_go_to_hidden_neurons_without_training(
     "options", [{"hidden": False}, {"fan_in": 9}, {"bits": 4}, {"connections": 99}]
 )
 def test_an_overload_is_refused_before_training_and_never_switches(options, generator, monkeypatch):
-    monkeypatch.setattr("hamtorch.memories.associative.storing.store_recurrent", None)
+    monkeypatch.setattr("hamtorch.memories.associative.attempts.best_attempt", None)
     with pytest.raises(ham.StorageError, match="hidden=True"):
         ham.store(ham.random_patterns(500, 80, generator=generator), **options)
 
@@ -95,6 +95,12 @@ def test_a_start_that_cannot_give_its_pairs_is_refused(patterns):
 def test_a_warm_start_keeps_the_budget_when_rounding_dropped_weights(generator):
     patterns = ham.random_patterns(8, 60, generator=generator)
     assert ham.store(patterns[6:], start=ham.store(patterns[:6], bits=2)).settings["fan_in"] == 60
+
+
+def test_a_warm_start_keeps_a_fan_in_that_was_pruned_to_since(patterns):
+    start = ham.store(patterns[:6], hidden=False)
+    start.layer.prune(fan_in=25)
+    assert ham.store(patterns[6:], start=start).layer.fan_ins().max() == 25
 
 
 @both_kinds
@@ -165,6 +171,7 @@ def test_datasets_and_loaders(patterns):
     ("options", "cause"),
     [
         ({"hidden": "yes"}, "hidden must be"),
+        ({"hidden": True, "kind": "hidden"}, "only one of"),
         ({"wiring": 3}, "Wiring"),
         ({"connections": 0}, "connections"),
         ({"damage": "square"}, "damage must be a function"),

@@ -8,7 +8,7 @@ import hamtorch as ham
 @pytest.fixture(autouse=True)
 def first_stages_only(monkeypatch):
     """The whole-network stage would cover for their faults. `test_wiring.py` tests that one."""
-    monkeypatch.setattr("hamtorch.storing.plans.worth_more", lambda *_: False)
+    monkeypatch.setattr("hamtorch.storing.plans.whole_network_may_help", lambda *_: False)
 
 
 def test_sixteen_inputs_a_neuron_beat_the_thesis(generator):
@@ -171,8 +171,8 @@ def test_neurons_that_their_candidates_fail_get_every_input(generator, monkeypat
         columns[3] = 3
         return columns
 
-    monkeypatch.setattr("hamtorch.storing.blocks._candidates", useless_for_one)
-    monkeypatch.setattr("hamtorch.storing.stages.by_neuron._LEAST_CANDIDATES", 1)
+    monkeypatch.setattr("hamtorch.storing.blocks._draw_candidates", useless_for_one)
+    monkeypatch.setattr("hamtorch.storing.stages.by_neuron._MIN_CANDIDATES", 1)
     patterns = ham.random_patterns(6, 200, generator=generator)
     assert torch.equal(ham.store(patterns, fan_in=5)(patterns), patterns)
 

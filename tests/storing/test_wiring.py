@@ -2,18 +2,23 @@ import pytest
 import torch
 
 import hamtorch as ham
+from hamtorch.memories.associative.task import StoreTask
 from hamtorch.storing import plans
 from hamtorch.storing.job import Job
-from hamtorch.storing.limits import Limits
+from hamtorch.storing.options import StoreOptions
 from hamtorch.storing.request import Request
 from hamtorch.storing.stages.network import NetworkTraining
 from hamtorch.storing.stages.network_repair import NetworkRepair
-from hamtorch.storing.task import Task
 
 
 @pytest.fixture
 def shorter_runs(monkeypatch):
-    monkeypatch.setattr(plans, "_MOST_STEPS", 160)
+    monkeypatch.setattr(plans, "_MAX_STEPS", 160)
+
+
+def task_of(patterns, bits):
+    levels, options = ham.MultilevelThreshold().stairs, StoreOptions(bits=bits)
+    return StoreTask(Request(patterns=patterns, levels=levels, options=options))
 
 
 def weights_of(memory):
@@ -69,7 +74,7 @@ def test_it_trains_for_the_damage_that_is_expected(generator, monkeypatch):
         return pictures
 
     ready = ham.store(images, fan_in=16, damage=scrambled)
-    monkeypatch.setattr(plans, "worth_more", lambda *_: False)
+    monkeypatch.setattr(plans, "whole_network_may_help", lambda *_: False)
     plain = ham.store(images, fan_in=16)
     before, after = (
         ham.measure_recall(each, damage=scrambled, seed=5).mean for each in (plain, ready)
@@ -97,16 +102,16 @@ def test_it_trains_for_noisy_weights_in_the_datas_own_values(generator):
 
 
 @pytest.mark.parametrize(("bits", "symmetric"), [(None, False), (None, True), (4, True), (1, True)])
-def test_mending_stores_every_pattern_within_the_wiring(bits, symmetric, generator):
+def test_repair_stores_every_pattern_within_the_wiring(bits, symmetric, generator):
     patterns = ham.random_patterns(12, 40, generator=generator)
     wiring = ham.Wiring(symmetric=symmetric)
-    task = Task(Request(patterns=patterns, levels=ham.MultilevelThreshold().stairs), wiring)
+    task = task_of(patterns, bits)
     hebbian = ham.HebbianLayer.from_patterns(patterns, min_weight=2).connection_list()
     codes = hebbian.weights.sign() if bits == 1 else hebbian.weights / 2
     network = hebbian._replace(weights=codes)
-    limits = Limits(bits=bits, wiring=wiring)
-    mended = NetworkRepair()(Job(task, limits, 0, False, None, None), network)
-    before, after = (task.assemble(each, bits) for each in (network, mended))
+    limits = StoreOptions(bits=bits, wiring=wiring)
+    repaired = NetworkRepair()(Job(task=task, options=limits, seed=0, generator=generator), network)
+    before, after = (task.assemble(each) for each in (network, repaired))
     assert task.size == 40 and (before(patterns) != patterns).any(1).sum() >= 4
     assert torch.equal(after(patterns), patterns)
     old, new = weights_of(before), weights_of(after)
@@ -115,18 +120,18 @@ def test_mending_stores_every_pattern_within_the_wiring(bits, symmetric, generat
 
 
 @pytest.mark.parametrize(("bits", "symmetric"), [(None, False), (1, False), (4, True)])
-def test_mending_finds_inputs_for_a_neuron_that_lost_its_own(bits, symmetric, generator):
+def test_repair_finds_inputs_for_a_neuron_that_lost_its_own(bits, symmetric, generator):
     patterns = ham.random_patterns(8, 60, generator=generator)
     wiring = ham.Wiring(symmetric=symmetric)
-    task = Task(Request(patterns=patterns, levels=ham.MultilevelThreshold().stairs), wiring)
+    task = task_of(patterns, bits)
     layer = ham.HebbianLayer.from_patterns(task.inputs, min_weight=2)
     layer.mask[0] = layer.mask[:, 0] = False
     hebbian = layer.connection_list()
     network = hebbian._replace(weights=hebbian.weights.sign() if bits else hebbian.weights)
-    limits = Limits(connections=layer.connections, bits=bits, wiring=wiring)
-    mended = NetworkRepair()(Job(task, limits, 0, False, None, None), network)
-    memory = task.assemble(mended, bits)
-    assert torch.equal(memory(patterns), patterns) and mended.counts[0] > 0
+    limits = StoreOptions(connections=layer.connections, bits=bits, wiring=wiring)
+    repaired = NetworkRepair()(Job(task=task, options=limits, seed=0, generator=generator), network)
+    memory = task.assemble(repaired)
+    assert torch.equal(memory(patterns), patterns) and repaired.counts[0] > 0
     assert limits.breaches(memory.layer.connection_list(), 60) == []
 
 
@@ -139,13 +144,13 @@ def test_mending_finds_inputs_for_a_neuron_that_lost_its_own(bits, symmetric, ge
     ],
 )
 def test_a_wiring_that_cannot_work_says_what_to_loosen(options, advice, generator, monkeypatch):
-    monkeypatch.setattr(plans, "_LEAST_STEPS", 20)
+    monkeypatch.setattr(plans, "_MIN_STEPS", 20)
     with pytest.raises(ham.StorageError, match=advice):
         ham.store(ham.random_patterns(12, 40, generator=generator), **options)
 
 
 def test_a_memory_that_breaks_its_wiring_is_never_returned(generator, monkeypatch):
-    monkeypatch.setattr(Limits, "couple_neurons", False)
+    monkeypatch.setattr(ham.Wiring, "couples_neurons", False)
     with pytest.raises(RuntimeError, match="fan_out, symmetric"):
         ham.store(ham.random_patterns(3, 40, generator=generator), wiring=ham.Wiring(12, True))
 

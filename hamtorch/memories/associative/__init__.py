@@ -1,12 +1,14 @@
 """Memories of visible neurons alone."""
 
-from hamtorch.memories.associative import circuit, record
+from hamtorch.memories.associative import circuit, record, storing
 from hamtorch.memories.kind import MemoryKind
 from hamtorch.nn.memory import AssociativeMemory
 
 ASSOCIATIVE = MemoryKind(
-    memory_class=AssociativeMemory,
+    AssociativeMemory,
     to_record=record.to_record,
     from_record=record.from_record,
+    store=storing.store,
+    options_of=storing.options_of,
     to_circuit=circuit.to_circuit,
 )

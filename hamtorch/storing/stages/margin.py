@@ -1,49 +1,47 @@
 """Trains each neuron for its margin against noise, while pruning it."""
 
-import copy
 from dataclasses import dataclass
 
-from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import LambdaCallback
-
+from hamtorch.sparse.connections import Connections
 from hamtorch.storing.job import Job
-from hamtorch.storing.blocks import Block, Rows
-from hamtorch.training import GradualPruning, MarginRule, MemoryModule, MemoryPictures, RecallCurves
-from hamtorch.training.fitting import LogSettings, fit
-
-STEPS_AN_EPOCH = 10
+from hamtorch.support.checks import check_integer
+from hamtorch.training import GradualPruning, MarginRule, MemoryModule
 
 
 @dataclass(frozen=True)
 class MarginTraining:
-    """`steps` of `MarginRule`, over the first two thirds of which the inputs fall to `fan_in`."""
+    """Train each neuron with `MarginRule`, pruning it over the first two thirds of the steps.
 
-    fan_in: int
+    As a first stage, it starts from the best linear denoiser of the patterns. It holds a dense
+    matrix, so for a large memory put it inside `ByNeuron`.
+
+    Args:
+        fan_in: The inputs that each neuron ends with; by default, an equal share of the limits.
+        steps: The length of training.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> stages = [ham.stages.MarginTraining(fan_in=2, steps=10)]
+        >>> ham.store([[1, 1, 1, -1], [-1, -1, -1, 1]], stages=stages).connections
+        8
+    """
+
+    fan_in: int | None = None
     steps: int = MarginRule.steps
 
-    def method(self, noise: float, inputs_each: int) -> tuple[MarginRule, list[Callback]]:
-        """The rule and callbacks, for neurons that start with `inputs_each`."""
-        pruning: list[Callback] = [GradualPruning(self.fan_in, self.steps * 2 // 3)]
-        return MarginRule(noise, self.steps), pruning if self.fan_in < inputs_each else []
+    def __post_init__(self) -> None:
+        check_integer("steps", self.steps, 1)
+        if self.fan_in is not None:
+            check_integer("fan_in", self.fan_in, 1)
 
-    def __call__(self, job: Job, block: Block, rows: Rows) -> Rows:
-        task, layer, epochs = job.task, block.layer(rows), self.steps // STEPS_AN_EPOCH
-        rule, callbacks = self.method(task.noise, task.size - task.autoassociative)
-        callbacks.append(
-            LambdaCallback(
-                on_train_epoch_end=lambda trainer, _: block.advance(
-                    trainer.global_step / self.steps
-                )
-            )
-        )
-        if job.folder is not None:
-            settings = {"fan_in": self.fan_in, "noise": task.noise, "bits": job.limits.bits}
-            callbacks += [RecallCurves(flips=()), MemoryPictures()]
-            callbacks.append(LogSettings(settings | {"seed": job.seed}))
-        module, device = MemoryModule(layer, copy.deepcopy(task.threshold), rule), rows.bias.device
-        data = block.data(STEPS_AN_EPOCH)
-        fit(module, data, epochs, callbacks, device=device, run_folder=job.folder)
-        layer.to(device)
-        assert layer.bias is not None
-        weight, kept = (each.detach().view_as(rows.weight) for each in (layer.weight, layer.mask))
-        return Rows(weight, kept, layer.bias.detach().flatten(), rows.scale)
+    def __call__(self, job: Job, network: Connections) -> Connections:
+        task = job.task
+        layer = task.masked_layer(network)
+        fan_in = self.fan_in or max(1, job.equal_fan_in)
+        callbacks = []
+        if fan_in < layer.fan_ins().max():
+            callbacks.append(GradualPruning(fan_in, max(1, self.steps * 2 // 3)))
+        module = MemoryModule(layer, task.threshold(), MarginRule(job.options.noise, self.steps))
+        data = task.data(job.batches_per_epoch(self.steps), job.seed)
+        job.fit(module, data, self.steps, callbacks)
+        return layer.feature_connections()

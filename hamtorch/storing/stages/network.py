@@ -1,105 +1,97 @@
 """Trains all the neurons together, through their recall and under all the limits."""
 
-import copy
-import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
-from lightning.pytorch import Callback
-from torch import Tensor
 
 from hamtorch.nn.compact import CompactLayer
 from hamtorch.sparse.connections import Connections
-from hamtorch.storing.job import Job
-from hamtorch.storing.limits import Limits
-from hamtorch.storing.stages.margin import STEPS_AN_EPOCH
-from hamtorch.storing.task import Task
-from hamtorch.support.processes import alone, on_main
-from hamtorch.support.progress import progress_bar
-from hamtorch.support.seeds import seeded
-from hamtorch.training import MemoryModule, PatternData, RecallCurves, RecallRule, Rewiring
-from hamtorch.training.fitting import Advance, LogSettings, fit
-from hamtorch.training.network.links import Links
+from hamtorch.storing.job import Job, check_trained
+from hamtorch.support.checks import check_integer
+from hamtorch.training import MemoryModule, RecallRule, Rewiring
 
 # Probes with somewhat more noise than expected show the rare failures often enough to learn from.
 _EXTRA_NOISE = 1.2
-_DAMAGED_ROWS = 192
-_MOST_EPOCHS = 40
 
 
 @dataclass(frozen=True)
 class NetworkTraining:
-    """`steps` of `RecallRule` with `Rewiring`. It logs to the run `name`, inside the job's."""
+    """Train the whole network with `RecallRule`, while `Rewiring` brings it within the limits.
 
-    steps: int
+    It keeps to the job's `fan_in`, `connections`, `bits` and `wiring`, and trains for its `damage`.
+    Patterns may be lost on the way, so follow it with `NetworkRepair`.
+
+    Args:
+        steps: The length of training.
+        depth: The steps of recall that it trains through.
+        probes: The probes in a step.
+        name: The run that it logs to, inside the job's folder.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> stages = [ham.stages.MarginTraining(3, steps=10), ham.stages.NetworkTraining(10)]
+        >>> patterns = [[1, 1, 1, -1], [-1, -1, -1, 1]]
+        >>> ham.store(patterns, connections=9, stages=stages, best_effort=True).connections
+        9
+    """
+
+    steps: int = RecallRule.steps
+    _: KW_ONLY
+    depth: int = RecallRule.depth
+    probes: int = RecallRule.probes
     name: str = "network"
 
-    def method(
-        self, limits: Limits, noise: float, seed: int, allowed: Tensor | None = None, **rule: float
-    ) -> tuple[RecallRule, list[Callback]]:
-        """The rule, with any other `rule` options, and the callbacks."""
-        wiring = limits.wiring
-        rewiring = Rewiring(
-            limits.connections, fan_in=limits.fan_in, fan_out=wiring.fan_out, allowed=allowed
-        )
-        return RecallRule(
-            min(1, _EXTRA_NOISE * noise),
-            self.steps,
-            bits=limits.bits,
-            symmetric=wiring.symmetric,
-            weight_noise=wiring.weight_noise,
-            seed=seed,
-            **rule,  # type: ignore[arg-type]
-        ), [rewiring]
+    def __post_init__(self) -> None:
+        for argument in ("steps", "depth", "probes"):
+            check_integer(argument, getattr(self, argument), 1)
 
     def __call__(self, job: Job, network: Connections) -> Connections:
-        return on_main(self._train, job, network).to(network.bias.device)
+        check_trained(network, self)
+        return job.run_once(lambda: self._train(job, network))
 
     def _train(self, job: Job, network: Connections) -> Connections:
-        task, limits, device = job.task, job.limits, network.bias.device
-        noise = task.noise if task.damage is None else 0
-        rule, callbacks = self.method(limits, noise, job.seed, task.allowed, origin=task.origin)
-        plain = network.values().float()
-        network = network._replace(weights=plain, scale=torch.ones_like(network.scale))
-        layer = CompactLayer.from_connections(
-            network, task.centre, None, autoassociative=task.autoassociative, trainable=True
+        task, options, wiring = job.task, job.options, job.options.wiring
+        rule = RecallRule(
+            min(1, _EXTRA_NOISE * options.noise) if options.damage is None else 0,
+            self.steps,
+            depth=self.depth,
+            probes=self.probes,
+            bits=options.bits,
+            symmetric=wiring.symmetric,
+            weight_noise=wiring.weight_noise,
+            origin=task.origin,
+            seed=job.seed,
         )
-        batches = max(STEPS_AN_EPOCH, math.ceil(self.steps / _MOST_EPOCHS))
-        epochs, folder = math.ceil(self.steps / batches), job.folder and job.folder / self.name
-        if folder is not None:
-            settings = {"noise": task.noise, "bits": limits.bits, "seed": job.seed}
-            settings |= {"fan_in": limits.fan_in, "connections": limits.connections}
-            callbacks += [RecallCurves(flips=()), LogSettings(settings)]
-        module = MemoryModule(layer, copy.deepcopy(task.threshold), rule)
-        data = _Examples(task, batches, job.seed)
-        with progress_bar(epochs, self.name, "epoch", job.progress) as bar, alone():
-            fit(module, data, epochs, [*callbacks, Advance(bar)], device=device, run_folder=folder)
-        trained = Connections(*(part.detach() for part in layer.to(device).connection_list()))
-        return _rounded(trained, task, limits).to("cpu")
+        rewiring = Rewiring(
+            options.connections, fan_in=options.fan_in, fan_out=wiring.fan_out, allowed=task.allowed
+        )
+        # A compact layer never holds N × N, but only a masked one can be an ensemble.
+        layer = (
+            _compact_layer(job, network) if task.networks is None else task.masked_layer(network)
+        )
+        module = MemoryModule(layer, task.threshold(), rule)
+        data = task.damaged_data(job.batches_per_epoch(self.steps), job.seed)
+        job.fit(module, data, self.steps, [rewiring], self.name)
+        return _rounded(job, layer.feature_connections())
 
 
-class _Examples(PatternData):
-    """The task's examples, with the user's own damage if there is any."""
-
-    def __init__(self, task: Task, batches: int, seed: int) -> None:
-        targets = None if task.autoassociative else task.targets
-        super().__init__(task.inputs, targets, batches=batches, seed=seed)
-        self._task = task
-
-    def batch(self, step: int) -> tuple[Tensor, Tensor]:
-        if self._task.damage is None:
-            return super().batch(step)
-        repeats = math.ceil(_DAMAGED_ROWS / len(self.targets))
-        probes = self._task.damaged_inputs(repeats, seeded(self.seed, "damage", step))
-        return probes, self.targets.repeat(repeats, 1)
+def _compact_layer(job: Job, network: Connections) -> CompactLayer:
+    unscaled = network._replace(
+        weights=network.values().float(), scale=torch.ones_like(network.scale)
+    )
+    return CompactLayer.from_connections(
+        unscaled, job.task.centre, None, autoassociative=job.task.autoassociative, trainable=True
+    )
 
 
-def _rounded(network: Connections, task: Task, limits: Limits) -> Connections:
+def _rounded(job: Job, network: Connections) -> Connections:
     """`network` with the codes that it trained for. The bias makes up for them at the centre."""
-    if limits.bits is None or not len(network.sources):
+    bits = job.options.bits
+    if bits is None or not len(network.sources):
         return network
-    links = Links(network.targets() * task.size + network.sources, (1, task.neurons, task.size))
-    codes, scale = links.rounded(network.weights, limits.bits, limits.wiring.symmetric)
-    error = network.weights - codes * links.of_rows(scale)
-    bias = network.bias + links.row_sums(error * links.of_columns(task.centre))
-    return network._replace(weights=codes.to(torch.float32), scale=scale, bias=bias)
+    codes, scale = network.quantize(
+        network.weights, bits, shared_scale=job.options.wiring.symmetric
+    )
+    errors = network.weights - codes * network.at_targets(scale)
+    bias = network.bias + network.row_sums(errors * network.at_sources(job.task.centre))
+    return network._replace(weights=codes.float(), scale=scale, bias=bias)

@@ -29,7 +29,7 @@ def widened(
     Returns:
         The new connections, whose bias keeps each field at the centre as it was.
     """
-    task, limits = job.task, job.limits
+    task, limits = job.task, job.options
     symmetric = limits.wiring.symmetric
     gains = duals @ (task.inputs - task.centre)
     _, is_connected = network.of_neurons(neurons).dense(task.size)

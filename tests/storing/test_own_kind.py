@@ -1,0 +1,114 @@
+"""A third kind of memory, defined outside the package, works wherever the built-in ones do."""
+
+import json
+
+import pytest
+import torch
+
+import hamtorch as ham
+from hamtorch.memories import registry
+
+
+class CosineMemory(ham.Memory):
+    """Gives the stored pattern that is at the least angle to the probe."""
+
+    kind = "cosine"
+
+    def __init__(self, patterns):
+        super().__init__(patterns.shape[1:])
+        self.register_buffer("table", patterns.flatten(1))
+
+    @property
+    def patterns(self):
+        return self.table.view(-1, *self.shape)
+
+    @property
+    def connections(self):
+        return self.table.numel()
+
+    def forward(self, probes):
+        return self.recall(probes).state
+
+    def recall(self, probes, max_steps=50, known=None, **dynamics):
+        rows = probes.reshape(-1, 1, self.size).float()
+        cosine, winner = torch.cosine_similarity(rows, self.table.float(), dim=-1).max(1)
+        state, once = self.table[winner].view(probes.shape), torch.ones_like(winner)
+        return ham.Recall(state, once, once.bool(), winner, (1 - cosine) / 2)
+
+    def facts(self):
+        return super().facts() | {"longest_row": round(float(self.table.norm(dim=1).max()))}
+
+
+COSINE = ham.MemoryKind(
+    CosineMemory,
+    to_record=lambda memory: ham.Record({}, {"patterns": memory.patterns}),
+    from_record=lambda record: CosineMemory(record.tensors["patterns"]),
+    store=lambda request: CosineMemory(request.patterns),
+    keeps_data=True,
+)
+
+
+@pytest.fixture(autouse=True)
+def registered(monkeypatch):
+    monkeypatch.setattr(registry, "_KINDS", dict(registry._KINDS))
+    ham.register_kind(COSINE)
+
+
+@pytest.fixture
+def patterns(generator):
+    return ham.random_patterns(6, 36, generator=generator).view(6, 6, 6)
+
+
+def test_it_is_stored_saved_loaded_and_measured(patterns, tmp_path):
+    ham.save(ham.store(patterns, kind="cosine", names=list("abcdef"), noise=0.1), tmp_path / "m")
+    memory = ham.load(tmp_path / "m")
+    assert type(memory) is CosineMemory and torch.equal(memory.patterns, patterns)
+    assert (memory.names, memory.settings) == (tuple("abcdef"), {"noise": 0.1})
+    assert memory.stored.all() and ham.measure_recall(memory, flips=3).mean == 1
+    assert ham.measure_recall(memory, flips=30).mean == 0
+    assert torch.equal(ham.information.channel_matrix(memory)[:, :6], torch.eye(6).double())
+
+
+def test_a_warm_start_keeps_the_kind_or_moves_to_another(patterns):
+    start = ham.store(patterns[:4], kind="cosine", fan_in=5, noise=0.1)
+    grown = ham.store(patterns[4:], start=start, forget=[0])
+    assert type(grown) is CosineMemory and torch.equal(grown.patterns, patterns[1:])
+    assert grown.settings == {"fan_in": 5, "noise": 0.1}
+    moved = ham.store(start=grown, hidden=True)
+    assert (moved.kind, moved.settings) == ("hidden", {"noise": 0.1})
+
+
+def test_the_commands_inspect_it_and_recall_with_it(patterns, command, tmp_path):
+    ham.save(CosineMemory(patterns), tmp_path / "m")
+    status, output, _ = command("inspect m --attractors --json")
+    facts = json.loads(output)
+    assert (status, facts["layer"], facts["connections"]) == (0, "CosineMemory", 216)
+    assert facts["longest_row"] == 6 and "longest row" in command("inspect m")[1]
+    torch.save(patterns.flip(0), tmp_path / "probes.pt")
+    output = command("recall m probes.pt --out out.npy --json")[1]
+    assert json.loads(output)["patterns"] == [5, 4, 3, 2, 1, 0]
+    with pytest.raises(ValueError, match="CosineMemory has no circuit"):
+        ham.export_csv(CosineMemory(patterns), "csv")
+
+
+def test_code_that_a_file_would_lose_is_refused(patterns, tmp_path):
+    class Negated(CosineMemory):
+        def recall(self, probes, *args, **options):
+            return super().recall(-probes, *args, **options)
+
+    with pytest.raises(ValueError, match="Negated, whose code would be left behind"):
+        ham.save(Negated(patterns), tmp_path / "m")
+    with pytest.raises(ValueError, match="'cosine' belongs to"):
+        ham.register_kind(ham.MemoryKind(Negated, to_record=None, from_record=None))
+
+
+def test_a_kind_that_is_not_registered_is_named(patterns, tmp_path):
+    ham.save(CosineMemory(patterns), tmp_path / "m")
+    del registry._KINDS["cosine"]
+    for call in (
+        lambda: ham.load(tmp_path / "m"),
+        lambda: ham.save(CosineMemory(patterns), tmp_path / "m"),
+        lambda: ham.store(patterns, kind="cosine"),
+    ):
+        with pytest.raises(ValueError, match=r"'cosine' is not one of .*register_kind"):
+            call()
