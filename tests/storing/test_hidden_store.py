@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import hamtorch as ham
-from hamtorch.sparse import positions
+from hamtorch.memories.hidden import positions
 
 
 def recalled(memory, probes, patterns):
