@@ -299,12 +299,6 @@ class CompactLayer(Layer):
         """The length of each neuron's weights, (out,)."""
         return self.feature_connections().norms()
 
-    def field_tensors(self) -> list[Tensor]:
-        """The connections and the centre, unless torch parametrizes one of them."""
-        held: Any = self._buffers | self._parameters
-        names = "weights", "sources", "offsets", "scale", "bias", "centre"
-        return [] if self._modules else [held[name] for name in names]
-
     def field_function(self) -> FieldFunction:
         """`field` for a slice of the neurons, which reads only their connections."""
         all_neurons = super().field_function()

@@ -14,9 +14,6 @@ from hamtorch.patterns.precision import field_dtype, float32_is_ieee, holding_dt
 from hamtorch.sparse.connections import Connections
 from hamtorch.support.checks import check_number
 
-# From this density on, a float32 matrix product beats the float64 kernels on a list.
-_DENSE_FROM = 0.2
-
 
 class HebbianLayer(MaskedLayer):
     """A pruned linear layer that can start from Hebbian weights: h = (weight × mask) x + bias.
@@ -216,19 +213,6 @@ class HebbianLayer(MaskedLayer):
     def linear_weight(self) -> Tensor:
         """The weight (out, in) of the `nn.Linear` that gives the same field, with gradients."""
         return self.masked_weight
-
-    def field_tensors(self) -> list[Tensor]:
-        """The weight, mask, centre and bias."""
-        tensors = [self.weight, self.mask, self.centre]
-        return tensors if (bias := self.bias) is None else [*tensors, bias]
-
-    @torch.no_grad()
-    def matrix(self) -> tuple[Tensor, Tensor] | None:
-        """The weight and bias, unless the layer is so sparse that its list is quicker."""
-        if self.connections < _DENSE_FROM * self.mask.numel():
-            return None
-        weight = self.masked_weight
-        return weight, torch.zeros_like(weight[:, 0]) if self.bias is None else self.bias.clone()
 
     def _full_mask(self, weight: Tensor) -> Tensor:
         return _possible_connections(weight, self.autoassociative)

@@ -166,14 +166,6 @@ class Layer(ExactModule):
         """`field` for a slice of the neurons, set up once for any number of calls."""
         return lambda states, neurons: self.field(states)[..., neurons]
 
-    def field_tensors(self) -> list[Tensor]:
-        """The weights, then all else that the field depends on, if kernels may stand in for it."""
-        return []
-
-    def matrix(self) -> tuple[Tensor, Tensor] | None:
-        """The weight (out, in) and bias, if one dense product is the quickest way to the field."""
-        return None
-
     @torch.no_grad()
     def compact(self, bits: int | None = None, *, trainable: bool = False) -> Any:
         """Copy the connections whose weight is not zero.

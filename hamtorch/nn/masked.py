@@ -81,9 +81,8 @@ class MaskedLayer(Layer):
         if not self.centre.is_meta:
             check_dense_fits(math.prod(shape))
         zeros = torch.zeros(shape, device=device, dtype=dtype)
-        self._start_from(
-            zeros, self._full_mask(zeros), zeros.new_zeros(len(zeros)) if bias else None
-        )
+        biases = zeros.new_zeros(self.out_features) if bias else None
+        self._start_from(zeros, self._full_mask(zeros), biases)
         self.reset_parameters(generator=generator)
 
     @classmethod

@@ -48,10 +48,10 @@ class ExactModule(nn.Module):
         Returns:
             True if any of them is not the library's own.
         """
-        for name in names:  # noqa: SIM110 (every recall runs this, and a generator is slower)
-            if name in self._users_attributes or name in self.__dict__:
-                return True
-        return False
+        # Every recall runs this, and these tests are quicker than a loop.
+        return not (
+            self._users_attributes.isdisjoint(names) and self.__dict__.keys().isdisjoint(names)
+        )
 
     @property
     def is_plain(self) -> bool:
