@@ -48,10 +48,11 @@ class ExactModule(nn.Module):
         Returns:
             True if any of them is not the library's own.
         """
-        # Every recall runs this, and these tests are quicker than a loop.
-        return not (
-            self._users_attributes.isdisjoint(names) and self.__dict__.keys().isdisjoint(names)
-        )
+        # Every recall runs this. A generator is slower, and `torch.compile` refuses `isdisjoint`.
+        for name in names:  # noqa: SIM110
+            if name in self._users_attributes or name in self.__dict__:
+                return True
+        return False
 
     @property
     def is_plain(self) -> bool:
