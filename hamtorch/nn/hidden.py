@@ -366,9 +366,10 @@ class HiddenMemory(Memory):
         batch = flat.shape[:-1]
         state = _restore_unsigned(state, probes).reshape(self._result_shape(tensor, flat))
         pattern, distance = _identify(match, mask, layer.coding, self.size)
-        steps = changed.long().view(batch)
-        converged = torch.ones_like(changed).view(batch)
-        return Recall(state, steps, converged, pattern.view(batch), distance.view(batch))
+        per_probe = [changed.long(), torch.ones_like(changed), pattern, distance]
+        if len(batch) != 1:
+            per_probe = [values.view(batch) for values in per_probe]
+        return Recall(state, *per_probe)
 
     def trajectory(
         self,
@@ -449,7 +450,7 @@ class HiddenMemory(Memory):
     def _prepare_rows(self, rows: Tensor, mask: Tensor | None) -> Tensor:
         """`rows`, checked to be finite where known, and rounded if the memory rounds probes."""
         # The sum is a quick first test. It can also overflow, and then nothing is found below.
-        if rows.is_floating_point() and not rows.sum().isfinite():
+        if rows.is_floating_point() and not math.isfinite(rows.sum()):
             not_finite = ~rows.isfinite()
             refused = (not_finite if mask is None else not_finite & mask).nonzero()
             if len(refused):

@@ -4,6 +4,7 @@
 kernels, and `soft_gradient` gives the winner's output its gradient. `HiddenLayer` calls them.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from hamtorch.maths import matching
 from hamtorch.maths.matching import Coding, Match
-from hamtorch.sparse.dispatch import define_operator, is_traced, runs_operator
+from hamtorch.sparse.dispatch import define_operator, is_traced, runs_compiled, runs_operator
 
 # Probes are matched in chunks of at most this many values and rows, which bounds the temporaries.
 _CHUNK_VALUES = 2**25
@@ -106,8 +107,7 @@ class HiddenLayer(NamedTuple):
 
     def _search(self, probes: Tensor, known: Tensor | None, length: int) -> Match:
         candidates = self.shortlist(probes, known, length)
-        on_kernel = probes.is_cpu and runs_operator(probes, known, self.patterns)
-        function = _nearest if on_kernel else plain_nearest
+        function = _choose(_nearest_cpu, _nearest, plain_nearest, probes, known, self.patterns)
         return Match(*function(probes, known, self.patterns, candidates, *self.coding))
 
 
@@ -122,9 +122,17 @@ def _candidates(
     count = int(sources.shape[0])
     if length >= count:
         return torch.arange(count, device=probes.device).unsqueeze(0)
-    on_kernel = probes.is_cpu and runs_operator(probes, known, sources, weight)
-    function = _shortlist if on_kernel else plain_shortlist
+    function = _choose(_shortlist_cpu, _shortlist, plain_shortlist, probes, known, sources, weight)
     return function(probes, known, sources, weight, *coding, length)
+
+
+def _choose(
+    kernel: Callable, operator: Callable, plain: Callable, probes: Tensor, *others: Tensor | None
+) -> Callable:
+    """What to call on these tensors. Eager calls skip the dispatcher, which one probe notices."""
+    if runs_compiled(probes, *others):
+        return kernel
+    return operator if probes.is_cpu and runs_operator(probes, *others) else plain
 
 
 def plain_shortlist(
@@ -160,7 +168,7 @@ def _shortlist_cpu(
         raise ValueError("sources must be int32 or int64 of shape (count, fan_in), and not empty")
     if weight.shape != sources.shape:
         raise ValueError(f"weight must be shaped as sources, got {tuple(weight.shape)}")
-    if not 1 <= length <= len(sources):
+    if not 1 <= length <= sources.shape[0]:
         raise ValueError(f"length must be from 1 to {len(sources)}, got {length}")
 
     size = probes.shape[1]

@@ -54,7 +54,7 @@ def random_layer(generator, count, size, fan_in, top, dtype=torch.float32):
 
 def in_plain_torch(layer, *arguments):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(matching, "runs_operator", lambda *tensors: False)
+        patch.setattr(matching, "_choose", lambda kernel, operator, plain, *tensors: plain)
         patch.setattr("hamtorch.maths.matching._BLOCK_VALUES", 2**14)
         return torch.stack(layer.match(*arguments))
 
