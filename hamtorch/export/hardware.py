@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hamtorch.circuits.circuit import Circuit, Lookup, Network
-from hamtorch.export.counters import counted, index_bits
+from hamtorch.circuits.counters import counted, index_bits
 from hamtorch.export.folding import circuit_of
 from hamtorch.nn.base import Memory
 from hamtorch.nn.hidden import readout_connections

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from hamtorch.circuits.circuit import Circuit
+from hamtorch.circuits.onnx_graph import Graph, Port
+from hamtorch.circuits.onnx_steps import nearest_levels, step
 from hamtorch.export.folding import circuit_of
-from hamtorch.export.onnx_graph import Graph, Port
-from hamtorch.export.onnx_steps import nearest_levels, step
 from hamtorch.nn.base import Memory
 from hamtorch.support.checks import check_integer
 from hamtorch.support.files import StrPath, check_writable, write_files

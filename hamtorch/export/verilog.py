@@ -5,10 +5,10 @@ from pathlib import Path
 from torch import Tensor
 
 from hamtorch.circuits.circuit import Circuit
-from hamtorch.export.counters import index_bits
+from hamtorch.circuits.counters import index_bits
+from hamtorch.circuits.verilog_logic import step_logic
 from hamtorch.export.folding import circuit_of
 from hamtorch.export.verilog_bench import bench
-from hamtorch.export.verilog_logic import step_logic
 from hamtorch.export.writing import write_folder
 from hamtorch.nn.base import Memory
 from hamtorch.patterns.coercion import Values

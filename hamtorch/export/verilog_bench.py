@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from hamtorch.circuits.circuit import Circuit
-from hamtorch.export.counters import index_bits
-from hamtorch.export.verilog_logic import level_indices, literal, wrapped
+from hamtorch.circuits.counters import index_bits
+from hamtorch.circuits.verilog_logic import level_indices, literal, wrapped
 from hamtorch.nn.base import Memory
 from hamtorch.nn.probes import flatten
 from hamtorch.patterns.coercion import Values, as_tensor

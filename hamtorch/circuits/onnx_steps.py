@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hamtorch.circuits.circuit import Circuit, Lookup, Network
-from hamtorch.export.onnx_graph import Graph
+from hamtorch.circuits.onnx_graph import Graph
 from hamtorch.maths.matching import DETAIL_WEIGHT, FLAT_RUN, STEPS_PER_CODE, Coding
 from hamtorch.patterns.levels import Levels, midpoints
 from hamtorch.sparse.connections import Connections

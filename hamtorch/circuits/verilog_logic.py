@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hamtorch.circuits.circuit import Circuit, Lookup, Network
-from hamtorch.export.counters import Counters, counted, index_bits
+from hamtorch.circuits.counters import Counters, counted, index_bits
 
 _LINE = 100
 _CHAIN = 64
