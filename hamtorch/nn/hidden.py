@@ -479,9 +479,13 @@ class HiddenMemory(Memory):
             return cast
         return super()._cast(name, tensor, cast)
 
-    def _restore_buffers(self) -> None:
-        self.gain.fill_(1)
-        self.shortlist_length.fill_(self._shortlist)
+    def _reset_buffer(self, name: str) -> None:
+        if name == "gain":
+            self.gain.fill_(1)
+        elif name == "shortlist_length":
+            self.shortlist_length.fill_(self._shortlist)
+        else:
+            super()._reset_buffer(name)
 
     def _load_from_state_dict(
         self,
