@@ -2,21 +2,63 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hamtorch.maths.matching import Coding
+from hamtorch.circuits.onnx_graph import Graph
+from hamtorch.circuits.spiking import SpikingLayer
 from hamtorch.nn.base import Memory
 from hamtorch.patterns.levels import Levels
 from hamtorch.patterns.precision import survives
-from hamtorch.sparse.connections import Connections
+
+# The columns of a CSV file, by their headings.
+Table = dict[str, Tensor]
+
+
+class UnsupportedFormatError(ValueError):
+    """A kind of memory has no form in a format."""
+
+
+class OnnxStep(NamedTuple):
+    """The values that one step adds to an ONNX graph.
+
+    Attributes:
+        state: The next state, (batch, output size), in the circuit's `state_dtype`.
+        pattern: The index of the pattern that the step found, (batch,); None if it finds none.
+    """
+
+    state: str
+    pattern: str | None = None
+
+
+class HardwareCost(NamedTuple):
+    """What a circuit takes on a chip.
+
+    Attributes:
+        fan_ins: Each neuron's number of connections, (neurons,).
+        positions_read: Each position of the probe, once for each connection that reads it.
+        symmetric: Whether w_ij = w_ji; None where that has no meaning.
+        weight_bits: The bits of one weight.
+        accumulator_bits: The bits of the widest unsigned sum; None if sums are not integers.
+        bits_by_part: What a table of the connections holds, part by part.
+    """
+
+    fan_ins: Tensor
+    positions_read: Tensor
+    symmetric: bool | None
+    weight_bits: int
+    accumulator_bits: int | None
+    bits_by_part: dict[str, int]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Circuit:
-    """What every circuit has. Its tensors are on the CPU.
+    """The base class of circuits. Its tensors are on the CPU.
+
+    A kind of memory subclasses it, takes these fields from `ports_of`, and overrides the method
+    for each format that it has a form in. The others raise `UnsupportedFormatError`.
 
     Attributes:
         shape: The shape of a probe.
@@ -50,115 +92,58 @@ class Circuit:
 
     @property
     def output_levels(self) -> Tensor:
-        """The ascending values that a position of a state can take."""
-        raise NotImplementedError
+        """The ascending values that a position of a state can take; by default, a probe's."""
+        if self.levels is None or not self.feeds_back:
+            raise UnsupportedFormatError(f"a {type(self).__name__} lists no levels for its states")
+        return self.levels.values
 
+    def csv_tables(self) -> dict[str, Table]:
+        """The tables of `export_csv`, by the stems of their files' names."""
+        raise self._unsupported("CSV")
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Network(Circuit):
-    """Neurons that give outputs[the number of their edges below the sum of weight × input].
+    def nir_layers(self) -> list[SpikingLayer]:
+        """One step as a chain of spiking layers, in which a spike is the upper of two levels."""
+        raise self._unsupported("NIR")
 
-    Attributes:
-        links: The connections. Their scales and biases are already in `edges` and `cuts`.
-        bits: The bits of a weight, or None if the weights are floating-point.
-        pairs: For a quadratic layer, the two positions whose product is each input, (2, inputs).
-        outputs: The neurons' levels, in float64.
-        edges: (neurons, len(outputs) - 1), in float64.
-        grain: A power of two of which every sum over levels is a multiple.
-        reach: The most grains that such a sum can hold; infinite if probes have no levels.
-        cuts: The most grains in a sum that does not pass each edge, or None if float64 cannot
-            count them. They come from the memory's own arithmetic, so ties fall as they do there.
-    """
+    def onnx_step(self, graph: Graph, rows: str) -> OnnxStep:
+        """Add one step to `graph`, on the value `rows`: (batch, size), in `probe_dtype`."""
+        raise self._unsupported("ONNX")
 
-    links: Connections
-    bits: int | None
-    pairs: Tensor | None
-    outputs: Tensor
-    edges: Tensor
-    grain: float
-    reach: float
-    cuts: Tensor | None
+    def verilog_step(self) -> list[str]:
+        """One step as lines of Verilog, which read the register `now` and drive the wire `next`.
 
-    @property
-    def output_levels(self) -> Tensor:
-        return self.outputs
+        Both hold the index of each position's level, among `levels` and `output_levels`.
+        """
+        raise self._unsupported("Verilog")
 
-    def check_linear(self, job: str) -> None:
-        """Raise if the neurons read products of positions."""
-        if self.pairs is not None:
-            raise ValueError(f"{job} has no form for a quadratic layer; export it to ONNX")
+    def hardware_cost(self) -> HardwareCost:
+        """The sizes that `hamtorch inspect` gives."""
+        raise self._unsupported("hardware")
 
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Lookup(Circuit):
-    """Hidden neurons, of which the winner gives its row of `readout`. See `maths/matching.py`.
-
-    Attributes:
-        sources: The positions that each neuron reads, (neurons, fan_in).
-        codes: The code that it expects at each.
-        coding: How values become codes.
-        shortlist: How many of the best neurons are compared with the probe at every position.
-        keys: What they are compared by, (neurons, size).
-        readout: (neurons, output_size).
-    """
-
-    sources: Tensor
-    codes: Tensor
-    coding: Coding
-    shortlist: int
-    keys: Tensor
-    readout: Tensor
-
-    @property
-    def output_levels(self) -> Tensor:
-        if self.feeds_back and self.levels is not None:
-            return self.levels.values
-        return self.readout.unique()
-
-    def mismatches(self) -> Connections:
-        """For two levels: weights of ±1 whose sum over codes, plus the bias, is each score."""
-        codes = self.codes.long()
-        return Connections.from_rows(
-            1 - 2 * codes, codes >= 0, bias=codes.sum(1), columns=self.sources
+    def _unsupported(self, form: str) -> UnsupportedFormatError:
+        return UnsupportedFormatError(
+            f"this kind of memory has no {form} form: its {type(self).__name__} defines none"
         )
-
-    def check_two_levels(self, job: str) -> None:
-        """Raise unless the winner is simply the neuron with the fewest mismatches."""
-        if self.coding.top != 1:
-            found = "continuous values" if self.levels is None else f"{len(self.levels)} levels"
-            raise ValueError(
-                f"{job} takes a hidden memory of two levels, and this one has {found}; store it "
-                "with levels=2, or export it to ONNX"
-            )
-        if self.shortlist != 1:
-            raise ValueError(f"{job} needs memory.shortlist to be 1, got {self.shortlist}")
-
-
-def grain_of(values: Tensor) -> float:
-    """The largest power of two, up to 1, of which each of `values` is a multiple."""
-    if torch.equal(values, values.round()):
-        return 1.0
-    mantissas, exponents = torch.frexp(values[values != 0].double())
-    digits = (mantissas * 2**53).long()
-    return float(torch.ldexp((digits & -digits).double(), exponents.double() - 53).min())
 
 
 def ports_of(memory: Memory, outputs: Tensor) -> dict[str, Any]:
-    """The fields that every circuit has, but for `iterates`."""
-    levels, targets = memory.levels, memory.targets
-    keeps_dtype = targets is not None and not targets.is_floating_point()
+    """The fields of `Circuit` but for `iterates`, for a `memory` whose states hold `outputs`."""
+    levels = memory.levels
+    targets = memory.targets
+    if targets is None or targets.is_floating_point():
+        state_dtype = _narrowest_float(outputs)
+    else:
+        state_dtype = targets.dtype
     return {
         "shape": memory.shape,
         "output_shape": memory.output_shape,
         "levels": None if levels is None else levels.to("cpu"),
         "rounds_probes": memory.rounds_probes and levels is not None,
         "feeds_back": targets is None and memory.output_shape == memory.shape,
-        "probe_dtype": _float_holding(memory.patterns if levels is None else levels.values),
-        "state_dtype": targets.dtype
-        if targets is not None and keeps_dtype
-        else _float_holding(outputs),
+        "probe_dtype": _narrowest_float(memory.patterns if levels is None else levels.values),
+        "state_dtype": state_dtype,
     }
 
 
-def _float_holding(values: Tensor) -> torch.dtype:
+def _narrowest_float(values: Tensor) -> torch.dtype:
     return torch.float32 if survives(values, torch.float32) else torch.float64

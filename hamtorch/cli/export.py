@@ -2,7 +2,6 @@
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
 
 import hamtorch as ham
 from hamtorch.cli.common import Report, add_overwrite
@@ -32,20 +31,23 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Report:
-    options: dict[str, Any] = {
-        name: value for name in ("max_steps", "dt") if (value := getattr(args, name)) is not None
-    }
-    if stray := [name for name in options if name not in _FORMATS[args.format]]:
-        raise ValueError(f"{stray[0]}= does not apply to --format {args.format}")
+    options = {}
+    for name in ("max_steps", "dt"):
+        if getattr(args, name) is None:
+            continue
+        if name not in _FORMATS[args.format]:
+            raise ValueError(f"{name}= does not apply to --format {args.format}")
+        options[name] = getattr(args, name)
     if Path(args.out).is_file():
         check_writable(args.out, overwrite=True, sources=[args.memory])
-    memory, export = ham.load(args.memory), getattr(ham, f"export_{args.format}")
+
+    memory = ham.load(args.memory)
+    export = getattr(ham, f"export_{args.format}")
     try:
         written = export(memory, args.out, overwrite=args.overwrite, **options)
     except (ModuleNotFoundError, ValueError) as error:
         # What a format needs of a memory is set by options of `store`.
         raise ValueError(with_options(str(error), ("--bits", "--levels"))) from None
-    paths = [str(path) for path in ([written] if isinstance(written, Path) else written)]
-    return Report(
-        {"format": args.format, "exported": paths}, "\n".join(f"wrote {path}" for path in paths)
-    )
+    paths = [str(written)] if isinstance(written, Path) else [str(path) for path in written]
+    text = "\n".join(f"wrote {path}" for path in paths)
+    return Report({"format": args.format, "exported": paths}, text)

@@ -2,18 +2,25 @@
 
 import torch
 
-from hamtorch.circuits.circuit import Circuit
+from hamtorch.circuits.circuit import Circuit, UnsupportedFormatError
 from hamtorch.memories.registry import check_code_is_known, kind_of
 from hamtorch.nn.base import Memory
 
 
 @torch.no_grad()
 def circuit_of(memory: Memory) -> Circuit:
-    """The circuit that recalls as `memory` does, with biases and scales folded into thresholds."""
+    """The circuit that recalls as `memory` does, with biases and scales folded into thresholds.
+
+    Raises:
+        UnsupportedFormatError: If its kind has no circuit. This is a ValueError.
+        ValueError: If `memory` runs code of the user's own, which no circuit can hold.
+    """
     if not isinstance(memory, Memory):
         raise ValueError(f"export takes a memory, got {type(memory).__name__}")
-    check_code_is_known(memory, "export")
     to_circuit = kind_of(memory).to_circuit
     if to_circuit is None:
-        raise ValueError(f"a {type(memory).__name__} has no circuit, so it cannot be exported")
+        raise UnsupportedFormatError(
+            f"a {type(memory).__name__} has no circuit, so it cannot be exported"
+        )
+    check_code_is_known(memory, "export")
     return to_circuit(memory)

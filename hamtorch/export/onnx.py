@@ -7,83 +7,123 @@ import torch
 
 from hamtorch.circuits.circuit import Circuit
 from hamtorch.circuits.onnx_graph import Graph, Port
-from hamtorch.circuits.onnx_steps import nearest_levels, step
+from hamtorch.circuits.onnx_steps import nearest_levels
 from hamtorch.export.folding import circuit_of
+from hamtorch.export.writing import optional_package
 from hamtorch.nn.base import Memory
 from hamtorch.support.checks import check_integer
 from hamtorch.support.files import StrPath, check_writable, write_files
 
-_COUNTS: Port = (torch.long, ["batch"])
+_INTEGERS: Port = (torch.long, ["batch"])
 _FLAGS: Port = (torch.bool, ["batch"])
+_FLAG: Port = (torch.bool, [])
 
 
 def export_onnx(
     memory: Memory, path: StrPath, *, max_steps: int = 50, overwrite: bool = False
 ) -> Path:
-    """Write the synchronous recall of `memory` as one ONNX file. Needs the package `onnx`.
+    """Write the synchronous recall of a memory as one ONNX file. Needs the package `onnx`.
 
-    The input is `probes`, (batch, *shape), and the first output is `state`. A graph with a loop
-    also gives `steps` and `converged`, and a hidden memory gives `pattern`. The graph computes in
-    float32 wherever that is exact, and otherwise in float64.
+    The input is `probes`, and the first output is `state`. A graph with a loop also gives `steps`
+    and `converged`, and a hidden memory gives `pattern`. The graph computes in float32 wherever
+    that is exact, and otherwise in float64.
 
     Args:
-        memory: Of any kind.
+        memory: An associative or a hidden memory.
         path: The file to write.
         max_steps: As for `recall`. With 1, the graph is one step and has no loop.
         overwrite: Whether to replace a file that exists.
+
+    Returns:
+        The path of the file.
+
+    Shape:
+        `probes`: (batch, *shape). `state`: (batch, *output_shape). The other outputs: (batch,).
+
+    Raises:
+        ValueError: If the memory has no form in ONNX, or needs more than 2 GB there.
+        FileExistsError: If the file exists, and `overwrite` is False.
+        ModuleNotFoundError: If `onnx` is not installed.
+
+    Example:
+        >>> import tempfile
+        >>> import hamtorch as ham
+        >>> import onnx
+        >>> memory = ham.AssociativeMemory.from_patterns([[1, 1, -1]])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     model = onnx.load(ham.export_onnx(memory, f"{folder}/memory.onnx"))
+        >>> [output.name for output in model.graph.output]
+        ['state', 'steps', 'converged']
     """
-    graph, max_steps = Graph(), check_integer("max_steps", max_steps, 1, 2**62)
-    path, circuit = check_writable(path, overwrite=overwrite), circuit_of(memory)
-    dtype = circuit.probe_dtype
-    rows = graph("Flatten", graph.input("probes", (dtype, ["batch", *circuit.shape])))
-    # This is 0 for a finite probe and NaN for any other, which the staircase would hide.
-    poison = graph("ReduceSum", graph("Sub", rows, rows), graph.constant([1]))
+    graph = Graph(optional_package("onnx"))
+    max_steps = check_integer("max_steps", max_steps, 1, 2**62)
+    path = check_writable(path, overwrite=overwrite)
+    circuit = circuit_of(memory)
+
+    probes = graph.input("probes", (circuit.probe_dtype, ["batch", *circuit.shape]))
+    rows = graph("Flatten", probes)
+    # This is 0 for a finite probe and NaN for any other, which the thresholds would hide.
+    zero_or_nan = graph("ReduceSum", graph("Sub", rows, rows), graph.constant([1]))
     if circuit.rounds_probes and circuit.levels is not None:
-        rows = nearest_levels(graph, rows, circuit.levels, dtype)
+        rows = nearest_levels(graph, rows, circuit.levels, circuit.probe_dtype)
     if circuit.iterates and max_steps > 1:
         state, steps, converged = _settle(graph, rows, circuit, max_steps)
-        more = {"steps": (steps, _COUNTS), "converged": (converged, _FLAGS)}
+        other_outputs = {"steps": (steps, _INTEGERS), "converged": (converged, _FLAGS)}
     else:
-        state, pattern = step(circuit, graph, rows)
-        more = {} if pattern is None else {"pattern": (pattern, _COUNTS)}
+        state, pattern = circuit.onnx_step(graph, rows)
+        other_outputs = {} if pattern is None else {"pattern": (pattern, _INTEGERS)}
     if circuit.state_dtype.is_floating_point:
-        state = graph("Sub", state, graph.cast(poison, circuit.state_dtype))
+        state = graph("Sub", state, graph.cast(zero_or_nan, circuit.state_dtype))
     state = graph("Reshape", state, graph.constant([-1, *circuit.output_shape]))
-    states: Port = (circuit.state_dtype, ["batch", *circuit.output_shape])
+
+    state_port: Port = (circuit.state_dtype, ["batch", *circuit.output_shape])
     metadata = {} if memory.names is None else {"names": json.dumps(memory.names)}
-    write_files({path: graph.file({"state": (state, states), **more}, metadata)})
+    write_files({path: graph.to_bytes({"state": (state, state_port), **other_outputs}, metadata)})
     return path
 
 
 def _settle(graph: Graph, rows: str, circuit: Circuit, max_steps: int) -> tuple[str, str, str]:
     """The state, steps and converged of `maths.dynamics.settle`, as a loop."""
     states: Port = (circuit.probe_dtype, ["batch", circuit.size])
-    flag: Port = (torch.bool, [])
-    body, limit, zero = Graph(graph), graph.constant(max_steps), graph.constant(0)
-    turn, _ = body.input("turn", (torch.long, [])), body.input("going", flag)
-    earlier, state = body.input("earlier", states), body.input("present", states)
-    steps, _ = body.input("changes", _COUNTS), body.input("fixed", _FLAGS)
+    limit = graph.constant(max_steps)
+    zero = graph.constant(0)
 
-    def same(first: str, second: str) -> str:
-        gap = body("ReduceL1", body("Sub", first, second), axes=[1], keepdims=0)
-        return body("Equal", gap, graph.constant(0, circuit.probe_dtype))
+    # A loop's body takes its iteration and its condition, and then the values that it carries.
+    body = graph.loop_body()
+    iteration = body.input("turn", (torch.long, []))
+    body.input("going", _FLAG)
+    previous = body.input("earlier", states)
+    state = body.input("present", states)
+    steps = body.input("changes", _INTEGERS)
+    body.input("fixed", _FLAGS)
 
-    following = step(circuit, body, state).state
-    fixed, left = same(following, state), body("Sub", limit, turn)
+    def rows_equal(first: str, second: str) -> str:
+        distance = body("ReduceL1", body("Sub", first, second), axes=[1], keepdims=0)
+        return body("Equal", distance, graph.constant(0, circuit.probe_dtype))
+
+    next_state = circuit.onnx_step(body, state).state
+    is_fixed = rows_equal(next_state, state)
     # A 2-cycle is finished too, once an even number of steps is left.
-    even = body("Equal", body("Mod", left, graph.constant(2)), zero)
-    finished = body("Or", fixed, body("And", even, same(following, earlier)))
-    busy = body("ReduceSum", body.cast(body("Not", finished), torch.long), keepdims=0)
-    carried = {
-        "still_going": (body("Greater", busy, zero), flag),
+    steps_left = body("Sub", limit, iteration)
+    is_even = body("Equal", body("Mod", steps_left, graph.constant(2)), zero)
+    is_finished = body("Or", is_fixed, body("And", is_even, rows_equal(next_state, previous)))
+    unfinished = body("ReduceSum", body.cast(body("Not", is_finished), torch.long), keepdims=0)
+    condition = body("Greater", unfinished, zero)
+    next_steps = body("Add", steps, body.cast(body("Not", is_fixed), torch.long))
+    body_outputs = {
+        "still_going": (condition, _FLAG),
         "next_earlier": (state, states),
-        "next_present": (following, states),
-        "next_changes": (body("Add", steps, body.cast(body("Not", fixed), torch.long)), _COUNTS),
-        "next_fixed": (fixed, _FLAGS),
+        "next_present": (next_state, states),
+        "next_changes": (next_steps, _INTEGERS),
+        "next_fixed": (is_fixed, _FLAGS),
     }
-    none = graph("Expand", zero, graph("Shape", rows, end=1))
-    starts = graph.constant(True, torch.bool), rows, rows, none, graph.cast(none, torch.bool)
-    # One turn more than the steps tests whether the last state is a fixed point.
-    turns = graph.constant(max_steps + 1)
-    end, _, steps, fixed = graph.several("Loop", 4, turns, *starts, body=body.finished(carried))
-    return end, graph("Where", fixed, steps, limit), fixed
+
+    no_steps = graph("Expand", zero, graph("Shape", rows, end=1))
+    true = graph.constant(True, torch.bool)
+    initial = [rows, rows, no_steps, graph.cast(no_steps, torch.bool)]
+    # One iteration more than the steps tests whether the last state is a fixed point.
+    iterations = graph.constant(max_steps + 1)
+    end, _, steps, converged = graph.node(
+        "Loop", len(initial), iterations, true, *initial, body=body.to_proto(body_outputs)
+    )
+    return end, graph("Where", converged, steps, limit), converged

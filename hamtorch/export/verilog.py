@@ -4,11 +4,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from hamtorch.circuits.circuit import Circuit
 from hamtorch.circuits.counters import index_bits
-from hamtorch.circuits.verilog_logic import step_logic
 from hamtorch.export.folding import circuit_of
-from hamtorch.export.verilog_bench import bench
+from hamtorch.export.verilog_bench import bench_text
 from hamtorch.export.writing import write_folder
 from hamtorch.nn.base import Memory
 from hamtorch.patterns.coercion import Values
@@ -107,53 +105,71 @@ def export_verilog(
     max_steps: int = 50,
     overwrite: bool = False,
 ) -> list[Path]:
-    """Write `memory.v`, its test bench `memory_tb.v` and `memory_readme.md`; return the paths.
+    """Write a memory as `memory.v`, with its test bench `memory_tb.v` and `memory_readme.md`.
 
     The module does one synchronous step on each clock edge, bit for bit as `recall` does.
 
     Args:
         memory: One with few-bit weights, or a hidden memory of two levels.
         folder: Where to write. It is made if need be.
-        probes: What the test bench checks, (*, *shape); by default 200 damaged patterns.
+        probes: What the test bench checks; by default 200 damaged patterns.
         max_steps: The most steps that the test bench gives a probe.
         overwrite: Whether to replace files that exist.
+
+    Returns:
+        The paths of the three files.
+
+    Shape:
+        `probes`: (*, size) or (*, *shape).
+
+    Raises:
+        ValueError: If the memory has no form in Verilog, or a probe has a value that is no level.
+        FileExistsError: If a file exists, and `overwrite` is False.
+
+    Example:
+        >>> import tempfile
+        >>> import hamtorch as ham
+        >>> memory = ham.AssociativeMemory.from_patterns([[1, 1, -1]]).compact(bits=4)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     [path.name for path in ham.export_verilog(memory, folder, probes=[[1, 1, 1]])]
+        ['memory.v', 'memory_tb.v', 'memory_readme.md']
     """
-    max_steps, circuit = check_integer("max_steps", max_steps, 1, 2**31 - 1), circuit_of(memory)
-    module, levels = module_text(circuit), circuit.levels
-    assert levels is not None
-    note = _NOTE.format(
-        **_sizes(circuit),
-        stepping=_LOOP_NOTE if circuit.iterates else _ONE_STEP_NOTE,
-        shape=circuit.shape,
-        output_shape=circuit.output_shape,
-        levels=_listed(levels.values),
-        output_levels=_listed(circuit.output_levels),
-    )
-    texts = {
-        "memory.v": module,
-        "memory_tb.v": bench(memory, circuit, levels, probes, max_steps),
-        "memory_readme.md": note,
-    }
-    return write_folder(folder, texts, overwrite)
+    max_steps = check_integer("max_steps", max_steps, 1, 2**31 - 1)
+    circuit = circuit_of(memory)
+    logic = "\n".join(circuit.verilog_step())
+    levels = circuit.levels
+    if levels is None:
+        raise ValueError("Verilog's ports carry indices of levels, and this memory has no levels")
 
-
-def module_text(circuit: Circuit) -> str:
-    """The module `memory`."""
-    logic, sizes = "\n".join(step_logic(circuit)), _sizes(circuit)
-    control = _LOOP if circuit.iterates else _ONE_STEP if circuit.feeds_back else _KEY_TO_VALUE
-    return _MODULE.format(**sizes, control=control.format(**sizes), logic=logic)
-
-
-def _sizes(circuit: Circuit) -> dict[str, int]:
-    assert circuit.levels is not None
-    bits, output_bits = index_bits(len(circuit.levels)), index_bits(len(circuit.output_levels))
-    return {
+    bits = index_bits(len(levels))
+    output_bits = index_bits(len(circuit.output_levels))
+    widths = {
         "bits": bits,
         "output_bits": output_bits,
         "probe_top": circuit.size * bits - 1,
         "state_top": circuit.output_size * output_bits - 1,
     }
+    if circuit.iterates:
+        control = _LOOP
+    elif circuit.feeds_back:
+        control = _ONE_STEP
+    else:
+        control = _KEY_TO_VALUE
+    note = _NOTE.format(
+        **widths,
+        stepping=_LOOP_NOTE if circuit.iterates else _ONE_STEP_NOTE,
+        shape=circuit.shape,
+        output_shape=circuit.output_shape,
+        levels=_format_levels(levels.values),
+        output_levels=_format_levels(circuit.output_levels),
+    )
+    texts = {
+        "memory.v": _MODULE.format(**widths, control=control.format(**widths), logic=logic),
+        "memory_tb.v": bench_text(memory, circuit, levels, probes, max_steps),
+        "memory_readme.md": note,
+    }
+    return write_folder(folder, texts, overwrite)
 
 
-def _listed(levels: Tensor) -> str:
+def _format_levels(levels: Tensor) -> str:
     return ", ".join(str(level).removesuffix(".0") for level in levels.tolist())

@@ -13,7 +13,11 @@ from hamtorch.patterns.levels import Levels
 from hamtorch.support.seeds import seeded
 
 _PROBES = 200
-_MOST_DAMAGE = 0.4
+# The default probes have up to this share changed: near enough to a half that some end in ties and
+# cycles, which is where a circuit could differ from Python.
+_MAX_DAMAGE = 0.4
+# Which positions change is drawn as integers below this.
+_DRAW_RANGE = 2**30
 
 _BENCH = """\
 // Checks memory.v against recall in Python: the last state, the steps to it, and `done`.
@@ -71,29 +75,32 @@ endmodule
 
 
 @torch.no_grad()
-def bench(
+def bench_text(
     memory: Memory, circuit: Circuit, levels: Levels, probes: Values | None, max_steps: int
 ) -> str:
-    """The text of a bench that checks `probes`, or 200 of its own."""
-    given = _damaged(memory, circuit, levels) if probes is None else _given(probes, circuit, levels)
-    rows = levels.values[given].to(memory.patterns.device)
+    """A test bench that checks `probes`, or 200 of its own."""
+    if probes is None:
+        probe_indices = _default_probes(memory, circuit, levels)
+    else:
+        probe_indices = _probe_indices(probes, circuit, levels)
+    rows = levels.values[probe_indices].to(memory.patterns.device)
     if circuit.feeds_back:
         states, steps, converged = memory.recall(rows, max_steps)
     else:
         # A rectangular memory without targets has no `recall`.
         states = memory(rows) if memory.targets is None else memory.recall(rows).state
-        steps = converged = torch.ones(len(rows), dtype=torch.long, device="cpu")
-    outputs = circuit.output_levels
-    ends = level_indices(states.reshape(len(rows), -1), outputs)
-    bits, output_bits = index_bits(len(levels)), index_bits(len(outputs))
-    checks = (
-        wrapped(
-            f"check({literal(probe, bits)}, {literal(end, output_bits)}, {taken}, {done:d});", 2
-        )
-        for probe, end, taken, done in zip(
-            given, ends, steps.tolist(), converged.tolist(), strict=True
-        )
-    )
+        steps = torch.ones(len(rows), dtype=torch.long, device="cpu")
+        converged = steps.bool()
+    output_levels = circuit.output_levels
+    state_indices = level_indices(states.reshape(len(rows), -1), output_levels)
+
+    bits = index_bits(len(levels))
+    output_bits = index_bits(len(output_levels))
+    checks = []
+    results = zip(probe_indices, state_indices, steps.tolist(), converged.tolist(), strict=True)
+    for probe, state, step_count, done in results:
+        arguments = f"{literal(probe, bits)}, {literal(state, output_bits)}, {step_count}, {done:d}"
+        checks.append(wrapped(f"check({arguments});", 2))
     return _BENCH.format(
         max_steps=max_steps,
         probe_top=circuit.size * bits - 1,
@@ -102,29 +109,30 @@ def bench(
     )
 
 
-def _given(probes: Values, circuit: Circuit, levels: Levels) -> Tensor:
+def _probe_indices(probes: Values, circuit: Circuit, levels: Levels) -> Tensor:
     """The level indices of `probes`, (rows, size)."""
-    rows = flatten(as_tensor(probes, "probes").cpu(), circuit.shape, "probes").reshape(
-        -1, circuit.size
-    )
+    flat = flatten(as_tensor(probes, "probes").cpu(), circuit.shape, "probes")
+    rows = flat.reshape(-1, circuit.size)
     if len(rows) == 0:
         raise ValueError("probes must hold at least one probe, or the test bench checks nothing")
     return levels.indices(levels.nearest(rows) if circuit.rounds_probes else rows, "probes")
 
 
-def _damaged(memory: Memory, circuit: Circuit, levels: Levels) -> Tensor:
-    """The level indices of patterns with ever more damage, so that some end in ties and cycles."""
-    generator, shape = seeded(0, "test bench"), (_PROBES, circuit.size)
-    noise, starts, turns = (
-        torch.randint(top, shape, generator=generator, device="cpu")
-        for top in (len(levels) - 1, len(levels), 2**30)
-    )
-    if len(patterns := memory.pattern_rows().cpu() if len(memory.patterns) else starts[:0]):
-        picks = torch.randperm(max(_PROBES, len(patterns)), generator=generator, device="cpu")
-        starts = levels.indices(patterns[picks[:_PROBES] % len(patterns)], "patterns")
+def _default_probes(memory: Memory, circuit: Circuit, levels: Levels) -> Tensor:
+    """The level indices (200, size) of patterns with ever more damage."""
+    generator = seeded(0, "test bench")
+    shape = (_PROBES, circuit.size)
+    # Moving on by 1 to len(levels) - 1 levels gives any level but the present one.
+    shifts = 1 + torch.randint(len(levels) - 1, shape, generator=generator, device="cpu")
+    clean = torch.randint(len(levels), shape, generator=generator, device="cpu")
+    draws = torch.randint(_DRAW_RANGE, shape, generator=generator, device="cpu")
+    if len(memory.patterns):
+        patterns = memory.pattern_rows().cpu()
+        order = torch.randperm(max(_PROBES, len(patterns)), generator=generator, device="cpu")
+        clean = levels.indices(patterns[order[:_PROBES] % len(patterns)], "patterns")
     elif circuit.iterates:
         # A compact memory's file has no patterns, but random starts lead to many of them.
-        ends = memory.recall(levels.values[starts].to(memory.patterns.device)).state
-        starts = levels.indices(ends.cpu(), "states")
-    shares = torch.linspace(0, _MOST_DAMAGE, _PROBES, device="cpu")[:, None]
-    return torch.where(turns < shares * 2**30, (starts + 1 + noise) % len(levels), starts)
+        ends = memory.recall(levels.values[clean].to(memory.patterns.device)).state
+        clean = levels.indices(ends.cpu(), "states")
+    shares = torch.linspace(0, _MAX_DAMAGE, _PROBES, device="cpu")[:, None]
+    return torch.where(draws < shares * _DRAW_RANGE, (clean + shifts) % len(levels), clean)

@@ -1,4 +1,4 @@
-"""What the formats share on the way out: optional packages, and whole files."""
+"""What the formats share on the way out: optional packages, and all files or none."""
 
 import importlib
 from collections.abc import Mapping

@@ -160,7 +160,7 @@ def test_even_fractions_are_counted_by_index(dtype, random_network, icarus, tmp_
         ("float", "bits="),
         ("hebb", "bits="),
         ("quadratic", "quadratic"),
-        ("continuous keys", "whole numbers"),
+        ("continuous keys", "adds integers"),
         ("bytes", "256 levels"),
         ("continuous", "continuous"),
     ],
@@ -173,7 +173,7 @@ def test_what_has_no_exact_circuit_is_refused(memory, cause, tmp_path):
 
 
 def test_ties_that_rounding_decides_are_refused(random_network, tmp_path):
-    with pytest.raises(ValueError, match="whole numbers"):
+    with pytest.raises(ValueError, match="adds integers"):
         ham.export_verilog(random_network(4, (0.1, 0.7), dtype=torch.float64), tmp_path)
 
 

@@ -1,0 +1,39 @@
+"""Layers of spiking neurons, which is how a circuit writes itself for NIR."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hamtorch.sparse.connections import Connections
+
+# NIR's matrices are dense. This many float32 weights take 1 GB.
+_MAX_WEIGHTS = 2**28
+
+
+class SpikingLayer(NamedTuple):
+    """Neurons that spike where weight @ spikes > threshold.
+
+    Attributes:
+        weight: (neurons, inputs).
+        threshold: (neurons,).
+    """
+
+    weight: Tensor
+    threshold: Tensor
+
+
+def weight_matrix(connections: Connections, inputs: int) -> Tensor:
+    """The weights, without their scales, as a float32 matrix (neurons, inputs)."""
+    matrix = torch.zeros(len(connections.counts), inputs, dtype=torch.float32, device="cpu")
+    entries = connections.targets(), connections.sources.long()
+    return matrix.index_put_(entries, connections.weights.float(), accumulate=True)
+
+
+def check_weight_count(count: int, advice: str) -> None:
+    """Raise, with this `advice`, if dense matrices of `count` weights are too large to write."""
+    if count > _MAX_WEIGHTS:
+        raise ValueError(
+            f"NIR holds dense matrices, and this memory needs {count:,} weights there, past the "
+            f"limit of {_MAX_WEIGHTS:,}; {advice}"
+        )
