@@ -11,16 +11,27 @@ import hamtorch as ham
 from hamtorch.cli.common import Report, add_overwrite, add_reading, add_seed, read_input
 from hamtorch.support.tables import describe, format_share, format_table
 
-# Facts that only some kinds of memory have.
-_EXTRA_COUNTS = {
-    "input_connections": "  from the probe",
-    "readout_connections": "  in the readout",
-    "shortlist": "patterns checked in full",
-    "reads": "values read for a probe",
+# The facts that `facts_table` has rows of its own for. Any others are shown by their keys.
+_COMMON_FACTS = {
+    "file",
+    "format_version",
+    "layer",
+    "shape",
+    "output_shape",
+    "autoassociative",
+    "size",
+    "levels",
+    "count",
+    "fan_in",
+    "connections",
+    "bits",
+    "bytes",
 }
-_SHOWN_NAMES, _NAME_LENGTH = 3, 20
+# A row of the table has room for about this many names, of this many characters.
+_SHOWN_NAMES = 3
+_NAME_LENGTH = 20
 # Each basin radius takes about 160 recalls.
-_MOST_RADII = 1000
+_MAX_RADII = 1000
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -28,7 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--attractors",
         action="store_true",
-        help=f"also find where random starts end and, for up to {_MOST_RADII:,} patterns, how "
+        help=f"also find where random starts end and, for up to {_MAX_RADII:,} patterns, how "
         "much damage each survives",
     )
     parser.add_argument(
@@ -45,30 +56,36 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Report:
-    from hamtorch.export.hardware import hardware_facts
-
     if args.patterns is not None and not args.attractors:
         raise ValueError("--patterns serves only --attractors")
     memory = ham.load(args.memory)
-    facts = facts_of(memory, Path(args.memory)) | hardware_facts(memory)
-    facts |= {"names": memory.names, "wiring": _wiring(memory), "exported": []}
-    ends = ""
+    facts = facts_of(memory, Path(args.memory))
+    hardware = _hardware_facts(memory)
+    limits = _limits(memory)
+    data = facts | hardware | {"names": memory.names, "wiring": limits, "exported": []}
+
+    attractors_text = ""
     if args.attractors:
-        options: dict[str, Any] = {"repeats": 0} if memory.count > _MOST_RADII else {}
+        options: dict[str, Any] = {"repeats": 0} if memory.count > _MAX_RADII else {}
         if args.patterns is not None:
             options["patterns"] = read_input(args.patterns, args, like=memory).values
-        found = ham.attractors(memory, seed=args.seed, **options)
-        facts["attractors"], ends = found.summary(), f"\n\n{found}"
+        attractors = ham.attractors(memory, seed=args.seed, **options)
+        data["attractors"] = attractors.summary()
+        attractors_text = f"\n\n{attractors}"
     if args.csv is not None:
         paths = ham.export_csv(memory, args.csv, overwrite=args.overwrite)
-        facts["exported"] = [str(path) for path in paths]
-    more = [*_hardware_rows(facts), *_stored_rows(facts)]
-    more += [["exported", path] for path in facts["exported"]]
-    return Report(facts, facts_table(facts, more) + ends)
+        data["exported"] = [str(path) for path in paths]
+
+    rows = _hardware_rows(hardware) if hardware else []
+    rows += _limit_rows(limits)
+    if memory.names:
+        rows.append(["names", _format_names(memory.names)])
+    rows += [["exported", path] for path in data["exported"]]
+    return Report(data, facts_table(facts, rows) + attractors_text)
 
 
 def facts_of(memory: ham.Memory, path: Path) -> dict[str, Any]:
-    """What is quick to say about the memory saved at `path`."""
+    """What is quick to say about the memory saved at `path`, with all of `memory.facts()`."""
     from hamtorch.io.memories import format_version
 
     levels = memory.levels
@@ -88,60 +105,103 @@ def facts_of(memory: ham.Memory, path: Path) -> dict[str, Any]:
 
 
 def facts_table(facts: dict[str, Any], more: Sequence[Sequence[object]]) -> str:
-    """Those facts as a table, with `more` rows after them."""
-    levels, outputs = facts["levels"], _sides(facts["output_shape"])
-    rows = [
-        ["format version", facts["format_version"]],
-        ["layer", facts["layer"]],
-        ["shape", _sides(facts["shape"])],
-        *([] if facts["autoassociative"] else [["shape of a value", outputs]]),
-        ["values", "continuous"] if levels is None else [f"{len(levels)} levels", describe(levels)],
-        ["patterns", facts["count"] or "not in the file"],
-        ["largest fan-in", f"{facts['fan_in']:,}"],
-        ["connections", f"{facts['connections']:,}"],
-        *([label, f"{facts[key]:,}"] for key, label in _EXTRA_COUNTS.items() if key in facts),
-        ["weights", f"{facts['bits']}-bit" if facts["bits"] else "floating-point"],
-        ["bytes", f"{facts['bytes']:,}"],
-    ]
+    """The result of `facts_of` as a table, with `more` rows after it."""
+    rows: list[Sequence[object]] = [["format version", facts["format_version"]]]
+    if "layer" in facts:
+        rows.append(["layer", facts["layer"]])
+    rows.append(["shape", _format_shape(facts["shape"])])
+    if not facts["autoassociative"]:
+        rows.append(["shape of a value", _format_shape(facts["output_shape"])])
+    if facts["levels"] is None:
+        rows.append(["values", "continuous"])
+    else:
+        rows.append([f"{len(facts['levels'])} levels", describe(facts["levels"])])
+    rows.append(["patterns", facts["count"] or "not in the file"])
+    if "fan_in" in facts:
+        rows.append(["largest fan-in", _format_value(facts["fan_in"])])
+    rows.append(["connections", _format_value(facts["connections"])])
+    for key, value in facts.items():
+        if key not in _COMMON_FACTS:
+            rows.append([key.replace("_", " "), _format_value(value)])
+    if "bits" in facts:
+        rows.append(["weights", _format_bits(facts["bits"] or None)])
+    rows.append(["bytes", _format_value(facts["bytes"])])
     return format_table(["file", facts["file"]], [*rows, *more])
 
 
-def _sides(shape: Sequence[int]) -> str:
+def _hardware_facts(memory: ham.Memory) -> dict[str, Any]:
+    """The sizes of the memory's circuit; none, if its kind gives none."""
+    from hamtorch.circuits.circuit import UnsupportedFormatError
+    from hamtorch.export.hardware import hardware_facts
+
+    try:
+        return hardware_facts(memory)
+    except UnsupportedFormatError:
+        return {}
+
+
+def _hardware_rows(hardware: dict[str, Any]) -> list[list[str]]:
+    rows = [
+        ["mean fan-in", f"{hardware['mean_fan_in']:,.1f}"],
+        ["largest fan-out", _format_value(hardware["fan_out"])],
+        ["mean fan-out", f"{hardware['mean_fan_out']:,.1f}"],
+    ]
+    if hardware["symmetric"] is not None:
+        rows.append(["symmetric", _format_value(hardware["symmetric"])])
+    rows.append(["accumulator", _format_bits(hardware["accumulator_bits"])])
+    rows.append(["total bits", _format_value(hardware["total_bits"])])
+    for part, bits in hardware["bits_by_part"].items():
+        rows.append([f"  in {part}", _format_value(bits)])
+    return rows
+
+
+def _limits(memory: ham.Memory) -> dict[str, Any]:
+    """The limits that `store` was given, with a mask as the share of connections it allows."""
+    from hamtorch.storing.options import StoreOptions
+
+    options = StoreOptions.of(memory)
+    limits = {"fan_in": options.fan_in, "connections": options.connections}
+    limits |= options.wiring.settings()
+    allowed = options.wiring.allowed
+    shares = {} if allowed is None else {"allowed": int(allowed.count_nonzero()) / allowed.numel()}
+    return {name: limit for name, limit in (limits | shares).items() if limit is not None}
+
+
+def _limit_rows(limits: dict[str, Any]) -> list[list[str]]:
+    rows = []
+    for name, limit in limits.items():
+        is_share = name in ("allowed", "weight_noise")
+        rows.append(
+            [f"stored with {name}", format_share(limit) if is_share else _format_value(limit)]
+        )
+    return rows
+
+
+def _format_value(value: object) -> str:
+    """Any JSON value as one cell."""
+    from hamtorch.io.source import printable
+
+    if value is None:
+        return "none"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int):
+        return f"{value:,}"
+    if isinstance(value, float):
+        return f"{value:,.6g}"
+    return printable(str(value))
+
+
+def _format_bits(bits: int | None) -> str:
+    return "floating-point" if bits is None else f"{bits}-bit"
+
+
+def _format_shape(shape: Sequence[int]) -> str:
     return " x ".join(map(str, shape)) or "one number"
 
 
-def _hardware_rows(facts: dict[str, Any]) -> list[list[str]]:
-    symmetric, accumulator = facts["symmetric"], facts["accumulator_bits"]
-    return [
-        ["mean fan-in", f"{facts['mean_fan_in']:,.1f}"],
-        ["largest fan-out", f"{facts['fan_out']:,}"],
-        ["mean fan-out", f"{facts['mean_fan_out']:,.1f}"],
-        *([] if symmetric is None else [["symmetric", "yes" if symmetric else "no"]]),
-        ["accumulator", "floating-point" if accumulator is None else f"{accumulator}-bit"],
-        ["total bits", f"{facts['total_bits']:,}"],
-        *([f"  in {part}", f"{bits:,}"] for part, bits in facts["bits_by_part"].items()),
-    ]
-
-
-def _wiring(memory: ham.Memory) -> dict[str, Any]:
-    """The limits that `store` was given, with a mask as the share of connections it allows."""
-    settings = memory.settings
-    limits = {name: settings[name] for name in ("fan_in", "connections") if settings.get(name)}
-    limits |= ham.Wiring.from_settings(settings).settings()
-    if "allowed" in limits:
-        limits["allowed"] = int(limits["allowed"].count_nonzero()) / limits["allowed"].numel()
-    return limits
-
-
-def _stored_rows(facts: dict[str, Any]) -> list[list[str]]:
-    rows = []
-    for name, limit in facts["wiring"].items():
-        share = name in ("allowed", "weight_noise")
-        shown = "yes" if limit is True else format_share(limit) if share else f"{limit:,}"
-        rows.append([f"stored with {name}", shown])
-    if names := facts["names"]:
-        from hamtorch.io.source import printable
-
-        some = [printable(name[:_NAME_LENGTH]) for name in names[:_SHOWN_NAMES]]
-        rows.append(["names", ", ".join(some) + (", ..." if names[_SHOWN_NAMES:] else "")])
-    return rows
+def _format_names(names: Sequence[str]) -> str:
+    shown = [_format_value(name[:_NAME_LENGTH]) for name in names[:_SHOWN_NAMES]]
+    if len(names) > _SHOWN_NAMES:
+        shown.append("...")
+    return ", ".join(shown)

@@ -7,6 +7,10 @@ import pytest
 import torch
 
 import hamtorch as ham
+from hamtorch.circuits.circuit import Circuit, OnnxStep, ports_of
+from hamtorch.memories import registry
+from hamtorch.memories.kind import MemoryKind
+from hamtorch.nn.record import Record
 from hamtorch.sparse.connections import Connections
 
 FORMATS = ["csv", "onnx", "nir", "verilog"]
@@ -127,7 +131,86 @@ def test_inspect_counts_a_hidden_memorys_inputs_and_readout_apart(facts, command
     assert (found["input_connections"], found["readout_connections"]) == (6, 3)
     assert found["bits_by_part"] == {"weights": 6, "addresses": 6 * 3, "readout": 3 * 4 + 8}
     assert found["accumulator_bits"] == 2
-    assert "in the readout" in command("inspect m")[1]
+    rows = [line.split() for line in command("inspect m")[1].splitlines()]
+    assert ["input", "connections", "6"] in rows and ["readout", "connections", "3"] in rows
+
+
+class Echo(ham.Memory):
+    """A kind from outside the package, whose patterns are all that it is given."""
+
+    kind = "echo"
+    connections = 0
+
+    @property
+    def patterns(self):
+        return torch.zeros(0, *self.shape)
+
+    def facts(self):
+        return super().facts() | {"echo_delay": 12000, "room": "\x1b[2J", "damped": True}
+
+
+class EchoCircuit(Circuit):
+    """It has a form in two formats only."""
+
+    def csv_tables(self):
+        return {"wires": {"position": torch.arange(self.size)}}
+
+    def onnx_step(self, graph, rows):
+        return OnnxStep(rows)
+
+
+@pytest.fixture
+def echo_kind(monkeypatch):
+    """Registers `Echo` for one test, with a circuit of the given class or with none."""
+    monkeypatch.setattr(registry, "_KINDS", dict(registry._KINDS))
+
+    def register(circuit_class):
+        def to_circuit(memory):
+            return circuit_class(**ports_of(memory, memory.patterns), iterates=False)
+
+        kind = MemoryKind(
+            Echo,
+            to_record=lambda memory: Record({"shape": memory.shape}, {}),
+            from_record=lambda record: Echo(record.header["shape"]),
+            to_circuit=circuit_class and to_circuit,
+        )
+        registry.register_kind(kind)
+
+    return register
+
+
+@pytest.mark.parametrize("circuit_class", [None, EchoCircuit])
+def test_inspect_shows_any_kinds_own_facts_and_no_hardware(
+    circuit_class, echo_kind, facts, command
+):
+    echo_kind(circuit_class)
+    data = facts(Echo([4]))
+    assert data["echo_delay"] == 12000 and "total_bits" not in data
+    rows = [line.split() for line in command("inspect m")[1].splitlines()]
+    for row in (["echo", "delay", "12,000"], ["room", r"\x1b[2J"], ["damped", "yes"]):
+        assert row in rows
+
+
+@pytest.mark.parametrize(
+    ("circuit_class", "cause"), [(None, "has no circuit"), (Circuit, "has no (.*) form")]
+)
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_kind_without_a_form_says_so(form, circuit_class, cause, echo_kind, package, tmp_path):
+    if form in ("onnx", "nir"):
+        package(form)
+    echo_kind(circuit_class)
+    with pytest.raises(ValueError, match=cause):
+        getattr(ham, f"export_{form}")(Echo([4]), tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_writers_take_a_circuit_from_outside_the_package(echo_kind, package, tmp_path):
+    package("onnx")
+    echo_kind(EchoCircuit)
+    (table,) = ham.export_csv(Echo([2]), tmp_path)
+    assert (table.name, table.read_text()) == ("wires.csv", "position\n0\n1\n")
+    session = package("onnxruntime").InferenceSession(ham.export_onnx(Echo([2]), tmp_path / "m"))
+    assert session.run(None, {"probes": np.float32([[3, 4]])})[0].tolist() == [[3, 4]]
 
 
 @pytest.mark.parametrize(
