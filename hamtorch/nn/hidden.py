@@ -180,8 +180,6 @@ class HiddenMemory(Memory):
         memory.shortlist = shortlist
         return memory
 
-    wired = from_sources
-
     def reset_parameters(self) -> None:
         """Put the weights back to the patterns' own values."""
         with torch.no_grad():

@@ -38,12 +38,6 @@ def codes_of(rows: Tensor, coding: Coding) -> np.ndarray:
     return encode(rows, coding, threaded=False)[: len(rows), : rows.shape[1]]
 
 
-def distinct_rows(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The first index of each distinct row of `codes`, and each row's index among those."""
-    index = RowIndex(torch.from_numpy(codes))
-    return index.first.numpy(), index.groups.numpy()
-
-
 def choose_positions(
     codes: np.ndarray,
     shape: tuple[int, ...],
@@ -72,7 +66,8 @@ def choose_positions(
     if fan_in == codes.shape[1] or len(neurons) == 0:
         return torch.arange(fan_in, dtype=torch.int32, device="cpu").repeat(len(neurons), 1)
     rng = np.random.default_rng(seeded(seed, "positions").initial_seed())
-    distinct, groups = distinct_rows(codes)
+    row_index = RowIndex(torch.from_numpy(codes))
+    distinct = row_index.first.numpy()
     searched = min(fan_in, _MAX_SEARCHED)
 
     # Every position in a random order, but those at which patterns differ first.
@@ -89,7 +84,7 @@ def choose_positions(
     tie_breakers = rng.uniform(1, 1.001, len(pool)).astype(np.float32)
 
     # Equal patterns are searched once.
-    wanted_rows, row_of_neuron = np.unique(groups[neurons], return_inverse=True)
+    wanted_rows, row_of_neuron = np.unique(row_index.groups.numpy()[neurons], return_inverse=True)
     sources = pool[_search(rows, region_starts, tie_breakers, wanted_rows, searched, progress)]
     if fan_in > searched:
         extras = [
@@ -186,10 +181,10 @@ def _search_pool(
         pool = np.union1d(pool, useful[np.concatenate(unusual)])
 
     while True:
-        distinct, groups = distinct_rows(rows.take(pool, 1))
-        if len(distinct) == len(rows):
+        row_index = RowIndex(torch.from_numpy(rows.take(pool, 1)))
+        if len(row_index.first) == len(rows):
             return pool
-        first_alike = distinct[groups]
+        first_alike = row_index.first[row_index.groups].numpy()
         for row in np.flatnonzero(first_alike != np.arange(len(rows))):
             differences = np.flatnonzero(rows[row] != rows[first_alike[row]])
             pool = np.union1d(pool, rng.permutation(differences)[:_ADDED_DIFFERENCES])
