@@ -103,10 +103,6 @@ class ExactModule(nn.Module):
             else:
                 # `to_empty` gives new memory without the values.
                 self._buffers[name] = self._cast(name, old, new.copy_(old))
-        if any(
-            old.is_meta and not self._buffers[name].is_meta for name, old in old_buffers.items()
-        ):
-            getattr(self, "_restore_buffers", lambda: None)()
         return self
 
     def _resize_for_load(
