@@ -135,7 +135,8 @@ def _checked_outputs(results: Results, args: Namespace) -> Path:
     """The path of the sheet, once it is certain that it and the results can be written."""
     from hamtorch.cli.pictures import sheet_path
 
-    out, paths = results.out, results.paths()
+    out = results.out
+    paths = results.paths()
     sheet = sheet_path(args.sheet, out, "sheet", [out, *paths])
     if out.exists() and out.samefile(args.probes):
         raise ValueError(f"{out} is an input, so it cannot be the output")

@@ -147,8 +147,3 @@ def _blank(values: Tensor) -> Tensor:
 def _groups(values: Tensor) -> tuple[int, ...]:
     """A number for each of `values` (count, ...), which is the same only for equal ones."""
     return tuple(RowIndex(values.reshape(len(values), -1)).groups.tolist())
-
-
-def hashes(values: Tensor) -> tuple[int, ...]:
-    """A number for each of `values` (count, ...), which is the same only for equal ones."""
-    return tuple(hash(row.tobytes()) for row in values.cpu().numpy())

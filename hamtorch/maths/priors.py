@@ -114,7 +114,8 @@ def centred_bias(weight: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
 
     Centred weights give about gain × (target - its mean), so the bias adds gain × that mean back.
     """
-    centre, target_mean = inputs.mean(-2, keepdim=True), targets.mean(-2, keepdim=True)
+    centre = inputs.mean(-2, keepdim=True)
+    target_mean = targets.mean(-2, keepdim=True)
     centred_targets = targets - target_mean
     signal = (linear_field(inputs - centre, weight) * centred_targets).sum(-2, keepdim=True)
     variance = centred_targets.square().sum(-2, keepdim=True)

@@ -65,7 +65,8 @@ def distinct_patterns(
 
 def check_distinct_exist(count: int, size: int, levels: int) -> None:
     """Raise if there are not `count` patterns that all differ in two neurons."""
-    count, size = check_integer("count", count, 1), check_integer("size", size, 1)
+    count = check_integer("count", count, 1)
+    size = check_integer("size", size, 1)
     if levels ** min(size - 1, count.bit_length()) < count:
         raise _too_many(count, size, levels)
 

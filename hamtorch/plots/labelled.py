@@ -98,7 +98,8 @@ def _picture(tile: Tile, side: int) -> Image.Image:
 
 def _shortened(text: str, width: int) -> str:
     """`text` without its middle, if that is what it takes to fit `width` pixels."""
-    shown, keep = text[:200], min(len(text), 60) // 2
+    shown = text[:200]
+    keep = min(len(text), 60) // 2
     while _font(12).getlength(shown) > width and keep > 1:
         keep -= 1
         shown = f"{text[:keep]}…{text[-keep:]}"

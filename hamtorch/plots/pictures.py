@@ -17,6 +17,7 @@ from hamtorch.plots.figures import AS_TEXT, Plot, shortened
 from hamtorch.plots.sheets import GUTTER, as_pictures
 from hamtorch.support.checks import check_integer
 
+# A row of eight pictures is then about as wide as the other figures.
 _TILE_INCHES = 1.25
 
 

@@ -43,7 +43,7 @@ class OtherProcessError(OSError):
 def distributed() -> Iterator[None]:
     """Spread `compare`, `simulate` and `store` over the processes that `torchrun` started.
 
-    Every process makes the same calls inside the block and gets the whole result. One that finishes
+    Every process makes the same calls inside the block and gets the full result. One that finishes
     its share early waits for the others. Without `torchrun`, the block runs as usual.
 
     Returns:

@@ -49,7 +49,8 @@ class PatternData(LightningDataModule):
         super().__init__()
         self._patterns = as_patterns(patterns)
         outputs = self._patterns if targets is None else as_targets(targets, self._patterns)
-        self.patterns, self.targets = self._patterns[networks], outputs[networks]
+        self.patterns = self._patterns[networks]
+        self.targets = outputs[networks]
         self.autoassociative = targets is None
         self.flips = check_integer("flips", flips, 0, self._patterns.shape[-1])
         self.batches = check_integer("batches", batches, 1)

@@ -12,6 +12,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor
 
 from hamtorch.nn.layer import Layer
+from hamtorch.nn.masked import MaskedLayer
 from hamtorch.plots.sheets import enlarge
 from hamtorch.training.curves import measured_module
 from hamtorch.training.fitting import RunLogger
@@ -56,7 +57,8 @@ class MemoryPictures(Callback):
     """
 
     def __init__(self, flips: int | None = None, shape: Sequence[int] | None = None) -> None:
-        self.flips, self.shape = flips, shape
+        self.flips = flips
+        self.shape = shape
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._histogram(trainer, trainer.current_epoch)
@@ -94,7 +96,7 @@ class MemoryPictures(Callback):
         writers = _writers(trainer)
         if not writers or layer.connections == 0:
             return
-        weights = layer.feature_connections().values().detach().cpu().float().numpy()
+        weights = _kept_weights(layer)
         for writer in writers:
             writer.add_histogram("weights", weights, epoch, bins=64)
 
@@ -125,6 +127,14 @@ def _writers(trainer: Trainer) -> list[Any]:
         for logger in trainer.loggers
         if isinstance(logger, TensorBoardLogger | RunLogger)
     ]
+
+
+def _kept_weights(layer: Layer) -> np.ndarray:
+    if isinstance(layer, MaskedLayer):
+        # For an ensemble of hundreds, this is about 25 times as fast as listing the connections.
+        weights = layer.weight.detach().cpu().float().numpy()
+        return weights.take(np.flatnonzero(layer.mask.cpu().numpy()))
+    return layer.feature_connections().values().detach().cpu().float().numpy()
 
 
 def _first_mask(layer: Layer) -> Tensor | None:

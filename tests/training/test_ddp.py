@@ -14,7 +14,7 @@ from hamtorch import training
 
 def train_each(devices):
     """Each case's state and measures, after training on the same batches split among `devices`."""
-    found = {}
+    results = {}
     patterns = ham.random_patterns(6, 20, (0, 1), generator=torch.Generator().manual_seed(0))
     cases = {
         "delta": (training.DeltaRule(), []),
@@ -45,18 +45,20 @@ def train_each(devices):
         batches = DataLoader(patterns, 4 // devices, sampler=sampler)
         module = training.MemoryModule(layer, ham.MultilevelThreshold((0, 1)), rule)
         trainer.fit(module, batches, DataLoader(patterns, 4))
-        found[name] = module.state_dict(), dict(trainer.callback_metrics)
-    return rank, found
+        results[name] = module.state_dict(), dict(trainer.callback_metrics)
+    return rank, results
 
 
 def test_two_processes_train_the_network_that_one_would(tmp_path):
+    # This goes first, so that the two processes find the kernels compiled.
+    _, alone = train_each(1)
     done = subprocess.run(
         [sys.executable, __file__], cwd=tmp_path, capture_output=True, text=True, timeout=200
     )
     assert done.returncode == 0, done.stderr
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
-    torch.testing.assert_close(first, train_each(1)[1], rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(first, alone, rtol=1e-3, atol=1e-4)
     assert first["delta"][1]["val/settled"] == 1
     assert {first[name][1]["connections"].item() for name in ("margin", "recall", "compact")} == {
         240
@@ -64,6 +66,6 @@ def test_two_processes_train_the_network_that_one_would(tmp_path):
 
 
 if __name__ == "__main__":
-    rank, found = train_each(2)
-    torch.save(found, f"{rank}.pt")
+    rank, results = train_each(2)
+    torch.save(results, f"{rank}.pt")
     torch.distributed.barrier()
