@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from hamtorch.comparison.result import GENERALIZATION_TAGS, RECALL_TAGS, RegimeResult
 from hamtorch.comparison.settings import Settings
+from hamtorch.maths.fields import linear_field
 from hamtorch.maths.masks import strongest
 from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.layer import Layer
@@ -102,7 +103,7 @@ class BudgetCurves(RecallCurves):
         return RecallCurves.__qualname__
 
     def layer_to_measure(self, layer: Layer) -> Layer:
-        assert isinstance(layer, HebbianLayer) and layer.networks is not None
+        assert isinstance(layer, HebbianLayer) and layer.networks and layer.bias is not None
         if layer.connections <= self.budget * layer.networks:
             return layer
         weight = layer.weight.detach()
@@ -110,9 +111,14 @@ class BudgetCurves(RecallCurves):
         # The scale of a neuron's weights means nothing, so it must not decide which stay.
         strength = normalize(weight, dim=-1).view(layer.networks, groups, -1)
         kept = strongest(strength, layer.mask.view_as(strength), self.budget // groups)
-        return HebbianLayer.from_weight(
-            weight, mask=kept.view_as(weight), bias=layer.bias, centre=layer.centre
-        )
+        mask = kept.view_as(weight)
+        # Training makes up for a cut within a few steps, which this copy does not get. So its
+        # neurons keep their gain, which follows the squared weights, and their field at the centre.
+        energy = weight.square()
+        gain = (energy.sum(-1) / (energy * mask).sum(-1)).nan_to_num(posinf=0)
+        pruned = weight * mask * gain.unsqueeze(-1)
+        bias = layer.bias + linear_field(layer.centre, weight - pruned)
+        return HebbianLayer.from_weight(pruned, mask=mask, bias=bias, centre=layer.centre)
 
 
 def finished_result(folder: Path) -> RegimeResult | None:

@@ -60,6 +60,13 @@ def test_every_run_has_the_same_tags_and_steps(tmp_path, events, monkeypatch):
     assert (found.folder / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_margin_run_does_not_dip_while_it_prunes_and_the_table_explains_itself(tmp_path):
+    result = ham.compare(networks=20, epochs=30, regimes=["margin"], logdir=tmp_path)
+    assert min(point[0] for point in result.runs["margin"].curves["recall/one_step"].values()) > 0.9
+    explained = [line.split()[0] for line in result.table().splitlines() if line.startswith("  ")]
+    assert explained == ["one_step", "settled", "tolerance", "margin"]
+
+
 def test_real_digits_need_the_centred_prior_and_get_it(digits, tmp_path):
     found = ham.compare(patterns=digits[:6] > 7, networks=4, regimes=["noisy"], logdir=tmp_path)
     assert (found.settings.prior, found.settings.size) == ("covariance", 64)
