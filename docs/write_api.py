@@ -13,23 +13,45 @@ PAGE = Path(__file__).with_name("api.md")
 _SECTION = re.compile(
     r"^(Args|Attributes|Returns|Raises|Shape|Example):\n((?:    .*\n|\n(?=    ))*)", re.M
 )
-# Methods for files and engines, which users neither call nor override.
-_INTERNAL = re.compile(r"_.*|.*_record|extra_repr|field_(function|tensors)|matrix|of|wired")
+# Methods for the library's own engines and stages, which users neither call nor override.
+_INTERNAL = re.compile(
+    r"_.*|on_.*|.*_record|extra_repr|field_function|is_plain|overrides|hidden_layer|of|cuts"
+)
 
 
 def public_objects() -> Iterator[tuple[str, object]]:
     """Each public function and class, by its dotted name."""
-    names = [(name, getattr(ham, name)) for name in sorted(ham.__all__, key=str.lower)]
-    yield from ((name, each) for name, each in names if not inspect.ismodule(each))
-    for prefix, module in names:
-        if inspect.ismodule(module):
-            for name in sorted(module.__all__, key=str.lower):
-                yield f"{prefix}.{name}", getattr(module, name)
+    objects = {name: getattr(ham, name) for name in sorted(ham.__all__, key=str.lower)}
+    modules = {name: value for name, value in objects.items() if inspect.ismodule(value)}
+    yield from ((name, value) for name, value in objects.items() if name not in modules)
+    for prefix, module in modules.items():
+        for name in sorted(module.__all__, key=str.lower):
+            yield f"{prefix}.{name}", getattr(module, name)
+
+
+def public_members(public: type, objects: dict[str, object]) -> Iterator[str]:
+    """The methods and properties of a class, and of its bases that have no entry of their own."""
+    bases = [base for base in public.__mro__ if base.__module__.startswith("hamtorch")]
+    listed_bases = [base for base in bases[1:] if base in objects.values()]
+    owners = {name: base for base in reversed(bases) for name in vars(base)}
+    for name, owner in sorted(owners.items()):
+        member = vars(owner)[name]
+        if _INTERNAL.fullmatch(name) or any(owner in base.__mro__ for base in listed_bases):
+            continue
+        is_method = isinstance(member, classmethod | FunctionType)
+        # An override without a docstring of its own says nothing new.
+        if isinstance(member, property | cached_property) or (is_method and member.__doc__):
+            yield name
 
 
 def _signature(call: object) -> str:
-    given = [each for each in inspect.signature(call).parameters.values() if each.name != "self"]
-    return str(inspect.Signature([each.replace(annotation=each.empty) for each in given]))
+    parameters = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(call).parameters.values()
+        if parameter.name != "self"
+    ]
+    # A function as a default would show its address.
+    return re.sub(r"<bound method (\S+) of .*?>>", r"\1", str(inspect.Signature(parameters)))
 
 
 def _section(match: re.Match) -> str:
@@ -46,22 +68,6 @@ def _text(public: object) -> str:
     return _SECTION.sub(_section, (inspect.getdoc(public) or "") + "\n")
 
 
-def _members(kind: type, listed: list[object]) -> Iterator[str]:
-    """The methods and properties of `kind`, and of its bases that have no entry of their own."""
-    owners = [each for each in kind.__mro__ if each.__module__.startswith("hamtorch")]
-    found = {name: (each, own) for own in reversed(owners) for name, each in vars(own).items()}
-    for name, (member, owner) in sorted(found.items()):
-        inherited = owner is not kind and any(
-            owner in each.__mro__ for each in owners[1:] if each in listed
-        )
-        if _INTERNAL.fullmatch(name) or inherited or name.startswith("on_"):
-            continue
-        if isinstance(member, property | cached_property):
-            yield f"#### `.{name}`\n\n{_text(getattr(kind, name))}"
-        elif isinstance(member, classmethod | FunctionType) and member.__doc__:
-            yield f"#### `.{name}{_signature(getattr(kind, name))}`\n\n{_text(getattr(kind, name))}"
-
-
 def reference() -> str:
     """The text of the page."""
     objects = dict(public_objects())
@@ -69,8 +75,10 @@ def reference() -> str:
     parts = [f"# API reference\n\nFrom the docstrings, by `python docs/write_api.py`.\n\n{index}\n"]
     for name, public in objects.items():
         parts.append(f"## {name}\n\n`ham.{name}{_signature(public)}`\n\n{_text(public)}")
-        if inspect.isclass(public):
-            parts += _members(public, list(objects.values()))
+        for member in public_members(public, objects) if inspect.isclass(public) else ():
+            value = getattr(public, member)
+            signature = _signature(value) if callable(value) else ""
+            parts.append(f"#### `.{member}{signature}`\n\n{_text(value)}")
     return "\n".join(parts)
 
 

@@ -6,7 +6,6 @@ import inspect
 import re
 import runpy
 from pathlib import Path
-from types import FunctionType
 
 import pytest
 import torch
@@ -59,17 +58,35 @@ def test_every_command_has_its_row():
     assert all(f"| `{name}` |" in text_of(ROOT / "docs" / "commands.md") for name in COMMANDS)
 
 
-def test_public_names_and_their_methods_have_docstrings():
-    missing = []
-    for _, public in API["public_objects"]():
-        members = vars(public).items() if inspect.isclass(public) else ()
-        methods = [
-            getattr(public, name)
-            for name, member in members
-            if not name.startswith("_")
-            and isinstance(member, classmethod | property | FunctionType)
-        ]
-        missing += [each for each in (public, *methods) if not inspect.getdoc(each)]
+def undocumented(name, call, needs_example=False):
+    """What torch's docstrings have, and that of `call` lacks."""
+    text = inspect.getdoc(call) or ""
+    signature = inspect.signature(call)
+    arguments = [argument for argument in signature.parameters if argument not in ("self", "_")]
+    lacks = [
+        argument
+        for argument in arguments
+        if not re.search(rf"^    (\w+, )*\**{argument}(, \w+)*:", text, re.MULTILINE)
+    ]
+    gives_something = signature.return_annotation not in (None, "None")
+    if inspect.isroutine(call) and arguments and gives_something and "Returns:" not in text:
+        lacks.append("Returns")
+    if needs_example and ">>>" not in text:
+        lacks.append("Example")
+    return [f"{name}: {part}" for part in lacks + ([] if text else ["a docstring"])]
+
+
+def test_public_names_are_documented_as_torchs_are():
+    missing, objects = [], dict(API["public_objects"]())
+    for name, public in objects.items():
+        missing += undocumented(name, public, needs_example=True)
+        members = API["public_members"](public, objects) if inspect.isclass(public) else ()
+        for member in members:
+            value = getattr(public, member)
+            if callable(value):
+                missing += undocumented(f"{name}.{member}", value)
+            elif not inspect.getdoc(value):
+                missing.append(f"{name}.{member}: a docstring")
     assert missing == []
 
 
