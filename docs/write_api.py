@@ -15,7 +15,7 @@ _SECTION = re.compile(
 )
 # Methods for the library's own engines and stages, which users neither call nor override.
 _INTERNAL = re.compile(
-    r"_.*|on_.*|.*_record|extra_repr|field_function|is_plain|overrides|hidden_layer|of|cuts"
+    r"_.*|on_.*|.*_record|extra_repr|register_buffer|field_function|is_plain|overrides|hidden_layer|of|cuts"
 )
 
 
