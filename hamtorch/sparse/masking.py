@@ -15,13 +15,14 @@ from hamtorch.sparse.dispatch import (
     is_worth_a_kernel,
     needs_gradient,
     runs_compiled,
+    runs_operator,
 )
 
 _INTEGERS_BY_SIZE = {1: np.int8, 4: np.int32, 8: np.int64}
 
 
 def masked(weight: Tensor, mask: Tensor) -> Tensor:
-    """`weight`, with zeros outside `mask`."""
+    """`weight`, with zeros outside `mask`: the definition of `torch.ops.hamtorch.masked`."""
     # With a plain 0, torch 2.11 cannot export this to ONNX.
     return torch.where(mask, weight, weight.new_zeros(()))
 
@@ -30,23 +31,27 @@ def masked_for_product(weight: Tensor, mask: Tensor) -> Tensor:
     """`masked`, for a result that goes straight into one matrix product.
 
     Pruned weights are nearly always zero already. Then this only looks, copies nothing, and masks
-    the product's gradient in place. A graph cannot branch on what it sees, so tracers get `masked`,
-    which a compiler turns into one pass.
+    the product's gradient in place. A graph cannot branch on what it sees, so there it is a copy.
     """
-    if is_traced() or not is_worth_a_kernel(weight):
+    if is_traced():
+        # Inductor's own loop over a boolean mask takes several times as long as the operator.
+        if runs_operator(weight, mask) and weight.is_cpu and is_worth_a_kernel(weight):
+            return _masked(weight, mask)
+        return masked(weight, mask)
+    if not is_worth_a_kernel(weight):
         return masked(weight, mask)
     if not (runs_compiled(weight, mask) and weight.is_contiguous() and mask.is_contiguous()):
         return masked(weight, mask)
     if needs_gradient(weight):
         return _MaskedForProduct.apply(weight, mask)
-    return weight if _is_masked(weight, mask) else _masked_copy(weight, mask)
+    return weight if _is_masked(weight, mask) else _masked_cpu(weight, mask)
 
 
 class _MaskedForProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, mask: Tensor) -> Tensor:
         ctx.save_for_backward(mask)
-        return weight.view_as(weight) if _is_masked(weight, mask) else _masked_copy(weight, mask)
+        return weight.view_as(weight) if _is_masked(weight, mask) else _masked_cpu(weight, mask)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -58,10 +63,39 @@ class _MaskedForProduct(torch.autograd.Function):
         return gradient, None
 
 
-def _masked_copy(weight: Tensor, mask: Tensor) -> Tensor:
-    copy = weight.clone()
-    _apply_mask_(copy, mask)
+def _masked_cpu(weight: Tensor, mask: Tensor) -> Tensor:
+    copy = weight.clone(memory_format=torch.contiguous_format)
+    _apply_mask_cpu(copy, mask)
     return copy
+
+
+def _masked_other_devices(weight: Tensor, mask: Tensor) -> Tensor:
+    return masked(weight, mask).contiguous()
+
+
+def _masked_fake(weight: Tensor, mask: Tensor) -> Tensor:
+    _check_mask(weight, mask)
+    return weight.new_empty(weight.shape)
+
+
+def _masked_setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[1])
+
+
+def _masked_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    (mask,) = ctx.saved_tensors
+    return _masked(gradient, mask) if runs_operator(gradient) else masked(gradient, mask), None
+
+
+_masked = define_operator(
+    "masked(Tensor weight, Tensor mask) -> Tensor",
+    plain=masked,
+    cpu=_masked_cpu,
+    other_devices=_masked_other_devices,
+    fake=_masked_fake,
+    setup_context=_masked_setup_context,
+    backward=_masked_backward,
+)
 
 
 def plain_is_masked(weight: Tensor, mask: Tensor) -> Tensor:

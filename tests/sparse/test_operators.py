@@ -52,6 +52,7 @@ SAMPLES = {
     "threshold, few fields": lambda: (torch.randn(3, 5).T.requires_grad_(), *levels(2), 2.0),
     "threshold_backward": lambda: (*torch.randn(2, 7, 9).double(), *levels(4), None),
     "threshold_backward, a scalar": lambda: (*torch.randn(2), *levels(2), 0.5),
+    "masked": lambda: (torch.randn(60, 50).T.requires_grad_(), torch.rand(50, 60) < 0.5),
     "is_masked": lambda: weight_and_mask(True),
     "is_masked, not": lambda: weight_and_mask(False),
     "apply_mask_": lambda: weight_and_mask(False),
@@ -93,6 +94,7 @@ def test_other_devices_give_the_same(sample):
         lambda: ops.threshold(torch.ones(3000).half(), *levels(2), None),
         lambda: ops.threshold_backward(torch.ones(3), torch.ones(3000), *levels(2), None),
         lambda: ops.threshold_backward(*torch.ones(2, 9), torch.ones(2), torch.ones(5), None),
+        lambda: ops.masked(torch.ones(3000), torch.ones(3).bool()),
         lambda: ops.is_masked(torch.ones(3000), torch.ones(3).bool()),
         lambda: ops.is_masked(torch.ones(3).half(), torch.ones(3).bool()),
         lambda: ops.apply_mask_(torch.ones(3000), torch.ones(3).bool()),
@@ -156,6 +158,18 @@ def test_compile_keeps_the_operators_in_one_graph_each_way(model):
         {"hamtorch.sparse_linear.default", "hamtorch.threshold.default"},
         {"hamtorch.sparse_linear_backward.default", "hamtorch.threshold_backward.default"},
     ]
+
+
+def test_a_large_dense_layer_exports_with_its_mask_as_an_operator():
+    dense = ham.HebbianLayer(30, 80).prune(fan_in=5)
+    nn.init.normal_(dense.weight)
+    rows = torch.randn(9, 30)
+    program = torch.export.export(dense, (rows,))
+    assert operators_in(program.graph) == {"hamtorch.masked.default"}
+    output = program.module()(rows)
+    torch.testing.assert_close(output, rows @ (dense.weight * dense.mask).T)
+    (gradient,) = torch.autograd.grad(output.sum(), dense.weight)
+    torch.testing.assert_close(gradient, rows.sum(0) * dense.mask)
 
 
 def test_inductor_runs_the_operators(model):
