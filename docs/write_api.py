@@ -13,9 +13,18 @@ PAGE = Path(__file__).with_name("api.md")
 _SECTION = re.compile(
     r"^(Args|Attributes|Returns|Raises|Shape|Example):\n((?:    .*\n|\n(?=    ))*)", re.M
 )
-# Methods for the library's own engines and stages, which users neither call nor override.
+# What the library's own files, engines and stages call, and users neither call nor override.
 _INTERNAL = re.compile(
-    r"_.*|on_.*|.*_record|extra_repr|register_buffer|field_function|is_plain|overrides|hidden_layer|of|cuts"
+    r"""
+      \w+ \. (_.* | on_.* | .*_record | extra_repr | register_buffer | of)
+    | \w+ \. (field_function | is_plain | overrides)
+    | Connections \. cuts
+    | HiddenMemory \. hidden_layer
+    | Wiring \. couples_neurons
+    | Job \. (batches_per_epoch | fit | run_once)
+    | Task \. (damaged_data | data | empty_network | first_weights | masked_layer | select | shaped)
+    """,
+    re.VERBOSE,
 )
 
 
@@ -36,7 +45,8 @@ def public_members(public: type, objects: dict[str, object]) -> Iterator[str]:
     owners = {name: base for base in reversed(bases) for name in vars(base)}
     for name, owner in sorted(owners.items()):
         member = vars(owner)[name]
-        if _INTERNAL.fullmatch(name) or any(owner in base.__mro__ for base in listed_bases):
+        is_inherited = any(owner in base.__mro__ for base in listed_bases)
+        if is_inherited or _INTERNAL.fullmatch(f"{public.__name__}.{name}"):
             continue
         is_method = isinstance(member, classmethod | FunctionType)
         # An override without a docstring of its own says nothing new.
@@ -45,6 +55,8 @@ def public_members(public: type, objects: dict[str, object]) -> Iterator[str]:
 
 
 def _signature(call: object) -> str:
+    if getattr(call, "_is_protocol", False):
+        return ""
     parameters = [
         parameter.replace(annotation=parameter.empty)
         for parameter in inspect.signature(call).parameters.values()

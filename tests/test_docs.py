@@ -63,6 +63,9 @@ def undocumented(name, call, needs_example=False):
     text = inspect.getdoc(call) or ""
     signature = inspect.signature(call)
     arguments = [argument for argument in signature.parameters if argument not in ("self", "_")]
+    # A module's `forward` is described by its class, and a protocol is never built.
+    if name.endswith(".forward") or getattr(call, "_is_protocol", False):
+        arguments = []
     lacks = [
         argument
         for argument in arguments

@@ -105,7 +105,14 @@ class Task:
         return self.levels.to(field_dtype(indices.device)).intervals(indices)
 
     def readable(self, neurons: Tensor | None = None) -> Tensor:
-        """The mask (*, len(neurons), size) of the inputs that `neurons`, or all, may read."""
+        """Find the inputs that neurons may read.
+
+        Args:
+            neurons: Their indices within a network; by default, all.
+
+        Returns:
+            Boolean, (*, len(neurons), size).
+        """
         if neurons is None:
             neurons = torch.arange(self.neurons, device=self.inputs.device)
         mask = other_neurons(neurons, self.size)
