@@ -8,11 +8,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from hamtorch.sparse.kernels.vectors import BYTE_LANES, Emitter
+from hamtorch.sparse.kernels.vectors import BYTE_LANES, INT8, INT32, INT64, Emitter
 
-_INDEX = ir.IntType(64)
-_BYTES = ir.VectorType(ir.IntType(8), BYTE_LANES)
-_SUMS = ir.VectorType(ir.IntType(32), BYTE_LANES)
+_BYTES = ir.VectorType(INT8, BYTE_LANES)
+_SUMS = ir.VectorType(INT32, BYTE_LANES)
 _SCORES = ir.VectorType(ir.FloatType(), BYTE_LANES)
 _PAIRS = ir.VectorType(ir.IntType(16), BYTE_LANES // 2)
 _EIGHTS = _PAIRS([8] * _PAIRS.count)
@@ -47,8 +46,8 @@ def _sum_bytes(code: Emitter, start: Any, stop: Any, terms: Any, count: int) -> 
 
     interleaved = [lane + side for lane in range(_PAIRS.count) for side in (0, _PAIRS.count)]
     totals = [cgutils.alloca_once_value(builder, _SUMS(None)) for _ in range(count)]
-    with cgutils.for_range_slice(builder, start, stop, _INDEX(_MAX_TERMS)) as (block_start, _):
-        block_stop = _minimum(builder, builder.add(block_start, _INDEX(_MAX_TERMS)), stop)
+    with cgutils.for_range_slice(builder, start, stop, INT64(_MAX_TERMS)) as (block_start, _):
+        block_stop = _minimum(builder, builder.add(block_start, INT64(_MAX_TERMS)), stop)
         sums = code.fold(block_start, block_stop, [_PAIRS(None)] * (2 * count), add_terms)
         for total, both, upper in zip(totals, sums[::2], sums[1::2], strict=True):
             lower = builder.sub(both, builder.shl(upper, _EIGHTS))
@@ -79,9 +78,9 @@ def _scoring_intrinsic(masked: bool) -> Any:
             numerators = builder.fadd(builder.fadd(scores, scores), one_cap)
             denominators = builder.fadd(builder.sitofp(sums[1], _SCORES), one_cap)
             scores = builder.fdiv(numerators, denominators)
-        builder.store(scores, code.vector_at(out, _INDEX(0), _SCORES), align=1)
-        bounds = builder.load(code.vector_at(to_beat, _INDEX(0), _SCORES), align=1)
-        return builder.bitcast(builder.fcmp_ordered("<", scores, bounds), _INDEX)
+        code.store(scores, code.vector_at(out, INT64(0), _SCORES))
+        bounds = code.load(code.vector_at(to_beat, INT64(0), _SCORES))
+        return builder.bitcast(builder.fcmp_ordered("<", scores, bounds), INT64)
 
     @intrinsic
     def score(
@@ -131,21 +130,16 @@ def update_winners(
             return builder.xor(inputs, code.splat(code.item(expected, connection), BYTE_LANES))
 
         def add_group(planes: list[Any], group: Any, power: int) -> list[Any]:
-            first = builder.add(start, builder.shl(group, _INDEX(power)))
-            rows = (mismatches(builder.add(first, _INDEX(k))) for k in range(2**power))
+            first = builder.add(start, builder.shl(group, INT64(power)))
+            rows = (mismatches(builder.add(first, INT64(k))) for k in range(2**power))
             return code.count_into(planes, rows, power)
 
         # Count the mismatches eight inputs at a time, and then the rest one by one.
         fan_in = builder.sub(stop, start)
-        groups = builder.lshr(fan_in, _INDEX(3))
+        groups = builder.lshr(fan_in, INT64(3))
         score = [_BYTES(None)] * SCORE_BITS
-        score = code.fold(_INDEX(0), groups, score, partial(add_group, power=3))
-        score = code.fold(
-            builder.shl(groups, _INDEX(3)), fan_in, score, partial(add_group, power=0)
-        )
-
-        def plane_of_best(plane: Any) -> Any:
-            return code.vector_at(best, builder.mul(plane, _INDEX(BYTE_LANES)), _BYTES)
+        score = code.fold(INT64(0), groups, score, partial(add_group, power=3))
+        score = code.fold(builder.shl(groups, INT64(3)), fan_in, score, partial(add_group, power=0))
 
         def select_bits(condition: Any, chosen: Any, other: Any) -> Any:
             return builder.xor(other, builder.and_(condition, builder.xor(other, chosen)))
@@ -153,18 +147,18 @@ def update_winners(
         # The highest plane in which two numbers differ says which is lower.
         is_lower = _BYTES(None)
         for plane, bits in enumerate(score):
-            best_bits = builder.load(plane_of_best(_INDEX(plane)), align=1)
+            best_bits = code.load(code.row_at(best, INT64(plane), _BYTES))
             is_lower = select_bits(builder.xor(bits, best_bits), best_bits, is_lower)
 
         def replace_where_lower(plane: Any, bits: Any) -> None:
-            best_bits = builder.load(plane_of_best(plane), align=1)
-            builder.store(select_bits(is_lower, bits, best_bits), plane_of_best(plane), align=1)
+            row = code.row_at(best, plane, _BYTES)
+            code.store(select_bits(is_lower, bits, code.load(row)), row)
 
         for plane, bits in enumerate(score):
-            replace_where_lower(_INDEX(plane), bits)
-        plane_count = builder.udiv(best_bytes, _INDEX(BYTE_LANES))
-        with cgutils.for_range(builder, plane_count, start=_INDEX(SCORE_BITS)) as loop:
-            shifted = builder.lshr(neuron, builder.sub(loop.index, _INDEX(SCORE_BITS)))
+            replace_where_lower(INT64(plane), bits)
+        plane_count = builder.udiv(best_bytes, INT64(BYTE_LANES))
+        with cgutils.for_range(builder, plane_count, start=INT64(SCORE_BITS)) as loop:
+            shifted = builder.lshr(neuron, builder.sub(loop.index, INT64(SCORE_BITS)))
             byte = builder.sext(builder.trunc(shifted, ir.IntType(1)), _BYTES.element)
             replace_where_lower(loop.index, code.splat(byte, BYTE_LANES))
 
