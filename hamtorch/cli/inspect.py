@@ -62,7 +62,8 @@ def run(args: Namespace) -> Report:
     facts = facts_of(memory, Path(args.memory))
     hardware = _hardware_facts(memory)
     limits = _limits(memory)
-    data = facts | hardware | {"names": memory.names, "wiring": limits, "exported": []}
+    data: dict[str, Any] = facts | hardware
+    data |= {"names": memory.names, "wiring": limits, "exported": []}
 
     attractors_text = ""
     if args.attractors:

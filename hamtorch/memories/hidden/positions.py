@@ -147,7 +147,8 @@ def _share_with_twins(
 
     `chosen` is changed in place. `twins` is what `select_positions` gives.
     """
-    lowest_twins, rival_margins = twins.T
+    lowest_twins = twins[:, 0]
+    rival_margins = twins[:, 1]
     # For each neuron, the one whose positions it takes, as an index of `neurons`.
     leaders = np.searchsorted(neurons, lowest_twins)
     has_earlier_twin = (leaders < np.arange(len(neurons))) & (neurons[leaders] == lowest_twins)
