@@ -16,7 +16,6 @@ from hamtorch.patterns.coercion import Values, as_tensor
 from hamtorch.patterns.levels import Levels, midpoints
 from hamtorch.patterns.precision import field_dtype, holding_dtype, survives
 from hamtorch.sparse.connections import Connections
-from hamtorch.sparse.dispatch import is_traced, needs_gradient
 from hamtorch.sparse.matching import HiddenLayer
 from hamtorch.support.checks import check_integer
 from hamtorch.support.seeds import drawing_device
@@ -297,9 +296,7 @@ class HiddenMemory(Memory):
         winner = layer.match(search_rows, None, self.shortlist).winner
         dtype = torch.promote_types(probes.dtype, self.level_values.dtype)
         output = outputs.index_select(0, winner).to(dtype)
-        # A trace is checked by running it again without gradients, so it always has this part.
-        if is_traced() or needs_gradient(rows, self.weight):
-            output = layer.with_soft_gradient(output, rows, outputs)
+        output = layer.with_soft_gradient(output, rows, outputs)
         if finite is not None:
             output = output.where(finite, torch.nan)
         return output.reshape(self._result_shape(probes, flat))

@@ -12,7 +12,13 @@ from torch import Tensor
 
 from hamtorch.maths import matching
 from hamtorch.maths.matching import Coding, Match
-from hamtorch.sparse.dispatch import define_operator, is_traced, runs_compiled, runs_operator
+from hamtorch.sparse.dispatch import (
+    define_operator,
+    is_traced,
+    needs_gradient,
+    runs_compiled,
+    runs_operator,
+)
 
 # Probes are matched in chunks of at most this many values and rows, which bounds the temporaries.
 _CHUNK_VALUES = 2**25
@@ -76,11 +82,19 @@ class HiddenLayer(NamedTuple):
             `output`: (rows, output size), the winners' rows of `outputs`, (count, output size).
             `probes`: (rows, size).
         """
+        arguments = (output, probes, self.sources, self.weight, outputs, *self.coding)
+        is_training = needs_gradient(probes, self.weight)
+        if not is_traced():
+            return plain_soft_gradient(*arguments) if is_training else output
+        # A TorchScript trace is checked by running it again without gradients, and `torch.func`
+        # does not say whether it needs them, so these always get the plain definition.
+        if not runs_operator(output, probes, self.weight):
+            return plain_soft_gradient(*arguments)
         # An exported program does not know whether it will be trained. The operator leaves all
-        # the work to the backward pass, so that inference pays nothing for it.
-        deferred = is_traced() and runs_operator(output, probes, self.weight)
-        function = _soft_gradient if deferred else plain_soft_gradient
-        return function(output, probes, self.sources, self.weight, outputs, *self.coding)
+        # the work to the backward pass, so that inference pays only for a copy.
+        if is_training or torch.compiler.is_exporting():
+            return _soft_gradient(*arguments)
+        return output
 
     def _match_in_chunks(
         self, probes: Tensor, known: Tensor | None, length: int, chunk_rows: int

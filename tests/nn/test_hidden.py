@@ -296,7 +296,7 @@ def operators_in(graph):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*LeafSpec")
 def test_compile_and_export_keep_the_kernels_for_any_batch_size(labelled):
     keys, memory = labelled
-    probes, graphs = keys.float(), []
+    probes, graphs = keys.flatten(1).float(), []
 
     def backend(graph_module, inputs):
         graphs.append(graph_module.graph)
@@ -315,6 +315,9 @@ def test_compile_and_export_keep_the_kernels_for_any_batch_size(labelled):
         assert operators_in(graph) == {"shortlist", "nearest", "soft_gradient"}
         # The soft choice is left to the backward pass.
         assert not any("softmax" in str(node.target) for node in graph.nodes)
+    with torch.no_grad():
+        compiled(probes)
+    assert operators_in(graphs[-1]) == {"shortlist", "nearest"}
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*LeafSpec")
