@@ -187,7 +187,7 @@ def _shortlist_cpu(
 
     size = probes.shape[1]
     inputs = sources.numel()
-    # The kernel checks the int32 sources that it is given, which in these cases are not these.
+    # The kernel checks its sources, but gathering or narrowing them first would hide a bad one.
     if inputs < size or sources.dtype != torch.int32:
         lowest, highest = sources.aminmax()
         if lowest < 0 or highest >= size:
