@@ -1,7 +1,9 @@
 """Which engine runs a layer and its threshold. The choice depends on the call alone."""
 
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hamtorch.nn.compact import CompactLayer
 from hamtorch.nn.hebbian import HebbianLayer
@@ -10,7 +12,13 @@ from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.levels import Levels
 from hamtorch.sparse.dispatch import runs_compiled
 from hamtorch.sparse.engines import Engine, MaskedWeights, SparseWeights, TorchEngine
-from hamtorch.sparse.steps import is_small_job
+from hamtorch.sparse.steps import compiled_engines, is_small_job
+
+
+def own_tensor(module: nn.Module, name: str) -> Any:
+    """`getattr(module, name)`, which for a buffer takes long enough to show in a quick recall."""
+    buffer = module._buffers.get(name)
+    return getattr(module, name) if buffer is None else buffer
 
 
 def kernel_weights(
@@ -20,9 +28,9 @@ def kernel_weights(
     if not (layer.is_plain and threshold.is_plain):
         return None
     if isinstance(layer, CompactLayer):
-        return SparseWeights(layer.offsets, layer.sources, layer.weights, layer.scale, layer.bias)
+        return SparseWeights(*[own_tensor(layer, name) for name in SparseWeights._fields])
     if isinstance(layer, HebbianLayer):
-        return MaskedWeights(layer.weight, layer.mask, layer.bias)
+        return MaskedWeights(*[own_tensor(layer, name) for name in MaskedWeights._fields])
     return None
 
 
@@ -49,11 +57,12 @@ def choose_engine(
     updates = (layer.out_features if asynchronous else 1) * max(1, noisy_steps)
     weights = None if is_small_job(shape, probes, updates) else kernel_weights(layer, threshold)
     if weights is not None and runs_compiled(probes, *weights, levels.values, levels.thresholds):
-        from hamtorch.sparse import compiled
-
+        centre = own_tensor(layer, "centre")
         plain_steps = not (asynchronous or noisy_steps)
         rows = probes.shape[0]
-        engine = compiled.compiled_engine(weights, shape, levels, layer.centre, rows, plain_steps)
+        engine = compiled_engines().compiled_engine(
+            weights, shape, levels, centre, rows, plain_steps
+        )
         if engine is not None:
             return engine
     return reference_engine(layer, threshold, levels)

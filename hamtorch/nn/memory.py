@@ -17,7 +17,7 @@ from hamtorch.nn.compact import CompactLayer
 from hamtorch.nn.engine_choice import kernel_weights
 from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.layer import Layer
-from hamtorch.nn.probes import flatten
+from hamtorch.nn.probes import as_rows, flatten
 from hamtorch.nn.recalling import Dynamics, RecallRun
 from hamtorch.nn.result import Recall
 from hamtorch.nn.stored import Stored, StoredPairs, StoredPatterns
@@ -203,7 +203,7 @@ class AssociativeMemory(Memory):
             dtype = torch.promote_types(probes.dtype, self.threshold.levels.dtype)
             output = threshold_finite_rows(self.threshold, self.layer.field(flat), flat, dtype)
         if self.output_shape == self.shape:
-            return output.reshape(probes.shape)
+            return output.reshape(*probes.shape)
         return output.reshape((*flat.shape[:-1], *self.output_shape))
 
     def recall(
@@ -381,7 +381,12 @@ class AssociativeMemory(Memory):
         """What this memory stores, or would with other `buffers`. Only here is that asked."""
         buffers = self._buffers if buffers is None else buffers
         view = StoredPatterns if buffers["keys"] is None else StoredPairs
-        return view(self, self.layer, self.threshold, buffers)
+        return view(self, *self._layer_and_threshold(), buffers)
+
+    def _layer_and_threshold(self) -> tuple[Layer, MultilevelThreshold]:
+        # `nn.Module.__getattr__` is slow enough to show in the recall of one probe.
+        modules: Any = self._modules
+        return modules["layer"], modules["threshold"]
 
     # The loop's length depends on the data, so tracing it would only lose the kernels. Unlike
     # `torch.compiler.disable`, this decorator does not import the compiler until it is called.
@@ -391,7 +396,7 @@ class AssociativeMemory(Memory):
 
     def _kernel_step(self, flat: Tensor) -> Tensor | None:
         """`forward` of `flat` (*, size) as rows, in one kernel; None if the modules must run."""
-        layer, threshold = self.layer, self.threshold
+        layer, threshold = self._layer_and_threshold()
         weights = kernel_weights(layer, threshold)
         if weights is None:
             return None
@@ -400,8 +405,7 @@ class AssociativeMemory(Memory):
         # exported program is for inference, even if it was traced with gradients on.
         if needs_gradient(flat, *weights, levels.thresholds) and not torch.compiler.is_exporting():
             return None
-        rows = flat if flat.ndim == 2 else flat.reshape(-1, layer.in_features)
-        return memory_step(rows, weights, layer.out_features, levels, threshold.scale)
+        return memory_step(as_rows(flat), weights, layer.out_features, levels, threshold.scale)
 
     def _set_patterns(self, rows: Tensor) -> None:
         for name, buffer in self._stored().buffers_for(rows).items():

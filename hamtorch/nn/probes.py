@@ -26,6 +26,13 @@ def flatten(states: Tensor, shape: tuple[int, ...], name: str) -> Tensor:
     raise ValueError(f"{name} must have shape {expected}, got {tuple(states.shape)}")
 
 
+def as_rows(flat: Tensor) -> Tensor:
+    """States (*, size) as (rows, size). A reshape takes long enough to show in a quick recall."""
+    if flat.ndim == 1:
+        return flat.unsqueeze(0)
+    return flat if flat.ndim == 2 else flat.flatten(0, -2)
+
+
 def known_rows(known: Values | None, probes: Tensor, shape: tuple[int, ...]) -> Tensor | None:
     """The mask `known` as checked rows (rows, size), for flat `probes` (*, size)."""
     if known is None:
@@ -48,6 +55,7 @@ class Probes:
         rows: The values as given, or at their nearest levels if it `rounds`, (rows, size).
         known: Which of them are clamped, (rows, size), or None.
         dtype: That of the results: the probes' own, if it holds the levels.
+        shape: That of the probes.
         batch: The leading dimensions that the rows came from.
     """
 
@@ -69,13 +77,13 @@ class Probes:
         if rounds:
             flat = levels.nearest(flat).where(flat.isfinite(), torch.nan)
         self._levels = levels
-        self._shape = original.shape
+        self.shape = original.shape
         self._flat = flat
         self.dtype = original.dtype
         if self.dtype != levels.values.dtype:
             self.dtype = levels.dtype_for(self.dtype)
         self.batch = flat.shape[:-1]
-        self.rows = flat if flat.ndim == 2 else flat.reshape(-1, flat.shape[-1])
+        self.rows = as_rows(flat)
         self.known = known_rows(known, flat, shape)
 
     def indices(self) -> Tensor:
@@ -92,6 +100,4 @@ class Probes:
 
     def restore(self, rows: Tensor) -> Tensor:
         """States (rows, size) in the probes' shape, and in their dtype if it holds the levels."""
-        if rows.dtype != self.dtype:
-            rows = rows.to(self.dtype)
-        return rows if rows.shape == self._shape else rows.reshape(*self._shape)
+        return rows.to(self.dtype).reshape(self.shape)

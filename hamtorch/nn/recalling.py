@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hamtorch.maths.dynamics import FIXED, Settled, settle
 from hamtorch.maths.staircase import inverse_temperature
-from hamtorch.nn.engine_choice import choose_engine
+from hamtorch.nn.engine_choice import choose_engine, own_tensor
 from hamtorch.nn.layer import Layer
 from hamtorch.nn.probes import Probes
 from hamtorch.nn.threshold import MultilevelThreshold
@@ -56,7 +56,7 @@ class RecallRun:
         self._generator = dynamics.generator
         self._max_steps = check_integer("max_steps", dynamics.max_steps, 1)
         levels = threshold.stairs
-        device = layer.centre.device
+        device = own_tensor(layer, "centre").device
         self.levels = levels = levels if levels.values.device == device else levels.to(device)
         self._inverse_temperature = 0.0
         if dynamics.temperature != 0:
@@ -156,8 +156,12 @@ def _check_can_sample(threshold: MultilevelThreshold) -> None:
 
 def _neuron_by_neuron(sweeps: Tensor, order: Tensor) -> Tensor:
     """The first of `sweeps`, then the state after each change of one neuron within them."""
-    sweep, turn = (sweeps[1:] != sweeps[:-1])[:, order].nonzero().T
+    changed = (sweeps[1:] != sweeps[:-1]).index_select(1, order)
+    sweep, turn = changed.nonzero(as_tuple=True)
     needed = _TRAJECTORY_COPIES * sweeps.element_size() * len(turn) * len(order)
     check_fits(f"a trajectory of {len(turn):,} moments", needed, "use by_step=True")
-    updated = order.argsort() <= turn.unsqueeze(1)
-    return torch.cat([sweeps[:1], torch.where(updated, sweeps[sweep + 1], sweeps[sweep])])
+    turns = torch.empty_like(order)
+    turns[order] = torch.arange(len(order), device=order.device)
+    updated = turns <= turn.unsqueeze(1)
+    before, after = sweeps.index_select(0, sweep), sweeps.index_select(0, sweep + 1)
+    return torch.cat([sweeps[:1], torch.where(updated, after, before)])

@@ -137,15 +137,18 @@ class StoredPatterns(Stored):
         # copies, since the memory, the probes and the result may all have changed by then.
         start = run.start
         at_rest = end.converged.copy()
-        level_values = run.levels.values.clone()
+        level_dtype = run.levels.values.dtype
         mask = None if run.probes.known is None else run.probes.known.clone()
         only_prints = self._buffers["fingerprints"] is not None
-        stored = self._buffer("fingerprints" if only_prints else "pattern_indices").clone()
+        stored = self._buffer("fingerprints" if only_prints else "pattern_indices")
+        # NumPy copies without waking torch's threads, which takes longer than so small a copy.
+        stored = torch.from_numpy(stored.numpy().copy()) if stored.is_cpu else stored.clone()
 
         def identify() -> tuple[Tensor, Tensor]:
             prints = stored if only_prints else fingerprints(stored)
-            before = states.decode(start, level_values.dtype)
-            after = states.decode(end.state, level_values.dtype)
+            level_values = states.values.to(level_dtype)
+            before = states.decode(start, level_dtype)
+            after = states.decode(end.state, level_dtype)
             pattern = _find_patterns(after, level_values, prints)
             if dynamics.temperature == 0:
                 pattern = pattern.where(torch.from_numpy(at_rest).to(pattern.device), -1)
@@ -155,7 +158,7 @@ class StoredPatterns(Stored):
                 distance = distance.where(pattern >= 0, 1)
             return pattern.view(batch), distance.view(batch)
 
-        state = run.probes.restore(states.decode(end.state, run.probes.dtype))
+        state = states.decode(end.state, run.probes.dtype, run.probes.shape)
         steps = torch.from_numpy(end.steps.reshape(batch))
         converged = torch.from_numpy(end.converged.reshape(batch))
         if not state.is_cpu:

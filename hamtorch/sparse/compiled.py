@@ -75,9 +75,9 @@ def compiled_engine(
     Raises:
         ValueError: If the tensors do not fit `shape` or one another.
     """
-    table, spacing, levels_are_regular = codes.level_table(
-        _as_floats(levels.values), _as_floats(levels.thresholds)
-    )
+    values = _as_floats(levels.values)
+    table = np.empty((4, len(values)))
+    spacing, levels_are_regular = codes.fill_table(values, _as_floats(levels.thresholds), table)
     if not levels_are_regular:
         return None
     if isinstance(layer, SparseWeights):
@@ -101,12 +101,15 @@ def compiled_engine(
         matrices.list_connections(mask.size // 4, weight, mask, offsets, sources, weights)
         scale = np.ones(shape[0], np.float32)
 
-    terms, terms_are_regular = lists.neuron_terms(offsets, len(sources), scale, bias, shape[0])
-    weight_kind = lists.check_connections(sources, weights, shape[1])
-    if weight_kind == lists.NOT_FINITE or not terms_are_regular:
+    terms = np.empty((2, shape[0]))
+    if not lists.fill_terms(offsets, len(sources), len(weights), scale, bias, terms):
         return None
-    if weight_kind == lists.BYTES:
-        weights = weights.astype(np.int8, copy=False)
+    if weights.itemsize > 1:
+        weight_kind = lists.classify_weights(weights)
+        if weight_kind == lists.NOT_FINITE:
+            return None
+        if weight_kind == lists.BYTES:
+            weights = weights.astype(np.int8)
     code_format = CodeFormat(table, spacing, shape)
     return SparseEngine(offsets, sources, weights, terms, code_format, neutral)
 
@@ -118,8 +121,9 @@ class CodeFormat:
     sums of codes give fields. Any others are coded by their index among the levels.
 
     Attributes:
-        table: What `codes.level_table` gives.
+        table: The levels, as `codes.fill_table` lists them.
         spacing: That of the grid, or 0 if there is none.
+        code_count: The number of codes, which is that of the grid's points if there is one.
         inputs: The number of positions in a probe.
         neurons: The number of positions in a result.
     """
@@ -127,17 +131,22 @@ class CodeFormat:
     def __init__(self, table: np.ndarray, spacing: int, shape: tuple[int, int]) -> None:
         self.table = table
         self.spacing = spacing
+        self.code_count = int(table.item(codes.CODE, -1)) + 1
         self.neurons, self.inputs = shape
         self.input_width = integers.padded_width(self.inputs)
         self.output_width = integers.padded_width(self.neurons)
 
+    @property
+    def values(self) -> Tensor:
+        return torch.from_numpy(self.table[codes.VALUE])
+
     def encode(self, rows: Tensor, known: Tensor | None) -> np.ndarray | None:
         states = self.encode_grid_points(rows, known)
-        level_codes = self.table[codes.CODE]
-        if states is None or level_codes[-1] == len(level_codes) - 1:
+        if states is None or self.code_count == self.table.shape[1]:
             return states
         # The grid has points that are not levels.
-        return states if np.isin(states, level_codes.astype(np.uint8), kind="table").all() else None
+        level_codes = self.table[codes.CODE].astype(np.uint8)
+        return states if np.isin(states, level_codes, kind="table").all() else None
 
     def encode_grid_points(self, rows: Tensor, known: Tensor | None) -> np.ndarray | None:
         """The codes of `rows`, or None if a known value is not a point of the grid."""
@@ -167,18 +176,25 @@ class CodeFormat:
     def compare(self, following: np.ndarray, state: np.ndarray, earlier: np.ndarray) -> np.ndarray:
         return codes.compare(following, state, earlier)
 
-    def decode(self, states: np.ndarray, dtype: torch.dtype) -> Tensor:
+    def decode(
+        self, states: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...] | None = None
+    ) -> Tensor:
+        if shape is None:
+            shape = len(states), self.neurons
         if not self.spacing:
-            indices = torch.from_numpy(states[:, : self.neurons].astype(np.int64))
-            return torch.from_numpy(self.table[codes.VALUE]).to(dtype)[indices]
+            indices = states[:, : self.neurons].astype(np.int64).reshape(shape)
+            return self.values.to(dtype)[torch.from_numpy(indices)]
         rows = np.empty((len(states), self.neurons), _ARRAY_DTYPES.get(dtype, np.float32))
         codes.decode(rows.size, states, self.table, self.spacing, rows)
-        decoded = torch.from_numpy(rows.view(bool) if dtype == torch.bool else rows)
+        if dtype is torch.bool:
+            rows = rows.view(bool)
+        # NumPy reshapes in a fraction of torch's time.
+        decoded = torch.from_numpy(rows.reshape(shape))
         return decoded if decoded.dtype == dtype else decoded.to(dtype)
 
 
 class SparseEngine(Engine):
-    """Runs checked lists of connections.
+    """Runs lists of connections, whose offsets are checked. It checks their sources itself.
 
     Each step takes the cheapest exact arithmetic: counting bits, integer sums of bytes, or sums in
     float64.
@@ -187,7 +203,7 @@ class SparseEngine(Engine):
         offsets: Neuron i owns the connections offsets[i] to offsets[i + 1].
         sources: The input that each connection reads.
         weights: Its weight; int8 if every weight fits that.
-        terms: Each neuron's scale and bias, (out, 2).
+        terms: Each neuron's scale and bias, (2, out).
         code_format: The codes of the levels.
         neutral: Where unknown positions start, (in,).
     """
@@ -209,8 +225,8 @@ class SparseEngine(Engine):
         self._weights = weights
         self._terms = terms
         self._neutral = neutral
+        self._sources_are_checked = False
         self._sums_are_integers = weights.itemsize == 1 and code_format.spacing > 0
-        self._code_values = codes.code_values(code_format.table, code_format.spacing)
 
     def step(
         self,
@@ -220,19 +236,16 @@ class SparseEngine(Engine):
         noise: ThermalNoise | None = None,
     ) -> np.ndarray:
         rows = len(states)
-        if rows < _MIN_ROWS_FOR_TILES:
-            kernel, network = floats.update_rows, self._network(self._row_values())
-        elif noise is None and self._cuts is not None:
-            return self._integer_step(states, free, order, self._cuts)
-        else:
-            kernel, network = floats.update_tiles, self._network(self._code_values)
+        if rows >= _MIN_ROWS_FOR_TILES:
+            self._check_sources()
+            if noise is None and self._cuts is not None:
+                return self._integer_step(states, free, order, self._cuts)
         if order is None:
             out = np.zeros((rows, self.format.output_width), states.dtype)
         else:
             out = states.copy()
-        kernel(
-            rows * len(self._sources),
-            *network,
+        work = rows * len(self._sources)
+        arguments = (
             states,
             _NO_MASK if free is None else free,
             _NO_ORDER if order is None else order,
@@ -240,6 +253,11 @@ class SparseEngine(Engine):
             _NO_DRAWS if noise is None else noise.draws.numpy(),
             out,
         )
+        if rows >= _MIN_ROWS_FOR_TILES:
+            floats.update_tiles(work, *self._network(np.float64), *arguments)
+        else:
+            network = self._network(self._row_dtype())
+            floats.update_rows(work, *network, *arguments, self.format.inputs)
         return out
 
     def settle(
@@ -247,19 +265,22 @@ class SparseEngine(Engine):
     ) -> Settled:
         if len(start) >= _MIN_ROWS_FOR_TILES or len(self._sources) >= _MIN_CONNECTIONS_TO_SHARE:
             return super().settle(start, max_steps, free, order)
-        return Settled(
-            *floats.settle_rows(
-                *self._network(self._row_values()),
-                start,
-                _NO_MASK if free is None else free,
-                _NO_ORDER if order is None else order,
-                max_steps,
-            )
+        rows = len(start)
+        end = Settled(np.empty_like(start), np.empty(rows, np.int64), np.empty(rows, bool))
+        floats.settle_rows(
+            *self._network(self._row_dtype()),
+            start,
+            _NO_MASK if free is None else free,
+            _NO_ORDER if order is None else order,
+            max_steps,
+            *end,
         )
+        return end
 
     def complete(self, states: np.ndarray, free: np.ndarray) -> np.ndarray:
         if self._neutral is None or self._neutral.shape != (self.format.inputs,):
             raise ValueError("the layer's centre does not fit its size")
+        self._check_sources()
         table = self.format.table
         levels = Levels(*map(torch.from_numpy, (table[codes.VALUE], table[codes.THRESHOLD, :-1])))
         norms, largest_sum = lists.weight_norms(self._offsets, self._weights, self._terms)
@@ -271,15 +292,14 @@ class SparseEngine(Engine):
         largest_state = max(np.abs(start).max(), np.abs(table[codes.VALUE]).max()) / grid
         fits_float32 = grid <= 1 and largest_state * max(largest_sum, 1) < 2**24
         dtype = np.float32 if self._sums_are_integers and fits_float32 else np.float64
+        offsets, sources, weights, *neurons = self._network(np.float64)
         out = states.copy()
         floats.complete(
             len(states) * len(self._sources),
-            self._offsets,
-            self._sources,
-            self._weights.astype(dtype, copy=False),
-            self._terms,
-            table,
-            self._code_values,
+            offsets,
+            sources,
+            weights.astype(dtype, copy=False),
+            *neurons,
             start.astype(dtype),
             schedule.slopes.numpy(),
             np.array(schedule.gains),
@@ -293,17 +313,24 @@ class SparseEngine(Engine):
         states = self.format.encode_grid_points(rows, None)
         return None if states is None else self.format.decode(self.step(states), dtype)
 
-    def _network(self, code_values: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The first arguments of the kernels in `floats`."""
-        table = self.format.table
-        return self._offsets, self._sources, self._weights, self._terms, table, code_values
+    def _check_sources(self) -> None:
+        if not self._sources_are_checked:
+            # The loop is vectorised, so each of its operations covers several sources.
+            lists.check_all_sources(len(self._sources) // 8, self._sources, self.format.inputs)
+            self._sources_are_checked = True
 
-    def _row_values(self) -> np.ndarray:
-        """What each code stands for; in int16 if that lets `floats` sum a row in vectors."""
-        values = self._code_values
-        if self._sums_are_integers and max(-values[0], values[-1]) < 2**15:
-            return values.astype(np.int16)
-        return values
+    def _network(self, dtype: type) -> tuple[np.ndarray, ...]:
+        """The first arguments of the kernels in `floats`, with the codes' values in `dtype`."""
+        table = self.format.table
+        values: np.ndarray = np.empty(self.format.code_count, dtype)
+        codes.fill_code_values(table, self.format.spacing, values)
+        return self._offsets, self._sources, self._weights, self._terms, table, values
+
+    def _row_dtype(self) -> type:
+        """int16 if that holds the levels and lets `floats` sum a single row in integers."""
+        table = self.format.table
+        largest = max(-table.item(codes.VALUE, 0), table.item(codes.VALUE, -1))
+        return np.int16 if self._sums_are_integers and largest < 2**15 else np.float64
 
     def _integer_step(
         self,
@@ -314,7 +341,8 @@ class SparseEngine(Engine):
     ) -> np.ndarray:
         rows = len(states)
         work = rows * len(self._sources)
-        code_steps = np.diff(self.format.table[codes.CODE]).astype(np.uint8)
+        level_codes = self.format.table[codes.CODE].astype(np.uint8)
+        code_steps = level_codes[1:] - level_codes[:-1]
         network = self._offsets, self._sources, self._weights, cuts, code_steps
         if order is not None:
             out = _padded_to_blocks(states)
@@ -415,7 +443,7 @@ class DenseEngine(TorchEngine):
         bias: (out,).
         statistics: What `matrices.measure_rows` says of `weight`.
         levels: The neurons' levels, which float32 holds, and their thresholds.
-        table: Their `codes.level_table`.
+        table: The same, as `codes.fill_table` lists them.
         neutral: Where unknown positions start, (in,).
     """
 
@@ -511,7 +539,7 @@ def _as_floats(tensor: Tensor) -> np.ndarray:
 
 def _connection_arrays(layer: SparseWeights) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The offsets, sources and weights. As unsigned, a negative source is out of range too."""
-    offsets, sources, weights = layer.offsets, layer.sources, layer.weights
+    offsets, sources, weights, _, _ = layer
     if offsets.dtype is not torch.int64 or sources.dtype not in (torch.int32, torch.int64):
         raise ValueError(
             f"offsets must be int64 and sources int32, got {offsets.dtype} and {sources.dtype}"

@@ -73,9 +73,12 @@ class StateFormat:
         """`compare_rows`, for states in this format."""
         return compare_rows(following, state, earlier)
 
-    def decode(self, states: States, dtype: torch.dtype) -> Tensor:
-        """A copy of `states` as rows of levels."""
-        return states.to(dtype, copy=True)
+    def decode(
+        self, states: States, dtype: torch.dtype, shape: tuple[int, ...] | None = None
+    ) -> Tensor:
+        """A copy of `states` as levels: in rows, or in another `shape`."""
+        rows = states.to(dtype, copy=True)
+        return rows if shape is None else rows.reshape(shape)
 
 
 class Engine:

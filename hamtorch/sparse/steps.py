@@ -5,6 +5,7 @@
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -37,6 +38,14 @@ def is_small_job(shape: tuple[int, int], probes: Tensor, updates: int = 1) -> bo
         and probes.numel() <= _MAX_SMALL_ELEMENTS
         and updates <= _MAX_SMALL_UPDATES
     )
+
+
+@cache
+def compiled_engines() -> Any:
+    """The module `sparse.compiled`, imported on first use because it loads numba."""
+    from hamtorch.sparse import compiled
+
+    return compiled
 
 
 def memory_step(
@@ -120,9 +129,7 @@ def _kernel_step(
     count, inputs = rows.shape
     if is_small_job((neurons, inputs), rows):
         return None
-    from hamtorch.sparse import compiled
-
-    engine = compiled.compiled_engine(layer, (neurons, inputs), levels, None, count, True)
+    engine = compiled_engines().compiled_engine(layer, (neurons, inputs), levels, None, count, True)
     return None if engine is None else engine.forward(rows, _output_dtype(rows, levels.values))
 
 

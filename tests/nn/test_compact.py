@@ -30,8 +30,8 @@ def test_the_largest_sums_do_not_overflow(fan_in, levels):
     memory = ham.AssociativeMemory(
         ham.HebbianLayer.from_weight(weight), ham.MultilevelThreshold(levels, edges)
     )
-    probes = torch.full((8, fan_in), float(levels[-1]))
-    assert memory.compact()(probes).tolist() == [[levels[-1], levels[0]]] * 8
+    probes = torch.full((16, fan_in), float(levels[-1]))
+    assert memory.compact()(probes).tolist() == [[levels[-1], levels[0]]] * 16
 
 
 def test_a_processor_without_vector_extensions_agrees(tmp_path):
@@ -39,7 +39,8 @@ def test_a_processor_without_vector_extensions_agrees(tmp_path):
         import torch, hamtorch as ham
         patterns = ham.random_patterns(70, 90, generator=torch.Generator().manual_seed(0))
         dense = ham.AssociativeMemory.from_patterns(patterns, fan_in=33)
-        assert torch.equal(dense.compact()(patterns), dense(patterns))
+        for probes in (patterns, patterns[:1]):
+            assert torch.equal(dense.compact()(probes), dense(probes))
     """
     plain = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path), "OMP_NUM_THREADS": "1"}
     assert subprocess.run([sys.executable, "-c", program], env=os.environ | plain).returncode == 0
@@ -96,12 +97,12 @@ def test_building_in_blocks_equals_the_dense_layer(generator, monkeypatch):
 
 
 def test_changes_in_place_reach_the_kernels(generator):
-    patterns = ham.random_patterns(1, 30, generator=generator)
+    patterns = ham.random_patterns(1, 70, generator=generator)
     small = ham.AssociativeMemory.from_patterns(patterns).compact()
     assert torch.equal(small(patterns), patterns)
     small.layer.bias.fill_(100)
     assert (small(patterns) == 1).all()
-    small.layer.sources.fill_(30)
+    small.layer.sources.fill_(70)
     with pytest.raises(ValueError, match="do not fit"):
         small(patterns)
 

@@ -58,20 +58,20 @@ def test_energy_falls_and_overlap_rises_along_a_trajectory(generator):
 @pytest.mark.parametrize(
     ("levels", "edges", "scale"), [((-1, 1), [0], 3), ((0, 1, 2), [-1, 2], 0.75)]
 )
-@pytest.mark.parametrize("batch", [3, 20_000])
+@pytest.mark.parametrize("batch", [1, 20_000])
 def test_states_at_a_temperature_follow_boltzmann(levels, edges, scale, batch, generator):
     layer = H.from_weight([[0, 1, -1], [1, 0, 0.5], [-1, 0.5, 0]], bias=torch.tensor([0.5, 0, 1]))
     memory = M(layer, ham.MultilevelThreshold(levels, edges))
     every = torch.tensor([*itertools.product(levels, repeat=3)]).float()
-    ends, state = [], every[:1].repeat(batch, 1)
-    for _ in range(1 if batch > 3 else 1500):
-        state = memory.recall(
-            state, 20 if batch > 3 else 2, asynchronous=True, temperature=1.5, generator=generator
-        ).state
-        ends.append(state)
-    shares = (torch.cat(ends)[:, None] == every).all(-1).float().mean(0)
+    start = every[:1].repeat(batch, 1)
+    options = {"asynchronous": True, "temperature": 1.5, "generator": generator}
+    if batch == 1:
+        ends = memory.trajectory(start[0], 9000, by_step=True, **options)
+    else:
+        ends = memory.recall(start, 20, **options).state
+    shares = (ends[:, None] == every).all(-1).float().mean(0)
     expected = (-memory.energy(every) / (1.5 * scale)).softmax(0)
-    torch.testing.assert_close(shares, expected, atol=0.012 if batch > 3 else 0.025, rtol=0)
+    torch.testing.assert_close(shares, expected, atol=0.012 if batch > 1 else 0.025, rtol=0)
 
 
 @pytest.mark.parametrize("levels", [(-1, 1), (0, 255)])

@@ -1,9 +1,19 @@
+import copy
+import pickle
+from contextlib import ExitStack
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.modules import module as torch_module
+from torch.utils._pytree import tree_map
 
 import hamtorch as ham
+from tests.stand_in import StandIn
+
+# Plain torch runs the first size, and the kernels the second.
+on_both_engines = pytest.mark.parametrize("size", [48, 72])
 
 
 def memory_of(weight):
@@ -65,26 +75,28 @@ def test_known_positions_stay_clamped_even_when_wrong(generator):
 
 @pytest.mark.parametrize("compact", [False, True])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, 0.0, 0.5, 3.0])
-def test_bad_probes_never_come_back_as_a_recall(bad, compact, generator):
-    patterns = ham.random_patterns(2, 30, generator=generator)
+@on_both_engines
+def test_bad_probes_never_come_back_as_a_recall(bad, compact, size, generator):
+    patterns = ham.random_patterns(2, size, generator=generator)
     memory = ham.AssociativeMemory.from_patterns(patterns, fan_in=3)
     memory, probes = memory.compact() if compact else memory, patterns.clone()
     probes[1, 4] = bad
     with pytest.raises(ValueError, match=r"only the levels -1, 1, got .* at \[1, 4\]"):
         memory.recall(probes)
-    assert memory(probes).isnan().sum(1).tolist() == [0, 0 if probes.isfinite().all() else 30]
-    with pytest.raises(ValueError, match=r"shape \(\*, 30\), got \(2, 29\)"):
+    assert memory(probes).isnan().sum(1).tolist() == [0, 0 if probes.isfinite().all() else size]
+    with pytest.raises(ValueError, match=rf"shape \(\*, {size}\), got \(2, {size - 1}\)"):
         memory.recall(patterns[:, 1:])
 
 
-def test_probes_keep_their_shape_and_dtype(generator):
-    images = ham.random_patterns(2, 48, generator=generator).view(2, 6, 8) > 0
+@on_both_engines
+def test_probes_keep_their_shape_and_dtype(size, generator):
+    images = ham.random_patterns(2, size, generator=generator).view(2, 6, -1) > 0
     memory = ham.AssociativeMemory.from_patterns(images)
     for probes in (
         images,
         images[0],
         images.flatten(1).byte(),
-        images.expand(3, 2, 6, 8).double(),
+        images.expand(3, 2, 6, -1).double(),
         images[:0],
     ):
         for each in (memory, memory.compact()):
@@ -128,3 +140,161 @@ def test_soft_sweeps_complete_what_a_hard_first_guess_would_not(generator):
         hard = torch.where(known, patterns, memory(hard))
     soft = memory.recall(patterns, known=known).state
     assert (soft == patterns).all(1).sum() >= (hard == patterns).all(1).sum() + 3
+
+
+@on_both_engines
+@pytest.mark.parametrize("keyed", [False, True])
+@pytest.mark.parametrize("change", ["load", "edit"])
+def test_a_result_owns_its_data(change, keyed, size, generator):
+    def build(patterns):
+        if not keyed:
+            return ham.AssociativeMemory.from_patterns(patterns.double())
+        targets = patterns.roll(1, 1)
+        layer = ham.HebbianLayer.from_patterns(patterns, targets=targets)
+        return ham.AssociativeMemory(layer, patterns=patterns, targets=targets)
+
+    patterns = ham.random_patterns(3, size, generator=generator)
+    memory, probes = build(patterns), patterns.clone()
+    probes[:, :2] *= -1
+    known = torch.ones(3, size, dtype=torch.bool)
+    known[:, :1] = False
+    results = memory.recall(probes), memory.recall(probes, known=known)
+    if change == "load":
+        memory.load_state_dict(build(patterns.flip(0) * (1 if keyed else 3)).state_dict())
+    else:
+        for tensor in (*memory.state_dict().values(), probes, known, *results[0], *results[1]):
+            tensor.zero_()
+    assert results[0].pattern.tolist() == [0, 1, 2]
+    assert results[0].distance.tolist() == pytest.approx([2 / size] * 3)
+    # A wrong position that is known stays wrong, unless the memory only gives values.
+    assert results[1].pattern.tolist() == ([0, 1, 2] if keyed else [-1] * 3)
+    assert results[1].distance.tolist() == pytest.approx([1 / (size - 1) if keyed else 1] * 3)
+
+
+def test_a_result_survives_copies_and_tree_map():
+    memory = ham.AssociativeMemory.from_patterns([[1, 1, 1, 1, -1, -1, -1, -1]])
+    for rebuild in (
+        copy.deepcopy,
+        lambda result: pickle.loads(pickle.dumps(result)),
+        lambda result: tree_map(torch.Tensor.double, result),
+        lambda result: result._replace(steps=result[1]),
+    ):
+        result = rebuild(memory.recall([[-1, 1, 1, 1, -1, -1, -1, -1]]))
+        state, steps, converged = result
+        assert state is result.state and steps is result[1] and converged.all()
+        assert (result.pattern.tolist(), result.distance.tolist()) == ([0], [0.125])
+    assert tree_map(lambda tensor: tensor[0], result).pattern.shape == ()
+    with pytest.raises(ValueError, match="has no pattern"):
+        _ = tree_map(torch.clone, ham.Recall(*result)).pattern
+
+
+@pytest.mark.parametrize("compact", [False, True])
+@pytest.mark.parametrize("kind", ["hook", "pre_hook"])
+def test_global_hooks_are_honoured(kind, compact, generator):
+    patterns = ham.random_patterns(2, 72, generator=generator)
+    memory = ham.AssociativeMemory.from_patterns(patterns)
+    memory = memory.compact() if compact else memory
+
+    def negate(module, inputs, output=None):
+        if module is memory.layer:
+            return -(inputs[0] if output is None else output)
+
+    with getattr(torch_module, f"register_module_forward_{kind}")(negate), torch.no_grad():
+        assert torch.equal(memory(patterns), -patterns)
+        assert torch.equal(memory.recall(patterns, 1).state, -patterns)
+        assert torch.equal(memory.trajectory(patterns[0], 1)[-1], -patterns[0])
+
+
+def test_a_hook_never_turns_the_temperature_off(generator):
+    patterns = ham.random_patterns(2, 48, generator=generator)
+    memory = ham.AssociativeMemory.from_patterns(patterns)
+
+    def recall():
+        return memory.recall(patterns, 2, temperature=5, generator=generator.manual_seed(0)).state
+
+    expected = recall()
+    with torch_module.register_module_forward_hook(lambda *_: None):
+        assert torch.equal(recall(), expected) and not torch.equal(expected, patterns)
+    memory.threshold.register_forward_hook(lambda _module, _inputs, output: -output)
+    with pytest.raises(ValueError, match="a hook changes its output"):
+        recall()
+
+
+class HostWaits(torch.overrides.TorchFunctionMode):
+    """Counts the calls that would make the host wait for a GPU."""
+
+    NAMES = frozenset(
+        ["cpu", "item", "tolist", "nonzero", "equal", "unique", "__bool__", "__int__", "__float__", "__index__"]
+    )
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.count += func.__name__ in self.NAMES
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("temperature", [0, 0.1])
+@pytest.mark.parametrize("compact", [False, True])
+def test_a_gpu_waits_for_each_sweep_at_most(compact, temperature, generator):
+    patterns = ham.random_patterns(2, 60, (-1, 0, 1), generator=generator)
+    memory = ham.AssociativeMemory.from_patterns(patterns)
+    memory = memory.compact() if compact else memory
+    options = {"asynchronous": True, "temperature": temperature}
+    expected = memory.recall(patterns, 2, generator=generator.manual_seed(0), **options)
+    energy = memory.energy(patterns)
+    with StandIn("cuda", deterministic=True), ExitStack() as stack:
+        memory, probes = memory.to("cuda"), patterns.to("cuda")
+        torch.testing.assert_close(memory.energy(probes).cpu(), energy)
+        waits = stack.enter_context(HostWaits())
+        result = memory.recall(probes, 2, generator=generator.manual_seed(0), **options)
+        assert 0 < waits.count < 20
+        assert torch.equal(result.state.cpu(), expected.state)
+        assert torch.equal(result.pattern.cpu(), expected.pattern)
+
+
+@pytest.mark.parametrize(
+    ("keyed", "changes", "cause"),
+    [
+        (False, {"pattern_indices": torch.zeros(3, 7).byte()}, r"shape \(count, 8\)"),
+        (False, {"pattern_indices": torch.full((3, 8), 2).byte()}, "among the 2 levels"),
+        (False, {"fingerprints": torch.zeros(2).long()}, "2 fingerprints of 3 patterns"),
+        (False, {"fingerprints": torch.zeros(3)}, "int64"),
+        (True, {"keys": None}, "need keys"),
+        (True, {"key_targets": None}, "key_targets is missing"),
+        (True, {"keys": torch.ones(3, 9)}, r"shape \(count, 8\)"),
+        (True, {"keys": torch.ones(2, 8)}, "each of 2 keys"),
+        (True, {"key_targets": torch.zeros(3, 8)}, "only the levels"),
+        (True, {"key_levels": torch.tensor([1.0, -1])}, "ascending"),
+    ],
+)
+def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(keyed, changes, cause, generator):
+    patterns = ham.random_patterns(3, 8, generator=generator)
+    layer = ham.HebbianLayer.from_patterns(patterns)
+    source = ham.AssociativeMemory(layer, patterns=patterns, targets=patterns if keyed else None)
+    state = {
+        key: value for key, value in (source.state_dict() | changes).items() if value is not None
+    }
+    memory = ham.AssociativeMemory.from_patterns(patterns[:1])
+    before = copy.deepcopy(memory.state_dict())
+    with pytest.raises(RuntimeError, match=cause):
+        memory.load_state_dict(state)
+    torch.testing.assert_close(memory.state_dict(), before)
+
+
+def test_a_memory_of_pairs_can_load_patterns_and_back(generator):
+    patterns = ham.random_patterns(2, 16, generator=generator)
+    plain = ham.AssociativeMemory.from_patterns(patterns)
+    keyed = ham.AssociativeMemory(plain.layer, patterns=patterns, targets=patterns.view(2, 4, 4))
+    memory = copy.deepcopy(keyed)
+    for source in (plain, keyed):
+        memory.load_state_dict(source.state_dict())
+        assert memory.output_shape == source.output_shape and memory.stored.all()
+        assert torch.equal(memory(patterns), source(patterns))
+
+
+def test_a_picture_memory_exports_for_flat_batches_of_any_size(generator):
+    patterns = ham.random_patterns(3, 60, generator=generator)
+    memory = ham.AssociativeMemory.from_patterns(patterns.view(3, 6, 10))
+    shapes = ({0: torch.export.Dim("batch")},)
+    program = torch.export.export(memory, (patterns,), dynamic_shapes=shapes).module()
+    assert torch.equal(program(patterns.repeat(2, 1)), patterns.repeat(2, 1))

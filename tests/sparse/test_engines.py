@@ -48,7 +48,7 @@ def assert_recalls_as_the_reference(memory, probes, **options):
 
 def assert_steps_as_its_modules(memory, probes):
     with torch.no_grad():
-        expected = memory.threshold(memory.layer.field(probes)).float()
+        expected = memory.threshold(memory.layer.field(probes))
         assert torch.equal(memory(probes), expected)
 
 
@@ -326,3 +326,16 @@ def test_the_mask_kernel_equals_the_formula(under_the_mask, generator):
     with torch.no_grad():
         torch.testing.assert_close(layer(rows), outputs[1])
     torch.testing.assert_close(layer.weight.detach(), before, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("rows", [1, 200])
+def test_casts_and_autocast_change_nothing(dtype, rows, generator):
+    memory = random_memory(LARGE, (-1, 1), 127, generator, 0.5)
+    probes = ham.random_patterns(rows, LARGE, generator=generator)
+    expected = memory.recall(probes, 2).state
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(memory.recall(probes, 2).state, expected)
+    for cast in (memory.compact(trainable=True).to(dtype), memory.to(dtype)):
+        assert torch.equal(cast.recall(probes.to(dtype), 2).state, expected.to(dtype))
+        assert_steps_as_its_modules(cast, probes)

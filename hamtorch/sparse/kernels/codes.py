@@ -1,12 +1,16 @@
 """Between rows of levels and rows of codes, which are padded with zeros.
 
-Kernels take the levels as one `table`, because each argument adds to the cost of a call.
+Kernels take the levels as one `table`, because each argument adds to the cost of a call. For the
+same reason they fill arrays that they are given: numba returns one through Python's pickle.
 """
 
 import math
 from functools import partial
+from typing import Any
 
 import numpy as np
+from numba import types
+from numba.extending import intrinsic
 
 from hamtorch.maths.dynamics import CYCLING, FIXED, MOVING
 from hamtorch.sparse.kernels.threads import jit, parallel_kernel, thread_range
@@ -19,8 +23,8 @@ _MAX_GRID_VALUE = 2**20
 
 
 @jit
-def level_table(values: np.ndarray, thresholds: np.ndarray) -> tuple[np.ndarray, int, bool]:
-    """The table of these levels, the spacing of their grid, and whether kernels can run them.
+def fill_table(values: np.ndarray, thresholds: np.ndarray, table: np.ndarray) -> tuple[int, bool]:
+    """Fill `table` (4, levels). Return the spacing of their grid, and whether kernels can run them.
 
     The spacing is 0 unless the levels lie on an integer grid of at most 256 points. Kernels need
     finite, ascending levels and thresholds, and codes that fit 16 bits.
@@ -28,7 +32,6 @@ def level_table(values: np.ndarray, thresholds: np.ndarray) -> tuple[np.ndarray,
     count = len(values)
     if count < 2 or len(thresholds) != count - 1:
         raise ValueError("there must be at least two levels, and one threshold fewer")
-    table = np.empty((4, count))
     regular = count <= 2**16
     on_grid = True
     for level in range(count):
@@ -51,16 +54,14 @@ def level_table(values: np.ndarray, thresholds: np.ndarray) -> tuple[np.ndarray,
         spacing = 0
     for level in range(count):
         table[CODE, level] = (table[VALUE, level] - table[VALUE, 0]) / spacing if spacing else level
-    return table, spacing, regular
+    return spacing, regular
 
 
 @jit
-def code_values(table: np.ndarray, spacing: int) -> np.ndarray:
-    """The value that each code stands for. A grid may have points between its levels."""
-    values = np.empty(np.int64(table[CODE, -1]) + 1)
+def fill_code_values(table: np.ndarray, spacing: int, values: np.ndarray) -> None:
+    """Fill in what each code stands for. A grid may have points between its levels."""
     for code in range(len(values)):
         values[code] = table[VALUE, 0] + code * spacing if spacing else table[VALUE, code]
-    return values
 
 
 @partial(jit, inline="always")
@@ -73,6 +74,17 @@ def level_index(field: float, table: np.ndarray) -> int:
         low += half * np.uint64(table[THRESHOLD, low + half - np.uint64(1)] < field)
         size -= half
     return np.int64(low) + np.int64(table[THRESHOLD, low] < field)
+
+
+@intrinsic
+def _as_float(_: Any, number: Any) -> Any:
+    """A float64 as it is, and any narrower number as float32."""
+    result_type = types.float64 if number == types.float64 else types.float32
+
+    def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return context.cast(builder, arguments[0], number, result_type)
+
+    return result_type(number), emit
 
 
 @parallel_kernel
@@ -98,13 +110,21 @@ def encode(
         values = rows[row]
         out = codes[row]
         missed = False
-        for j in range(len(values)):
-            value = low if has_unknowns and not known[row, j] else values[j] + zero
-            code = (value - low) * inverse_spacing + np.float32(0.5)
-            code = np.floor(code if code > zero else zero)
-            code = code if code < top else top
-            missed |= code * spacing + low != value
-            out[j] = np.uint8(np.int32(code))
+        if top == 1 and not has_unknowns:
+            # The usual case takes a third of the operations.
+            high = low + spacing
+            for j in range(len(values)):
+                value = _as_float(values[j])
+                missed |= (value != low) & (value != high)
+                out[j] = value == high
+        else:
+            for j in range(len(values)):
+                value = low if has_unknowns and not known[row, j] else _as_float(values[j])
+                code = (value - low) * inverse_spacing + np.float32(0.5)
+                code = np.floor(code if code > zero else zero)
+                code = code if code < top else top
+                missed |= code * spacing + low != value
+                out[j] = np.uint8(np.int32(code))
         out[len(values) :] = 0
         if missed:
             off_grid[0] = True

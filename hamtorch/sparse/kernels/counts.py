@@ -4,7 +4,6 @@ A row of a tile holds one input's bit for each of 256 probes. The next row holds
 a connection only picks one of the two, and a neuron counts the ones in the rows that it picked.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -80,27 +79,6 @@ def plan(
         initial_counts[neuron] = 2**_DIGITS - needed
 
 
-def _add_rows(builder: Any, digits: list[Any], rows: Iterator[Any], power: int) -> list[Any]:
-    """Add 2**`power` `rows` of bits to the counters' `digits`, by a tree of carry-save adders."""
-
-    def carry_into(digit: int) -> Any:
-        if digit == 0:
-            return next(rows)
-        first = carry_into(digit - 1)
-        second = carry_into(digit - 1)
-        old = digits[digit - 1]
-        odd = builder.xor(first, second)
-        digits[digit - 1] = builder.xor(odd, old)
-        return builder.or_(builder.and_(first, second), builder.and_(odd, old))
-
-    carry = carry_into(power)
-    for digit in range(power, len(digits)):
-        old = digits[digit]
-        digits[digit] = builder.xor(old, carry)
-        carry = builder.and_(old, carry)
-    return digits
-
-
 @intrinsic
 def _count_neuron(
     _: Any, tile: Any, tile_rows: Any, start: Any, blocks: Any, initial: Any, out: Any, neuron: Any
@@ -123,7 +101,7 @@ def _count_neuron(
                 code.tile_row(tile, tile_rows, builder.add(first, INT64(k)), row_type)
                 for k in range(BLOCK)
             )
-            return _add_rows(builder, digits, rows, BLOCK.bit_length() - 1)
+            return code.count_into(digits, rows, BLOCK.bit_length() - 1)
 
         digits = []
         for digit in range(_DIGITS + 1):

@@ -1,9 +1,10 @@
 """Steps with floating-point fields, for any weights and levels, at any temperature.
 
-The kernels share their first arguments: a list of connections, the `terms` of `lists.neuron_terms`,
-the `table` of `codes.level_table`, and the `values` that codes stand for. An `order` with no
+The kernels share their first arguments: a list of connections, the `terms` of `lists.fill_terms`,
+the `table` of `codes.fill_table`, and the `values` that codes stand for. An `order` with no
 entries means every neuron at once; otherwise `out` starts as a copy of `codes`. A `free` mask with
-no rows clamps nothing. An `inverse_temperature` of 0 means no noise.
+no rows clamps nothing. An `inverse_temperature` of 0 means no noise. The kernels for single rows
+check the sources as they go; those for tiles need them checked beforehand.
 """
 
 import math
@@ -18,7 +19,7 @@ from numba.extending import intrinsic, overload
 
 from hamtorch.sparse.kernels import TILE_BYTES
 from hamtorch.sparse.kernels.codes import CODE, COST, THRESHOLD, VALUE, level_index
-from hamtorch.sparse.kernels.lists import BIAS, SCALE
+from hamtorch.sparse.kernels.lists import BIAS, SCALE, check_sources
 from hamtorch.sparse.kernels.threads import (
     aligned_bytes,
     jit,
@@ -27,7 +28,7 @@ from hamtorch.sparse.kernels.threads import (
     tile_range,
 )
 from hamtorch.sparse.kernels.tiles import row_sum, transpose
-from hamtorch.sparse.kernels.vectors import BLOCK, INT32, INT64, Emitter, sum_neuron
+from hamtorch.sparse.kernels.vectors import INT8, INT32, INT64, Emitter, sum_neuron
 
 _inline = partial(jit, inline="always")
 # The probes in a tile of float64.
@@ -36,56 +37,85 @@ _LANES = TILE_BYTES // 8
 _MAX_SCANNED_LEVELS = 16
 # So many products of an int8 and an int16 cannot overflow an int32.
 _MAX_INT32_TERMS = 256
-# exp overflows float64 a little above this.
-_MAX_EXPONENT = 700.0
+# One row's sums go in blocks of so many connections. The last block has half as many, or fewer.
+_BLOCK = 16
+_HALF_BLOCK = _BLOCK // 2
+# A single row checks the sources of so many neurons, and then sums them while they are in the
+# cache. Meanwhile it fetches those that lie so many connections ahead.
+_CHECKED_NEURONS = 16
+_PREFETCH_DISTANCE = 4096
+# exp(17) > 2²⁴, so past these odds no float32 draw but 0 can change the outcome.
+_CERTAIN_LOG_ODDS = 17.0
+
+_INT16 = ir.IntType(16)
+
+
+def _emit_products(code: Emitter, first: Any, lanes: int, stop: Any = None) -> Any:
+    """Emit the int32 products of `lanes` connections from `first` on, with neighbours added.
+
+    Weights from `stop` on count as zero. Filling a vector lane by lane beats AVX2's gather.
+    """
+    builder = code.builder
+    inputs, sources, weights = code.arguments[:3]
+    narrow_type = ir.VectorType(_INT16, lanes)
+    wide_type = ir.VectorType(INT32, lanes)
+    values = narrow_type(None)
+    for lane in range(0, lanes, 2):
+        # Loads are the limit, so each brings two sources, of which the first is the low half.
+        pair = code.load(code.vector_at(sources, builder.add(first, INT64(lane)), INT64))
+        low, high = builder.and_(pair, INT64(2**32 - 1)), builder.lshr(pair, INT64(32))
+        values = builder.insert_element(values, code.item(inputs, low), INT32(lane))
+        values = builder.insert_element(values, code.item(inputs, high), INT32(lane + 1))
+    factors = code.load(code.vector_at(weights, first, ir.VectorType(INT8, lanes)))
+    factors = builder.sext(factors, narrow_type)
+    if stop is not None:
+        remaining = code.splat(builder.trunc(builder.sub(stop, first), _INT16), lanes)
+        in_range = builder.icmp_signed("<", narrow_type(list(range(lanes))), remaining)
+        factors = builder.select(in_range, factors, narrow_type(None))
+    products = builder.mul(builder.sext(values, wide_type), builder.sext(factors, wide_type))
+    even = code.shuffle(products, products, list(range(0, lanes, 2)))
+    odd = code.shuffle(products, products, list(range(1, lanes, 2)))
+    return builder.add(even, odd)
 
 
 @intrinsic
 def _sum_in_blocks(_: Any, inputs: Any, sources: Any, weights: Any, start: Any, stop: Any) -> Any:
-    """The int32 sum of weights[k] × inputs[sources[k]], for int8 weights and int16 inputs.
+    """The int32 sum of weights[k] × inputs[sources[k]], for k from `start` to `stop`.
 
-    k runs from `start` to `stop`, a `BLOCK` at a time. The last block reads on past `stop`, with
-    its weights taken as zero. Filling a vector lane by lane is quicker than AVX2's gather.
+    Weights are int8, inputs int16 and sources uint32. It reads up to `_HALF_BLOCK` past `stop`.
     """
-    int16 = ir.IntType(16)
-    narrow_type = ir.VectorType(int16, BLOCK)
-    wide_type = ir.VectorType(INT32, BLOCK)
-    sum_type = ir.VectorType(INT32, BLOCK // 2)
 
     def emit(*site: Any) -> Any:
         code = Emitter(*site)
         builder = code.builder
-        inputs, sources, weights, start, stop = code.arguments
+        _, sources, _, start, stop = code.arguments
+
+        def call(name: str, result_type: Any, *arguments: Any) -> Any:
+            signature = ir.FunctionType(result_type, [argument.type for argument in arguments])
+            function = cgutils.get_or_insert_function(builder.module, signature, name)
+            return builder.call(function, arguments)
 
         def add_block(sums: list[Any], block: Any) -> list[Any]:
-            first = builder.add(start, builder.mul(block, INT64(BLOCK)))
-            values = narrow_type(None)
-            for lane in range(BLOCK):
-                source = code.item(sources, builder.add(first, INT64(lane)))
-                value = code.item(inputs, builder.zext(source, INT64))
-                values = builder.insert_element(values, value, INT32(lane))
-            factors = code.load(
-                code.vector_at(weights, first, ir.VectorType(weights.type.pointee, BLOCK))
-            )
-            remaining = code.splat(builder.trunc(builder.sub(stop, first), int16), BLOCK)
-            in_range = builder.icmp_signed("<", narrow_type(list(range(BLOCK))), remaining)
-            factors = builder.select(
-                in_range, builder.sext(factors, narrow_type), narrow_type(None)
-            )
-            products = builder.mul(
-                builder.sext(values, wide_type), builder.sext(factors, wide_type)
-            )
-            even = code.shuffle(products, products, list(range(0, BLOCK, 2)))
-            odd = code.shuffle(products, products, list(range(1, BLOCK, 2)))
-            return [builder.add(sums[0], builder.add(even, odd))]
+            first = builder.add(start, builder.mul(block, INT64(_BLOCK)))
+            # A prefetch never faults. Its arguments say: read, keep in every cache, data.
+            ahead = code.vector_at(sources, builder.add(first, INT64(_PREFETCH_DISTANCE)), INT8)
+            call("llvm.prefetch.p0", ir.VoidType(), ahead, INT32(0), INT32(3), INT32(1))
+            return [builder.add(sums[0], _emit_products(code, first, _BLOCK))]
 
-        blocks = builder.udiv(builder.add(builder.sub(stop, start), INT64(BLOCK - 1)), INT64(BLOCK))
-        (sums,) = code.fold(INT64(0), blocks, [sum_type(None)], add_block)
-        name = f"llvm.vector.reduce.add.v{sum_type.count}i32"
-        reduce = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(INT32, [sum_type]), name
-        )
-        return builder.call(reduce, [sums])
+        count = builder.sub(stop, start)
+        blocks = builder.udiv(count, INT64(_BLOCK))
+        (sums,) = code.fold(INT64(0), blocks, [ir.VectorType(INT32, _HALF_BLOCK)(None)], add_block)
+        low = code.shuffle(sums, sums, list(range(_HALF_BLOCK // 2)))
+        high = code.shuffle(sums, sums, list(range(_HALF_BLOCK // 2, _HALF_BLOCK)))
+
+        def add_half_block(sums: list[Any], half: Any) -> list[Any]:
+            first = builder.add(start, builder.mul(half, INT64(_HALF_BLOCK)))
+            return [builder.add(sums[0], _emit_products(code, first, _HALF_BLOCK, stop))]
+
+        halves = builder.udiv(builder.add(count, INT64(_HALF_BLOCK - 1)), INT64(_HALF_BLOCK))
+        done = builder.mul(blocks, INT64(2))
+        (sums,) = code.fold(done, halves, [builder.add(low, high)], add_half_block)
+        return call(f"llvm.vector.reduce.add.v{sums.type.count}i32", INT32, sums)
 
     return types.int32(inputs, sources, weights, start, stop), emit
 
@@ -97,12 +127,14 @@ def _neuron_sum(
     raise NotImplementedError("only compiled code can call this")
 
 
-@overload(_neuron_sum, jit_options={"_nrt": False}, strict=False)
+@overload(_neuron_sum, jit_options={"_nrt": False, "forceinline": True}, strict=False)
 def _choose_neuron_sum(inputs: Any, sources: Any, weights: Any, start: Any, stop: Any) -> Any:
     def in_floats(inputs: Any, sources: Any, weights: Any, start: Any, stop: Any) -> Any:
         return row_sum(inputs, sources, weights, start, stop)
 
     def in_integers(inputs: Any, sources: Any, weights: Any, start: Any, stop: Any) -> Any:
+        if stop - start <= _MAX_INT32_TERMS and stop + _HALF_BLOCK <= len(sources):
+            return np.float64(_sum_in_blocks(inputs, sources, weights, start, stop))
         total = 0
         while start < stop and start + _MAX_INT32_TERMS <= len(sources):
             end = min(start + _MAX_INT32_TERMS, stop)
@@ -123,7 +155,9 @@ def _sampled_level(field: float, table: np.ndarray, inverse_temperature: float, 
     if count == 2:
         gap = table[VALUE, 1] - table[VALUE, 0]
         log_odds = inverse_temperature * gap * (field - table[THRESHOLD, 0])
-        return int(draw * (1 + math.exp(min(log_odds, _MAX_EXPONENT))) >= 1)
+        if abs(log_odds) > _CERTAIN_LOG_ODDS:
+            return int(log_odds > 0 and draw > 0)
+        return int(draw * (1 + math.exp(log_odds)) >= 1)
     likeliest = level_index(field, table)
     lowest_energy = table[COST, likeliest] - field * table[VALUE, likeliest]
     total = 0.0
@@ -137,6 +171,19 @@ def _sampled_level(field: float, table: np.ndarray, inverse_temperature: float, 
         if remaining < 0:
             return level
     return count - 1
+
+
+@partial(jit, _nrt=False)
+def _decode(codes: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
+    """out[j] = the value of codes[j]."""
+    if len(values) == 2:
+        # Unlike a look-up, this is vectorised.
+        low, high = values[0], values[1]
+        for j in range(len(out)):
+            out[j] = high if codes[j] else low
+    else:
+        for j in range(len(out)):
+            out[j] = values[codes[j]]
 
 
 @partial(jit, _nrt=False)
@@ -159,20 +206,19 @@ def _update_row(
 ) -> None:
     """Update one probe's neurons `first` to `last`, or those turns of an `order`.
 
-    `codes`, `free`, `draws` and `out` are that probe's rows. `inputs` is scratch space.
+    `codes`, `free`, `draws` and `out` are that probe's rows, and `inputs` the values of its codes.
     """
     in_turn = len(order) > 0
     count = table.shape[1]
     first_threshold = table[THRESHOLD, 0]
     codes_are_indices = len(values) == count
-    if len(values) == 2:
-        # Unlike a look-up, this is vectorised.
-        low, high = values[0], values[1]
-        for j in range(len(inputs)):
-            inputs[j] = high if codes[j] else low
-    else:
-        for j in range(len(inputs)):
-            inputs[j] = values[codes[j]]
+    if count == 2 and not (in_turn or len(free) or inverse_temperature):
+        # The usual case. Testing for the others at every neuron costs as much as a short sum.
+        for neuron in range(np.uint64(first), np.uint64(last)):
+            start, stop = offsets[neuron], offsets[neuron + np.uint64(1)]
+            total = _neuron_sum(inputs, sources, weights, start, stop)
+            out[neuron] = total * terms[SCALE, neuron] + terms[BIAS, neuron] > first_threshold
+        return
     for turn in range(np.uint64(first), np.uint64(last)):
         neuron = np.uint64(order[turn]) if in_turn else turn
         if len(free) and not free[neuron]:
@@ -180,7 +226,7 @@ def _update_row(
             continue
         start, stop = offsets[neuron], offsets[neuron + np.uint64(1)]
         total = _neuron_sum(inputs, sources, weights, start, stop)
-        field = total * terms[neuron, SCALE] + terms[neuron, BIAS]
+        field = total * terms[SCALE, neuron] + terms[BIAS, neuron]
         if inverse_temperature:
             level = _sampled_level(field, table, inverse_temperature, draws[neuron])
         elif count == 2:
@@ -208,31 +254,48 @@ def update_rows(
     inverse_temperature: float,
     draws: np.ndarray,
     out: np.ndarray,
+    size: int,
 ) -> None:
-    """One step, for one probe after another. Threads share the neurons unless they go in turn."""
+    """One step, for one probe after another. Threads share the neurons unless they go in turn.
+
+    Raises a ValueError unless the sources are below `size`.
+    """
     in_turn = len(order) > 0
-    inputs = np.empty(codes.shape[1], values.dtype)
+    inputs = np.empty(size, values.dtype)
+    # Turns come in any order, so all of their sources are checked at once.
+    chunk = terms.shape[1] if in_turn else _CHECKED_NEURONS
     for row in range(len(codes)):
-        first, last = tile_range(len(codes), 1 if in_turn else len(terms), part, parts, row)
+        first, last = tile_range(len(codes), 1 if in_turn else terms.shape[1], part, parts, row)
         if first >= last:
             continue
-        _update_row(
-            offsets,
-            sources,
-            weights,
-            terms,
-            table,
-            values,
-            codes[row],
-            free[row : row + 1].reshape(-1),
-            order,
-            inverse_temperature,
-            draws[row : row + 1].reshape(-1),
-            first,
-            len(order) if in_turn else last,
-            inputs,
-            out[row],
-        )
+        if in_turn:
+            last = terms.shape[1]
+        row_codes = codes[row]
+        row_free = free[row : row + 1].reshape(-1)
+        row_draws = draws[row : row + 1].reshape(-1)
+        row_out = out[row]
+        _decode(row_codes, values, inputs)
+        for start in range(first, last, chunk):
+            stop = min(start + chunk, last)
+            last_read = min(offsets[stop] + _HALF_BLOCK, len(sources))
+            check_sources(sources, offsets[start], last_read, size)
+            _update_row(
+                offsets,
+                sources,
+                weights,
+                terms,
+                table,
+                values,
+                row_codes,
+                row_free,
+                order,
+                inverse_temperature,
+                row_draws,
+                start,
+                stop,
+                inputs,
+                row_out,
+            )
 
 
 @_inline
@@ -255,19 +318,23 @@ def settle_rows(
     free: np.ndarray,
     order: np.ndarray,
     max_steps: int,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    final: np.ndarray,
+    steps: np.ndarray,
+    converged: np.ndarray,
+) -> None:
     """`maths.dynamics.settle` over `update_rows`, for steps that take less time than its Python."""
-    final = np.empty(codes.shape, codes.dtype)
-    steps = np.empty(len(codes), np.int64)
-    converged = np.zeros(len(codes), np.bool_)
-    inputs = np.empty(codes.shape[1], values.dtype)
+    size = terms.shape[1]
+    check_sources(sources, np.int64(0), len(sources), size)
+    inputs = np.empty(size, values.dtype)
     no_draws = np.empty(0, np.float32)
     for row in range(len(codes)):
         earlier = codes[row].copy()
         state = codes[row].copy()
         following = codes[row].copy()
         steps[row] = max_steps
+        converged[row] = False
         for step in range(max_steps + 1):
+            _decode(state, values, inputs)
             _update_row(
                 offsets,
                 sources,
@@ -281,7 +348,7 @@ def settle_rows(
                 0.0,
                 no_draws,
                 np.int64(0),
-                len(terms),
+                size,
                 inputs,
                 following,
             )
@@ -296,7 +363,6 @@ def settle_rows(
             earlier, state, following = state, following, earlier
         for j in range(len(state)):
             final[row, j] = state[j]
-    return final, steps, converged
 
 
 @jit
@@ -314,26 +380,13 @@ def _load_tile(rows: np.ndarray, top: int, tile: np.ndarray) -> None:
     transpose(rows[top:], tile, max(0, min(lanes, len(rows) - top)), rows.shape[1], lanes)
 
 
-@jit
-def _decode_tile(code_tile: np.ndarray, values: np.ndarray, tile: np.ndarray) -> None:
-    codes = code_tile.reshape(-1)
-    out = tile.reshape(-1)
-    low, high = values[0], values[1]
-    if len(values) == 2:
-        for j in range(len(out)):
-            out[j] = high if codes[j] else low
-    else:
-        for j in range(len(out)):
-            out[j] = values[codes[j]]
-
-
 @_inline
 def _threshold_lanes(
     sums: np.ndarray, terms: np.ndarray, table: np.ndarray, neuron: int, output: np.ndarray
 ) -> None:
     """output[0] = the codes for one neuron's `sums`."""
-    scale = terms[neuron, SCALE]
-    bias = terms[neuron, BIAS]
+    scale = terms[SCALE, neuron]
+    bias = terms[BIAS, neuron]
     if table.shape[1] > _MAX_SCANNED_LEVELS:
         for lane in range(sums.shape[1]):
             output[0, lane] = table[CODE, level_index(sums[0, lane] * scale + bias, table)]
@@ -367,7 +420,7 @@ def update_tiles(
 ) -> None:
     """One step, for tiles of probes side by side."""
     in_turn = len(order) > 0
-    neurons = len(terms)
+    neurons = terms.shape[1]
     tiles = (len(codes) + _LANES - 1) // _LANES
     tile = _new_tile(codes.shape[1], table)
     sums = _new_tile(1, table)
@@ -384,14 +437,14 @@ def update_tiles(
         used = min(_LANES, len(codes) - top)
         _load_tile(codes, top, code_tile)
         _load_tile(free, top, free_tile)
-        _decode_tile(code_tile, values, tile)
+        _decode(code_tile.reshape(-1), values, tile.reshape(-1))
         for turn in range(first, last):
             neuron = np.uint64(order[turn] if in_turn else turn)
             start, stop = offsets[neuron], offsets[neuron + np.uint64(1)]
             sum_neuron(tile, sources, weights, start, stop, sums, 0)
             if inverse_temperature:
                 for lane in range(used):
-                    field = sums[0, lane] * terms[neuron, SCALE] + terms[neuron, BIAS]
+                    field = sums[0, lane] * terms[SCALE, neuron] + terms[BIAS, neuron]
                     draw = draws[top + lane, neuron]
                     level = _sampled_level(field, table, inverse_temperature, draw)
                     output[0, lane] = table[CODE, level]
@@ -452,8 +505,8 @@ def _soft_sweep(
         sum_neuron(tile, sources, weights, offsets[index], offsets[index + 1], sums, 0)
         # An unsigned index spares the inner loops numba's test for a negative one.
         neuron = np.uint64(index)
-        scale = terms[neuron, SCALE]
-        bias = terms[neuron, BIAS]
+        scale = terms[SCALE, neuron]
+        bias = terms[BIAS, neuron]
         slope = slopes[neuron]
         if count == 2:
             for lane in range(sums.shape[1]):
@@ -498,7 +551,7 @@ def complete(
     codes: np.ndarray,
 ) -> None:
     """`anneal` and one hard step on the `free` positions, in place, summing in `start`'s dtype."""
-    size = len(terms)
+    size = terms.shape[1]
     width = codes.shape[1]
     sums = _new_tile(1, start)
     tile = _new_tile(width, start)
@@ -514,7 +567,7 @@ def complete(
         free_tile[:] = 0
         _load_tile(codes, top, code_tile)
         _load_tile(free, top, free_tile)
-        _decode_tile(code_tile, values, tile)
+        _decode(code_tile.reshape(-1), values, tile.reshape(-1))
         free_count = 0
         for neuron in range(size):
             neutral = start[neuron]

@@ -32,6 +32,8 @@ from hamtorch.sparse.kernels.vectors import (
 )
 
 _CACHE_LINE = 64
+# An int32 holds the sum of so many int8 weights. A neuron with more is said to have no bound.
+_MAX_FAN_IN = 2**23
 # Which probes each of four vectors of sums holds. This is the order in which x86 interleaves bytes.
 _LANE_GROUPS = [
     [*range(first, first + 8), *range(first + 16, first + 24)] for first in (0, 8, 32, 40)
@@ -62,16 +64,20 @@ def find_cuts(
     (out,) gets the largest magnitude of each neuron's sum.
     """
     for neuron in range(*thread_range(len(cuts), part, parts)):
-        total = 0
-        magnitude = 0
-        for k in range(np.uint64(offsets[neuron]), np.uint64(offsets[neuron + 1])):
-            total += weights[k]
-            magnitude += abs(np.int16(weights[k]))
+        start, stop = np.uint64(offsets[neuron]), np.uint64(offsets[neuron + 1])
+        if stop - start > _MAX_FAN_IN:
+            bounds[neuron] = np.iinfo(np.int64).max
+            continue
+        total = np.int32(0)
+        magnitude = np.int32(0)
+        for k in range(start, stop):
+            total = np.int32(total + weights[k])
+            magnitude = np.int32(magnitude + abs(np.int32(weights[k])))
         bound = np.int64(table[CODE, -1]) * ((magnitude + abs(total)) // 2)
         bounds[neuron] = bound
         base = table[VALUE, 0] * total
-        scale = terms[neuron, SCALE]
-        bias = terms[neuron, BIAS]
+        scale = terms[SCALE, neuron]
+        bias = terms[BIAS, neuron]
         for level in range(cuts.shape[1]):
             threshold = table[THRESHOLD, level]
             estimate = ((threshold - bias) / scale - base) / spacing

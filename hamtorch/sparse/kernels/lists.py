@@ -4,63 +4,79 @@ import math
 
 import numpy as np
 
-from hamtorch.sparse.kernels.threads import jit, parallel_kernel, thread_range
+from hamtorch.sparse.kernels.threads import (
+    jit,
+    jit_without_allocation,
+    parallel_kernel,
+    thread_range,
+)
 
 # What a layer's weights are: integers that int8 holds, other finite numbers, or neither.
 BYTES, FLOATS, NOT_FINITE = range(3)
-# The columns of `neuron_terms`.
+# The rows of `terms`, which has a column for each neuron.
 SCALE, BIAS = range(2)
 
 _MISFIT = "the layer's connections do not fit its size"
 
 
 @jit
-def neuron_terms(
-    offsets: np.ndarray, connections: int, scale: np.ndarray, bias: np.ndarray, neurons: int
-) -> tuple[np.ndarray, bool]:
-    """Each neuron's scale and bias in float64, and whether all are finite and the scales positive.
+def fill_terms(
+    offsets: np.ndarray,
+    sources: int,
+    weights: int,
+    scale: np.ndarray,
+    bias: np.ndarray,
+    terms: np.ndarray,
+) -> bool:
+    """Fill `terms` (2, out). Return whether they are finite, and the scales positive.
 
-    Raises a ValueError unless `offsets` divide the `connections` among the `neurons`.
+    Raises a ValueError unless `offsets` divide so many `sources` and `weights` among the neurons.
     """
+    neurons = terms.shape[1]
     fits = len(offsets) == neurons + 1 and len(scale) == neurons and len(bias) == neurons
-    if not (fits and offsets[0] == 0 and offsets[neurons] == connections):
+    if not (fits and offsets[0] == 0 and offsets[neurons] == sources == weights):
         raise ValueError(_MISFIT)
-    terms = np.empty((neurons, 2))
-    regular = True
+    # These loops are vectorised only if they are kept apart.
     for neuron in range(neurons):
         fits &= offsets[neuron] <= offsets[neuron + 1]
-        regular &= (scale[neuron] > 0) & (scale[neuron] < np.inf) & (abs(bias[neuron]) < np.inf)
-        terms[neuron, SCALE] = scale[neuron]
-        terms[neuron, BIAS] = bias[neuron]
+    regular = True
+    infinity = np.float32(np.inf)
+    for neuron in range(neurons):
+        is_positive = scale[neuron] > np.float32(0)
+        regular &= is_positive & (scale[neuron] < infinity) & (abs(bias[neuron]) < infinity)
+    for neuron in range(neurons):
+        terms[SCALE, neuron] = scale[neuron]
+    for neuron in range(neurons):
+        terms[BIAS, neuron] = bias[neuron]
     if not fits:
         raise ValueError(_MISFIT)
-    return terms, regular
+    return regular
 
 
-def check_connections(sources: np.ndarray, weights: np.ndarray, inputs: int) -> int:
-    """The kind of the `weights`. Raises a ValueError unless each has a source below `inputs`."""
-    if sources.shape != weights.shape:
-        raise ValueError(_MISFIT)
-    # The loops are vectorised, so each of their operations covers several connections.
-    work = len(sources) // 4
-    _check_sources(work, sources, inputs)
-    if weights.itemsize == 1:
-        return BYTES
-    seen = np.zeros(3, bool)
-    _classify_weights(work, weights, seen)
-    if seen[NOT_FINITE]:
-        return NOT_FINITE
-    return FLOATS if seen[FLOATS] else BYTES
-
-
-@parallel_kernel
-def _check_sources(part: int, parts: int, sources: np.ndarray, inputs: int) -> None:
-    start, stop = thread_range(len(sources), part, parts)
+@jit_without_allocation
+def check_sources(sources: np.ndarray, start: int, stop: int, inputs: int) -> None:
+    """Raise a ValueError unless the uint32 sources[start:stop] are below `inputs`."""
     largest = np.uint32(0)
     for k in range(np.uint64(start), np.uint64(stop)):
         largest = max(largest, sources[k])
     if largest >= inputs:
         raise ValueError(_MISFIT)
+
+
+@parallel_kernel
+def check_all_sources(part: int, parts: int, sources: np.ndarray, inputs: int) -> None:
+    """`check_sources`, for the whole list."""
+    start, stop = thread_range(len(sources), part, parts)
+    check_sources(sources, start, stop, inputs)
+
+
+def classify_weights(weights: np.ndarray) -> int:
+    """Whether floating-point `weights` are BYTES, FLOATS or NOT_FINITE."""
+    seen = np.zeros(3, bool)
+    _classify_weights(len(weights), weights, seen)
+    if seen[NOT_FINITE]:
+        return NOT_FINITE
+    return FLOATS if seen[FLOATS] else BYTES
 
 
 @jit
@@ -88,14 +104,14 @@ def weight_norms(
     offsets: np.ndarray, weights: np.ndarray, terms: np.ndarray
 ) -> tuple[np.ndarray, float]:
     """The length of each neuron's scaled weights, and the largest sum of a neuron's |weights|."""
-    norms = np.empty(len(terms))
+    norms = np.empty(terms.shape[1])
     largest_sum = 0.0
-    for neuron in range(len(terms)):
+    for neuron in range(terms.shape[1]):
         squares = 0.0
         magnitudes = 0.0
         for k in range(offsets[neuron], offsets[neuron + 1]):
             weight = np.float64(weights[k])
-            scaled = weight * terms[neuron, SCALE]
+            scaled = weight * terms[SCALE, neuron]
             squares += scaled * scaled
             magnitudes += abs(weight)
         norms[neuron] = math.sqrt(squares)
