@@ -22,32 +22,34 @@ class Plain:
     """A memory's matrix in float32, run the obvious way."""
 
     def __init__(self, memory: ham.AssociativeMemory) -> None:
-        listed = memory.layer.connection_list()
-        self.weight = listed.dense(memory.size)[0].float().numpy()
-        self.bias = listed.bias.float().numpy()
+        connections = memory.layer.connection_list()
+        self.weight = connections.dense(memory.size)[0].float().numpy()
+        self.bias = connections.bias.float().numpy()
         self.levels = memory.threshold.levels.float().numpy()
-        self.edges = memory.threshold.thresholds.float().numpy()
+        self.thresholds = memory.threshold.thresholds.float().numpy()
 
-    def fire(self, field: np.ndarray) -> np.ndarray:
-        if len(self.edges) == 1:
-            return np.where(field > self.edges[0], self.levels[1], self.levels[0])
-        return self.levels[np.searchsorted(self.edges, field)]
+    def activate(self, field: np.ndarray) -> np.ndarray:
+        if len(self.thresholds) == 1:
+            return np.where(field > self.thresholds[0], self.levels[1], self.levels[0])
+        return self.levels[np.searchsorted(self.thresholds, field)]
 
     def iterated(self, state: np.ndarray) -> np.ndarray:
         for _ in range(50):
-            following = self.fire(state @ self.weight.T + self.bias)
+            following = self.activate(state @ self.weight.T + self.bias)
             if np.array_equal(following, state):
                 break
             state = following
         return state
 
-    def neuron_by_neuron(self, probe: np.ndarray, sweeps: int = 50, heat: float = 0) -> np.ndarray:
-        state, (low, high), edge = probe.copy(), self.levels, self.edges[0]
+    def neuron_by_neuron(self, probe: np.ndarray, sweeps: int = 50, noise: float = 0) -> np.ndarray:
+        state = probe.copy()
+        low, high = self.levels
+        threshold = self.thresholds[0]
         for _ in range(sweeps):
             before = state.copy()
-            bias = self.bias + np.random.logistic(0, heat, len(state)) if heat else self.bias
+            bias = self.bias + np.random.logistic(0, noise, len(state)) if noise else self.bias
             for neuron, weights in enumerate(self.weight):
-                state[neuron] = high if weights @ state + bias[neuron] > edge else low
-            if not heat and np.array_equal(before, state):
+                state[neuron] = high if weights @ state + bias[neuron] > threshold else low
+            if not noise and np.array_equal(before, state):
                 break
         return state

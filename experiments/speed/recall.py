@@ -10,7 +10,7 @@ from experiments import data
 from experiments.speed.race import Plain, Race
 from hamtorch.support.seeds import seeded
 
-_FIXED_COST = "checking the probe, and that no weight has changed, costs more than so small a sum"
+_FIXED_COST = "checking the probe and reading the layer's tensors cost more than so small a sum"
 
 
 def memory_races(name: str, dense: ham.AssociativeMemory, flips: int) -> Iterator[Race]:
@@ -35,7 +35,7 @@ def _kind_races(
         f"{name}: one probe", lambda: recall(one), "NumPy", lambda: plain.iterated(row), _FIXED_COST
     )
     yield Race(f"{name}: 1,000 probes", batch, "NumPy", lambda: plain.iterated(rows))
-    if len(plain.edges) == 1:
+    if len(plain.thresholds) == 1:
         yield Race(
             f"{name}: one probe, asynchronous",
             lambda: recall(one, asynchronous=True),
@@ -56,17 +56,17 @@ def _kind_races(
         )
     if "dense" in name:
         return
-    own, sweeps = "its own plain recall", "soft sweeps come first"
+    beside = "its own plain recall"
     yield Race(
-        f"{name}: 1,000, asynchronous", lambda: recall(probes, asynchronous=True), own, batch
+        f"{name}: 1,000, asynchronous", lambda: recall(probes, asynchronous=True), beside, batch
     )
     for part, known in masks.items():
         yield Race(
             f"{name}: 1,000, {part} known",
             lambda known=known: recall(clean, known=known),
-            own,
+            beside,
             batch,
-            sweeps,
+            "soft sweeps come first",
         )
 
 
@@ -79,17 +79,17 @@ def hidden_races() -> Iterator[Race]:
         probes, lengths = ham.corrupt(rows[:1000], 78), rows.square().sum(1) / 2
 
         def lookup(
-            some: torch.Tensor, rows: torch.Tensor = rows, lengths: torch.Tensor = lengths
+            batch: torch.Tensor, rows: torch.Tensor = rows, lengths: torch.Tensor = lengths
         ) -> object:
-            return rows[(some @ rows.T - lengths).argmax(-1)]
+            return rows[(batch @ rows.T - lengths).argmax(-1)]
 
-        for many, some in (("one probe", probes[0]), ("1,000 probes", probes)):
-            call = f"{name}, hidden: {many}"
+        for label, batch in (("one probe", probes[0]), ("1,000 probes", probes)):
+            call = f"{name}, hidden: {label}"
             yield Race(
                 call,
-                partial(memory.recall, some),
+                partial(memory.recall, batch),
                 "torch lookup",
-                partial(lookup, some),
+                partial(lookup, batch),
                 "one probe fills one lane of a tile, and every weight is rounded afresh",
             )
 
@@ -105,10 +105,10 @@ def step_races(size: int = 4096) -> Iterator[Race]:
     ):
         layer = ham.CompactLayer.from_patterns(patterns, fan_in=fan_in).compact(bits)
         memory, floats = ham.AssociativeMemory(layer), data.random(count, 1, size)
-        weight, probes = (
-            layer.dense().weight.detach().sign() if bits == 1 else layer.dense().weight.detach(),
-            floats.to(dtype),
-        )
+        probes = floats.to(dtype)
+        weight = layer.dense().weight.detach()
+        if bits == 1:
+            weight = weight.sign()
 
         def dense(floats: torch.Tensor = floats, weight: torch.Tensor = weight) -> torch.Tensor:
             return torch.where(floats @ weight.T > 0, 1.0, -1.0)

@@ -223,13 +223,12 @@ def test_a_hook_never_turns_the_temperature_off(generator):
 class HostWaits(torch.overrides.TorchFunctionMode):
     """Counts the calls that would make the host wait for a GPU."""
 
-    NAMES = frozenset(
-        ["cpu", "item", "tolist", "nonzero", "equal", "unique", "__bool__", "__int__", "__float__", "__index__"]
-    )
+    COPIES = ("cpu", "item", "tolist", "__bool__", "__int__", "__float__", "__index__")
+    READS = ("nonzero", "equal", "unique")
     count = 0
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.count += func.__name__ in self.NAMES
+        self.count += func.__name__ in self.COPIES + self.READS
         return func(*args, **(kwargs or {}))
 
 
