@@ -30,10 +30,12 @@ class CosineMemory(ham.Memory):
         return self.recall(probes).state
 
     def recall(self, probes, max_steps=50, known=None, **dynamics):
-        rows = probes.reshape(-1, 1, self.size).float()
-        cosine, winner = torch.cosine_similarity(rows, self.table.float(), dim=-1).max(1)
-        state, once = self.table[winner].view(probes.shape), torch.ones_like(winner)
-        return ham.Recall(state, once, once.bool(), winner, (1 - cosine) / 2)
+        is_shaped = probes.shape[-len(self.shape) :] == self.shape
+        rows = probes.flatten(-len(self.shape)) if is_shaped else probes
+        cosines = torch.cosine_similarity(rows.unsqueeze(-2).float(), self.table.float(), dim=-1)
+        cosine, winner = cosines.max(-1)
+        state, steps = self.table[winner].view(probes.shape), torch.ones_like(winner)
+        return ham.Recall(state, steps, steps.bool(), winner, (1 - cosine) / 2)
 
     def facts(self):
         return super().facts() | {"longest_row": round(float(self.table.norm(dim=1).max()))}
