@@ -108,8 +108,14 @@ def _transpose(
     """out[out_start + j × out_stride + i] = source[start + i × stride + j], in flat arrays."""
     block_rows = rows - rows % BLOCK
     block_columns = columns - columns % BLOCK
-    for i in range(0, block_rows, BLOCK):
-        for j in range(0, block_columns, BLOCK):
+    # Go along the rows that are further apart. Across them, accesses crowd into few cache sets.
+    is_along_out = out_stride > stride
+    outer_stop = block_columns if is_along_out else block_rows
+    inner_stop = block_rows if is_along_out else block_columns
+    for outer in range(0, outer_stop, BLOCK):
+        for inner in range(0, inner_stop, BLOCK):
+            i = inner if is_along_out else outer
+            j = outer if is_along_out else inner
             read = start + i * stride + j
             transpose_block(source, read, stride, out, out_start + j * out_stride + i, out_stride)
     for i in range(rows):
