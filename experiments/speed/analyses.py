@@ -31,7 +31,7 @@ def _measures(count: int, size: int) -> Iterator[Race]:
     rows, stored = many.numpy(), patterns.numpy()
 
     def channel() -> np.ndarray:
-        ends = plain.fire(_flipped(rows, flips) @ plain.weight.T)
+        ends = plain.activate(_flipped(rows, flips) @ plain.weight.T)
         return (ends @ stored.T == size).reshape(-1, count, count).mean(0)
 
     def ends_by_kind() -> np.ndarray:

@@ -54,6 +54,8 @@ def choose_engine(
         noisy_steps: The number of steps at a temperature.
     """
     shape = layer.out_features, layer.in_features
+    if probes.shape[1] != layer.in_features:
+        raise ValueError(f"the layer takes {shape[1]} inputs, but a probe has {probes.shape[1]}")
     updates = (layer.out_features if asynchronous else 1) * max(1, noisy_steps)
     weights = None if is_small_job(shape, probes, updates) else kernel_weights(layer, threshold)
     if weights is not None and runs_compiled(probes, *weights, levels.values, levels.thresholds):

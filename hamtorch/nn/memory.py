@@ -398,7 +398,7 @@ class AssociativeMemory(Memory):
         """`forward` of `flat` (*, size) as rows, in one kernel; None if the modules must run."""
         layer, threshold = self._layer_and_threshold()
         weights = kernel_weights(layer, threshold)
-        if weights is None:
+        if weights is None or flat.shape[-1] != layer.in_features:
             return None
         levels = threshold.stairs
         # Training is quicker through the modules, which keep their fields for the gradient. An

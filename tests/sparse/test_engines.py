@@ -217,6 +217,14 @@ def test_connections_that_do_not_fit_are_refused(edit, rows, generator):
             call(probes)
 
 
+def test_a_layer_of_another_size_is_refused(generator):
+    memory = random_memory(300, (-1, 1), 127, generator)
+    memory.layer = random_memory(LARGE, (-1, 1), 127, generator).compact().layer
+    for call in (memory, memory.recall):
+        with pytest.raises(ValueError, match=str(LARGE)):
+            call(torch.ones(300))
+
+
 def test_small_jobs_never_load_numba():
     program = """if True:
         import sys, torch, hamtorch as ham

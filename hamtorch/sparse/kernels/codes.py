@@ -39,7 +39,8 @@ def fill_table(values: np.ndarray, thresholds: np.ndarray, table: np.ndarray) ->
         table[VALUE, level] = value
         table[THRESHOLD, level] = thresholds[level] if level < count - 1 else np.inf
         regular &= math.isfinite(value)
-        on_grid &= abs(value) < _MAX_GRID_VALUE and value == np.floor(value)
+        if abs(value) >= _MAX_GRID_VALUE or value != np.floor(value):
+            on_grid = False
 
     spacing = 0
     table[COST, 0] = 0
@@ -65,7 +66,7 @@ def fill_code_values(table: np.ndarray, spacing: int, values: np.ndarray) -> Non
 
 
 @partial(jit, inline="always")
-def level_index(field: float, table: np.ndarray) -> int:
+def level_index(field: float, table: np.ndarray) -> np.int64:
     """The number of thresholds below `field`, by a binary search without branches."""
     low = np.uint64(0)
     size = np.uint64(table.shape[1] - 1)

@@ -214,13 +214,14 @@ def _update_row(
     codes_are_indices = len(values) == count
     if count == 2 and not (in_turn or len(free) or inverse_temperature):
         # The usual case. Testing for the others at every neuron costs as much as a short sum.
-        for neuron in range(np.uint64(first), np.uint64(last)):
+        for turn in range(np.uint64(first), np.uint64(last)):
+            neuron = np.uint64(turn)
             start, stop = offsets[neuron], offsets[neuron + np.uint64(1)]
             total = _neuron_sum(inputs, sources, weights, start, stop)
             out[neuron] = total * terms[SCALE, neuron] + terms[BIAS, neuron] > first_threshold
         return
     for turn in range(np.uint64(first), np.uint64(last)):
-        neuron = np.uint64(order[turn]) if in_turn else turn
+        neuron = np.uint64(order[turn] if in_turn else np.int64(turn))
         if len(free) and not free[neuron]:
             out[neuron] = codes[neuron]
             continue

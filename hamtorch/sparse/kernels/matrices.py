@@ -69,7 +69,7 @@ def _count_rows(part: int, parts: int, mask: np.ndarray, fan_ins: np.ndarray) ->
         for j in range(0, tail, _WORD_BITS):
             count += _count_bits(_nonzero_bits(mask, neuron * inputs + j))
         for column in range(np.uint64(tail), np.uint64(inputs)):
-            count += np.int64(mask[neuron, column] != 0)
+            count += int(mask[neuron, column] != 0)
         fan_ins[neuron] = count
 
 
