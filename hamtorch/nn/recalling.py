@@ -1,7 +1,7 @@
 """One run of recall: probes into an engine, through the loop, and out again."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,12 +9,14 @@ from torch import Tensor
 
 from hamtorch.maths.dynamics import FIXED, Settled, settle
 from hamtorch.maths.staircase import inverse_temperature
-from hamtorch.nn.engine_choice import choose_engine, own_tensor
+from hamtorch.nn.engine_choice import choose_engine, kernel_weights, own_tensor
 from hamtorch.nn.layer import Layer
-from hamtorch.nn.probes import Probes
+from hamtorch.nn.probes import Probes, flatten
 from hamtorch.nn.threshold import MultilevelThreshold
-from hamtorch.patterns.coercion import Values
-from hamtorch.sparse.engines import States, ThermalNoise
+from hamtorch.patterns.coercion import Values, as_tensor
+from hamtorch.sparse.dispatch import runs_compiled
+from hamtorch.sparse.engines import SparseWeights, States, ThermalNoise
+from hamtorch.sparse.steps import compiled_engines, is_small_job
 from hamtorch.support.checks import check_fits, check_integer, check_number
 from hamtorch.support.seeds import drawing_device
 
@@ -31,11 +33,84 @@ class Dynamics(NamedTuple):
     generator: torch.Generator | None
 
 
+class Outcome(NamedTuple):
+    """How a recall ended. It shares nothing with the memory or with the caller's tensors.
+
+    Attributes:
+        format: That of the states in `start` and `end`.
+        start: The probes, with a level at every unknown position.
+        end: Where each one ended.
+        state: The same states as levels, in the shape and dtype of the probes.
+        batch: The leading dimensions of the probes.
+        known: Which positions were clamped, (rows, size), or None.
+    """
+
+    format: Any
+    start: States
+    end: Settled
+    state: Tensor
+    batch: tuple[int, ...]
+    known: Tensor | None
+
+
+def recall_probes(
+    layer: Layer,
+    threshold: MultilevelThreshold,
+    shape: tuple[int, ...],
+    probes: Values,
+    known: Values | None,
+    dynamics: Dynamics,
+    *,
+    rounds: bool,
+) -> Outcome:
+    """Recall `probes` (*, *shape) on a square layer. `rounds` first moves them to their levels."""
+    probes = as_tensor(probes, "probes")
+    if known is None and not (rounds or dynamics.asynchronous) and dynamics.temperature == 0:
+        outcome = _recall_in_one_call(layer, threshold, shape, probes, dynamics.max_steps)
+        if outcome is not None:
+            return outcome
+    run = RecallRun(layer, threshold, shape, probes, known, dynamics, rounds=rounds)
+    end = run.finish()
+    state_format = run.engine.format
+    state = state_format.decode(end.state, run.probes.dtype, run.probes.shape)
+    mask = None if run.probes.known is None else run.probes.known.clone()
+    return Outcome(state_format, run.start, end, state, run.probes.batch, mask)
+
+
+def _recall_in_one_call(
+    layer: Layer,
+    threshold: MultilevelThreshold,
+    shape: tuple[int, ...],
+    probes: Tensor,
+    max_steps: int,
+) -> Outcome | None:
+    """The short way for a few probes, where `compiled.recall_in_one_call` applies."""
+    size = layer.in_features
+    flat = flatten(probes, shape, "probes")
+    if flat.shape[-1] != size or is_small_job((size, size), flat):
+        return None
+    weights = kernel_weights(layer, threshold)
+    if not isinstance(weights, SparseWeights):
+        return None
+    levels = own_tensor(threshold, "levels")
+    # The kernel turns these down if they are out of order.
+    thresholds = own_tensor(threshold, "unsorted_thresholds")
+    if not runs_compiled(flat, *weights, levels, thresholds):
+        return None
+    max_steps = check_integer("max_steps", max_steps, 1)
+    result = compiled_engines().recall_in_one_call(weights, levels, thresholds, flat, max_steps)
+    if result is None:
+        return None
+    state_format, start, end, state = result
+    if flat is not probes:
+        state = state.view(*probes.shape)
+    return Outcome(state_format, start, end, state, flat.shape[:-1], None)
+
+
 class RecallRun:
     """Checked probes on the engine that suits them.
 
     Attributes:
-        levels: The threshold's levels, on the layer's device.
         probes: The probes as the user gave them.
         engine: What updates them.
         start: Their states, with a level at every unknown position.
@@ -57,7 +132,8 @@ class RecallRun:
         self._max_steps = check_integer("max_steps", dynamics.max_steps, 1)
         levels = threshold.stairs
         device = own_tensor(layer, "centre").device
-        self.levels = levels = levels if levels.values.device == device else levels.to(device)
+        if levels.values.device != device:
+            levels = levels.to(device)
         self._inverse_temperature = 0.0
         if dynamics.temperature != 0:
             temperature = check_number("temperature", dynamics.temperature)

@@ -13,9 +13,10 @@ from torch import Tensor
 from hamtorch.maths.matching import FULL_ERROR
 from hamtorch.maths.row_index import RowIndex, fingerprints
 from hamtorch.nn.base import Memory
+from hamtorch.nn.engine_choice import own_tensor
 from hamtorch.nn.layer import Layer
 from hamtorch.nn.probes import flatten, known_rows
-from hamtorch.nn.recalling import Dynamics, RecallRun
+from hamtorch.nn.recalling import Dynamics, recall_probes
 from hamtorch.nn.result import Recall
 from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.coercion import Values, as_tensor
@@ -120,7 +121,7 @@ class StoredPatterns(Stored):
     def recall(self, probes: Values, known: Values | None, dynamics: Dynamics) -> Recall:
         self.check_iterates("recall")
         memory = self._memory
-        run = RecallRun(
+        states, start, end, state, batch, mask = recall_probes(
             self._layer,
             self._threshold,
             memory.shape,
@@ -129,16 +130,11 @@ class StoredPatterns(Stored):
             dynamics,
             rounds=memory.rounds_probes,
         )
-        end = run.finish()
-        states = run.engine.format
-        batch = run.probes.batch
 
         # Naming costs more than a quick recall does, so it waits until it is asked for. It reads
         # copies, since the memory, the probes and the result may all have changed by then.
-        start = run.start
         at_rest = end.converged.copy()
-        level_dtype = run.levels.values.dtype
-        mask = None if run.probes.known is None else run.probes.known.clone()
+        level_dtype = own_tensor(self._threshold, "levels").dtype
         only_prints = self._buffers["fingerprints"] is not None
         stored = self._buffer("fingerprints" if only_prints else "pattern_indices")
         # NumPy copies without waking torch's threads, which takes longer than so small a copy.
@@ -158,7 +154,6 @@ class StoredPatterns(Stored):
                 distance = distance.where(pattern >= 0, 1)
             return pattern.view(batch), distance.view(batch)
 
-        state = states.decode(end.state, run.probes.dtype, run.probes.shape)
         steps = torch.from_numpy(end.steps.reshape(batch))
         converged = torch.from_numpy(end.converged.reshape(batch))
         if not state.is_cpu:

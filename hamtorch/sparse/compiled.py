@@ -114,6 +114,49 @@ def compiled_engine(
     return SparseEngine(offsets, sources, weights, terms, code_format, neutral)
 
 
+def recall_in_one_call(
+    layer: SparseWeights, levels: Tensor, thresholds: Tensor, probes: Tensor, max_steps: int
+) -> "tuple[CodeFormat, np.ndarray, Settled, Tensor] | None":
+    """Synchronous recall of a few `probes` (*, size) on a small 8-bit layer, without an engine.
+
+    Setting up a `SparseEngine` takes longer than such a recall does. This runs the same kernels.
+
+    Returns:
+        The states' format, their start and end, and the end as levels in the probes' shape; or None
+        if the call is of another kind.
+    """
+    size = probes.shape[-1]
+    count = probes.numel() // size
+    if count >= _MIN_ROWS_FOR_TILES or layer.weights.numel() >= _MIN_CONNECTIONS_TO_SHARE:
+        return None
+    if layer.weights.dtype is not torch.int8:
+        return None
+    if not (probes.dtype is levels.dtype is torch.float32):
+        return None
+    values = as_array(levels)
+    rows = as_array(probes)
+    out = np.empty_like(rows)
+    table = np.empty((4, len(values)))
+    start = np.empty((count, size), np.uint8)
+    end = Settled(np.empty_like(start), np.empty(count, np.int64), np.empty(count, bool))
+    spacing = floats.recall_rows(
+        *_connection_arrays(layer),
+        _as_floats(layer.scale),
+        _as_floats(layer.bias),
+        values,
+        _as_floats(thresholds),
+        rows.reshape(count, size),
+        max_steps,
+        table,
+        start,
+        *end,
+        out.reshape(count, size),
+    )
+    if spacing == 0:
+        return None
+    return CodeFormat(table, spacing, (size, size)), start, end, torch.from_numpy(out)
+
+
 class CodeFormat:
     """The `StateFormat` of `SparseEngine`: rows of codes, padded with zeros.
 

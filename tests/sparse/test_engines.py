@@ -1,6 +1,7 @@
 """Every engine gives the states of the plain torch one."""
 
 import copy
+import math
 import subprocess
 import sys
 from unittest import mock
@@ -41,9 +42,13 @@ def assert_recalls_as_the_reference(memory, probes, **options):
     def recall():
         return memory.recall(probes, generator=torch.Generator().manual_seed(1), **options)
 
-    with mock.patch("hamtorch.nn.engine_choice.kernel_weights", return_value=None):
+    with (
+        mock.patch("hamtorch.sparse.steps._MAX_SMALL_ELEMENTS", math.inf),
+        mock.patch("hamtorch.sparse.steps._MAX_SMALL_UPDATES", math.inf),
+    ):
         expected = recall()
-    assert all(map(torch.equal, recall(), expected))
+    result = recall()
+    assert all(map(torch.equal, (*result, result.distance), (*expected, expected.distance)))
 
 
 def assert_steps_as_its_modules(memory, probes):
@@ -98,6 +103,20 @@ def test_the_loop_in_a_kernel_ends_cycles_as_the_plain_loop_does(max_steps, gene
     probes = ham.random_patterns(3, LARGE, generator=generator)
     assert not memory.recall(probes).converged.all()
     assert_recalls_as_the_reference(memory, probes, max_steps=max_steps)
+    assert_recalls_as_the_reference(memory.compact(), probes, max_steps=max_steps)
+
+
+def test_a_few_probes_are_recalled_in_one_call(generator):
+    pictures = ham.random_patterns(2, 400, (0, 1, 2), generator=generator).view(2, 20, 20)
+    memory = ham.AssociativeMemory.from_patterns(pictures).compact()
+    probes = ham.corrupt(pictures, 3, generator=generator)
+    with mock.patch("hamtorch.nn.recalling.RecallRun", side_effect=AssertionError):
+        result = memory.recall(probes)
+    assert torch.equal(result.state, pictures) and result.pattern.tolist() == [0, 1]
+    for other_shape in (probes[0], probes.flatten(1)[None], probes.mT, probes[:0]):
+        assert_recalls_as_the_reference(memory, other_shape)
+    memory.threshold.unsorted_thresholds.neg_()
+    assert_recalls_as_the_reference(memory, probes)
 
 
 @pytest.mark.parametrize("rows", [1, 8])

@@ -18,8 +18,18 @@ from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
 from hamtorch.sparse.kernels import TILE_BYTES
-from hamtorch.sparse.kernels.codes import CODE, COST, THRESHOLD, VALUE, level_index
-from hamtorch.sparse.kernels.lists import BIAS, SCALE, check_sources
+from hamtorch.sparse.kernels.codes import (
+    CODE,
+    COST,
+    THRESHOLD,
+    VALUE,
+    decode,
+    encode,
+    fill_code_values,
+    fill_table,
+    level_index,
+)
+from hamtorch.sparse.kernels.lists import BIAS, SCALE, check_sources, fill_terms
 from hamtorch.sparse.kernels.threads import (
     aligned_bytes,
     jit,
@@ -364,6 +374,53 @@ def settle_rows(
             earlier, state, following = state, following, earlier
         for j in range(len(state)):
             final[row, j] = state[j]
+
+
+@jit
+def recall_rows(
+    offsets: np.ndarray,
+    sources: np.ndarray,
+    weights: np.ndarray,
+    scale: np.ndarray,
+    bias: np.ndarray,
+    levels: np.ndarray,
+    thresholds: np.ndarray,
+    rows: np.ndarray,
+    max_steps: int,
+    table: np.ndarray,
+    start: np.ndarray,
+    final: np.ndarray,
+    steps: np.ndarray,
+    converged: np.ndarray,
+    out: np.ndarray,
+) -> int:
+    """Check, encode, `settle_rows` and decode in one call, for int8 weights on int16 levels.
+
+    Returns the spacing of the levels. It is 0, and nothing is recalled, unless they are evenly
+    spaced and `rows` hold nothing else.
+    """
+    spacing, is_regular = fill_table(levels, thresholds, table)
+    has_gaps = table[CODE, -1] != len(levels) - 1
+    if not is_regular or spacing == 0 or has_gaps or max(-levels[0], levels[-1]) >= 2**15:
+        return 0
+    terms = np.empty((2, rows.shape[1]))
+    if not fill_terms(offsets, len(sources), len(weights), scale, bias, terms):
+        return 0
+    # No work is claimed, so these kernels keep to one thread.
+    work = np.int64(0)
+    no_mask = np.empty((0, 0), np.uint8)
+    off_grid = np.empty(1, np.bool_)
+    off_grid[0] = False
+    encode(work, rows, no_mask, table, spacing, start, off_grid)
+    if off_grid[0]:
+        return 0
+    values = np.empty(len(levels), np.int16)
+    fill_code_values(table, spacing, values)
+    network = offsets, sources, weights, terms, table, values
+    no_order = np.empty(0, np.int64)
+    settle_rows(*network, start, no_mask, no_order, max_steps, final, steps, converged)
+    decode(work, final, table, spacing, out)
+    return spacing
 
 
 @jit
