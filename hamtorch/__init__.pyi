@@ -1,5 +1,6 @@
 from . import information as information
 from . import multilevel as multilevel
+from . import ops as ops
 from . import plots as plots
 from . import theory as theory
 from . import training as training

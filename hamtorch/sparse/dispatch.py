@@ -17,7 +17,7 @@ KERNEL_DTYPES = (torch.float32, torch.float64)
 _MIN_KERNEL_ELEMENTS = 2**11
 
 _LIBRARY = torch.library.Library("hamtorch", "FRAGMENT")
-_PLAIN_DEFINITIONS: dict[Any, Callable] = {}
+PLAIN_DEFINITIONS: dict[Any, Callable] = {}
 
 
 def define_operator(
@@ -51,16 +51,8 @@ def define_operator(
         torch.library.register_autograd(
             operator, backward, setup_context=setup_context, lib=_LIBRARY
         )
-    _PLAIN_DEFINITIONS[operator] = plain
+    PLAIN_DEFINITIONS[operator] = plain
     return operator
-
-
-def decompositions() -> dict[Any, Callable]:
-    """Each operator's plain definition, for `ExportedProgram.run_decompositions`.
-
-    The program that results runs without hamtorch.
-    """
-    return dict(_PLAIN_DEFINITIONS)
 
 
 def runs_operator(*tensors: Tensor | None) -> bool:

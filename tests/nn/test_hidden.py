@@ -8,8 +8,8 @@ import torch
 import hamtorch as ham
 from hamtorch.memories.hidden import HIDDEN
 from hamtorch.nn.record import Record
+from hamtorch.ops import decompositions
 from hamtorch.patterns.levels import Levels
-from hamtorch.sparse.dispatch import decompositions
 
 BARS = torch.tensor([[1, 1, 0, 0, 0, 0], [0, 0, 1, 1, 0, 0], [0, 0, 0, 1, 1, 1]])
 

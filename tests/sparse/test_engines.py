@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 
 import hamtorch as ham
 from hamtorch.nn.engine_choice import choose_engine, kernel_weights, reference_engine
-from hamtorch.sparse import dispatch
 from hamtorch.sparse.compiled import DenseEngine, SparseEngine
 from hamtorch.sparse.engines import ThermalNoise, TorchEngine
 
@@ -278,7 +277,7 @@ def probes(generator):
 def test_the_operators_pass_opcheck_and_equal_their_definitions(large_memory, probes):
     operator, arguments = step_operator(large_memory, probes.requires_grad_())
     torch.library.opcheck(operator, arguments)
-    plain = dispatch.decompositions()[operator]
+    plain = ham.ops.decompositions()[operator]
     for rows in (probes, probes / 3, probes / 0):
         output = operator(rows, *arguments[1:])
         torch.testing.assert_close(output, plain(rows, *arguments[1:]), equal_nan=True)

@@ -1,6 +1,8 @@
 """Each operator equals its plain definition, passes `opcheck`, and stays in traced graphs."""
 
 import io
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -9,8 +11,8 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
 import hamtorch as ham
+from hamtorch.ops import decompositions
 from hamtorch.sparse import masking, products, threshold
-from hamtorch.sparse.dispatch import decompositions
 
 ops = torch.ops.hamtorch
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -198,6 +200,14 @@ def test_export_keeps_the_operators_until_they_are_decomposed(strict, model):
     rows = torch.randn(70, 30)
     for other in (torch.export.load(file), plain):
         assert torch.equal(other.module()(rows), model(rows))
+
+
+def test_importing_ops_registers_every_operator_in_a_fresh_process():
+    for name in ham.__all__:
+        getattr(ham, name)
+    script = "import hamtorch.ops; print(*sorted(map(str, hamtorch.ops.decompositions())))"
+    listed = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert listed == sorted(map(str, decompositions()))
 
 
 def test_compiled_transforms_get_the_plain_definition():

@@ -1,4 +1,4 @@
-"""The stages that train a memory without hidden neurons. `store` and `compare` both run them."""
+"""The stages that train a memory without hidden neurons, for `store` and `compare`."""
 
 from hamtorch.storing.job import Job, Stage
 from hamtorch.storing.stages.by_neuron import ByNeuron
