@@ -40,8 +40,7 @@ def choose_engine(
     levels: Levels,
     probes: Tensor,
     *,
-    asynchronous: bool = False,
-    noisy_steps: int = 0,
+    plain_steps: bool = True,
 ) -> Engine:
     """The engine that recalls `probes` soonest.
 
@@ -50,17 +49,16 @@ def choose_engine(
         threshold: The neurons.
         levels: Their levels, on the layer's device.
         probes: Shape (rows, in).
-        asynchronous: Whether neurons update one at a time.
-        noisy_steps: The number of steps at a temperature.
+        plain_steps: Whether steps are synchronous, and at no temperature. Torch needs many calls
+            for any others, so those take the kernels however small the layer is.
     """
     shape = layer.out_features, layer.in_features
     if probes.shape[1] != layer.in_features:
         raise ValueError(f"the layer takes {shape[1]} inputs, but a probe has {probes.shape[1]}")
-    updates = (layer.out_features if asynchronous else 1) * max(1, noisy_steps)
-    weights = None if is_small_job(shape, probes, updates) else kernel_weights(layer, threshold)
+    is_small = plain_steps and is_small_job(shape, probes)
+    weights = None if is_small else kernel_weights(layer, threshold)
     if weights is not None and runs_compiled(probes, *weights, levels.values, levels.thresholds):
         centre = own_tensor(layer, "centre")
-        plain_steps = not (asynchronous or noisy_steps)
         rows = probes.shape[0]
         engine = compiled_engines().compiled_engine(
             weights, shape, levels, centre, rows, plain_steps

@@ -142,13 +142,9 @@ class RecallRun:
             self._inverse_temperature = inverse_temperature(levels.to(device), gain, temperature)
 
         self.probes = Probes(probes, known, shape, levels, rounds=rounds)
+        plain_steps = not (dynamics.asynchronous or self._inverse_temperature)
         self.engine = choose_engine(
-            layer,
-            threshold,
-            levels,
-            self.probes.rows,
-            asynchronous=dynamics.asynchronous,
-            noisy_steps=self._max_steps if self._inverse_temperature else 0,
+            layer, threshold, levels, self.probes.rows, plain_steps=plain_steps
         )
         states = self.engine.format
         start = states.encode(self.probes.rows, self.probes.known)

@@ -20,24 +20,13 @@ from hamtorch.sparse.masking import masked
 from hamtorch.sparse.products import sparse_linear
 from hamtorch.sparse.threshold import threshold_with_surrogate
 
-# Plain torch ends a job within these limits long before numba could be loaded.
+# Plain torch ends a job within this limit long before numba could be loaded.
 _MAX_SMALL_ELEMENTS = 2**12
-_MAX_SMALL_UPDATES = 2**8
 
 
-def is_small_job(shape: tuple[int, int], probes: Tensor, updates: int = 1) -> bool:
-    """Whether a job should do without the kernels. This depends on the call alone.
-
-    Args:
-        shape: The layer's numbers of neurons and of inputs.
-        probes: What it is given.
-        updates: How many times torch would have to work out a field, at least.
-    """
-    return (
-        shape[0] * shape[1] <= _MAX_SMALL_ELEMENTS
-        and probes.numel() <= _MAX_SMALL_ELEMENTS
-        and updates <= _MAX_SMALL_UPDATES
-    )
+def is_small_job(shape: tuple[int, int], probes: Tensor) -> bool:
+    """Whether synchronous steps of `probes` on a layer of `shape` should do without the kernels."""
+    return shape[0] * shape[1] <= _MAX_SMALL_ELEMENTS and probes.numel() <= _MAX_SMALL_ELEMENTS
 
 
 @cache

@@ -1,7 +1,6 @@
 """Every engine gives the states of the plain torch one."""
 
 import copy
-import math
 import subprocess
 import sys
 from unittest import mock
@@ -37,13 +36,20 @@ def engine_of(memory, probes, **options):
     return choose_engine(memory.layer, memory.threshold, memory.threshold.stairs, probes, **options)
 
 
+def test_a_small_memory_takes_the_kernels_only_for_steps_that_torch_makes_slowly(generator):
+    memory = random_memory(16, (-1, 1), 1, generator)
+    probes = ham.random_patterns(2, 16, generator=generator)
+    assert type(engine_of(memory, probes)) is TorchEngine
+    assert type(engine_of(memory, probes, plain_steps=False)) is SparseEngine
+
+
 def assert_recalls_as_the_reference(memory, probes, **options):
     def recall():
         return memory.recall(probes, generator=torch.Generator().manual_seed(1), **options)
 
     with (
-        mock.patch("hamtorch.sparse.steps._MAX_SMALL_ELEMENTS", math.inf),
-        mock.patch("hamtorch.sparse.steps._MAX_SMALL_UPDATES", math.inf),
+        mock.patch("hamtorch.nn.engine_choice.kernel_weights", return_value=None),
+        mock.patch("hamtorch.nn.recalling.kernel_weights", return_value=None),
     ):
         expected = recall()
     result = recall()
@@ -249,7 +255,7 @@ def test_small_jobs_never_load_numba():
         memory = ham.AssociativeMemory.from_patterns(ham.random_patterns(2, 40))
         with torch.no_grad():
             for _ in range(30):
-                memory(memory.patterns), memory.recall(memory.patterns, asynchronous=True).pattern
+                memory(memory.patterns), memory.recall(memory.patterns).pattern
         sys.exit("numba" in sys.modules)
     """
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
