@@ -50,7 +50,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Report:
-    given = {
+    settings = {
         name: value
         for name in (*_SETTINGS, "regimes")
         if (value := getattr(args, name)) is not None
@@ -60,10 +60,12 @@ def run(args: Namespace) -> Report:
         if args.patterns is not None:
             source = read_input(args.patterns, args)
             source = source if args.levels is None else source.on_levels(args.levels)
-            given["patterns"] = source.values
-        result = ham.compare(**given, logdir=args.logdir, device=args.device, progress=True)
-    elif given:
-        raise ValueError(f"--resume keeps the run's own settings, so leave out {', '.join(given)}")
+            settings["patterns"] = source.values
+        result = ham.compare(**settings, logdir=args.logdir, device=args.device, progress=True)
+    elif settings:
+        raise ValueError(
+            f"--resume keeps the run's own settings, so leave out {', '.join(settings)}"
+        )
     else:
         result = ham.resume_comparison(args.resume, device=args.device, progress=True)
 

@@ -47,7 +47,7 @@ def checked_limits(limits: Iterable[int]) -> Limits:
     return Limits(*(check_integer(name, limit, 1, 100_000) for name, limit in named.items()))
 
 
-class Attempt(NamedTuple):
+class RetryOutcome(NamedTuple):
     """The end of the retry loop on several sets of patterns.
 
     Attributes:
@@ -104,7 +104,7 @@ def retry(
     *,
     normalised: bool,
     give_up_early: bool,
-) -> Attempt:
+) -> RetryOutcome:
     """Run the loop on `patterns` (sets, count, size), in parallel over the sets.
 
     The paper's step is c = 1. The normalised one is c = spacing / (2 |v|²) for each level of
@@ -142,6 +142,6 @@ def retry(
     )
     failed = outcomes != retry_kernel.STORED
     too_large = outcomes == retry_kernel.TOO_LARGE
-    return Attempt(
+    return RetryOutcome(
         coefficients.double() / scale, torch.from_numpy(failed), torch.from_numpy(too_large)
     )

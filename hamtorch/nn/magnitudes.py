@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hamtorch.nn.layer import Layer
 from hamtorch.patterns.precision import field_dtype
-from hamtorch.sparse.products import sparse_product
+from hamtorch.sparse.products import sparse_linear
 
 
 class MagnitudeGroups:
@@ -67,5 +67,5 @@ class MagnitudeGroups:
         return kept.add_(self._bias), without.add_(self._bias)
 
     def _group_sums(self, inputs: Tensor) -> Tensor:
-        sums = sparse_product(inputs.to(self._dtype), *self._matrix).view(len(inputs), *self._shape)
+        sums = sparse_linear(inputs.to(self._dtype), *self._matrix).view(len(inputs), *self._shape)
         return sums if self._scale is None else sums.mul_(self._scale)

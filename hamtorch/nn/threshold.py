@@ -56,8 +56,8 @@ class MultilevelThreshold(ExactModule):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        checked = Levels.listed(levels, thresholds)
-        values, edges = checked.values, checked.thresholds
+        listed = Levels.listed(levels, thresholds)
+        values, edges = listed.values, listed.thresholds
         self.scale = None if scale is None else check_number("scale", scale, strict=True)
         self.learnable = bool(learnable)
         self.register_buffer("levels", values)

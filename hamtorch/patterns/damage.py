@@ -311,12 +311,12 @@ def random_positions(
 
 def checked_levels(patterns: Tensor, levels: Values | None) -> Levels:
     """The levels to damage `patterns` with. The patterns must hold only those, and can hold all."""
-    checked = Levels.of(patterns, levels)
-    values = checked.values
+    resolved = Levels.of(patterns, levels)
+    values = resolved.values
     if not patterns.is_floating_point() and not survives(values, patterns.dtype):
         raise ValueError(f"patterns of {patterns.dtype} cannot hold the levels {describe(values)}")
-    checked.indices(patterns, "patterns")
-    return checked
+    resolved.indices(patterns, "patterns")
+    return resolved
 
 
 def change_positions(

@@ -77,11 +77,6 @@ def sparse_linear(
     return cast(output, out_dtype)
 
 
-def sparse_product(states: Tensor, offsets: Tensor, sources: Tensor, weights: Tensor) -> Tensor:
-    """W x: `sparse_linear` with no scale and no bias."""
-    return sparse_linear(states, offsets, sources, weights)
-
-
 def plain_linear(
     input: Tensor,
     offsets: Tensor,
