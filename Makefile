@@ -6,8 +6,9 @@ BIN := .venv/bin
 run: .venv/installed
 	$(BIN)/hamtorch compare $(ARGS)
 
+# Two workers share the cores, so an idle thread must sleep and not spin.
 test: .venv/installed-dev
-	$(BIN)/pytest -rfEs $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal -rfEs $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
