@@ -88,6 +88,14 @@ def test_pickled_models_results_and_wirings(pickled):
     assert pickled["wiring"] == ham.Wiring(fan_out=3)
 
 
+def test_pickled_searches_and_comparisons():
+    results = torch.load(FIXTURES / "results.pt", weights_only=False)
+    assert (results["sized"].fan_in, results["budgeted"].connections) == (2, 19)
+    assert results["sized"].memory.stored.all() and results["budgeted"].memory.stored.all()
+    comparison = results["comparison"]
+    assert comparison.runs["clean"].connections == 96 and "100.0%" in comparison.table()
+
+
 @pytest.mark.parametrize("name", ["delta", "margin", "recall", "recall-compact"])
 def test_checkpoints_resume_to_their_result(name):
     path, expected = FIXTURES / f"{name}.ckpt", EXPECTED["checkpoints"]

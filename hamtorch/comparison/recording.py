@@ -13,7 +13,7 @@ from lightning.pytorch import Callback
 from torch.nn.functional import normalize
 from tqdm import tqdm
 
-from hamtorch.comparison.result import GENERALIZATION_TAGS, RECALL_TAGS, RegimeResult
+from hamtorch.comparison.result import GENERALIZATION_TAGS, RECALL_TAGS, Run
 from hamtorch.comparison.settings import Settings
 from hamtorch.maths.fields import linear_field
 from hamtorch.maths.masks import strongest
@@ -43,7 +43,7 @@ class Recorder:
     shape: Sequence[int] | None
     device: torch.device
     bar: tqdm
-    result: RegimeResult | None = None
+    result: Run | None = None
 
     def fit(
         self,
@@ -78,7 +78,7 @@ class Recorder:
             checkpoint=checkpoint,
         )
         connections = sum(gather(module.layer.connections)) / settings.networks
-        self.result = RegimeResult(connections, curves.curves)
+        self.result = Run(connections, curves.curves)
         if is_main():
             write_json(self.folder / _RESULT_FILE, self.result)
             (self.folder / _CHECKPOINT_FILE).unlink(missing_ok=True)
@@ -121,7 +121,7 @@ class BudgetCurves(RecallCurves):
         return HebbianLayer.from_weight(pruned, mask=mask, bias=bias, centre=layer.centre)
 
 
-def finished_result(folder: Path) -> RegimeResult | None:
+def finished_result(folder: Path) -> Run | None:
     """The result in a run's `folder`; or None, with the folder made ready for training on."""
     result = _read_result(folder / _RESULT_FILE)
     if result is not None:
@@ -136,7 +136,7 @@ def finished_result(folder: Path) -> RegimeResult | None:
     return None
 
 
-def _read_result(path: Path) -> RegimeResult | None:
+def _read_result(path: Path) -> Run | None:
     if not path.exists():
         return None
     try:
@@ -146,7 +146,7 @@ def _read_result(path: Path) -> RegimeResult | None:
             for tag, curve in saved_curves.items()
         }
         if all(curves.get(tag) for tag in RECALL_TAGS + GENERALIZATION_TAGS):
-            return RegimeResult(float(connections), curves)
+            return Run(float(connections), curves)
     except (AttributeError, TypeError, ValueError):
         pass
     _warn_of_damage(path)

@@ -27,7 +27,7 @@ _MEASURES = {
 }
 
 
-class RegimeResult(NamedTuple):
+class Run(NamedTuple):
     """One regime's mean connections in a network, and its `RecallCurves.curves`."""
 
     connections: float
@@ -46,7 +46,7 @@ class Comparison:
 
     folder: Path
     settings: Settings
-    runs: dict[str, RegimeResult]
+    runs: dict[str, Run]
 
     def share(self, regime: str, tag: str, step: int | None = None) -> Share:
         """One point of a curve: by default at the last epoch, or at the training flips."""

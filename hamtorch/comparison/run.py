@@ -13,7 +13,7 @@ from torch import Tensor
 from hamtorch.comparison.ensemble import Ensemble
 from hamtorch.comparison.recording import Recorder, finished_result
 from hamtorch.comparison.regimes import REGIMES
-from hamtorch.comparison.result import Comparison, RegimeResult
+from hamtorch.comparison.result import Comparison, Run
 from hamtorch.comparison.settings import Settings, settings_for
 from hamtorch.io.patterns import read_patterns
 from hamtorch.patterns.coercion import Values, as_patterns
@@ -214,7 +214,7 @@ def _finish(
 
 def _train(
     ensemble: Ensemble, name: str, stages: Mapping[str, Sequence[Stage]], recorder: Recorder
-) -> RegimeResult:
+) -> Run:
     if name in REGIMES:
         ensemble.train(REGIMES[name], recorder)
     elif name in stages:

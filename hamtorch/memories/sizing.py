@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from hamtorch.evaluation import measure_recall
 from hamtorch.memories.store import store
@@ -10,6 +10,7 @@ from hamtorch.nn.base import Memory
 from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
 from hamtorch.storing.options import StoreOptions
 from hamtorch.storing.request import StorageError
+from hamtorch.storing.sizing import Budgeted, Sized
 from hamtorch.support.checks import check_number
 from hamtorch.support.intervals import Share
 from hamtorch.support.search import first_that
@@ -18,22 +19,6 @@ from hamtorch.support.search import first_that
 _BUDGET_RATIO = 1.05
 # A memory at the wanted recall loses this many of its test probes, which makes a narrow interval.
 _EXPECTED_MISSES, _MIN_PROBES = 20, 2000
-
-
-class Sized(NamedTuple):
-    """The fan-in found, the memory stored with it, and that memory's measured recall."""
-
-    fan_in: int
-    memory: Memory
-    recall: Share
-
-
-class Budgeted(NamedTuple):
-    """The budget found, the memory stored with it, and that memory's measured recall."""
-
-    connections: int
-    memory: Memory
-    recall: Share
 
 
 def smallest_fan_in(
