@@ -12,6 +12,7 @@ from hamtorch.patterns.coercion import Values, as_tensor
 from hamtorch.patterns.levels import Levels
 from hamtorch.support.seeds import seeded
 
+# Enough to cover each share of damage up to the largest, and few enough to simulate in seconds.
 _PROBES = 200
 # The default probes have up to this share changed: near enough to a half that some end in ties and
 # cycles, which is where a circuit could differ from Python.

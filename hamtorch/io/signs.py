@@ -6,7 +6,9 @@ import numpy as np
 
 from hamtorch.io.options import AmbiguityError
 
+# Columns that share so few distinct values are of one kind; measurements would take many more.
 _FEW_LEVELS = 32
+# A judgement from this many values takes milliseconds, however large the table is.
 _SAMPLE_VALUES = 2**17
 
 

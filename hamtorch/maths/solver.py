@@ -123,12 +123,12 @@ class NeuronProblem:
         self._scaled = self._inputs / scales
         self._to_weights = unit / scales
 
-    def comfortable(self, weights: np.ndarray) -> bool:
+    def has_margin(self, weights: np.ndarray) -> bool:
         """Whether every field lies inside its interval by at least 1% of the widest margin."""
         fields = self._inputs @ weights
         return bool(np.minimum(fields - self._low, self._high - fields).min() > self._unit / 100)
 
-    def nudged(self, weights: np.ndarray | None = None) -> np.ndarray:
+    def least_squares_fix(self, weights: np.ndarray | None = None) -> np.ndarray:
         """`weights` (or zeros) after the least change that aims each field well inside."""
         weights = np.zeros(self._inputs.shape[1]) if weights is None else weights
         fields = self._inputs @ weights
@@ -138,7 +138,9 @@ class NeuronProblem:
 
     def can_store(self) -> bool:
         """Whether any weights store the patterns. Least squares often settles it sooner."""
-        return self.comfortable(self.nudged()) or self.widest_margin(tidy=False) is not None
+        return (
+            self.has_margin(self.least_squares_fix()) or self.widest_margin(tidy=False) is not None
+        )
 
     def widest_margin(self, tidy: bool = True) -> np.ndarray | None:
         """The weights that keep every field furthest inside its interval, or None if none store.

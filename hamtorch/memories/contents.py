@@ -102,7 +102,7 @@ def contents_of(
         if not kept:
             raise ValueError("forget= leaves no pattern to store")
         return old
-    return _joined(old, _new_contents(patterns, targets, names), kind_of(start).keeps_data)
+    return _joined(old, _new_contents(patterns, targets, names), kind_of(start).stores_raw_patterns)
 
 
 def on_levels(
@@ -207,11 +207,13 @@ def _as_list(items: Any) -> list:
 
 def _keeps_levels(start: Memory, levels: Levels, values: Tensor, forgets: bool) -> bool:
     """Whether patterns of these distinct `values` must keep to the `levels` of `start`."""
-    keeps_data = kind_of(start).keeps_data
-    if forgets and keeps_data:
+    stores_raw_patterns = kind_of(start).stores_raw_patterns
+    if forgets and stores_raw_patterns:
         # Its levels are only the values seen, and a forgotten pattern's must not stay among them.
         return False
-    may_grow = len(levels) > _SYMBOL_LEVELS or (keeps_data and len(values) > _MIXED_ALPHABETS)
+    may_grow = len(levels) > _SYMBOL_LEVELS or (
+        stores_raw_patterns and len(values) > _MIXED_ALPHABETS
+    )
     return not may_grow or bool(torch.isin(values.to(levels.values), levels.values).all())
 
 

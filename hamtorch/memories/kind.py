@@ -8,7 +8,7 @@ from hamtorch.circuits.circuit import Circuit
 from hamtorch.nn.base import Memory
 from hamtorch.nn.record import Record
 from hamtorch.storing.options import StoreOptions
-from hamtorch.storing.request import Request
+from hamtorch.storing.request import StoreRequest
 
 M = TypeVar("M", bound=Memory)
 
@@ -26,7 +26,7 @@ class MemoryKind(Generic[M]):
             `patterns`, `targets`, `levels`, `options` and `seed`, and any `start` of this kind.
         to_circuit: Gives the circuit that the exports write.
         options_of: The options that a warm start from a memory keeps, unless it is given others.
-        keeps_data: Whether a memory holds its patterns as they came, in their own dtype. Its
+        stores_raw_patterns: Whether a memory holds its patterns as they came, in their own dtype. Its
             levels are then only the values seen so far, and added patterns may bring more.
 
     Example:
@@ -45,10 +45,10 @@ class MemoryKind(Generic[M]):
     _: KW_ONLY
     to_record: Callable[[M], Record]
     from_record: Callable[[Record], M]
-    store: Callable[[Request[M]], M] | None = None
+    store: Callable[[StoreRequest[M]], M] | None = None
     to_circuit: Callable[[M], Circuit] | None = None
     options_of: Callable[[M], StoreOptions] = StoreOptions.of
-    keeps_data: bool = False
+    stores_raw_patterns: bool = False
 
     def __post_init__(self) -> None:
         if not (isinstance(self.memory_class, type) and issubclass(self.memory_class, Memory)):

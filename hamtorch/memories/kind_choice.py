@@ -13,7 +13,7 @@ from hamtorch.memories.registry import kind_named, kind_of
 from hamtorch.nn.base import Memory
 from hamtorch.patterns.levels import Levels
 from hamtorch.storing.options import StoreOptions
-from hamtorch.storing.request import Request, StorageError
+from hamtorch.storing.request import StorageError, StoreRequest
 from hamtorch.storing.wiring import Wiring
 
 # The entry of `settings` that says why the trial ended in hidden neurons.
@@ -50,7 +50,7 @@ def required_kind(
     return ASSOCIATIVE if limited else None
 
 
-def store_as(kind: MemoryKind, request: Request) -> Memory:
+def store_as(kind: MemoryKind, request: StoreRequest) -> Memory:
     """The memory of this `kind`, with the options that it was stored under in its `settings`."""
     if kind.store is None:
         raise ValueError(f"the kind {kind.name!r} was registered without store=")
@@ -61,12 +61,12 @@ def store_as(kind: MemoryKind, request: Request) -> Memory:
     return memory
 
 
-def store_by_trial(request: Request) -> Memory:
+def store_by_trial(request: StoreRequest) -> Memory:
     """A memory of visible neurons if that recalls enough, and otherwise one of hidden neurons."""
     reason = _why_visible_neurons_would_fail(request)
     if reason is None:
         try:
-            memory = store_as(ASSOCIATIVE, replace(request, best_effort=False, on_trial=True))
+            memory = store_as(ASSOCIATIVE, replace(request, best_effort=False, has_fallback=True))
         except StorageError:
             reason = "visible neurons alone lose some patterns"
         else:
@@ -92,7 +92,7 @@ def _has_limits(memory: Memory) -> bool:
     )
 
 
-def _why_visible_neurons_would_fail(request: Request) -> str | None:
+def _why_visible_neurons_would_fail(request: StoreRequest) -> str | None:
     """A reason not to train them at all, if one is plain."""
     rows, input_levels = request.patterns.flatten(1), request.levels
     output_levels = input_levels if request.targets is None else Levels.for_neurons(request.targets)

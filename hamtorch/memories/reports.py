@@ -3,7 +3,7 @@
 from hamtorch.diagnosis import attractors
 from hamtorch.evaluation import measure_recall
 from hamtorch.nn.base import Memory
-from hamtorch.storing.request import Request
+from hamtorch.storing.request import StoreRequest
 from hamtorch.support.events import EventWriter
 from hamtorch.support.processes import is_main
 from hamtorch.training.curves import flip_grid
@@ -14,7 +14,7 @@ _PROBES = 200
 _RADIUS_REPEATS, _MAX_RADII = 5, 500
 
 
-def log_memory(memory: Memory, request: Request) -> None:
+def log_memory(memory: Memory, request: StoreRequest) -> None:
     """Log recall from damage, and where random starts end, if `request` has a folder."""
     if request.folder is None or not is_main():
         return

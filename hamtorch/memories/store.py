@@ -19,7 +19,7 @@ from hamtorch.nn.base import Memory
 from hamtorch.patterns.coercion import Values
 from hamtorch.patterns.damage import Damage, damaged
 from hamtorch.storing.options import StoreOptions
-from hamtorch.storing.request import Request, as_stages
+from hamtorch.storing.request import StoreRequest, as_stages
 from hamtorch.storing.wiring import Wiring
 from hamtorch.support.checks import check_integer
 from hamtorch.support.files import StrPath, new_run_folder
@@ -121,7 +121,7 @@ def store(
         # A faulty function should fail now, and not after the training.
         damaged(on_grid.patterns[:2], options.damage, None, seeded(0, "trial"))
 
-    request = Request(
+    request = StoreRequest(
         patterns=on_grid.patterns,
         levels=on_grid.levels,
         targets=contents.targets,

@@ -185,6 +185,6 @@ def _solve(
         for row, neuron in enumerate(neuron_problems(patterns, threshold, allowed, bias)):
             solved = neuron.widest_margin()
             # A neuron that cannot store them all still gets as near as least squares does.
-            weight[row, columns[row]] = neuron.nudged() if solved is None else solved
+            weight[row, columns[row]] = neuron.least_squares_fix() if solved is None else solved
             bar.update()
     return torch.from_numpy(weight[:, :-1]), torch.from_numpy(weight[:, -1]) if bias else None

@@ -12,12 +12,17 @@ from hamtorch.storing.stages import (
     Rounding,
 )
 
-Plan = tuple[Stage, ...]
+StageList = tuple[Stage, ...]
 
 # A head start in which more of the neurons fail leaves nothing to prune from.
 _HEAD_START_FAILURES = 0.1
 # It has twice the inputs that the limits allow and this many more, so that rewiring has a choice.
 _HEAD_START_EXTRA_INPUTS = 16
+# Steps cost in proportion to the connections, and more inputs for each pattern than these, with two
+# levels and with more, add little to recall.
+_BINARY_INPUTS_PER_PATTERN, _MULTILEVEL_INPUTS_PER_PATTERN = 0.5, 2
+# That cap is only worth its loss of choice where it saves most of the work.
+_MAX_CAPPED_SHARE = 0.25
 # A neuron is given no more than this many inputs beyond those that its patterns call for.
 _SPARE_INPUTS = 64
 # Steps grow with the root of the connections, within these bounds.
@@ -30,7 +35,7 @@ _SHORT_RUN_RATIO = 4
 _MAX_UNROLLED_LEVELS = 4
 
 
-def by_neuron(job: Job) -> list[Plan]:
+def by_neuron(job: Job) -> list[StageList]:
     """The plan in which each neuron trains alone on an equal share, if the wiring allows one."""
     if job.options.wiring.couples_neurons or job.equal_fan_in == 0:
         return []
@@ -60,12 +65,14 @@ def whole_network_may_help(job: Job, all_stored: bool, nearly_enough: bool) -> b
     return task.autoassociative and (pruned or nearly_enough)
 
 
-def whole_network(job: Job) -> list[Plan]:
+def whole_network(job: Job) -> list[StageList]:
     """The plans that train all the neurons together: briefly, at length, and on from there."""
     task = job.task
-    # Steps cost in proportion to the connections, and more than these add little to recall.
-    needed = len(task.inputs) * (0.5 if len(task.levels) == 2 else 2)
-    ample = _SPARE_INPUTS + math.ceil(needed) if needed < task.size / 4 else task.size
+    is_binary = len(task.levels) == 2
+    per_pattern = _BINARY_INPUTS_PER_PATTERN if is_binary else _MULTILEVEL_INPUTS_PER_PATTERN
+    needed = per_pattern * len(task.inputs)
+    is_capped = needed < _MAX_CAPPED_SHARE * task.size
+    ample = _SPARE_INPUTS + math.ceil(needed) if is_capped else task.size
     if job.equal_fan_in > ample:
         first_fan_in = ample
     else:
@@ -86,7 +93,7 @@ def whole_network(job: Job) -> list[Plan]:
     return [short, long, longer]
 
 
-def _margin_stages(job: Job) -> Plan:
+def _margin_stages(job: Job) -> StageList:
     # A warm start is half way there already.
     steps = MarginTraining.steps // 2 if job.task.warm else MarginTraining.steps
     return MarginTraining(steps=steps), NeuronRepair()

@@ -40,7 +40,7 @@ class StorageError(ValueError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request(Generic[M]):
+class StoreRequest(Generic[M]):
     """The arguments of `store`, checked, and joined with what a warm start keeps.
 
     Attributes:
@@ -54,7 +54,7 @@ class Request(Generic[M]):
         kept: For each of the first patterns, its index in the start.
         forgotten: The start's other patterns, by their index there.
         best_effort: Whether to return a memory that loses patterns.
-        on_trial: Whether another kind will be used if this one recalls too little.
+        has_fallback: Whether another kind will be used if this one recalls too little.
         folder: The run's own folder for TensorBoard logs, or None.
         progress: Whether to draw a bar; if None, only on a terminal.
     """
@@ -69,7 +69,7 @@ class Request(Generic[M]):
     kept: tuple[int, ...] = ()
     forgotten: dict[int, Tensor] = field(default_factory=dict)
     best_effort: bool = False
-    on_trial: bool = False
+    has_fallback: bool = False
     folder: Path | None = None
     progress: bool | None = None
 

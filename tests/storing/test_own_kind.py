@@ -46,7 +46,7 @@ COSINE = ham.MemoryKind(
     to_record=lambda memory: ham.Record({}, {"patterns": memory.patterns}),
     from_record=lambda record: CosineMemory(record.tensors["patterns"]),
     store=lambda request: CosineMemory(request.patterns),
-    keeps_data=True,
+    stores_raw_patterns=True,
 )
 
 

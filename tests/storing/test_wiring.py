@@ -6,7 +6,7 @@ from hamtorch.memories.associative.task import StoreTask
 from hamtorch.storing import plans
 from hamtorch.storing.job import Job
 from hamtorch.storing.options import StoreOptions
-from hamtorch.storing.request import Request
+from hamtorch.storing.request import StoreRequest
 from hamtorch.storing.stages.network import NetworkTraining
 from hamtorch.storing.stages.network_repair import NetworkRepair
 
@@ -18,7 +18,7 @@ def shorter_runs(monkeypatch):
 
 def task_of(patterns, bits):
     levels, options = ham.MultilevelThreshold().stairs, StoreOptions(bits=bits)
-    return StoreTask(Request(patterns=patterns, levels=levels, options=options))
+    return StoreTask(StoreRequest(patterns=patterns, levels=levels, options=options))
 
 
 def weights_of(memory):

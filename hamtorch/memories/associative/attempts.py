@@ -9,7 +9,7 @@ from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.sparse.connections import Connections
 from hamtorch.storing import plans
 from hamtorch.storing.job import Job, Stage, TrainingAbandoned, run_stages
-from hamtorch.storing.request import Request
+from hamtorch.storing.request import StoreRequest
 from hamtorch.support.seeds import seeded
 
 # No further plan is tried from this recall on. The manual promises it.
@@ -58,7 +58,7 @@ class Attempt:
         return not self.lost and self.recall >= recall
 
 
-def best_attempt(request: Request[AssociativeMemory]) -> Attempt:
+def best_attempt(request: StoreRequest[AssociativeMemory]) -> Attempt:
     """Train with the request's own stages, or else with the plans in turn."""
     task = StoreTask(request)
     job = Job(
@@ -82,7 +82,7 @@ def best_attempt(request: Request[AssociativeMemory]) -> Attempt:
     for plan in plans.by_neuron(job):
         attempt = runner.run(plan)
         nearly_enough = (
-            request.on_trial
+            request.has_fallback
             and attempt.reaches(_TRIAL_RECALL)
             and not attempt.reaches(_GOOD_TRIAL_RECALL)
         )
@@ -95,7 +95,7 @@ def best_attempt(request: Request[AssociativeMemory]) -> Attempt:
         attempts.append(attempt)
         if not attempt.finished:
             return attempts[0]
-        if attempt.reaches(_GOOD_TRIAL_RECALL if request.on_trial else _GOOD_RECALL):
+        if attempt.reaches(_GOOD_TRIAL_RECALL if request.has_fallback else _GOOD_RECALL):
             return attempt
         if attempt.lost == len(attempt.errors) and not job.best_effort:
             break

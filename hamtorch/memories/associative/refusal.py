@@ -7,7 +7,7 @@ from hamtorch.maths.separability import is_unlearnable
 from hamtorch.nn.masked import check_dense_fits
 from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.storing.options import StoreOptions
-from hamtorch.storing.request import Request, StorageError
+from hamtorch.storing.request import StorageError, StoreRequest
 from hamtorch.support.checks import check_fits
 from hamtorch.support.tables import describe
 
@@ -20,7 +20,7 @@ _MAX_TWIN_SEARCHES = 200
 _BYTES_PER_VALUE, _BYTES_PER_CONNECTION, _BYTES_PER_REWIRED_CONNECTION = 80, 48, 400
 
 
-def check_request(request: Request) -> None:
+def check_request(request: StoreRequest) -> None:
     """Refuse, before any training, what plainly cannot be stored."""
     if request.targets is None and request.levels is None:
         raise ValueError(
@@ -72,7 +72,7 @@ def refusal(options: StoreOptions, memory: AssociativeMemory, errors: Tensor) ->
     )
 
 
-def _check_load(request: Request) -> None:
+def _check_load(request: StoreRequest) -> None:
     """Raise if a sampled neuron could not give its part of every pattern, whatever its weights."""
     assert request.levels is not None
     rows = request.patterns.flatten(1)

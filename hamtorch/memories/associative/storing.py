@@ -7,10 +7,10 @@ import torch
 from hamtorch.memories.associative.refusal import check_forgotten, check_request, refusal
 from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.storing.options import StoreOptions
-from hamtorch.storing.request import Request
+from hamtorch.storing.request import StoreRequest
 
 
-def store(request: Request[AssociativeMemory]) -> AssociativeMemory:
+def store(request: StoreRequest[AssociativeMemory]) -> AssociativeMemory:
     """The trained and verified memory that `request` asks for."""
     check_request(request)
     # Lightning takes seconds to import, and loading or refusing a memory does without it.

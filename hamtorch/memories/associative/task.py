@@ -13,7 +13,7 @@ from hamtorch.patterns.damage import Damage, damaged
 from hamtorch.patterns.levels import Levels
 from hamtorch.patterns.precision import field_dtype, holding_dtype
 from hamtorch.sparse.connections import Connections
-from hamtorch.storing.request import Request
+from hamtorch.storing.request import StoreRequest
 from hamtorch.storing.task import Task
 from hamtorch.support.seeds import seeded
 from hamtorch.training.data import PatternData
@@ -35,7 +35,7 @@ class StoreTask(Task):
         positions: The output position of each neuron, (neurons,).
     """
 
-    def __init__(self, request: Request[AssociativeMemory]) -> None:
+    def __init__(self, request: StoreRequest[AssociativeMemory]) -> None:
         self._request = request
         self._start = _warm_start(request)
         self._output_levels, self._patterns, outputs = _distinct_examples(request)
@@ -163,14 +163,14 @@ class _DamagedData(PatternData):
         return probes, self.targets.repeat(repeats, 1)
 
 
-def _warm_start(request: Request[AssociativeMemory]) -> Connections | None:
+def _warm_start(request: StoreRequest[AssociativeMemory]) -> Connections | None:
     """The old weights, unless patterns are to go: each weight holds a trace of them all."""
     if request.start is None or request.forgotten:
         return None
     return request.start.layer.connection_list().to(request.patterns.device)
 
 
-def _distinct_examples(request: Request[AssociativeMemory]) -> tuple[Levels, Tensor, Tensor]:
+def _distinct_examples(request: StoreRequest[AssociativeMemory]) -> tuple[Levels, Tensor, Tensor]:
     """The outputs' levels, and the flat inputs and outputs. Equal patterns count once."""
     rows = request.patterns.flatten(1)
     if request.targets is None:

@@ -9,6 +9,6 @@ HIDDEN = MemoryKind(
     to_record=record.to_record,
     from_record=record.from_record,
     store=storing.store,
-    keeps_data=True,
+    stores_raw_patterns=True,
     to_circuit=circuit.to_circuit,
 )

@@ -13,7 +13,7 @@ from hamtorch.memories.hidden.ranges import coding_of
 from hamtorch.nn.hidden import HiddenMemory, check_device, readout_connections
 from hamtorch.patterns.damage import draw_probes
 from hamtorch.sparse.matching import HiddenLayer
-from hamtorch.storing.request import Request, StorageError
+from hamtorch.storing.request import StorageError, StoreRequest
 from hamtorch.storing.wiring import Wiring
 from hamtorch.support.checks import check_fits
 from hamtorch.support.seeds import seeded
@@ -22,6 +22,9 @@ from hamtorch.support.tables import describe
 # The shortlist is the first of these that holds the right neuron for all but that share of noisy
 # probes. Each further neuron on it costs a comparison at every position.
 _SHORTLISTS, _MAX_UNLISTED_SHARE = (8, 12, 16, 24, 32, 48, 64), 0.003
+# Those probes' noise is this share of the range, or of the data's own deviation if that is less, so
+# that it does not drown their contrast. A few patterns are enough to measure the deviation.
+_NOISE_OF_RANGE, _NOISE_OF_DEVIATION, _DEVIATION_SAMPLE = 0.2, 0.7, 256
 # The fan-in starts below a sixteenth of the size, so that recall reads that much less than a full
 # lookup; but with enough inputs to outvote noise, and no more than long patterns have needed.
 _MIN_FIRST_FAN_IN, _MAX_FIRST_FAN_IN = 32, 256
@@ -37,7 +40,7 @@ _FULL_LOOKUPS = 64
 _WORKING_BYTES_PER_VALUE = 6
 
 
-def store(request: Request[HiddenMemory]) -> HiddenMemory:
+def store(request: StoreRequest[HiddenMemory]) -> HiddenMemory:
     """The verified memory that `request` asks for. It is built on the CPU, and then moved."""
     check_device(request.patterns.device)
     if request.options.wiring != Wiring() or request.stages is not None:
@@ -58,7 +61,7 @@ def store(request: Request[HiddenMemory]) -> HiddenMemory:
 class _Builder:
     """Builds memories of any fan-in for one request, and tries them on probes."""
 
-    def __init__(self, request: Request[HiddenMemory]) -> None:
+    def __init__(self, request: StoreRequest[HiddenMemory]) -> None:
         self.request = request
         self.patterns = request.patterns.cpu()
         self.targets = None if request.targets is None else request.targets.cpu()
@@ -176,8 +179,8 @@ class _Builder:
             return _SHORTLISTS[0]
         generator = seeded(self.request.seed, "shortlist")
         owners = self._draw_trial_patterns(generator)
-        # Noise of a fifth of the range, or less where that would drown the data's own contrast.
-        deviation = min(0.7 * float(self.codes[owners[:256]].std()), self.coding.top / 5)
+        contrast = float(self.codes[owners[:_DEVIATION_SAMPLE]].std())
+        deviation = min(_NOISE_OF_DEVIATION * contrast, _NOISE_OF_RANGE * self.coding.top)
         noise = torch.randn(len(owners), self.size, generator=generator, device="cpu")
         probes = self.rows[owners] + noise * deviation / self.coding.gain
         ranked = memory.hidden_layer.shortlist(probes, None, lengths[-1])
@@ -206,7 +209,8 @@ class _Builder:
         # Two deviations of the difference that noise makes between two neurons' scores.
         least_score = 2 * math.sqrt(2 * fan_in * noise * (1 - noise)) / (1 - 2 * noise)
         if not self.has_two_levels:
-            # The shortlist settles close calls, so only a crowd of them matters.
+            # One wrong input costs up to `cap`. Only part of that counts, as the shortlist settles
+            # close calls and only a crowd of them matters.
             least_score *= self.coding.cap / 4
         expected = codes[:old_count].gather(1, sources.long())
         weight = self.coding.weights(expected)

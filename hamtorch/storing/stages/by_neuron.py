@@ -28,6 +28,11 @@ _GATHER_COST = 6
 # More patterns than the first of these may well be hopeless, which a first block of the second's
 # size finds out quickly.
 _HEAVY_LOAD, _PILOT_NEURONS = 400, 96
+# With fewer neurons than this, a block's time goes to torch's calls and not to its sums.
+_MIN_BLOCK_NEURONS = 16
+# Up to this many of a block's neurons, or this share, are trained again on every input. Where more
+# fail, the load is to blame and not their candidates.
+_MAX_RETRAINED, _MAX_RETRAINED_SHARE = 8, 1 / 8
 
 
 @dataclass(frozen=True)
@@ -84,8 +89,7 @@ class ByNeuron:
                     on_progress=partial(_advance, bar, len(trained), len(own_blocks)),
                 )
                 block, failing = self._train(block_job, blocks[index], network, width)
-                # Where many fail, the load is to blame and not their candidates.
-                if width and 0 < failing.sum() <= max(8, _block_neurons(task, width) // 8):
+                if width and 0 < failing.sum() <= _max_retrained(task, width):
                     block, failing = self._retrain(block_job, blocks[index], block, failing)
                 trained.append(block.to("cpu"))
                 if failing.float().mean() > self.tolerated_failures and not job.best_effort:
@@ -140,8 +144,12 @@ def _block_neurons(task: Task, width: int | None) -> int:
     """The neurons in a block whose neurons have `width` candidates each, or all the inputs."""
     count = len(task.inputs)
     if width is None:
-        return max(16, _FULL_BLOCK_VALUES // max(task.size, count))
+        return max(_MIN_BLOCK_NEURONS, _FULL_BLOCK_VALUES // max(task.size, count))
     return max(1, _CANDIDATE_BLOCK_VALUES // max(width * count, task.size // 2))
+
+
+def _max_retrained(task: Task, width: int) -> float:
+    return max(_MAX_RETRAINED, _MAX_RETRAINED_SHARE * _block_neurons(task, width))
 
 
 def _split_into_blocks(task: Task, fan_in: int, width: int | None) -> Sequence[Tensor]:

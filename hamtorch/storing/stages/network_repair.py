@@ -25,6 +25,9 @@ _MAX_NODES, _MAX_SEARCHED_ENTRIES = 50, 200_000
 _MAX_WRONG_SHARE = 0.25
 # The inputs offered to a failing neuron in each round: few at first, as others pay for them.
 _EXTRA_INPUTS = (6, 12, 24)
+# Two near patterns fail wherever they differ, so a share of the neurons may be unsolved before the
+# load is taken to be hopeless.
+_MAX_UNSOLVED_SHARE = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -75,8 +78,8 @@ class _Pass(NamedTuple):
 
 
 def _max_unsolved(job: Job) -> int:
-    """The unsolved neurons that end the work. Two near patterns fail wherever they differ."""
-    return MAX_UNSOLVABLE + job.task.neurons // 16
+    """The unsolved neurons that end the work."""
+    return MAX_UNSOLVABLE + int(_MAX_UNSOLVED_SHARE * job.task.neurons)
 
 
 def _repair_pass(job: Job, network: Connections) -> _Pass:

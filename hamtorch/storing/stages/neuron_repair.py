@@ -80,9 +80,9 @@ def _solve(
 ) -> np.ndarray | None:
     """Weights, then a bias, that put each field in (low, high]; None if it finds none."""
     problem = NeuronProblem(inputs, low, high, unit=job.task.level_spacing / 2, bias=True)
-    nudged = problem.nudged(trained)
-    if problem.comfortable(nudged):
-        return nudged
+    fixed = problem.least_squares_fix(trained)
+    if problem.has_margin(fixed):
+        return fixed
     fields = inputs @ trained[:-1] + trained[-1]
     wrong_share = ((fields <= low) | (fields > high)).mean()
     if not try_program or (inputs.size >= _LARGE_PROGRAM and wrong_share >= _HOPELESS_SHARE):
