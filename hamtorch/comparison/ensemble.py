@@ -97,7 +97,14 @@ class Ensemble:
     def train_with_stages(self, stages: Sequence[Stage], recorder: Recorder) -> None:
         """Run any `stages`, and then measure their networks in a run that changes no weight."""
         job = _EnsembleJob(**self._job_fields(recorder.device))
-        layer = job.task.masked_layer(run_stages(stages, job, job.task.empty_network()))
+        network = run_stages(stages, job, job.task.empty_network())
+        connections = int(network.counts.view(-1, self.settings.size).sum(1).max())
+        if connections > self.budget:
+            raise ValueError(
+                f"these stages= left a network with {connections:,} connections, but the runs are "
+                f"compared at {self.budget:,}; keep to job.options.connections"
+            )
+        layer = job.task.masked_layer(network)
         module = MemoryModule(layer, job.task.threshold(), DeltaRule(learning_rate=0))
         recorder.fit(module, self.data(), [], RecallCurves(self.test_flips))
 

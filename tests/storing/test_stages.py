@@ -81,6 +81,12 @@ def test_compare_runs_the_same_stages_on_all_its_networks(tmp_path):
     assert ham.resume_comparison(result.folder, stages=stages).runs == result.runs
 
 
+def test_compare_refuses_stages_that_outspend_the_other_runs(tmp_path):
+    stages = {"dense": [MarginTraining(fan_in=23, steps=10)]}
+    with pytest.raises(ValueError, match="552 connections, but the runs are compared at"):
+        ham.compare(**SMALL, regimes=["untrained"], stages=stages, logdir=tmp_path)
+
+
 def test_the_regimes_margin_and_network_are_stores_stages(tmp_path, monkeypatch):
     calls = []
     for stage in (MarginTraining, NetworkTraining):
