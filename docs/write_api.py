@@ -16,10 +16,12 @@ _SECTION = re.compile(
 # What the library's own files, engines and stages call, and users neither call nor override.
 _INTERNAL = re.compile(
     r"""
-      \w+ \. (_.* | on_.* | .*_record | extra_repr | register_buffer | of)
+      \w+ \. (_.* | on_.* | .*_record | extra_repr | register_buffer)
     | \w+ \. (field_function | is_plain | overrides)
     | Connections \. cuts
     | HiddenMemory \. hidden_layer
+    | StoreOptions \. (?!of$) \w+
+    | Recall \. of
     | Wiring \. couples_neurons
     | Job \. (batches_per_epoch | fit | run_once)
     | Task \. (damaged_data | data | empty_network | first_weights | masked_layer | select | shaped)

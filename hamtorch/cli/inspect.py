@@ -160,7 +160,7 @@ def _limits(memory: ham.Memory) -> dict[str, Any]:
     """The limits that `store` was given, with a mask as the share of connections it allows."""
     from hamtorch.storing.options import StoreOptions
 
-    options = StoreOptions.of(memory)
+    options = StoreOptions.limits_of(memory)
     limits = {"fan_in": options.fan_in, "connections": options.connections}
     limits |= options.wiring.settings()
     allowed = options.wiring.allowed

@@ -22,12 +22,14 @@ class MemoryKind(Generic[M]):
         to_record: Gives what a file holds of a memory, but for its names and settings.
         from_record: Builds the memory again. It should raise ValueError for a record that does
             not fit together, before it allocates by any size there.
-        store: Builds a memory for `store(..., kind=)`, from a request that has the checked
-            `patterns`, `targets`, `levels`, `options` and `seed`, and any `start` of this kind.
+        store: Builds a memory for `store(..., kind=)`, from a `StoreRequest`.
+        verifies: Whether that function itself refuses what it cannot honour. If not, `store`
+            refuses `wiring` and `stages` for it, and checks its memory's recall, `connections`
+            and `facts()` against the request.
         to_circuit: Gives the circuit that the exports write.
         options_of: The options that a warm start from a memory keeps, unless it is given others.
-        stores_raw_patterns: Whether a memory holds its patterns as they came, in their own dtype. Its
-            levels are then only the values seen so far, and added patterns may bring more.
+        stores_raw_patterns: Whether a memory holds its patterns as they came, in their own dtype.
+            Its levels are then only the values seen so far, and added patterns may bring more.
 
     Example:
         >>> import hamtorch as ham
@@ -46,6 +48,7 @@ class MemoryKind(Generic[M]):
     to_record: Callable[[M], Record]
     from_record: Callable[[Record], M]
     store: Callable[[StoreRequest[M]], M] | None = None
+    verifies: bool = False
     to_circuit: Callable[[M], Circuit] | None = None
     options_of: Callable[[M], StoreOptions] = StoreOptions.of
     stores_raw_patterns: bool = False

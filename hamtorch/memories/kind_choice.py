@@ -10,6 +10,7 @@ from hamtorch.memories.associative import ASSOCIATIVE
 from hamtorch.memories.hidden import HIDDEN
 from hamtorch.memories.kind import MemoryKind
 from hamtorch.memories.registry import kind_named, kind_of
+from hamtorch.memories.verification import store_and_verify
 from hamtorch.nn.base import Memory
 from hamtorch.patterns.levels import Levels
 from hamtorch.storing.options import StoreOptions
@@ -56,7 +57,7 @@ def store_as(kind: MemoryKind, request: StoreRequest) -> Memory:
         raise ValueError(f"the kind {kind.name!r} was registered without store=")
     if request.start is not None and kind_of(request.start) is not kind:
         request = replace(request, start=None)
-    memory = kind.store(request)
+    memory = kind.store(request) if kind.verifies else store_and_verify(kind.store, request)
     memory.settings = request.options.to_settings() | memory.settings
     return memory
 
@@ -83,12 +84,12 @@ def store_by_trial(request: StoreRequest) -> Memory:
 
 
 def _has_limits(memory: Memory) -> bool:
-    options = StoreOptions.of(memory)
+    options = StoreOptions.limits_of(memory)
     return (
         (options.fan_in is not None and options.fan_in < memory.size)
         or options.connections is not None
         or options.wiring != Wiring()
-        or memory.facts()["bits"] is not None
+        or kind_of(memory).options_of(memory).bits is not None
     )
 
 

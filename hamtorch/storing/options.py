@@ -18,7 +18,20 @@ from hamtorch.support.checks import check_integer, check_number
 class StoreOptions:
     """The limits on a memory, and the damage that it is to recall from. None is no limit.
 
-    The fields are the arguments of `store` with the same names.
+    Attributes:
+        fan_in: The most inputs of a neuron.
+        connections: The most connections in the whole memory.
+        bits: The most bits of a weight.
+        wiring: Further limits on what may connect.
+        noise: The share of positions that probes are expected to have wrong.
+        damage: A function `(patterns, generator) -> probes`, to expect in place of `noise`.
+
+    Example:
+        >>> import hamtorch as ham
+        >>> memory = ham.store([[1, 1, -1], [-1, 1, 1]], hidden=True, fan_in=2, noise=0.1)
+        >>> options = ham.StoreOptions.of(memory)
+        >>> options.fan_in, options.noise, options.bits
+        (2, 0.1, None)
     """
 
     fan_in: int | None = None
@@ -43,18 +56,30 @@ class StoreOptions:
 
     @classmethod
     def of(cls, memory: Memory) -> Self:
-        """The options that `memory` was stored with; the defaults, if `store` did not build it."""
+        """The options that a memory was stored with.
+
+        Args:
+            memory: Any memory.
+
+        Returns:
+            What its `settings` hold; the defaults, if `store` did not build it.
+        """
         settings = memory.settings
         damage = None
         if "damage" in settings:
             damage = _unsaved_damage if settings["damage"] == OWN else parse(settings["damage"])
+        noise = settings.get("noise", cls.noise)
+        return replace(cls.limits_of(memory), noise=noise, damage=damage)
+
+    @classmethod
+    def limits_of(cls, memory: Memory) -> Self:
+        """`of`, but with the default noise and no damage."""
+        settings = memory.settings
         return cls(
             fan_in=settings.get("fan_in"),
             connections=settings.get("connections"),
             bits=settings.get("bits"),
             wiring=Wiring.from_settings(settings),
-            noise=settings.get("noise", cls.noise),
-            damage=damage,
         )
 
     def to_settings(self) -> dict[str, Any]:

@@ -57,6 +57,13 @@ class StoreRequest(Generic[M]):
         has_fallback: Whether another kind will be used if this one recalls too little.
         folder: The run's own folder for TensorBoard logs, or None.
         progress: Whether to draw a bar; if None, only on a terminal.
+
+    Example:
+        >>> import torch
+        >>> import hamtorch as ham
+        >>> request = ham.StoreRequest(patterns=torch.eye(3), levels=None)
+        >>> request.options.noise, request.start
+        (0.05, None)
     """
 
     patterns: Tensor

@@ -72,12 +72,44 @@ def test_it_is_stored_saved_loaded_and_measured(patterns, tmp_path):
 
 
 def test_a_warm_start_keeps_the_kind_or_moves_to_another(patterns):
-    start = ham.store(patterns[:4], kind="cosine", fan_in=5, noise=0.1)
+    start = ham.store(patterns[:4], kind="cosine", fan_in=36, noise=0.1)
     grown = ham.store(patterns[4:], start=start, forget=[0])
     assert type(grown) is CosineMemory and torch.equal(grown.patterns, patterns[1:])
-    assert grown.settings == {"fan_in": 5, "noise": 0.1}
+    assert grown.settings == {"fan_in": 36, "noise": 0.1}
     moved = ham.store(start=grown, hidden=True)
     assert (moved.kind, moved.settings) == ("hidden", {"noise": 0.1})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"fan_in": 35}, "fan_in=35, as its memory has 36"),
+        ({"connections": 215}, "connections=215, as its memory has 216"),
+        ({"bits": 8}, "bits=8, as its memory has floating-point weights"),
+        ({"wiring": ham.Wiring(fan_out=3)}, "takes no wiring="),
+        ({"stages": [lambda job, network: network]}, "takes no stages="),
+        ({"targets": range(6)}, "takes no targets="),
+    ],
+)
+def test_a_request_that_it_ignores_is_refused(patterns, options, message):
+    with pytest.raises(ValueError, match=message):
+        ham.store(patterns, kind="cosine", **options)
+
+
+def test_patterns_that_it_loses_are_refused():
+    at_one_angle = [[1.0, 0], [0, 1], [0, 2]]
+    with pytest.raises(ham.StorageError, match="1 of 3 patterns") as refusal:
+        ham.store(at_one_angle, kind="cosine")
+    assert refusal.value.patterns == (2,)
+    memory = ham.store(at_one_angle, kind="cosine", best_effort=True)
+    assert memory.stored.tolist() == [True, True, False]
+
+
+def test_inspect_takes_a_damage_setting_of_the_users_own(patterns, command, tmp_path):
+    memory = CosineMemory(patterns)
+    memory.settings = {"damage": "coffee stains", "noise": "some"}
+    ham.save(memory, tmp_path / "m")
+    assert command("inspect m")[0] == 0
 
 
 def test_the_commands_inspect_it_and_recall_with_it(patterns, command, tmp_path):

@@ -9,6 +9,7 @@ ASSOCIATIVE = MemoryKind(
     to_record=record.to_record,
     from_record=record.from_record,
     store=storing.store,
+    verifies=True,
     options_of=storing.options_of,
     to_circuit=circuit.to_circuit,
 )

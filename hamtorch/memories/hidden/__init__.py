@@ -9,6 +9,7 @@ HIDDEN = MemoryKind(
     to_record=record.to_record,
     from_record=record.from_record,
     store=storing.store,
+    verifies=True,
     stores_raw_patterns=True,
     to_circuit=circuit.to_circuit,
 )
