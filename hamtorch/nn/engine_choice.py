@@ -10,9 +10,9 @@ from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.layer import Layer
 from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.levels import Levels
-from hamtorch.sparse.dispatch import runs_compiled
+from hamtorch.sparse.dispatch import can_call_kernel
 from hamtorch.sparse.engines import Engine, MaskedWeights, SparseWeights, TorchEngine
-from hamtorch.sparse.steps import compiled_engines, is_small_job
+from hamtorch.sparse.steps import cpu_engines, is_too_small_for_kernels
 
 
 def own_tensor(module: nn.Module, name: str) -> Any:
@@ -55,14 +55,12 @@ def choose_engine(
     shape = layer.out_features, layer.in_features
     if probes.shape[1] != layer.in_features:
         raise ValueError(f"the layer takes {shape[1]} inputs, but a probe has {probes.shape[1]}")
-    is_small = plain_steps and is_small_job(shape, probes)
+    is_small = plain_steps and is_too_small_for_kernels(shape, probes)
     weights = None if is_small else kernel_weights(layer, threshold)
-    if weights is not None and runs_compiled(probes, *weights, levels.values, levels.thresholds):
+    if weights is not None and can_call_kernel(probes, *weights, levels.values, levels.thresholds):
         centre = own_tensor(layer, "centre")
         rows = probes.shape[0]
-        engine = compiled_engines().compiled_engine(
-            weights, shape, levels, centre, rows, plain_steps
-        )
+        engine = cpu_engines().cpu_engine(weights, shape, levels, centre, rows, plain_steps)
         if engine is not None:
             return engine
     return reference_engine(layer, threshold, levels)

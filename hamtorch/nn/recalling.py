@@ -14,9 +14,9 @@ from hamtorch.nn.layer import Layer
 from hamtorch.nn.probes import Probes, flatten
 from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.coercion import Values, as_tensor
-from hamtorch.sparse.dispatch import runs_compiled
+from hamtorch.sparse.dispatch import can_call_kernel
 from hamtorch.sparse.engines import SparseWeights, States, ThermalNoise
-from hamtorch.sparse.steps import compiled_engines, is_small_job
+from hamtorch.sparse.steps import cpu_engines, is_too_small_for_kernels
 from hamtorch.support.checks import check_fits, check_integer, check_number
 from hamtorch.support.seeds import drawing_device
 
@@ -84,10 +84,10 @@ def _recall_in_one_call(
     probes: Tensor,
     max_steps: int,
 ) -> Outcome | None:
-    """The short way for a few probes, where `compiled.recall_in_one_call` applies."""
+    """The short way for a few probes, where `cpu_engines.recall_in_one_call` applies."""
     size = layer.in_features
     flat = flatten(probes, shape, "probes")
-    if flat.shape[-1] != size or is_small_job((size, size), flat):
+    if flat.shape[-1] != size or is_too_small_for_kernels((size, size), flat):
         return None
     weights = kernel_weights(layer, threshold)
     if not isinstance(weights, SparseWeights):
@@ -95,10 +95,10 @@ def _recall_in_one_call(
     levels = own_tensor(threshold, "levels")
     # The kernel turns these down if they are out of order.
     thresholds = own_tensor(threshold, "unsorted_thresholds")
-    if not runs_compiled(flat, *weights, levels, thresholds):
+    if not can_call_kernel(flat, *weights, levels, thresholds):
         return None
     max_steps = check_integer("max_steps", max_steps, 1)
-    result = compiled_engines().recall_in_one_call(weights, levels, thresholds, flat, max_steps)
+    result = cpu_engines().recall_in_one_call(weights, levels, thresholds, flat, max_steps)
     if result is None:
         return None
     state_format, start, end, state = result

@@ -86,7 +86,7 @@ def is_traced() -> bool:
     )
 
 
-def runs_compiled(*tensors: Tensor | None) -> bool:
+def can_call_kernel(*tensors: Tensor | None) -> bool:
     """Whether a kernel may read `tensors` directly: they are on the CPU, and nothing traces them.
 
     A call that needs no gradient may then skip the dispatcher, where microseconds count.

@@ -10,11 +10,11 @@ from torch import Tensor
 from hamtorch.sparse.dispatch import (
     KERNEL_DTYPES,
     as_array,
+    can_call_kernel,
     define_operator,
     is_traced,
     is_worth_a_kernel,
     needs_gradient,
-    runs_compiled,
     runs_operator,
 )
 
@@ -40,7 +40,7 @@ def masked_for_product(weight: Tensor, mask: Tensor) -> Tensor:
         return masked(weight, mask)
     if not is_worth_a_kernel(weight):
         return masked(weight, mask)
-    if not (runs_compiled(weight, mask) and weight.is_contiguous() and mask.is_contiguous()):
+    if not (can_call_kernel(weight, mask) and weight.is_contiguous() and mask.is_contiguous()):
         return masked(weight, mask)
     if needs_gradient(weight):
         return _MaskedForProduct.apply(weight, mask)
@@ -56,7 +56,9 @@ class _MaskedForProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         (mask,) = ctx.saved_tensors
-        if torch.is_grad_enabled() or not (runs_compiled(gradient) and is_worth_a_kernel(gradient)):
+        if torch.is_grad_enabled() or not (
+            can_call_kernel(gradient) and is_worth_a_kernel(gradient)
+        ):
             return masked(gradient, mask), None
         gradient = gradient.contiguous()
         _apply_mask_(gradient, mask)

@@ -13,10 +13,10 @@ from torch import Tensor
 from hamtorch.maths import matching
 from hamtorch.maths.matching import Coding, Match
 from hamtorch.sparse.dispatch import (
+    can_call_kernel,
     define_operator,
     is_traced,
     needs_gradient,
-    runs_compiled,
     runs_operator,
 )
 
@@ -144,7 +144,7 @@ def _choose(
     kernel: Callable, operator: Callable, plain: Callable, probes: Tensor, *others: Tensor | None
 ) -> Callable:
     """What to call on these tensors. Eager calls skip the dispatcher, which one probe notices."""
-    if runs_compiled(probes, *others):
+    if can_call_kernel(probes, *others):
         return kernel
     return operator if probes.is_cpu and runs_operator(probes, *others) else plain
 

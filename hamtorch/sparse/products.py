@@ -16,10 +16,10 @@ from torch.nn import functional
 from hamtorch.sparse.dispatch import (
     KERNEL_DTYPES,
     as_array,
+    can_call_kernel,
     cast,
     define_operator,
     needs_gradient,
-    runs_compiled,
     runs_operator,
 )
 from hamtorch.sparse.kernels import TILE_BYTES
@@ -67,7 +67,7 @@ def sparse_linear(
     out_dtype = input.dtype if input.is_floating_point() else bias_dtype
     sum_dtype = torch.float64 if torch.float64 in (out_dtype, bias_dtype) else torch.float32
     arguments = cast(input, sum_dtype), offsets, sources, weights, scale, bias
-    if runs_compiled(*arguments) and _has_few_rows(input) and not needs_gradient(*arguments):
+    if can_call_kernel(*arguments) and _has_few_rows(input) and not needs_gradient(*arguments):
         # The dispatcher would take about as long as the sums of a small layer.
         output = _linear_cpu(*arguments)
     elif runs_operator(*arguments):
@@ -315,7 +315,7 @@ _sparse_linear_backward = define_operator(
 
 def tiled_matrix(offsets: Tensor, sources: Tensor, in_features: int) -> "TiledMatrix | PlainMatrix":
     """W's products on tiles, by kernels where they can run, and otherwise in plain torch."""
-    matrix_type = TiledMatrix if runs_compiled(offsets, sources) else PlainMatrix
+    matrix_type = TiledMatrix if can_call_kernel(offsets, sources) else PlainMatrix
     return matrix_type(offsets, sources, in_features)
 
 

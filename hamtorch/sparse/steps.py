@@ -14,7 +14,7 @@ from torch import Tensor
 from hamtorch.maths.fields import linear_field
 from hamtorch.patterns.levels import Levels
 from hamtorch.patterns.precision import field_dtype
-from hamtorch.sparse.dispatch import define_operator, runs_compiled, runs_operator
+from hamtorch.sparse.dispatch import can_call_kernel, define_operator, runs_operator
 from hamtorch.sparse.engines import MaskedWeights, SparseWeights
 from hamtorch.sparse.masking import masked
 from hamtorch.sparse.products import sparse_linear
@@ -24,17 +24,17 @@ from hamtorch.sparse.threshold import threshold_with_surrogate
 _MAX_SMALL_ELEMENTS = 2**12
 
 
-def is_small_job(shape: tuple[int, int], probes: Tensor) -> bool:
+def is_too_small_for_kernels(shape: tuple[int, int], probes: Tensor) -> bool:
     """Whether synchronous steps of `probes` on a layer of `shape` should do without the kernels."""
     return shape[0] * shape[1] <= _MAX_SMALL_ELEMENTS and probes.numel() <= _MAX_SMALL_ELEMENTS
 
 
 @cache
-def compiled_engines() -> Any:
-    """The module `sparse.compiled`, imported on first use because it loads numba."""
-    from hamtorch.sparse import compiled
+def cpu_engines() -> Any:
+    """The module `sparse.cpu_engines`, imported on first use because it loads numba."""
+    from hamtorch.sparse import cpu_engines
 
-    return compiled
+    return cpu_engines
 
 
 def memory_step(
@@ -48,7 +48,7 @@ def memory_step(
 
     In eager mode the result has no gradient.
     """
-    if runs_compiled(rows, *layer, levels.values, levels.thresholds):
+    if can_call_kernel(rows, *layer, levels.values, levels.thresholds):
         return _kernel_step(rows, layer, neurons, levels)
     tensors = rows, *layer, levels.values, levels.thresholds
     if not (torch.compiler.is_compiling() and runs_operator(*tensors)):
@@ -116,9 +116,9 @@ def _kernel_step(
     rows: Tensor, layer: SparseWeights | MaskedWeights, neurons: int, levels: Levels
 ) -> Tensor | None:
     count, inputs = rows.shape
-    if is_small_job((neurons, inputs), rows):
+    if is_too_small_for_kernels((neurons, inputs), rows):
         return None
-    engine = compiled_engines().compiled_engine(layer, (neurons, inputs), levels, None, count, True)
+    engine = cpu_engines().cpu_engine(layer, (neurons, inputs), levels, None, count, True)
     return None if engine is None else engine.forward(rows, _output_dtype(rows, levels.values))
 
 

@@ -11,11 +11,11 @@ from hamtorch.patterns.levels import Levels
 from hamtorch.sparse.dispatch import (
     KERNEL_DTYPES,
     as_array,
+    can_call_kernel,
     cast,
     define_operator,
     is_worth_a_kernel,
     needs_gradient,
-    runs_compiled,
     runs_operator,
 )
 
@@ -29,7 +29,7 @@ def threshold_with_surrogate(field: Tensor, levels: Levels, scale: float | None)
     """The level of each `field`, with the gradient of `surrogate` at that `scale`."""
     values = levels.values
     thresholds = levels.thresholds
-    if runs_compiled(field, values, thresholds):
+    if can_call_kernel(field, values, thresholds):
         # The dispatcher would add a third to the time of a few thousand fields.
         if is_worth_a_kernel(field) and _suits_kernels(field, values, thresholds):
             eager = _EagerThreshold.apply if needs_gradient(field) else _threshold_cpu
@@ -111,7 +111,7 @@ def _threshold_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...
         return *vector_jacobian_product(gradient), None
     # The operator has no gradient of its own, which a second derivative would need.
     is_first_order = not torch.is_grad_enabled()
-    if is_first_order and runs_compiled(gradient):
+    if is_first_order and can_call_kernel(gradient):
         backward = _threshold_backward_cpu
     elif is_first_order and runs_operator(gradient):
         backward = _threshold_backward

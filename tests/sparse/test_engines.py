@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import hamtorch as ham
 from hamtorch.nn.engine_choice import choose_engine, kernel_weights, reference_engine
-from hamtorch.sparse.compiled import DenseEngine, SparseEngine
+from hamtorch.sparse.cpu_engines import DenseEngine, SparseEngine
 from hamtorch.sparse.engines import ThermalNoise, TorchEngine
 
 LEVELS = [(-1, 1), (0, 255), (-4, -1, 1, 4), tuple(range(256)), (-300, 1, 2), (0.25, 0.5)]

@@ -25,7 +25,7 @@ def listed(weight):
 @pytest.mark.parametrize("compiled", [True, False])
 @pytest.mark.parametrize("values", [(-1.0, 1.0), (-1.0, -0.2, 1.0)])
 def test_the_gradient_worked_by_hand_is_autograds(values, compiled, generator, monkeypatch):
-    monkeypatch.setattr("hamtorch.sparse.products.runs_compiled", lambda *_: compiled)
+    monkeypatch.setattr("hamtorch.sparse.products.can_call_kernel", lambda *_: compiled)
     levels = Levels.listed(values).at_gain(6)
     mask = torch.rand(2, 9, 9, generator=generator) < 0.5
     weight = torch.randn(2, 9, 9, generator=generator).requires_grad_()

@@ -1,7 +1,7 @@
 """The engines that run on the CPU kernels. Importing this module imports numba.
 
 `SparseEngine` walks a list of connections, and `DenseEngine` multiplies by a matrix.
-`compiled_engine` checks a layer's tensors and picks between them.
+`cpu_engine` checks a layer's tensors and picks between them.
 """
 
 from functools import cache, cached_property
@@ -51,7 +51,7 @@ _NO_MASK = np.zeros((0, 0), np.uint8)
 _NO_DRAWS = np.zeros((0, 0), np.float32)
 
 
-def compiled_engine(
+def cpu_engine(
     layer: SparseWeights | MaskedWeights,
     shape: tuple[int, int],
     levels: Levels,
