@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hamtorch.circuits.onnx_graph import Graph
 from hamtorch.patterns.levels import Levels, midpoints
-from hamtorch.sparse.connections import Connections
+from hamtorch.sparse.connections import Connections, padded_rows
 
 # float32 holds every integer below this.
 FLOAT32_INTEGERS = 2**24
@@ -36,8 +36,8 @@ def weighted_sums(
     block_sums = []
     for block_neurons in neuron_blocks(order, connections.counts[order].clamp_min(1)):
         block = connections.of_neurons(block_neurons)
-        sources, _ = block.padded(block.sources)
-        weights, _ = block.padded(block.weights)
+        sources, _ = padded_rows(block, block.sources)
+        weights, _ = padded_rows(block, block.weights)
         inputs = graph("Gather", columns, graph.constant(sources))
         block_sums.append(graph("MatMul", graph.constant(weights[:, None], dtype), inputs))
     sums = graph("Squeeze", graph("Concat", *block_sums, axis=0), graph.constant([1]))

@@ -102,7 +102,7 @@ class BudgetCurves(RecallCurves):
         # The key under which checkpoints hold the curves.
         return RecallCurves.__qualname__
 
-    def layer_to_measure(self, layer: Layer) -> Layer:
+    def _layer_to_measure(self, layer: Layer) -> Layer:
         assert isinstance(layer, HebbianLayer) and layer.networks and layer.bias is not None
         if layer.connections <= self.budget * layer.networks:
             return layer

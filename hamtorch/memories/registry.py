@@ -75,7 +75,7 @@ def check_code_is_known(memory: Memory, action: str) -> None:
                 for name in ("forward", "recall")
             )
         else:
-            has_own_code = module.overrides(*module._defining)
+            has_own_code = module.overrides(*module._computing_methods)
         if has_own_code:
             raise ValueError(
                 f"cannot {action} a memory with a {type(module).__name__}, whose code would be "

@@ -251,7 +251,7 @@ class CompactLayer(Layer):
 
     def connection_list(self) -> Connections:
         """The connections, sharing this layer's tensors."""
-        if self.overrides(*self._defining) or self._hooks_change_output():
+        if self.overrides(*self._computing_methods) or self._hooks_change_output():
             return super().connection_list()
         return self.feature_connections()
 

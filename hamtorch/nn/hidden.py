@@ -83,7 +83,7 @@ class HiddenMemory(Memory):
     """
 
     kind = "hidden"
-    _defining = ("forward", "recall")
+    _computing_methods = ("forward", "recall")
     sources: Tensor
     stored_patterns: Tensor
     stored_targets: Tensor | None

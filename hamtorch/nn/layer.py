@@ -11,7 +11,7 @@ from hamtorch.nn.module import ExactModule
 from hamtorch.nn.optimizer_state import Optimizers, WeightState
 from hamtorch.nn.record import Record
 from hamtorch.patterns.precision import field_dtype
-from hamtorch.sparse.connections import Connections
+from hamtorch.sparse.connections import Connections, at_sources, block_diagonal, padded_rows
 from hamtorch.sparse.engines import FieldFunction
 from hamtorch.support.checks import check_integer
 
@@ -58,7 +58,7 @@ class Layer(ExactModule):
     centre: Tensor
     is_auto: Tensor
 
-    _defining = ("forward", "features", "masked_weight", "field")
+    _computing_methods = ("forward", "features", "masked_weight", "field")
     _own_hooks = (_keep_forward,)
     # torch records this with a state dict. From 2 on, a state that lacks a buffer is partial.
     _version = 2
@@ -266,7 +266,7 @@ class Layer(ExactModule):
         """
         listed = self.feature_connections()
         values = listed.values()
-        rows, is_real = listed.padded(values)
+        rows, is_real = padded_rows(listed, values)
         shape = self.networks or 1, self.out_features, -1
         mask = prune_mask(
             rows.view(shape),
@@ -277,8 +277,8 @@ class Layer(ExactModule):
             density=density,
         )
         keep = mask.view_as(is_real)[is_real]
-        joined = listed.block_diagonal(self.networks or 1, self.centre.shape[-1])
-        lost = listed.row_sums(values.where(~keep, 0) * joined.at_sources(self.centre.flatten()))
+        joined = block_diagonal(listed, self.networks or 1, self.centre.shape[-1])
+        lost = listed.row_sums(values.where(~keep, 0) * at_sources(joined, self.centre.flatten()))
         bias = (listed.bias + lost).to(listed.bias.dtype)
         return self.rewire(listed.select(keep)._replace(bias=bias), optimizer)
 

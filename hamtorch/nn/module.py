@@ -26,7 +26,7 @@ class ExactModule(nn.Module):
     """
 
     # The attributes that say what the module computes.
-    _defining: tuple[str, ...] = ("forward",)
+    _computing_methods: tuple[str, ...] = ("forward",)
     # The forward pre-hooks that the module registers on itself.
     _own_hooks: ClassVar[tuple[Callable, ...]] = ()
     _users_attributes: ClassVar[frozenset[str]] = frozenset()
@@ -57,7 +57,7 @@ class ExactModule(nn.Module):
     @property
     def is_plain(self) -> bool:
         """Whether no subclass or hook alters what it computes, so that a kernel may stand in."""
-        return not (self._has_hooks() or self.overrides(*self._defining))
+        return not (self._has_hooks() or self.overrides(*self._computing_methods))
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         # Assigning to a buffer also comes here.

@@ -220,7 +220,7 @@ class RecallRun:
 
 def _check_can_sample(threshold: MultilevelThreshold) -> None:
     """Levels are drawn without calling the threshold, so it must be the plain staircase."""
-    if threshold.overrides(*threshold._defining):
+    if threshold.overrides(*threshold._computing_methods):
         raise ValueError(f"temperature= needs a plain threshold, got {type(threshold).__name__}")
     if threshold._hooks_change_output():
         raise ValueError("temperature= needs a plain threshold, but a hook changes its output")

@@ -41,7 +41,7 @@ class MultilevelThreshold(ExactModule):
         [-4.0, -1.0, 1.0, 4.0]
     """
 
-    _defining = ("forward", "thresholds", "stairs")
+    _computing_methods = ("forward", "thresholds", "stairs")
     levels: Tensor
     unsorted_thresholds: Tensor
 

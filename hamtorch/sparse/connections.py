@@ -112,33 +112,11 @@ class Connections(NamedTuple):
     def values(self) -> Tensor:
         """Each connection's weight times its neuron's scale, in the dtype of fields."""
         dtype = field_dtype(self.weights.device)
-        return self.weights.to(dtype) * self.at_targets(self.scale.to(dtype))
+        return self.weights.to(dtype) * at_targets(self, self.scale.to(dtype))
 
     def norms(self) -> Tensor:
         """The Euclidean norm of each neuron's scaled weights, (out,)."""
         return self.row_sums(self.values().square()).sqrt()
-
-    def at_targets(self, per_neuron: Tensor) -> Tensor:
-        """Give each connection the value of the neuron that it feeds.
-
-        Args:
-            per_neuron: (out,).
-
-        Returns:
-            (connections,).
-        """
-        return per_neuron.index_select(0, self.targets())
-
-    def at_sources(self, per_input: Tensor) -> Tensor:
-        """Give each connection the value of the input that it reads.
-
-        Args:
-            per_input: (in,).
-
-        Returns:
-            (connections,).
-        """
-        return per_input.index_select(0, self.sources)
 
     def row_sums(self, values: Tensor) -> Tensor:
         """Sum over each neuron's connections.
@@ -150,19 +128,6 @@ class Connections(NamedTuple):
             (out,).
         """
         return values.new_zeros(len(self.counts)).scatter_add_(0, self.targets(), values)
-
-    def padded(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Lay values out with a row for each neuron, as wide as the largest fan-in.
-
-        Args:
-            values: (connections,).
-
-        Returns:
-            The rows (out, width), padded with zeros, and the mask of their real entries.
-        """
-        width = max(1, int(self.counts.max()))
-        mask = torch.arange(width, device=self.counts.device) < self.counts.unsqueeze(1)
-        return values.new_zeros(mask.shape).masked_scatter_(mask, values), mask
 
     def dense(self, size: int) -> tuple[Tensor, Tensor]:
         """Turn the list into matrices.
@@ -278,58 +243,16 @@ class Connections(NamedTuple):
         nearest = torch.searchsorted(keys, wanted).clamp_max_(len(keys) - 1)
         return torch.where(keys[nearest] == wanted, order[nearest], -1)
 
-    def carried(self, old: "Connections", values: Tensor, fill: Tensor | float = 0) -> Tensor:
-        """Carry a value for each connection over from another list.
-
-        Args:
-            old: The other list.
-            values: One for each of its connections.
-            fill: The value of a connection that `old` lacks: one number, or (connections,).
-
-        Returns:
-            A value for each connection of this list, (connections,).
-        """
-        indices = old.find(self.targets(), self.sources)
-        # The extra entry is what -1 picks, even from an empty list.
-        return torch.where(indices >= 0, torch.cat([values, values.new_zeros(1)])[indices], fill)
-
     def has_duplicates(self) -> bool:
         """Whether a neuron lists one of its inputs twice."""
         keys, _ = _sorted(_keys(self.targets(), self.sources))
         return bool((keys.diff() == 0).any())
 
-    def mirrors(self) -> Tensor:
-        """The index of the connection that runs the other way, or -1, (connections,)."""
-        return self.find(self.sources, self.targets())
-
-    def tied(self, values: Tensor) -> Tensor:
-        """Average over the two directions of each connection, both of which must be listed.
-
-        Args:
-            values: (connections,).
-
-        Returns:
-            Symmetric values, (connections,).
-        """
-        return (values + values.index_select(0, self.mirrors())) / 2
-
     def is_symmetric(self) -> bool:
         """Whether each connection has one of the same value that runs the other way."""
-        mirrors, values = self.mirrors(), self.values()
-        return bool((mirrors >= 0).all()) and torch.equal(values, values[mirrors])
-
-    def block_diagonal(self, networks: int, size: int) -> "Connections":
-        """View an ensemble as one large network whose parts do not touch.
-
-        Args:
-            networks: The number of networks in this list.
-            size: The inputs of each.
-
-        Returns:
-            The list with its sources counted through all the networks. `sources % size` undoes it.
-        """
-        network = self.targets() // (len(self.counts) // networks)
-        return self._replace(sources=(self.sources + size * network).int())
+        indices = self._transpose_indices()
+        values = self.values()
+        return bool((indices >= 0).all()) and torch.equal(values, values[indices])
 
     def check(self, size: int) -> None:
         """Check that the tensors agree with one another and with a layer's size.
@@ -371,28 +294,6 @@ class Connections(NamedTuple):
             cuts = torch.where(trial * scale + bias <= thresholds, trial, cuts)
         return cuts
 
-    def quantize(
-        self, values: Tensor, bits: int, *, shared_scale: bool = False, keep_integers: bool = False
-    ) -> tuple[Tensor, Tensor]:
-        """Find integer codes and scales whose product is near a value for each connection.
-
-        Args:
-            values: Floating-point, (connections,).
-            bits: The bits of a code: 8, 4, 2 or 1.
-            shared_scale: Give all neurons one scale, which keeps symmetric values symmetric.
-            keep_integers: Leave integers exact where they fit, if only by a common factor.
-
-        Returns:
-            The codes (connections,) and the positive scales (out,), in the dtype of `values`.
-        """
-        round_values = exact_or_rounded_rows if keep_integers else round_rows
-        if shared_scale and len(values):
-            codes, scale = round_values(values.unsqueeze(0), bits)
-            return codes[0], scale[0].repeat(len(self.counts))
-        rows, mask = self.padded(values)
-        codes, scale = round_values(rows, bits)
-        return codes.masked_select(mask), scale[:, 0]
-
     def rounded(self, bits: int, centre: Tensor) -> tuple["Connections", bool]:
         """Round the weights to few bits.
 
@@ -411,16 +312,20 @@ class Connections(NamedTuple):
             rounded, exact = self.to("cpu").rounded(bits, centre.cpu())
             return rounded.to(centre.device), exact
         values = self.values()
-        codes, scale = self.quantize(values, bits, keep_integers=True)
+        codes, scale = integer_codes(self, values, bits, keep_integers=True)
         is_square = len(centre) == len(self.counts)
-        if is_square and (values != codes * self.at_targets(scale)).any() and self.is_symmetric():
-            codes, scale = self.quantize(values, bits, shared_scale=True, keep_integers=True)
+        if is_square and (values != codes * at_targets(self, scale)).any() and self.is_symmetric():
+            codes, scale = integer_codes(self, values, bits, shared_scale=True, keep_integers=True)
         scale = scale.to(holding_dtype(scale, self.bias.dtype))
-        error = values - codes * self.at_targets(scale)
-        bias = (self.bias + self.row_sums(error * self.at_sources(centre))).to(scale)
+        error = values - codes * at_targets(self, scale)
+        bias = (self.bias + self.row_sums(error * at_sources(self, centre))).to(scale)
         rounded = Connections(self.counts, self.sources.int(), codes.to(torch.int8), scale, bias)
         # One bit has no code for zero.
         return rounded.nonzero() if bits == 1 else rounded, not error.any()
+
+    def _transpose_indices(self) -> Tensor:
+        """The index of the connection that runs the other way, or -1, (connections,)."""
+        return self.find(self.sources, self.targets())
 
     def _misfit(self, size: int) -> str | None:
         """Why these tensors are not connections from `size` inputs, or None if they are."""
@@ -436,6 +341,72 @@ class Connections(NamedTuple):
         if ((self.sources < 0) | (self.sources >= size)).any():
             return f"a source is not from 0 to {size - 1:,}"
         return None
+
+
+def at_targets(connections: Connections, per_neuron: Tensor) -> Tensor:
+    """Give each connection the value of the neuron that it feeds: (out,) to (connections,)."""
+    return per_neuron.index_select(0, connections.targets())
+
+
+def at_sources(connections: Connections, per_input: Tensor) -> Tensor:
+    """Give each connection the value of the input that it reads: (in,) to (connections,)."""
+    return per_input.index_select(0, connections.sources)
+
+
+def padded_rows(connections: Connections, values: Tensor) -> tuple[Tensor, Tensor]:
+    """`values` (connections,) as zero-padded rows (out, largest fan-in), and the mask of them."""
+    counts = connections.counts
+    mask = torch.arange(max(1, int(counts.max())), device=counts.device) < counts.unsqueeze(1)
+    return values.new_zeros(mask.shape).masked_scatter_(mask, values), mask
+
+
+def values_from(
+    connections: Connections, old: Connections, values: Tensor, fill: Tensor | float = 0
+) -> Tensor:
+    """For each connection, its entry in `values` of the list `old`, or `fill` if it is new."""
+    indices = old.find(connections.targets(), connections.sources)
+    # The extra entry is what -1 picks, even from an empty list.
+    return torch.where(indices >= 0, torch.cat([values, values.new_zeros(1)])[indices], fill)
+
+
+def symmetrized(connections: Connections, values: Tensor) -> Tensor:
+    """Average `values` over the two directions of each connection. Both must be listed."""
+    return (values + values.index_select(0, connections._transpose_indices())) / 2
+
+
+def block_diagonal(connections: Connections, networks: int, size: int) -> Connections:
+    """An ensemble of networks with `size` inputs, as one network. `sources % size` undoes it."""
+    network = connections.targets() // (len(connections.counts) // networks)
+    return connections._replace(sources=(connections.sources + size * network).int())
+
+
+def integer_codes(
+    connections: Connections,
+    values: Tensor,
+    bits: int,
+    *,
+    shared_scale: bool = False,
+    keep_integers: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Find integer codes and scales whose product is near a value for each connection.
+
+    Args:
+        connections: They say which values share a neuron, and so a scale.
+        values: Floating-point, (connections,).
+        bits: The bits of a code: 8, 4, 2 or 1.
+        shared_scale: Give all neurons one scale, which keeps symmetric values symmetric.
+        keep_integers: Leave integers exact where they fit, if only by a common factor.
+
+    Returns:
+        The codes (connections,) and the positive scales (out,), in the dtype of `values`.
+    """
+    round_values = exact_or_rounded_rows if keep_integers else round_rows
+    if shared_scale and len(values):
+        codes, scale = round_values(values.unsqueeze(0), bits)
+        return codes[0], scale[0].repeat(len(connections.counts))
+    rows, mask = padded_rows(connections, values)
+    codes, scale = round_values(rows, bits)
+    return codes.masked_select(mask), scale[:, 0]
 
 
 def _keys(targets: Tensor, sources: Tensor) -> Tensor:

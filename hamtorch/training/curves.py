@@ -81,19 +81,6 @@ class RecallCurves(Callback):
         self.curves: Curves = {}
         self._losses: list[Tensor] = []
 
-    def layer_to_measure(self, layer: Layer) -> Layer:
-        """Choose the layer that recall and connections are measured on.
-
-        Override it to measure a changed copy, such as a pruned one.
-
-        Args:
-            layer: The layer under training, which must be left as it is.
-
-        Returns:
-            By default, `layer` itself.
-        """
-        return layer
-
     def state_dict(self) -> dict[str, Any]:
         # Generalization belongs to the end of a run, which a resumed run has not reached.
         return {tag: curve for tag, curve in self.curves.items() if "generalization" not in tag}
@@ -140,19 +127,23 @@ class RecallCurves(Callback):
         data = module.examples
         if data is None:
             return
-        layer = self.layer_to_measure(module.layer)
+        layer = self._layer_to_measure(module.layer)
         grid = flip_grid(layer.in_features, data.flips) if self.flips is None else self.flips
         for flips in sorted(grid):
             probes, targets = data.held_out(flips, self.repeats if flips else 1)
             hits = recalled(layer, module.threshold, probes, targets, data.autoassociative)
             self._add_shares(trainer, "generalization", flips, hits, data.fixed)
 
+    def _layer_to_measure(self, layer: Layer) -> Layer:
+        """The layer that is measured. `compare` overrides this to measure a pruned copy."""
+        return layer
+
     def _measure_recall(self, trainer: Trainer, epoch: int) -> None:
         module = measured_module(trainer)
         data = module.examples
         if data is None:
             return
-        layer = self.layer_to_measure(module.layer)
+        layer = self._layer_to_measure(module.layer)
         hits = recalled(layer, module.threshold, data.patterns, data.targets, iterate=False)
         self._add_shares(trainer, "recall", epoch, hits, data.fixed)
         connections, networks = zip(*gather((layer.connections, layer.networks or 1)), strict=True)

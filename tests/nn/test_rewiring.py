@@ -8,6 +8,7 @@ import torch
 from torch import nn, optim
 
 import hamtorch as ham
+from hamtorch.sparse.connections import block_diagonal, symmetrized, values_from
 
 H = ham.HebbianLayer
 OPTIMIZERS = {
@@ -201,14 +202,14 @@ def test_the_list_agrees_with_its_matrix(generator):
     listed = H.from_weight(weight).connection_list().nonzero()
     parts = [ham.Connections.from_rows(network, network != 0) for network in weight]
     torch.testing.assert_close(listed, ham.Connections.join(parts))
-    joined, matrix = listed.block_diagonal(2, 5), torch.block_diag(*weight)
+    joined, matrix = block_diagonal(listed, 2, 5), torch.block_diag(*weight)
     assert torch.equal(joined.dense(10)[0], matrix)
 
     both_ways = joined.added(joined.sources, joined.targets())
-    tied = both_ways._replace(weights=both_ways.tied(both_ways.weights))
+    tied = both_ways._replace(weights=symmetrized(both_ways, both_ways.weights))
     assert torch.equal(tied.dense(10)[0], (matrix + matrix.T) / 2)
     assert [part.is_symmetric() for part in (joined, both_ways, tied)] == [False, False, True]
-    carried = tied._replace(weights=tied.carried(joined, joined.weights, -1))
+    carried = tied._replace(weights=values_from(tied, joined, joined.weights, -1))
     expected = torch.where(matrix != 0, matrix, -(matrix.T != 0).float())
     assert torch.equal(carried.dense(10)[0], expected)
     with pytest.raises(ValueError, match="targets must be from 0 to 9"):

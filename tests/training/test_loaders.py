@@ -266,7 +266,7 @@ def test_the_logged_picture_labels_and_marks_each_error(tmp_path, monkeypatch, o
 
 def test_recall_curves_can_measure_another_layer(generator, own_trainer):
     class PrunedCurves(RecallCurves):
-        def layer_to_measure(self, layer):
+        def _layer_to_measure(self, layer):
             return ham.HebbianLayer.from_weight(layer.weight, mask=torch.zeros_like(layer.mask))
 
     patterns = ham.random_patterns(2, 24, generator=generator)

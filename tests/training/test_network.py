@@ -10,6 +10,7 @@ from torch.nn.functional import softplus
 
 import hamtorch as ham
 from hamtorch.patterns.levels import Levels
+from hamtorch.sparse.connections import block_diagonal
 from hamtorch.training import Batch, GradualPruning, MemoryModule, PatternData, RecallRule, Rewiring
 from hamtorch.training.fitting import fit
 from hamtorch.training.network.selection import strongest_connections
@@ -19,7 +20,7 @@ from tests.stand_in import StandIn
 
 def listed(weight):
     networks, _, size = weight.shape
-    return ham.Connections.from_rows(weight, weight != 0).block_diagonal(networks, size)
+    return block_diagonal(ham.Connections.from_rows(weight, weight != 0), networks, size)
 
 
 @pytest.mark.parametrize("compiled", [True, False])

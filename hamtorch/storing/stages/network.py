@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 
 from hamtorch.nn.compact import CompactLayer
-from hamtorch.sparse.connections import Connections
+from hamtorch.sparse.connections import Connections, at_sources, at_targets, integer_codes
 from hamtorch.storing.job import Job, check_trained
 from hamtorch.support.checks import check_integer
 from hamtorch.training import MemoryModule, RecallRule, Rewiring
@@ -89,9 +89,9 @@ def _rounded(job: Job, network: Connections) -> Connections:
     bits = job.options.bits
     if bits is None or not len(network.sources):
         return network
-    codes, scale = network.quantize(
-        network.weights, bits, shared_scale=job.options.wiring.symmetric
+    codes, scale = integer_codes(
+        network, network.weights, bits, shared_scale=job.options.wiring.symmetric
     )
-    errors = network.weights - codes * network.at_targets(scale)
-    bias = network.bias + network.row_sums(errors * network.at_sources(job.task.centre))
+    errors = network.weights - codes * at_targets(network, scale)
+    bias = network.bias + network.row_sums(errors * at_sources(network, job.task.centre))
     return network._replace(weights=codes.float(), scale=scale, bias=bias)

@@ -3,7 +3,13 @@
 import torch
 from torch import Tensor
 
-from hamtorch.sparse.connections import Connections
+from hamtorch.sparse.connections import (
+    Connections,
+    at_sources,
+    at_targets,
+    symmetrized,
+    values_from,
+)
 from hamtorch.storing.job import Job
 from hamtorch.training.network.selection import strongest_connections
 
@@ -49,18 +55,18 @@ def widened(
         new_signs = gains.gather(1, best.indices)[helps].sign()
         signs[candidates.find(targets, sources)] = new_signs.to(signs)
         if symmetric:
-            signs = torch.where(candidates.tied(signs) < 0, -1.0, 1.0)
-        weights = candidates.carried(network, network.weights, signs)
+            signs = torch.where(symmetrized(candidates, signs) < 0, -1.0, 1.0)
+        weights = values_from(candidates, network, network.weights, signs)
         candidates = candidates._replace(weights=weights)
 
     norms = network.row_sums(network.weights.square()).sqrt().clamp_min(1e-30)
-    strength = network.weights.abs() / network.at_targets(norms)
+    strength = network.weights.abs() / at_targets(network, norms)
     # A weight is at most its neuron's norm, so the failing neurons give up theirs last.
     strength[torch.isin(network.targets(), neurons)] += 1
-    strength = candidates.carried(network, strength, _NEW_STRENGTH)
+    strength = values_from(candidates, network, strength, _NEW_STRENGTH)
     keep = strongest_connections(
         candidates,
-        candidates.tied(strength) if symmetric else strength,
+        symmetrized(candidates, strength) if symmetric else strength,
         connections=limits.connections,
         fan_in=limits.fan_in,
         fan_out=limits.wiring.fan_out,
@@ -68,6 +74,6 @@ def widened(
     )
     wider = candidates.select(keep)
 
-    before = network.row_sums(network.weights * network.at_sources(task.centre))
-    after = wider.row_sums(wider.weights * wider.at_sources(task.centre))
+    before = network.row_sums(network.weights * at_sources(network, task.centre))
+    after = wider.row_sums(wider.weights * at_sources(wider, task.centre))
     return wider._replace(bias=network.bias + network.scale * (before - after))

@@ -9,7 +9,13 @@ from torch import Tensor
 
 from hamtorch.nn.layer import Layer
 from hamtorch.patterns.levels import Levels
-from hamtorch.sparse.connections import Connections
+from hamtorch.sparse.connections import (
+    Connections,
+    at_sources,
+    at_targets,
+    block_diagonal,
+    symmetrized,
+)
 from hamtorch.training.network.unrolling import Gradients
 from hamtorch.training.rule import Batch
 
@@ -49,19 +55,19 @@ class _CachedConnections(Connections):
     def targets(self) -> Tensor:
         return self._targets
 
-    def mirrors(self) -> Tensor:
-        return self._mirrors
+    def _transpose_indices(self) -> Tensor:
+        return self._transposed
 
     @cached_property
     def _targets(self) -> Tensor:
         return super().targets()
 
     @cached_property
-    def _mirrors(self) -> Tensor:
-        mirrors = super().mirrors()
-        if (mirrors < 0).any():
+    def _transposed(self) -> Tensor:
+        indices = super()._transpose_indices()
+        if (indices < 0).any():
             raise ValueError("symmetric=True, but a connection has lost its other direction")
-        return mirrors
+        return indices
 
 
 class ConnectionAdam(torch.optim.Optimizer):
@@ -127,7 +133,7 @@ class ConnectionAdam(torch.optim.Optimizer):
         wiring = self.layer._wiring_tensors()
         if not self._wiring or not all(map(torch.equal, wiring, self._wiring)):
             networks, _, size = self.shape
-            listed = self.layer.feature_connections().block_diagonal(networks, size)
+            listed = block_diagonal(self.layer.feature_connections(), networks, size)
             self._connections = _CachedConnections(*listed)
             _, self._positions = self.layer.weight_storage()
             self._wiring = [tensor.clone() for tensor in wiring]
@@ -169,7 +175,7 @@ class ConnectionAdam(torch.optim.Optimizer):
         fields = listed.row_sums(weights * self._mean_inputs(listed)) - self._zero_field()
         if self._bias is not None:
             fields += self._bias.flatten()
-        weights = weights * listed.at_targets(units.half / units.unit)
+        weights = weights * at_targets(listed, units.half / units.unit)
         return listed, weights.float(), (fields / units.unit).float()
 
     def rewire(self, listed: Connections, weights: Tensor, fields: Tensor) -> None:
@@ -195,7 +201,7 @@ class ConnectionAdam(torch.optim.Optimizer):
         field_exp_avg = self.statistics["field_exp_avg"]
         field_exp_avg_sq = self.statistics["field_exp_avg_sq"]
         if self._may_have_new_connections:
-            initial = self._tied(listed, listed.at_targets(field_exp_avg_sq)) / 2
+            initial = self._symmetrized(listed, at_targets(listed, field_exp_avg_sq)) / 2
             exp_avg_sq.copy_(exp_avg_sq.where(exp_avg_sq > 0, initial))
             self._may_have_new_connections = False
 
@@ -204,7 +210,7 @@ class ConnectionAdam(torch.optim.Optimizer):
         _adam_step(weights, weight_gradient, exp_avg, exp_avg_sq, lr, state["step"])
         _adam_step(fields, field_gradient, field_exp_avg, field_exp_avg_sq, lr, state["step"])
 
-        weights, bias = self._in_layer_units(listed, self._tied(listed, weights), fields)
+        weights, bias = self._in_layer_units(listed, self._symmetrized(listed, weights), fields)
         self._scatter(self._weight, weights)
         self._scatter(state["exp_avg"], exp_avg)
         self._scatter(state["exp_avg_sq"], exp_avg_sq)
@@ -245,36 +251,36 @@ class ConnectionAdam(torch.optim.Optimizer):
             tensor.view(-1).scatter_(0, self._positions, values.to(tensor.dtype))
 
     def _layer_weights(self) -> Tensor:
-        return self._gather(self._weight) * self._connections.at_targets(self._connections.scale)
+        return self._gather(self._weight) * at_targets(self._connections, self._connections.scale)
 
     def _in_layer_units(
         self, listed: Connections, weights: Tensor, fields: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The inverse of `read`: the weights before their scale, and the bias for `fields`."""
         units = self.units
-        weights = (weights * listed.at_targets(units.unit / units.half)).to(self._weight.dtype)
+        weights = (weights * at_targets(listed, units.unit / units.half)).to(self._weight.dtype)
         bias = fields * units.unit + self._zero_field()
         bias = bias - listed.row_sums(weights * self._mean_inputs(listed))
-        return weights / listed.at_targets(listed.scale), bias
+        return weights / at_targets(listed, listed.scale), bias
 
     def _normalised(self, listed: Connections, gradients: Gradients) -> tuple[Tensor, Tensor]:
         """The gradients of the weights and of the fields at the centre, of length 1 a network.
 
         Only the direction counts, or one batch of bad luck would stall many steps.
         """
-        at_centre = listed.at_targets(gradients.biases) * listed.at_sources(self.units.centre)
-        weight_gradient = self._tied(listed, gradients.weights - at_centre)
+        at_centre = at_targets(listed, gradients.biases) * at_sources(listed, self.units.centre)
+        weight_gradient = self._symmetrized(listed, gradients.weights - at_centre)
         squares = listed.row_sums(weight_gradient.square()) + gradients.biases.square()
         squares = squares.view(self.shape[0], -1)
         factor = squares.sum(1, keepdim=True).clamp_min(1e-30).rsqrt().expand_as(squares).flatten()
-        return weight_gradient * listed.at_targets(factor), gradients.biases * factor
+        return weight_gradient * at_targets(listed, factor), gradients.biases * factor
 
-    def _tied(self, listed: Connections, values: Tensor) -> Tensor:
-        return listed.tied(values) if self.symmetric else values
+    def _symmetrized(self, listed: Connections, values: Tensor) -> Tensor:
+        return symmetrized(listed, values) if self.symmetric else values
 
     def _mean_inputs(self, listed: Connections) -> Tensor:
         units = self.units
-        return listed.at_sources(units.middle + units.half * units.centre)
+        return at_sources(listed, units.middle + units.half * units.centre)
 
     def _zero_field(self) -> float:
         return float(self.levels.thresholds[0]) if len(self.levels) == 2 else 0.0
@@ -287,7 +293,7 @@ class ConnectionAdam(torch.optim.Optimizer):
         if len(self.levels) > 2:
             _, weights, fields = self.read()
         both_ways = listed._replace(weights=weights).added(listed.sources, listed.targets())
-        self.rewire(both_ways, both_ways.tied(both_ways.weights), fields)
+        self.rewire(both_ways, symmetrized(both_ways, both_ways.weights), fields)
 
     def _from_v2(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Convert a checkpoint of format version 2. The layer must have loaded its own state.

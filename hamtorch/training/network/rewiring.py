@@ -8,7 +8,13 @@ from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor
 
 from hamtorch.patterns.coercion import Values, as_tensor
-from hamtorch.sparse.connections import Connections
+from hamtorch.sparse.connections import (
+    Connections,
+    at_sources,
+    at_targets,
+    symmetrized,
+    values_from,
+)
 from hamtorch.support.checks import check_integer
 from hamtorch.support.seeds import seeded
 from hamtorch.training.network.optimizer import ConnectionAdam
@@ -142,7 +148,7 @@ class Rewiring(Callback):
             if adam.symmetric:
                 new = new.added(chosen.sources, chosen.targets())
         # A connection that returns in the round that dropped it keeps its weight.
-        adam.rewire(new, new.carried(old, weights), fields)
+        adam.rewire(new, values_from(new, old, weights), fields)
 
     def _limits_at(self, progress: float) -> dict[str, int]:
         """Each limit, falling from its initial value on a cubic schedule in its logarithm."""
@@ -222,11 +228,11 @@ def _strength(listed: Connections, adam: ConnectionAdam) -> Tensor:
     """How much each connection would be missed."""
     # Dropping a weight costs less where its input seldom varies, as the bias takes over. This is
     # near the input's deviation, but not zero for a constant input, which noise still changes.
-    spread = (listed.at_sources(adam.units.variance) + 0.3) ** 0.4
+    spread = (at_sources(listed, adam.units.variance) + 0.3) ** 0.4
     strength = listed.weights.abs() * spread
     if adam.gradients is not None:
-        strength *= 1 + _FAILING_NEURON_BOOST * listed.at_targets(adam.gradients.neuron_errors)
-    return listed.tied(strength) if adam.symmetric else strength
+        strength *= 1 + _FAILING_NEURON_BOOST * at_targets(listed, adam.gradients.neuron_errors)
+    return symmetrized(listed, strength) if adam.symmetric else strength
 
 
 def _by_network(steps: list[Tensor], networks: int) -> Tensor:

@@ -11,7 +11,7 @@ from hamtorch.nn.layer import Layer
 from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.damage import change_positions
 from hamtorch.patterns.levels import Levels
-from hamtorch.sparse.connections import Connections
+from hamtorch.sparse.connections import Connections, at_sources, at_targets, integer_codes
 from hamtorch.sparse.rounding import code_range
 from hamtorch.support.checks import check_integer, check_number
 from hamtorch.support.seeds import seeded
@@ -174,7 +174,7 @@ class RecallRule(Rule):
         )
 
         weights = self._towards_rounded(listed, weights, progress)
-        biases = fields - listed.row_sums(weights * listed.at_sources(units.centre))
+        biases = fields - listed.row_sums(weights * at_sources(listed, units.centre))
         if self.weight_noise:
             noise = _WeightNoise(listed, weights, self, units, generator)
             weights = weights + noise.weights
@@ -223,8 +223,8 @@ class RecallRule(Rule):
         share = (progress - _ROUNDING_BEGINS) / (_ROUNDING_ENDS - _ROUNDING_BEGINS)
         if self.bits is None or share <= 0:
             return weights
-        codes, scale = listed.quantize(weights, self.bits, shared_scale=self.symmetric)
-        return weights.lerp(codes * listed.at_targets(scale), min(1, share))
+        codes, scale = integer_codes(listed, weights, self.bits, shared_scale=self.symmetric)
+        return weights.lerp(codes * at_targets(listed, scale), min(1, share))
 
 
 class _WeightNoise:
@@ -247,20 +247,20 @@ class _WeightNoise:
         self._origin = (rule.origin - units.middle) / units.half
         magnitudes = weights.abs()
         zeros = torch.zeros_like(units.unit)
-        largest = listed.at_targets(zeros.scatter_reduce_(0, listed.targets(), magnitudes, "amax"))
+        largest = at_targets(listed, zeros.scatter_reduce_(0, listed.targets(), magnitudes, "amax"))
         draws = torch.randn(len(weights), generator=generator, device=generator.device)
         self._draws = rule.weight_noise * draws.to(weights)
         self.weights = self._draws * largest
         self.biases = -self._origin * listed.row_sums(self.weights)
         # The weights near the largest share its gradient, as each would soon take its place.
         is_near = (magnitudes >= 0.9 * largest).float()
-        self._slope = weights.sign() * is_near / listed.at_targets(listed.row_sums(is_near))
+        self._slope = weights.sign() * is_near / at_targets(listed, listed.row_sums(is_near))
 
     def weight_gradient(self, of_weights: Tensor, of_biases: Tensor) -> Tensor:
         """The gradient through the size of the errors, from those of the disturbed values."""
         listed = self._listed
-        terms = self._draws * (of_weights - self._origin * listed.at_targets(of_biases))
-        return self._slope * listed.at_targets(listed.row_sums(terms))
+        terms = self._draws * (of_weights - self._origin * at_targets(listed, of_biases))
+        return self._slope * at_targets(listed, listed.row_sums(terms))
 
 
 def _neurons(targets: Tensor, levels: Levels, units: Units) -> Neurons:

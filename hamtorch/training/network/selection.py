@@ -38,7 +38,8 @@ def strongest_connections(
     order = torch.arange(len(strength), device=strength.device)
     if symmetric:
         # The two directions become neighbours, which the stable sort below leaves them.
-        order = torch.minimum(order, listed.mirrors()).argsort(stable=True)
+        transposed = listed.find(listed.sources, listed.targets())
+        order = torch.minimum(order, transposed).argsort(stable=True)
         fan_in = fan_out = min((cap for cap in (fan_in, fan_out) if cap), default=None)
         connections = None if connections is None else connections // 2 * 2
     order = order[strength[order].argsort(descending=True, stable=True)]
