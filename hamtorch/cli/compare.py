@@ -50,7 +50,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Report:
-    settings = {
+    arguments = {
         name: value
         for name in (*_SETTINGS, "regimes")
         if (value := getattr(args, name)) is not None
@@ -60,11 +60,11 @@ def run(args: Namespace) -> Report:
         if args.patterns is not None:
             source = read_input(args.patterns, args)
             source = source if args.levels is None else source.on_levels(args.levels)
-            settings["patterns"] = source.values
-        result = ham.compare(**settings, logdir=args.logdir, device=args.device, progress=True)
-    elif settings:
+            arguments["patterns"] = source.values
+        result = ham.compare(**arguments, logdir=args.logdir, device=args.device, progress=True)
+    elif arguments:
         raise ValueError(
-            f"--resume keeps the run's own settings, so leave out {', '.join(settings)}"
+            f"--resume keeps the run's own settings, so leave out {', '.join(arguments)}"
         )
     else:
         result = ham.resume_comparison(args.resume, device=args.device, progress=True)
