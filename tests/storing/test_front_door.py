@@ -196,3 +196,11 @@ def test_bad_arguments(options, cause):
         options = options | {"start": ham.store(torch.eye(3), hidden=True)}
     with pytest.raises(ValueError, match=cause):
         ham.store(**{"patterns": torch.eye(3)} | options)
+
+
+@pytest.mark.parametrize("edited", [8, 20])
+def test_a_warm_start_follows_an_edited_fan_in(edited, generator):
+    start = ham.store(ham.random_patterns(4, 60, generator=generator), fan_in=12)
+    start.settings["fan_in"] = edited
+    memory = ham.store(start=start, forget=[0])
+    assert memory.settings["fan_in"] == edited and memory.layer.fan_ins().max() <= edited

@@ -33,14 +33,14 @@ def store(request: StoreRequest[AssociativeMemory]) -> AssociativeMemory:
 
 
 def options_of(memory: AssociativeMemory) -> StoreOptions:
-    """The options that `memory` was stored under, with the bits and the fan-in that it has now."""
+    """The options of `memory`, with its present bits and, if it had no limits, its fan-in."""
     options = replace(StoreOptions.of(memory), bits=memory.layer.bits)
     fan_ins, rows = memory.layer.fan_ins(), memory.pattern_rows()
     varying = (rows != rows[0]).any(0).sum()
     is_pruned = 0 < fan_ins.max() < varying - 1
-    # `prune(fan_in=)` leaves equal counts. Other limits leave counts that say nothing of a fan-in.
+    # `prune(fan_in=)` leaves equal counts. A limit leaves counts that say nothing of a fan-in.
     has_equal_counts = len(fan_ins[fan_ins > 0].unique()) == 1
-    has_other_limits = replace(options, fan_in=None) != options.without_limits()
-    if is_pruned and (options.fan_in is None or (has_equal_counts and not has_other_limits)):
+    had_no_limits = options == replace(options.without_limits(), fan_in=memory.size)
+    if is_pruned and (options.fan_in is None or (has_equal_counts and had_no_limits)):
         return replace(options, fan_in=int(fan_ins.max()))
     return options
