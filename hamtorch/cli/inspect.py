@@ -27,6 +27,13 @@ _COMMON_FACTS = {
     "bits",
     "bytes",
 }
+# Other facts whose keys do not explain themselves.
+_LABELS = {
+    "input_connections": "  from the probe",
+    "readout_connections": "  in the readout",
+    "shortlist": "patterns checked in full",
+    "reads": "values read for a probe",
+}
 # A row of the table has room for about this many names, of this many characters.
 _SHOWN_NAMES = 3
 _NAME_LENGTH = 20
@@ -123,7 +130,7 @@ def facts_table(facts: dict[str, Any], more: Sequence[Sequence[object]]) -> str:
     rows.append(["connections", _format_value(facts["connections"])])
     for key, value in facts.items():
         if key not in _COMMON_FACTS:
-            rows.append([key.replace("_", " "), _format_value(value)])
+            rows.append([_LABELS.get(key, key.replace("_", " ")), _format_value(value)])
     if "bits" in facts:
         rows.append(["weights", _format_bits(facts["bits"] or None)])
     rows.append(["bytes", _format_value(facts["bytes"])])

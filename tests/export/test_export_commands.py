@@ -132,7 +132,7 @@ def test_inspect_counts_a_hidden_memorys_inputs_and_readout_apart(facts, command
     assert found["bits_by_part"] == {"weights": 6, "addresses": 6 * 3, "readout": 3 * 4 + 8}
     assert found["accumulator_bits"] == 2
     rows = [line.split() for line in command("inspect m")[1].splitlines()]
-    assert ["input", "connections", "6"] in rows and ["readout", "connections", "3"] in rows
+    assert ["from", "the", "probe", "6"] in rows and ["in", "the", "readout", "3"] in rows
 
 
 class Echo(ham.Memory):
