@@ -46,6 +46,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         action=BooleanOptionalAction,
         help="use hidden neurons (default: if a memory without them would recall too little)",
     )
+    add("--kind", help="in place of --hidden, the name of any registered kind of memory")
     add("--noise", type=float, help="share of wrong positions (default: 0.05, or that of --start)")
     add("--damage", help="expect this instead: changed:0.1, square:12 or gaussian:0.2")
     add("--start", metavar="FILE", help="a memory file to add the patterns to")
@@ -111,7 +112,7 @@ def run(args: Namespace) -> Report:
     lines = [file.summary() for file in inputs.values()]
     if forget:
         lines.append(f"Forgot {len(forget):,} of the patterns in {args.start}")
-    if args.hidden is None and start is None:
+    if args.hidden is None and args.kind is None and start is None:
         why = data["why_hidden"] = memory.settings.get(WHY_HIDDEN)
         kind = f"with hidden neurons, because {why}" if why else "without hidden neurons"
         lines.append(f"Chose a memory {kind}")
@@ -202,6 +203,7 @@ def _stored(
         "targets": None if targets is None else targets.values,
         "names": None if source is None else source.names,
         "hidden": args.hidden,
+        "kind": args.kind,
         "wiring": _wiring(args, source, targets, start),
         "damage": None if args.damage is None else parse(args.damage),
         **({} if args.noise is None else {"noise": args.noise}),

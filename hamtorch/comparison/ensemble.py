@@ -19,7 +19,7 @@ from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.levels import Levels
 from hamtorch.patterns.sampling import random_patterns
 from hamtorch.sparse.connections import Connections
-from hamtorch.storing.job import Job, Stage, run_stages
+from hamtorch.storing.job import Job, Stage, refuse_self_connections, run_stages
 from hamtorch.storing.options import StoreOptions
 from hamtorch.storing.stages import MarginTraining, NetworkTraining
 from hamtorch.storing.task import Task
@@ -97,7 +97,7 @@ class Ensemble:
     def train_with_stages(self, stages: Sequence[Stage], recorder: Recorder) -> None:
         """Run any `stages`, and then measure their networks in a run that changes no weight."""
         job = _EnsembleJob(**self._job_fields(recorder.device))
-        network = run_stages(stages, job, job.task.empty_network())
+        network = run_stages((*stages, refuse_self_connections), job, job.task.empty_network())
         connections = int(network.counts.view(-1, self.settings.size).sum(1).max())
         if connections > self.budget:
             raise ValueError(

@@ -136,9 +136,11 @@ def settings_for(
         flips = min(3, size) if patterns is None else max(1, round(size / 20))
     if networks is None:
         networks = 500 if patterns is None else max(1, min(100, _DEFAULT_WEIGHTS // size**2))
-    names = list(dict.fromkeys(regimes or DEFAULT_REGIMES))
-    if not regimes and not _fits_network_run(check_integer("networks", networks, 1), size):
-        names.remove("network")
+    names = list(dict.fromkeys(regimes or ()))
+    if regimes is None or not (names or own_regimes):
+        names = list(DEFAULT_REGIMES)
+        if not _fits_network_run(check_integer("networks", networks, 1), size):
+            names.remove("network")
     return Settings(
         size=size,
         count=count,

@@ -56,6 +56,8 @@ def save(memory: Memory, path: StrPath) -> None:
     if memory.names is not None and len(memory.names) != memory.count:
         raise ValueError(f"this memory has {len(memory.names)} names for {memory.count} patterns")
     record = kind_of(memory).to_record(memory)
+    if not (isinstance(record, Record) and all(map(torch.is_tensor, record.tensors.values()))):
+        raise ValueError("a kind's to_record= must return a hamtorch.Record of torch tensors")
     tensors, plain_settings = dict(record.tensors), {}
     for name, value in memory.settings.items():
         if torch.is_tensor(value):
@@ -121,6 +123,8 @@ def load(path: StrPath) -> Memory:
             for name in [name for name in tensors if name.startswith(_SETTING_PREFIX)]:
                 settings[name.removeprefix(_SETTING_PREFIX)] = tensors.pop(name)
             memory = kind.from_record(Record(header, tensors))
+            if not isinstance(memory, Memory):
+                raise ValueError(f"its kind's from_record= returned a {type(memory).__name__}")
             memory.names = None if header["names"] is None else tuple(header["names"])
             memory.rounds_probes = header["rounds_probes"]
             memory.settings = settings

@@ -33,6 +33,8 @@ def register_kind(kind: MemoryKind) -> None:
         ...     )
         ... )
     """
+    if not isinstance(kind, MemoryKind):
+        raise ValueError(f"register_kind takes a hamtorch.MemoryKind, got {kind!r}")
     taken = _KINDS.get(kind.name)
     if taken is not None and _full_name(taken.memory_class) != _full_name(kind.memory_class):
         raise ValueError(

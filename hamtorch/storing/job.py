@@ -108,7 +108,8 @@ class Stage(Protocol):
     """One step from a task to its network: any function `(job, network) -> network`.
 
     `store(..., stages=)` and `compare(..., stages=)` run a list of them in order. The first is
-    given an empty network. Networks are `Connections` over the inputs of `job.task`.
+    given an empty network. Networks are `Connections` over the inputs of `job.task`. A stage that
+    needs autograd turns it on, with `torch.enable_grad()`.
 
     Example:
         >>> import hamtorch as ham
@@ -143,9 +144,10 @@ def run_stages(stages: Iterable[Stage], job: Job, network: Connections) -> Conne
                 f"the stage {name} must return Connections, got {type(network).__name__}"
             )
         if len(network.counts) != neurons:
+            advice = "" if len(network.counts) else "; put MarginTraining() first, to make them"
             raise ValueError(
-                f"the stage {name} must return {neurons:,} neurons, got {len(network.counts):,}; "
-                "the first stage is given none, so begin with such as MarginTraining()"
+                f"the stage {name} must return {neurons:,} neurons, got {len(network.counts):,}"
+                + advice
             )
         try:
             network.check(task.size)
@@ -154,6 +156,14 @@ def run_stages(stages: Iterable[Stage], job: Job, network: Connections) -> Conne
                 f"the stage {name} returned connections that do not fit {task.size:,} inputs, or "
                 "are not finite"
             ) from None
+    return network
+
+
+def refuse_self_connections(job: Job, network: Connections) -> Connections:
+    """A stage to follow the user's. A neuron that reads itself holds any state, damaged or not."""
+    task = job.task
+    if task.autoassociative and (network.sources == network.targets() % task.neurons).any():
+        raise ValueError("these stages= connect a neuron to itself; keep to job.task.readable()")
     return network
 
 

@@ -50,7 +50,8 @@ class StoreRequest(Generic[M]):
         options: The limits, and the damage to expect.
         stages: The user's own list of stages, or None.
         seed: Fixes the result.
-        start: A memory of the kind that is being built, whose weights may be used; or None.
+        start: A memory of the kind that is being built, whose weights may be used; or None. It
+            still holds the patterns that are to be forgotten.
         kept: For each of the first patterns, its index in the start.
         forgotten: The start's other patterns, by their index there.
         best_effort: Whether to return a memory that loses patterns.

@@ -134,6 +134,7 @@ def test_continuous_arrays_store_with_levels_and_keep_their_grid(command):
         ("compare --networks 1000000", "past the limit"),
         ("compare --logdir grey.csv/logs --networks 2", "Not a directory"),
         ("compare --resume .", "not a comparison"),
+        ("compare --resume . --epochs 3", "leave out epochs"),
         ("design --count 10 --size 20", "would do"),
         ("simulate --size 60.5", "whole number"),
         ("simulate --size 9:1", "1 to 1,000 values"),

@@ -125,6 +125,27 @@ def test_the_commands_inspect_it_and_recall_with_it(patterns, command, tmp_path)
         ham.export_csv(CosineMemory(patterns), "csv")
 
 
+def test_the_command_stores_it(patterns, command, tmp_path):
+    torch.save(patterns, tmp_path / "patterns.pt")
+    assert command("store patterns.pt --kind cosine --out m")[0] == 0
+    assert type(ham.load(tmp_path / "m")) is CosineMemory
+
+
+def test_a_kinds_functions_must_return_what_they_promise(patterns, tmp_path):
+    ham.save(CosineMemory(patterns), tmp_path / "m")
+    nothing = dict.fromkeys(("store", "to_record", "from_record"), lambda value: None)
+    ham.register_kind(ham.MemoryKind(CosineMemory, **nothing))
+    calls = {
+        "store=": lambda: ham.store(patterns, kind="cosine"),
+        "to_record=": lambda: ham.save(CosineMemory(patterns), tmp_path / "n"),
+        "from_record=": lambda: ham.load(tmp_path / "m"),
+        "MemoryKind": lambda: ham.register_kind(CosineMemory),
+    }
+    for name, call in calls.items():
+        with pytest.raises(ValueError, match=name):
+            call()
+
+
 def test_code_that_a_file_would_lose_is_refused(patterns, tmp_path):
     class Negated(CosineMemory):
         def recall(self, probes, *args, **options):

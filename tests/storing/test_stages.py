@@ -27,7 +27,8 @@ class KeepStrongest:
 
     def __call__(self, job, network):
         weight, _ = network.dense(job.task.size)
-        strongest = weight.abs().topk(self.fan_in).indices
+        readable = job.task.readable().reshape(weight.shape)
+        strongest = torch.where(readable, weight.abs(), -1).topk(self.fan_in).indices
         mask = torch.zeros_like(weight, dtype=torch.bool).scatter_(1, strongest, True)
         return ham.Connections.from_rows(weight, mask, network.bias)
 
@@ -85,6 +86,22 @@ def test_compare_refuses_stages_that_outspend_the_other_runs(tmp_path):
     stages = {"dense": [MarginTraining(fan_in=23, steps=10)]}
     with pytest.raises(ValueError, match="552 connections, but the runs are compared at"):
         ham.compare(**SMALL, regimes=["untrained"], stages=stages, logdir=tmp_path)
+
+
+def test_a_stage_may_not_connect_a_neuron_to_itself(tmp_path):
+    def identity(job, network):
+        weight = torch.eye(job.task.size).repeat(job.task.networks or 1, 1)
+        return ham.Connections.from_rows(50 * weight, weight != 0)
+
+    with pytest.raises(ValueError, match="a neuron to itself"):
+        ham.store(ham.random_patterns(4, 20), stages=[identity])
+    with pytest.raises(ValueError, match="a neuron to itself"):
+        ham.compare(**SMALL, regimes=[], stages={"copy": [identity]}, logdir=tmp_path)
+
+
+def test_compare_can_run_the_users_stages_alone(tmp_path):
+    result = ham.compare(**SMALL, regimes=[], stages={"brief": [BRIEF]}, logdir=tmp_path)
+    assert list(result.runs) == ["brief"]
 
 
 def test_the_regimes_margin_and_network_are_stores_stages(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from hamtorch.memories.associative.task import StoreTask
 from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.sparse.connections import Connections
 from hamtorch.storing import plans
-from hamtorch.storing.job import Job, Stage, TrainingAbandoned, run_stages
+from hamtorch.storing.job import Job, Stage, TrainingAbandoned, refuse_self_connections, run_stages
 from hamtorch.storing.request import StoreRequest
 from hamtorch.support.seeds import seeded
 
@@ -76,7 +76,7 @@ def best_attempt(request: StoreRequest[AssociativeMemory]) -> Attempt:
     if task.neurons == 0 or other_inputs <= 0:
         return runner.run([])
     if request.stages is not None:
-        return runner.run(request.stages)
+        return runner.run((*request.stages, refuse_self_connections))
 
     attempts = []
     for plan in plans.by_neuron(job):
