@@ -64,7 +64,10 @@ def store_as(kind: MemoryKind, request: StoreRequest) -> Memory:
 
 def store_by_trial(request: StoreRequest) -> Memory:
     """A memory of visible neurons if that recalls enough, and otherwise one of hidden neurons."""
-    reason = _why_visible_neurons_would_fail(request)
+    reason = why_visible_neurons_would_fail(request)
+    size = request.patterns[0].numel()
+    if reason is None and size > _MAX_VISIBLE_SIZE:
+        reason = f"each pattern has {size:,} positions"
     if reason is None:
         try:
             memory = store_as(ASSOCIATIVE, replace(request, best_effort=False, has_fallback=True))
@@ -93,8 +96,8 @@ def _has_limits(memory: Memory) -> bool:
     )
 
 
-def _why_visible_neurons_would_fail(request: StoreRequest) -> str | None:
-    """A reason not to train them at all, if one is plain."""
+def why_visible_neurons_would_fail(request: StoreRequest) -> str | None:
+    """A reason why no number of connections between them would do, if one is plain."""
     rows, input_levels = request.patterns.flatten(1), request.levels
     output_levels = input_levels if request.targets is None else Levels.for_neurons(request.targets)
     if input_levels is None or output_levels is None:
@@ -103,8 +106,6 @@ def _why_visible_neurons_would_fail(request: StoreRequest) -> str | None:
     level_count = max(len(input_levels), len(output_levels))
     if expects_damage and level_count > _MAX_VISIBLE_LEVELS:
         return f"the values have {level_count:,} levels"
-    if rows.shape[1] > _MAX_VISIBLE_SIZE:
-        return f"each pattern has {rows.shape[1]:,} positions"
     varying = int((rows != rows[0]).any(0).sum())
     # A neuron separates about twice as many patterns as it has weights (Cover's limit), and
     # corrects errors for no more than half of those.

@@ -4,12 +4,16 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from hamtorch.evaluation import measure_recall
+from hamtorch.memories.contents import contents_of, on_levels
+from hamtorch.memories.kind_choice import WHY_HIDDEN, why_visible_neurons_would_fail
 from hamtorch.memories.store import store
 from hamtorch.nn.base import Memory
 from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
 from hamtorch.storing.options import StoreOptions
-from hamtorch.storing.request import StorageError
+from hamtorch.storing.request import StorageError, StoreRequest
 from hamtorch.storing.sizing import Budgeted, Sized
 from hamtorch.support.checks import check_number
 from hamtorch.support.intervals import Share
@@ -19,6 +23,16 @@ from hamtorch.support.search import first_that
 _BUDGET_RATIO = 1.05
 # A memory at the wanted recall loses this many of its test probes, which makes a narrow interval.
 _EXPECTED_MISSES, _MIN_PROBES = 20, 2000
+_ARGUMENTS_THAT_SET_THE_KIND = (
+    "hidden",
+    "kind",
+    "start",
+    "fan_in",
+    "connections",
+    "wiring",
+    "bits",
+    "stages",
+)
 
 
 def smallest_fan_in(
@@ -50,10 +64,7 @@ def smallest_fan_in(
     """
     patterns = as_patterns(patterns)
     expected = StoreOptions(noise=noise, damage=options.get("damage"))
-
-    def store_with(fan_in: int) -> Memory:
-        return store(patterns, fan_in, noise, seed, **options)
-
+    store_with = _storer("fan_in", patterns, expected, seed, options)
     fan_ins = list(range(1, patterns[0].numel() + 1))
     # Two-level patterns need about as many inputs as there are patterns.
     return Sized(*_search(fan_ins, len(patterns) // 2, store_with, recall, expected, seed))
@@ -90,10 +101,7 @@ def fewest_connections(
     count, size = len(patterns), patterns[0].numel()
     outputs = size if targets is None else as_tensor(targets, "targets").numel() // count
     expected = StoreOptions(noise=noise, damage=options.get("damage"))
-
-    def store_with(connections: int) -> Memory:
-        return store(patterns, noise=noise, seed=seed, connections=connections, **options)
-
+    store_with = _storer("connections", patterns, expected, seed, options)
     # Enough for every visible connection, or for hidden neurons that read and drive everything.
     most = max(size * outputs, count * (size + outputs))
     powers = range(math.ceil(math.log(most, _BUDGET_RATIO)) + 1)
@@ -101,6 +109,38 @@ def fewest_connections(
     # The search first tries a budget of about the size that visible neurons need.
     first_guess = sum(budget < outputs * (4 + count / 4) for budget in budgets)
     return Budgeted(*_search(budgets, first_guess, store_with, recall, expected, seed))
+
+
+def _storer(
+    budget_name: str, patterns: Tensor, expected: StoreOptions, seed: int, options: dict[str, Any]
+) -> Callable[[int], Memory]:
+    """`store`, as a function of its argument `budget_name`.
+
+    A budget would call for visible neurons. Since it is ours and not the user's, it gets hidden
+    ones where visible ones are plainly hopeless.
+    """
+    reason = None
+    if all(options.get(name) is None for name in _ARGUMENTS_THAT_SET_THE_KIND):
+        contents = contents_of(patterns, options.get("targets"), None, None, ())
+        on_grid = on_levels(contents.patterns, options.get("levels"), None, forgets=False)
+        request = StoreRequest[Memory](
+            patterns=on_grid.patterns,
+            levels=on_grid.levels,
+            targets=contents.targets,
+            options=expected,
+        )
+        reason = why_visible_neurons_would_fail(request)
+    if reason is not None:
+        options = options | {"hidden": True}
+
+    def store_with(budget: int) -> Memory:
+        limit: dict[str, Any] = {budget_name: budget}
+        memory = store(patterns, noise=expected.noise, seed=seed, **limit, **options)
+        if reason is not None:
+            memory.settings[WHY_HIDDEN] = reason
+        return memory
+
+    return store_with
 
 
 def _search(

@@ -275,3 +275,13 @@ def test_a_refusal_is_one_line_and_writes_nothing(line, cause, letters, command)
     code, out, err = command(line)
     assert (code, out, err.count("\n"), files()) == (1, "", 1, before)
     assert cause in err
+
+
+@pytest.mark.parametrize("fewest", ["fan-in", "connections"])
+def test_a_search_on_many_greys_gets_hidden_neurons(fewest, command, generator, tmp_path):
+    greys = torch.randint(256, (4, 6, 6), generator=generator, dtype=torch.uint8)
+    (tmp_path / "photos").mkdir()
+    for index, pixels in enumerate(greys):
+        Image.fromarray(pixels.numpy()).save(tmp_path / "photos" / f"{index}.png")
+    status, output, _ = command(f"store photos --recall 0.9 --fewest {fewest} --out m")
+    assert status == 0 and "with hidden neurons, because the values have" in output
