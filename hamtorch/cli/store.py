@@ -83,10 +83,10 @@ def run(args: Namespace) -> Report:
     from hamtorch.memories.kind_choice import WHY_HIDDEN
 
     start = None if args.start is None else ham.load(args.start)
-    unrounded = None if args.input is None else read_input(args.input, args, like=start)
-    source, levels = (
-        (None, None) if unrounded is None else _on_levels(unrounded, args.levels, start)
-    )
+    unrounded = source = levels = None
+    if args.input is not None:
+        unrounded = read_input(args.input, args, like=start)
+        source, levels = _on_levels(unrounded, args.levels, start)
     targets = None
     if source is not None and args.targets is not None:
         targets = read_targets(Path(args.targets), source, args.picture_size)

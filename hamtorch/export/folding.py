@@ -9,7 +9,7 @@ from hamtorch.nn.base import Memory
 
 @torch.no_grad()
 def circuit_of(memory: Memory) -> Circuit:
-    """The circuit that recalls as `memory` does, with biases and scales folded into thresholds.
+    """The circuit that recalls as `memory` does, from its kind.
 
     Raises:
         UnsupportedFormatError: If its kind has no circuit. This is a ValueError.

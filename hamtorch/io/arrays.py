@@ -178,14 +178,17 @@ def _chosen(arrays: dict[str, np.ndarray], form: str, options: Options) -> Patte
         raise ValueError("it holds no array of numbers")
     if len(candidates) > 1:
         listed = ", ".join(f"{name} {arrays[name].shape}" for name in candidates[:6])
+        advice = f'choose one, as with array="{candidates[0]}"'
+        if alike:
+            advice += ', or array="all" if each is one'
         raise AmbiguityError(
-            f"it holds {len(candidates)} arrays that could be the patterns: {listed}",
-            f'choose one, as with array="{candidates[0]}"'
-            + ', or array="all" if each is one' * alike,
+            f"it holds {len(candidates)} arrays that could be the patterns: {listed}", advice
         )
     name = candidates[0]
     patterns = _patterns(arrays[name], f"{form} {name!r}" if name else form, options)
-    counts = {*arrays[name].shape[:1], *arrays[name].shape[-1:] * (form == MATLAB)}
+    counts = set(arrays[name].shape[:1])
+    if form == MATLAB:
+        counts.update(arrays[name].shape[-1:])
     vectors = [
         key
         for key, array in arrays.items()
@@ -194,7 +197,9 @@ def _chosen(arrays: dict[str, np.ndarray], form: str, options: Options) -> Patte
     labels = [key for key in vectors if LABEL_HEADING.fullmatch(key.rpartition(".")[2])]
     labels = labels or [key for key in vectors if arrays[key].dtype.kind != "f" or key in labelled]
     notes = [
-        f"array {key!r}" + ", kept as names" * (key in labels[:1]) for key in arrays if key != name
+        f"array {key!r}" + (", kept as names" if key in labels[:1] else "")
+        for key in arrays
+        if key != name
     ]
     names = _names(arrays[labels[0]]) if labels else None
     return replace(patterns, names=patterns.names or names, left_out=(*patterns.left_out, *notes))

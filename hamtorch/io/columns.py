@@ -68,7 +68,8 @@ class _ColumnTrimmer:
         labels = [column for column, what in self.removed.items() if what == "labels"]
         labels.sort(key=lambda at: (at != chosen, not self._headed(at, LABEL_HEADING), at))
         notes = [
-            f"{what} in {self._called(column)}" + ", kept as names" * (column in labels[:1])
+            f"{what} in {self._called(column)}"
+            + (", kept as names" if column in labels[:1] else "")
             for column, what in sorted(self.removed.items())
             if what != "blanks"
         ]
@@ -243,7 +244,7 @@ class _ColumnTrimmer:
         return "0" in usual and count >= max(3, len(stems) - 3) and template != usual
 
     def _odd_values(self, column: int) -> bool:
-        """Whether `column` holds totals, or whole numbers that the rest of the table would not."""
+        """Whether `column` holds totals, or integers that the rest of the table would not."""
         inner = [at for at in self.kept[1:-1] or self.kept if at != column]
         if (self.kinds[:, column] == TRUTH).all() != (self.kinds[:, inner[0]] == TRUTH).all():
             return True

@@ -11,7 +11,7 @@ from torch import Tensor
 from hamtorch.io.folders import holds_pictures, picture_suffixes
 from hamtorch.io.options import AmbiguityError, Options
 from hamtorch.io.patterns import read_patterns, read_with
-from hamtorch.io.shapes import ListDoubtError
+from hamtorch.io.shapes import FlatListError
 from hamtorch.io.source import PatternFile
 from hamtorch.plots.sheets import channel_axis
 
@@ -46,7 +46,7 @@ def read_targets(path: Path, keys: PatternFile, size: int | str | None = None) -
                 source = read_patterns(path, size=size)
             else:
                 source = read_with(path, Options(count=count)).checked_distinct()
-        except ListDoubtError:
+        except FlatListError:
             source = read_with(path, Options(count=count, shape=()))
     if len(source.values) != count:
         headed = source.text and len(source.values) == count + 1 and not source.values[0].any()

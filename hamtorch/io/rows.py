@@ -75,7 +75,8 @@ def pattern_rows(cells: Cells, options: Options) -> RowLayout:
     chosen = (lines >= first) & (lines <= (last or lines[-1]))
     rows = RowLayout(cells, np.flatnonzero(chosen & ~wordy).tolist())
     if not rows.body:
-        raise ValueError("the file has no rows of numbers" + " in those rows=" * (not chosen.all()))
+        where = "" if chosen.all() else " in those rows="
+        raise ValueError(f"the file has no rows of numbers{where}")
     summaries, numbered = [], None
     if options.rows is None:
         if len(rows.body) > 1 and _gives_sizes(rows):

@@ -14,7 +14,7 @@ from hamtorch.patterns.levels import Levels
 from hamtorch.plots.sheets import as_pictures, channel_axis
 
 # The keys of `Memory.settings` that say how its patterns and targets were read.
-PICTURES, TARGET_PICTURES, HEADINGS = READING = "pictures", "target_pictures", "headings"
+PICTURES, TARGET_PICTURES, HEADINGS = "pictures", "target_pictures", "headings"
 
 
 def reading_settings(patterns: PatternFile, targets: PatternFile | None) -> dict[str, Any]:

@@ -43,7 +43,7 @@ def in_shape(source: PatternFile, options: Options) -> PatternFile:
     raise ValueError(f"{wanted}, but it holds {file_shape[0]:,} of shape {file_shape[1:] or (1,)}")
 
 
-class ListDoubtError(AmbiguityError):
+class FlatListError(AmbiguityError):
     """A plain list of values, which could be one pattern, several, or a label for each."""
 
 
@@ -52,7 +52,7 @@ def _refuse_ambiguous_shape(
 ) -> None:
     if listed:
         total = math.prod(file_shape)
-        raise ListDoubtError(
+        raise FlatListError(
             f"it is one list of {total:,} values, which could be one pattern or several",
             f"give the shape= of a pattern, such as shape={total} for one",
         )
@@ -88,13 +88,12 @@ def _agree(file_shape: tuple[int, ...], shape: tuple[int, ...]) -> bool:
 def _shaped(source: PatternFile, shape: tuple[int, ...], change: str = "") -> PatternFile:
     values = source.values.reshape(-1, *shape)
     file_shape = tuple(source.values.shape)
-    layout = (
-        file_shape[1:]
-        if len(values) == file_shape[0]
-        else file_shape
-        if len(values) == 1
-        else shape
-    )
+    if len(values) == file_shape[0]:
+        layout = file_shape[1:]
+    elif len(values) == 1:
+        layout = file_shape
+    else:
+        layout = shape
     names, left_out, origins = source.names, source.left_out, source.origins
     if names is not None and len(names) != len(values):
         names, left_out = None, tuple(note.removesuffix(", kept as names") for note in left_out)

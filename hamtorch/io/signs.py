@@ -30,7 +30,7 @@ def adds_up(values: np.ndarray, others: np.ndarray) -> bool:
 
 
 def off_the_levels(end_values: np.ndarray, inner: np.ndarray) -> bool:
-    """Whether a column has whole numbers beside the few levels that the `inner` ones keep to."""
+    """Whether a column has integers beside the few levels that the `inner` ones keep to."""
     end_values = end_values[np.isfinite(end_values)]
     levels, uses = np.unique(inner[np.isfinite(inner)], return_counts=True)
     few = 1 < len(levels) <= _FEW_LEVELS and uses.min() >= 4
@@ -42,7 +42,7 @@ def off_the_levels(end_values: np.ndarray, inner: np.ndarray) -> bool:
 
 
 def like_labels(end_values: np.ndarray, inner: np.ndarray, width: int) -> bool:
-    """Whether an end of `width` columns has whole numbers that the `inner` ones would not."""
+    """Whether an end of `width` columns has integers that the `inner` ones would not."""
     end_values, rest = end_values[np.isfinite(end_values)], inner[np.isfinite(inner)]
     if (
         len(end_values) < 3
@@ -53,10 +53,8 @@ def like_labels(end_values: np.ndarray, inner: np.ndarray, width: int) -> bool:
         return False
     levels = np.unique(rest)
     # Class numbers cover a narrow range, and often make one column more than a square picture.
-    pictured, digits = (
-        width > 15 and _is_picture(width - 1),
-        end_values.min() >= -1 and end_values.max() <= 10,
-    )
+    pictured = width > 15 and _is_picture(width - 1)
+    digits = end_values.min() >= -1 and end_values.max() <= 10
     if pictured and digits and width > 100:
         return True
     if np.unique(end_values, return_counts=True)[1].max() > 0.7 * len(end_values):
@@ -65,9 +63,8 @@ def like_labels(end_values: np.ndarray, inner: np.ndarray, width: int) -> bool:
         return True
     if not _on_one_scale(inner):
         # Among measurements, one more scale is no surprise.
-        return bool(end_values.min() in (-1, 0, 1) and end_values.max() < 100) or _in_order(
-            end_values
-        )
+        like_classes = end_values.min() in (-1, 0, 1) and end_values.max() < 100
+        return bool(like_classes) or _in_order(end_values)
     if np.mean((end_values < levels[0]) | (end_values > levels[-1])) > 0.5:
         return True
     fractional = np.mean(levels != levels.round()) > 0.9 or np.mean(rest != rest.round()) > 0.7

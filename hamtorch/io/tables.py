@@ -151,10 +151,8 @@ def _numbers(cells: Cells, rows: RowLayout, columns: Columns, gaps: bool) -> np.
     if wrong.any():
         index, kept_index = divmod(int(wrong.argmax()), len(kept))
         row, column, kind = rows.body[index], kept[kept_index], kinds[index, kept_index]
-        where, cell_text = (
-            f"line {cells.lines[row]}, column {column + 1}",
-            cells.text(row, column)[:20],
-        )
+        where = f"line {cells.lines[row]}, column {column + 1}"
+        cell_text = cells.text(row, column)[:20]
         if kind in (EMPTY, GAP):
             what = (
                 f"{cell_text!r} is NaN, not a number"

@@ -236,7 +236,7 @@ def _bulk(lines: list[str], delimiter: str, decimal: str | None, parse: Parser) 
     try:
         first: list[Cell] = [*_split(lines[0], delimiter)]
         with warnings.catch_warnings():
-            # Before 2.3, NumPy only warned as it cut the fraction off a whole number.
+            # Before 2.3, NumPy only warned as it cut the fraction off an integer.
             warnings.simplefilter("error", DeprecationWarning)
             table = np.loadtxt(
                 lines,

@@ -29,12 +29,9 @@ def covariance(inputs: Tensor, targets: Tensor) -> Tensor:
 def dual_basis(inputs: Tensor, ridge: float = 0.0) -> Tensor:
     """The transposed pseudo-inverse of `inputs`, (*, count, in), damped by `ridge`."""
     left, singular, right = torch.linalg.svd(inputs, full_matrices=False)
-    significant = (
-        singular > singular[..., :1] * max(inputs.shape[-2:]) * torch.finfo(inputs.dtype).eps
-    )
-    return (
-        left * torch.where(significant, singular / (singular**2 + ridge), 0).unsqueeze(-2)
-    ) @ right
+    cutoff = singular[..., :1] * max(inputs.shape[-2:]) * torch.finfo(inputs.dtype).eps
+    inverses = torch.where(singular > cutoff, singular / (singular**2 + ridge), 0)
+    return (left * inverses.unsqueeze(-2)) @ right
 
 
 def projection(dual: Tensor, targets: Tensor, neurons: Tensor | None = None) -> Tensor:

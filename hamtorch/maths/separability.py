@@ -31,10 +31,8 @@ def is_unlearnable(inputs: Tensor, low: Tensor, high: Tensor) -> bool:
         shortfalls = goals - fields
         if shortfalls.abs().max() < margin / 1000:
             return False
-        settled = torch.equal(active, shortfalls != 0) and torch.equal(
-            goals[active], previous_goals[active]
-        )
-        if settled:
+        same_active_set = torch.equal(active, shortfalls != 0)
+        if same_active_set and torch.equal(goals[active], previous_goals[active]):
             bounds = torch.where(shortfalls > 0, low, high)[active]
             return bool(shortfalls[active] @ bounds >= -1e-6 * margin * shortfalls.abs().sum())
         active = shortfalls != 0

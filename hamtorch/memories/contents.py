@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from hamtorch.memories.registry import kind_of
 from hamtorch.nn.base import Memory
-from hamtorch.patterns.coercion import Values, as_patterns, as_targets
+from hamtorch.patterns.coercion import Values, as_list, as_patterns, as_targets
 from hamtorch.patterns.datasets import is_shuffled, load_all
 from hamtorch.patterns.levels import MAX_LEVELS, Levels, distinct_values
 from hamtorch.patterns.precision import survives
@@ -64,7 +64,7 @@ def kept_indices(start: Memory | None, forget: Any) -> tuple[int, ...]:
             "out. Store all the patterns anew, or start from a dense memory"
         )
     dropped = set()
-    for item in [] if forget is None else _as_list(forget):
+    for item in [] if forget is None else as_list(forget):
         if not isinstance(item, str):
             dropped.add(check_integer("each index in forget", item, -count, count - 1) % count)
         elif item in names:
@@ -147,7 +147,7 @@ def _new_contents(patterns: Patterns, targets: Values | None, names: Iterable | 
     if targets is not None:
         targets = as_targets(targets, patterns, flat=False)
     if names is not None:
-        names = tuple(map(str, _as_list(names)))
+        names = tuple(map(str, as_list(names)))
         if len(names) != len(patterns):
             raise ValueError(
                 f"names must be one for each of {len(patterns)} patterns, got {len(names)}"
@@ -196,13 +196,6 @@ def _concatenated(old: Tensor, new: Tensor, name: str, prefer_old_dtype: bool) -
         exact = (choice for choice in choices if survives(old, choice) and survives(new, choice))
         dtype = next(exact, torch.float64)
     return torch.cat([old.to(new.device, dtype), new.to(dtype).reshape(-1, *shape)])
-
-
-def _as_list(items: Any) -> list:
-    """`items` as a list of Python's values; one string or number is a list of one."""
-    if isinstance(items, Tensor | np.ndarray):
-        items = items.tolist()
-    return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]
 
 
 def _keeps_levels(start: Memory, levels: Levels, values: Tensor, forgets: bool) -> bool:

@@ -20,7 +20,7 @@ from hamtorch.multilevel.sets import (
 )
 from hamtorch.multilevel.storage import check_method, neuron_problems
 from hamtorch.nn.threshold import MultilevelThreshold
-from hamtorch.patterns.coercion import Values
+from hamtorch.patterns.coercion import Values, as_list
 from hamtorch.patterns.levels import signed_levels
 from hamtorch.support.checks import check_integer
 from hamtorch.support.devices import on_cpu
@@ -179,7 +179,9 @@ def sweep(
         [(2, 1.0), (12, 0.0)]
     """
     procedure = _procedure(method, bias, limits, adjustments)
-    cases = itertools.product(_axis(size), _axis(count), _levels_axis(levels), _axis(thresholds))
+    cases = itertools.product(
+        as_list(size), as_list(count), _levels_axis(levels), as_list(thresholds)
+    )
     studies = []
     for case_size, case_count, case_levels, case_thresholds in cases:
         if np.ndim(case_levels) == 0:
@@ -202,12 +204,8 @@ def sweep(
     return results
 
 
-def _axis(values: Any) -> list[Any]:
-    return list(values) if np.iterable(values) else [values]
-
-
 def _levels_axis(values: Any) -> list[Any]:
-    axis = _axis(values)
+    axis = as_list(values)
     # -2, -1, 1, 2 cannot be numbers of levels, so it is one case.
     is_one_case = len(axis) > 1 and all(isinstance(item, Real) for item in axis) and min(axis) < 2
     return [axis] if is_one_case else axis

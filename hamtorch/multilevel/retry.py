@@ -20,6 +20,8 @@ from hamtorch.support.tables import describe
 _EXACT_IN_FLOAT64 = 2**53
 # Stands for an infinite threshold, and leaves int64 room for a sum.
 _SENTINEL = 2**62
+# Each adjustment changes the spacing by this much, so that ten reach from a third to three times.
+_THRESHOLD_RATIO = 1.25
 
 
 class Limits(NamedTuple):
@@ -73,7 +75,7 @@ def adjusted(levels: Levels, adjustments: int) -> Iterator[Levels]:
     for attempt in range(adjustments + 1):
         # The exponents run 0, 1, -1, 2, -2 and so on.
         exponent = (attempt + 1) // 2 if attempt % 2 else -attempt // 2
-        yield Levels(levels.values, levels.thresholds.double() * 1.25**exponent)
+        yield Levels(levels.values, levels.thresholds.double() * _THRESHOLD_RATIO**exponent)
 
 
 def check_exact(
@@ -82,7 +84,7 @@ def check_exact(
     """Raise unless the rule is exact in units of 1 / `scale`. Return the largest coefficient."""
     if not levels.is_integer:
         raise ValueError(
-            f"the delta rule needs whole levels, got {describe(levels.values)}; use the solver"
+            f"the delta rule needs integer levels, got {describe(levels.values)}; use the solver"
         )
     top = int(levels.values.abs().max())
     largest = _EXACT_IN_FLOAT64 // (count * size * top**2)

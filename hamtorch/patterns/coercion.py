@@ -1,7 +1,7 @@
 """Checked tensors from whatever users pass."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -92,3 +92,10 @@ def as_ascending(values: Values, name: str, minimum: int) -> Tensor:
     if not (tensor.isfinite().all() and (tensor.diff() > 0).all()):
         raise ValueError(f"{name} must be finite and strictly ascending, got {describe(tensor)}")
     return tensor
+
+
+def as_list(items: Any) -> list[Any]:
+    """`items` as a list of Python's values; one string or number is a list of one."""
+    if hasattr(items, "tolist"):
+        items = items.tolist()
+    return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]

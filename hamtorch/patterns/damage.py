@@ -325,7 +325,7 @@ def change_positions(
     levels: Levels,
     generator: torch.Generator | None,
     *,
-    shared: bool = False,
+    same_draws: bool = False,
     check: bool = True,
 ) -> Tensor:
     """Copy flat `patterns` (*, size), with `flips` positions of each moved to another level.
@@ -335,12 +335,12 @@ def change_positions(
         flips: The number of distinct positions to change.
         levels: The values that a position can take.
         generator: The source of randomness.
-        shared: Give every network of (networks, count, size) the same draws, so that the result
+        same_draws: Give every network of (networks, count, size) the same draws, so that the result
             does not depend on how processes share the networks out.
         check: Refuse a changed value that was not a level. Otherwise it counts as the nearest
             one, which spares a training step its wait for the device.
     """
-    shape = patterns.shape[1:] if shared else patterns.shape
+    shape = patterns.shape[1:] if same_draws else patterns.shape
     positions = random_positions(shape, flips, generator)
     shifts = torch.randint(
         1, len(levels), positions.shape, generator=generator, device=positions.device

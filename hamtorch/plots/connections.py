@@ -90,9 +90,8 @@ def wiring(memory: Memory | Layer, neurons: Sequence[int] | None = None) -> Figu
     fan_in = np.bincount(targets, minlength=count)
     if neurons is None:
         well_connected = np.flatnonzero(fan_in >= int(fan_in.mean()))
-        neurons = np.unique(
-            well_connected[((np.arange(6) + 0.5) * len(well_connected) / 6).astype(int)]
-        ).tolist()
+        evenly_spread = (np.arange(6) + 0.5) * len(well_connected) / 6
+        neurons = np.unique(well_connected[evenly_spread.astype(int)]).tolist()
     if not 0 < len(neurons) <= _MAX_NEURONS:
         raise ValueError(f"neurons must list 1 to {_MAX_NEURONS}, got {len(neurons)}")
     chosen = [check_integer("neurons", neuron, 0, count - 1) for neuron in neurons]

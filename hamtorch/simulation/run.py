@@ -5,7 +5,6 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from torch import Tensor
 from hamtorch.maths.dynamics import settle_networks
 from hamtorch.maths.measures import exact
 from hamtorch.maths.priors import PRIORS
+from hamtorch.patterns.coercion import as_list
 from hamtorch.simulation.bits import draw
 from hamtorch.simulation.networks import BATCH_VALUES, NetworkBatch, fastest_class
 from hamtorch.support.case import Case
@@ -203,7 +203,7 @@ def sweep(
         >>> [(result.count, result.recall) for result in results]
         [(3, 1.0), (60, 0.0)]
     """
-    axes = [_as_axis(values) for values in (prior, size, count, min_weight, flips)]
+    axes = [as_list(values) for values in (prior, size, count, min_weight, flips)]
     cases = []
     for case_prior, case_size, case_count, cutoff, case_flips in itertools.product(*axes):
         case = Case(case_size, case_count, cutoff, case_flips, order)
@@ -222,14 +222,6 @@ def sweep(
         )
         for case_prior, case in cases
     ]
-
-
-def _as_axis(values: Any) -> Iterable[Any]:
-    if hasattr(values, "tolist"):
-        values = values.tolist()
-    if isinstance(values, Iterable) and not isinstance(values, str):
-        return values
-    return [values]
 
 
 def _checked_class(case: Case, prior: str, device: torch.device) -> type[NetworkBatch]:
@@ -264,13 +256,10 @@ def _score_totals(
 
 
 def _share(
-    totals: Counter[str], name: str, trials: int, max_score: int, independent_parts: int = 1
+    totals: Counter[str], name: str, trials: int, max_score: int, trials_per_network: int = 1
 ) -> Share:
-    """A measure as a share of a network's `max_score`, with its interval across networks.
-
-    If all networks score the same, each counts as `independent_parts` trials.
-    """
+    """A measure as a share of a network's `max_score`, with its interval across networks."""
     share = totals[name] / (trials * max_score)
     spread = trials * totals[f"{name} squared"] - totals[name] ** 2
     variance = spread / (trials * max(1, trials - 1) * max_score**2)
-    return Share(share, interval_from_moments(share, variance, trials, independent_parts))
+    return Share(share, interval_from_moments(share, variance, trials, trials_per_network))

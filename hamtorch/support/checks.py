@@ -46,11 +46,11 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
-def check_fits(job: str, needed_bytes: int, advice: str) -> None:
+def check_fits(description: str, needed_bytes: int, advice: str) -> None:
     """Refuse, before anything is allocated, a job that needs more memory than there is for it."""
     total = memory_bytes()
     if needed_bytes > total:
         raise ValueError(
-            f"{job} needs about {needed_bytes / 1e9:,.1f} GB, past this machine's limit of "
+            f"{description} needs about {needed_bytes / 1e9:,.1f} GB, past this machine's limit of "
             f"{total / 1e9:,.1f} GB; {advice}"
         )

@@ -37,7 +37,7 @@ def test_a_case_holds_pythons_numbers():
     [
         (([7, 2001], 7, 4), "size must be a whole number from 2 to 2,000"),
         (([7, 2], 7, 4), "cannot draw 7 patterns of size 2"),
-        ((7, 7, [4, (0.5, 1)]), "needs whole levels"),
+        ((7, 7, [4, (0.5, 1)]), "needs integer levels"),
         ((7, 7, [4, (-1e6, 1e6)]), "too large for exact arithmetic"),
         ((7, 7, 4, [50, (0, 1)]), "4 levels need 3 thresholds"),
     ],

@@ -212,7 +212,7 @@ class RecallRule(Rule):
             input_levels = levels if autoassociative else Levels.of(inputs).to(inputs)
             # All networks get the same draws, so that processes can share them out.
             probes = change_positions(
-                chosen, flips, input_levels, generator, shared=True, check=False
+                chosen, flips, input_levels, generator, same_draws=True, check=False
             )
         clean = targets if autoassociative else chosen
         probes[:, ::CLEAN_EVERY] = clean[:, ::CLEAN_EVERY]
