@@ -2,20 +2,19 @@
 
 Attention never calls its `out_proj`. It reads `weight` and `bias`, and so would skip a
 `HebbianLayer`'s mask and a `CompactLayer`'s gradients. A module is not told who holds it, so only a
-hook on registration can see this coming. It acts on no attention but one that is given our layer.
+hook on registration can see this coming. It acts on no attention but one that is given a `Layer`
+with a `linear_weight()`, and changes that one's class as `torch.nn.utils.parametrize` does.
 """
 
-from functools import partial
+from functools import cache, wraps
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.utils.parametrize import is_parametrized
 
-from hamtorch.nn.compact import CompactLayer
-from hamtorch.nn.hebbian import HebbianLayer
+from hamtorch.nn.layer import Layer
 from hamtorch.nn.module import shallow_copy
-
-_LAYERS = (HebbianLayer, CompactLayer)
 
 
 class _Projection:
@@ -25,61 +24,73 @@ class _Projection:
         layer: Any = attention._modules["out_proj"]
         # A frozen compact layer does not follow a cast of the model.
         dtype = next(attention.parameters()).dtype
+        bias = getattr(layer, "bias", None)
         self.weight = layer.linear_weight().to(dtype)
-        self.bias = None if layer.bias is None else layer.bias.to(dtype)
+        self.bias = None if bias is None else bias.to(dtype)
         self._layer = layer
 
     def __call__(self, input: Tensor) -> Tensor:
         return self._layer(input)
 
 
+def _is_linear_layer(module: object) -> bool:
+    return isinstance(module, Layer) and hasattr(module, "linear_weight")
+
+
+@cache
+def _subclass_of(base: Any) -> type:
+    """`base`, with a forward that runs on a copy whose `out_proj` shows the weights in use."""
+
+    @wraps(base.forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not _is_linear_layer(self.out_proj):
+            return base.forward(self, *args, **kwargs)
+        view = shallow_copy(self)
+        view.__dict__["out_proj"] = _Projection(self)
+        output = base.forward(view, *args, **kwargs)
+        if base is not nn.MultiheadAttention:
+            # A user's class may record something, such as its attention weights.
+            del view.__dict__["out_proj"]
+            self.__dict__.update(view.__dict__)
+        return output
+
+    def reduce(self: nn.Module, protocol: int) -> tuple:
+        return _new_attention, (base,), self.__getstate__()
+
+    # `torch.fx` and Transformers know attention by the module and the name of its class.
+    members = {"forward": forward, "__reduce_ex__": reduce, "__module__": base.__module__}
+    return type(base.__name__, (base,), members | {"_hamtorch_base": base})
+
+
 # Pickles of an attention module name this function.
-def _attend(attention: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """The forward of `attention`, run on a copy whose `out_proj` shows the weights in use."""
-    forward = type(attention).forward
-    if not isinstance(attention.out_proj, _LAYERS):
-        return forward(attention, *args, **kwargs)
-    view = shallow_copy(attention)
-    view.__dict__["out_proj"] = _Projection(attention)
-    output = forward(view, *args, **kwargs)
-    if forward is not nn.MultiheadAttention.forward:
-        # A subclass may record something, such as its attention weights.
-        del view.__dict__["out_proj"]
-        attention.__dict__.update(view.__dict__)
-    return output
+def _new_attention(base: type) -> nn.Module:
+    return object.__new__(_subclass_of(base))
 
 
-def _serve_attention(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if not isinstance(parent, nn.MultiheadAttention) or name != "out_proj":
-        return
-    forward = vars(parent).get("forward")
-    is_served = isinstance(forward, partial) and forward.func is _attend
-    if not isinstance(child, _LAYERS):
-        if is_served:
-            del parent.forward
-    elif forward is None:
-        vars(parent)["forward"] = partial(_attend, parent)
-    elif not is_served:
-        raise ValueError(
-            "this attention's forward has been replaced, and would ignore the connections of a "
-            f"{type(child).__name__}; set out_proj first, and wrap forward afterwards"
-        )
-
-
-# Attention that was pickled with format version 2 has these two hooks instead. Nothing tells us
-# when it is unpickled, so they serve its first call, and then give way to `_attend`.
+# A subclass cannot serve attention whose `forward` is already wrapped, as the wrapper calls the old
+# one, nor parametrized attention, whose class torch expects to find again. These two hooks do.
+# Pickles of format version 2 name them, for any attention.
 def _show_weight(attention: nn.Module, inputs: Any) -> None:
-    if isinstance(attention.out_proj, _LAYERS):
+    if _is_linear_layer(attention._modules["out_proj"]):
         vars(attention)["out_proj"] = _Projection(attention)
 
 
 def _show_layer(attention: nn.Module, inputs: Any, output: Any) -> None:
     vars(attention).pop("out_proj", None)
-    for hooks in (attention._forward_pre_hooks, attention._forward_hooks):
-        for key in [key for key, hook in hooks.items() if hook in (_show_weight, _show_layer)]:
-            del hooks[key]
-            attention._forward_hooks_always_called.pop(key, None)
-    _serve_attention(attention, "out_proj", attention._modules["out_proj"])
+
+
+def _serve_attention(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if not isinstance(parent, nn.MultiheadAttention) or name != "out_proj":
+        return
+    if not _is_linear_layer(child):
+        parent.__class__ = vars(type(parent)).get("_hamtorch_base", type(parent))
+    elif _show_weight in parent._forward_pre_hooks.values():
+        return
+    elif "forward" in vars(parent) or is_parametrized(parent):
+        parent.register_forward_pre_hook(_show_weight)
+        parent.register_forward_hook(_show_layer, always_call=True)
+    elif not hasattr(parent, "_hamtorch_base"):
+        parent.__class__ = _subclass_of(type(parent))
 
 
 register_module_module_registration_hook(_serve_attention)

@@ -1,7 +1,9 @@
 """The layers in place of `nn.Linear`, and a user's own in place of ours."""
 
 import copy
+import gc
 import pickle
+import weakref
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,7 @@ import torch
 from lightning.pytorch.callbacks import ModelPruning
 from safetensors.torch import load_file
 from torch import nn
-from torch.nn.utils import prune
+from torch.nn.utils import parametrize, prune
 from torch.optim.swa_utils import AveragedModel
 
 import hamtorch as ham
@@ -160,20 +162,67 @@ def test_attention_with_another_projection_is_untouched(rows):
         attention.out_proj = first
         attention.out_proj = foreign
         assert set(vars(attention)) == before and not attention._forward_pre_hooks
+        assert type(attention) is nn.MultiheadAttention
         attention(rows, rows, rows)
-    attention.forward = lambda *_: None
-    with pytest.raises(ValueError, match="set out_proj first"):
-        attention.out_proj = H(12, 12)
 
 
-def test_pickled_attention_of_format_2_gives_up_its_hooks():
+class Silent(ham.Layer):
+    """A user's layer, none of whose raw weights is in use."""
+
+    def __init__(self):
+        super().__init__(12, 12)
+        self.weight = nn.Parameter(torch.ones(12, 12))
+
+    def linear_weight(self):
+        return 0 * self.weight
+
+
+@pytest.mark.parametrize("change", ["none", "wrapped before", "wrapped after", "parametrized"])
+def test_attention_serves_a_layer_of_ones_own_whatever_else_has_changed_it(change, rows):
+    attention = nn.MultiheadAttention(12, 2)
+    if change == "wrapped after":
+        attention.out_proj = Silent()
+    if change.startswith("wrapped"):
+        forward = attention.forward
+        attention.forward = lambda *inputs: forward(*inputs)
+    if change == "parametrized":
+        parametrize.register_parametrization(attention, "in_proj_weight", nn.Tanh())
+    layer = attention.out_proj = Silent()
+    if change == "parametrized":
+        parametrize.remove_parametrizations(attention, "in_proj_weight")
+    assert not attention(rows, rows, rows)[0].any() and attention.out_proj is layer
+
+
+@pytest.mark.parametrize("replicate", [copy.copy, nn.Module._replicate_for_data_parallel])
+def test_a_copy_of_attention_runs_with_its_own_weights(replicate, rows):
+    attention = nn.MultiheadAttention(12, 2)
+    attention.out_proj = H(12, 12)
+    replica = replicate(attention)
+    replica._parameters = attention._parameters | {"in_proj_weight": torch.zeros(36, 12)}
+    assert attention(rows, rows, rows)[0].any() and not replica(rows, rows, rows)[0].any()
+
+
+def test_attention_is_freed_without_the_garbage_collector():
+    attention = nn.MultiheadAttention(12, 2)
+    attention.out_proj = H(12, 12)
+    reference = weakref.ref(attention)
+    gc.disable()
+    try:
+        del attention
+        assert reference() is None
+    finally:
+        gc.enable()
+
+
+def test_pickled_attention_of_format_2_still_honours_its_projection():
     models = torch.load(FIXTURES / "v2" / "modules.pt", weights_only=False)["models"]
     expected = torch.load(FIXTURES / "v2" / "expected.pt")["models"]
+    inputs = [expected["input"]] * 3
     for name in (name for name in models if "attention" in name):
-        for _ in range(2):
-            output, _ = models[name](*[expected["input"]] * 3)
-            torch.testing.assert_close(output, expected[name])
-            assert not models[name]._forward_pre_hooks and not models[name]._forward_hooks
+        attention = models[name]
+        torch.testing.assert_close(attention(*inputs)[0], expected[name])
+        attention.out_proj = copy.deepcopy(attention.out_proj)
+        torch.testing.assert_close(attention(*inputs)[0], expected[name])
 
 
 def test_averaging_hides_no_buffer_and_averages_those_of_others():
