@@ -463,9 +463,6 @@ class CompactLayer(Layer):
         return listed._misfit(self.in_features)
 
 
-Layer._to_compact = CompactLayer.from_layer
-
-
 def _codes(weights: Tensor, bits: int) -> Tensor:
     """`weights` as int8, if each is a code of `bits` bits."""
     low, high = code_range(bits)

@@ -1,6 +1,5 @@
 """What a layer is: a field, a list of connections, and whether it is auto-associative."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import torch
@@ -62,8 +61,13 @@ class Layer(ExactModule):
     _own_hooks = (_keep_forward,)
     # torch records this with a state dict. From 2 on, a state that lacks a buffer is partial.
     _version = 2
-    # `CompactLayer.from_layer`. That class is a subclass of this one, so its module sets this.
-    _to_compact: ClassVar[Callable[["Layer", int | None, bool], tuple[Any, bool]]]
+    # The class that declared each `kind`. A subclass cannot be imported here, so it registers.
+    _classes: ClassVar[dict[str, Any]] = {}
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "kind" in vars(cls) and cls.__module__.startswith("hamtorch."):
+            Layer._classes[cls.kind] = cls
 
     def __init__(
         self,
@@ -181,7 +185,7 @@ class Layer(ExactModule):
         Raises:
             ValueError: If the layer is an ensemble, or has no `connection_list`.
         """
-        layer, _ = Layer._to_compact(self, bits, trainable)
+        layer, _ = Layer._classes["compact"].from_layer(self, bits, trainable)
         return layer
 
     @torch.no_grad()
