@@ -155,6 +155,7 @@ class CompactLayer(Layer):
         Returns:
             The compact layer, and whether rounding left every weight as it was.
         """
+        layer._check_has_values()
         if layer.networks is not None:
             raise ValueError("this needs one network; pick one with layer.select(index)")
         if trainable and bits is not None:
@@ -168,14 +169,13 @@ class CompactLayer(Layer):
             listed = listed._replace(
                 weights=listed.values().to(dtype), scale=torch.ones_like(listed.scale)
             )
-        has_bias = isinstance(getattr(layer, "bias", None), nn.Parameter) or bool(listed.bias.any())
         compact = cls.from_connections(
             listed,
             layer.centre,
             bits,
             autoassociative=layer.autoassociative,
             trainable=trainable,
-            bias=has_bias,
+            bias=layer._has_bias or bool(listed.bias.any()),
         )
         return compact, exact
 
@@ -280,7 +280,7 @@ class CompactLayer(Layer):
         if "weights" not in self._parameters and "weights" not in self._buffers:
             raise ValueError(
                 "torch prunes or parametrizes the weights of this CompactLayer, so its connections "
-                "cannot be rewritten"
+                "cannot be rewritten; first undo that, as with torch.nn.utils.prune.remove"
             )
         return self.weights, None
 
@@ -326,7 +326,7 @@ class CompactLayer(Layer):
         """A `HebbianLayer` with the same connections and field."""
         check_dense_fits(self.in_features * self.out_features)
         weight, mask = self.connection_list().dense(self.in_features)
-        bias = self.bias if "bias" in self._parameters or self.bias.any() else None
+        bias = self.bias if self._has_bias else None
         return HebbianLayer.from_weight(
             weight, mask=mask, bias=bias, centre=self.centre, autoassociative=self.autoassociative
         )

@@ -1,5 +1,7 @@
 """What a layer is: a field, a list of connections, and whether it is auto-associative."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
@@ -220,6 +222,7 @@ class Layer(ExactModule):
             >>> layer.rewire(new, optimizer).linear_weight().tolist()
             [[1.0, 0.0], [2.0, 0.5]]
         """
+        self._check_has_values()
         connections = connections.to(self.centre.device)
         self._check_connections(connections)
         weight, old_positions = self.weight_storage()
@@ -268,23 +271,11 @@ class Layer(ExactModule):
         Returns:
             This layer.
         """
-        listed = self.feature_connections()
-        values = listed.values()
-        rows, is_real = padded_rows(listed, values)
-        shape = self.networks or 1, self.out_features, -1
-        mask = prune_mask(
-            rows.view(shape),
-            is_real.view(shape),
-            self.possible_inputs,
-            min_weight=min_weight,
-            fan_in=fan_in,
-            density=density,
-        )
-        keep = mask.view_as(is_real)[is_real]
-        joined = block_diagonal(listed, self.networks or 1, self.centre.shape[-1])
-        lost = listed.row_sums(values.where(~keep, 0) * at_sources(joined, self.centre.flatten()))
-        bias = (listed.bias + lost).to(listed.bias.dtype)
-        return self.rewire(listed.select(keep)._replace(bias=bias), optimizer)
+        criteria: dict[str, Any] = {"min_weight": min_weight, "fan_in": fan_in, "density": density}
+        if any(value is not None for value in criteria.values()):
+            self._check_has_values()
+        choose = partial(prune_mask, possible_inputs=self.possible_inputs, **criteria)
+        return self._prune(choose, optimizer)
 
     def set_connections(self, connections: Connections) -> None:
         """Hold these connections from now on. Override this, and call `rewire`.
@@ -331,6 +322,38 @@ class Layer(ExactModule):
         # Loaders such as Transformers' assign each buffer, and call no other method.
         if name == "is_auto" and type(self.is_auto) is Tensor:
             self._autoassociative = bool(self.is_auto)
+
+    @property
+    def _has_bias(self) -> bool:
+        """Whether it has a bias. A compact layer without one holds a buffer of zeros."""
+        bias = getattr(self, "bias", None)
+        return isinstance(bias, nn.Parameter) or (isinstance(bias, Tensor) and bool(bias.any()))
+
+    @property
+    def _weights_are_a_list(self) -> bool:
+        """Whether the weights shift along their tensor as connections come and go."""
+        return self.weight_storage()[1] is None
+
+    def _prune(self, choose: Callable[[Tensor, Tensor], Tensor], optimizer: Optimizers) -> Self:
+        """Keep what `choose(weights, mask)` marks. All three have a row for each neuron."""
+        connections = self.feature_connections()
+        values = connections.values()
+        rows, is_real = padded_rows(connections, values)
+        shape = self.networks or 1, self.out_features, -1
+        keep = choose(rows.view(shape), is_real.view(shape)).view_as(is_real)[is_real]
+        bias = connections.bias
+        if self._has_bias or bias.any():
+            joined = block_diagonal(connections, self.networks or 1, self.centre.shape[-1])
+            dropped = values.where(~keep, 0) * at_sources(joined, self.centre.flatten())
+            bias = (bias + connections.row_sums(dropped)).to(bias.dtype)
+        return self.rewire(connections.select(keep)._replace(bias=bias), optimizer)
+
+    def _check_has_values(self) -> None:
+        if self.centre.is_meta:
+            raise ValueError(
+                f"this {type(self).__name__} is on the meta device, so it has no weights to prune, "
+                "rewire or compact; load or initialise them first"
+            )
 
     def _to_features(self, input: Tensor) -> Tensor:
         """What the sources of `feature_connections` index: (*, in) gives (*, features)."""

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from hamtorch.maths.fields import linear_field
-from hamtorch.maths.masks import prune_mask
 from hamtorch.nn.layer import Layer
 from hamtorch.nn.optimizer_state import Optimizers, WeightState
 from hamtorch.nn.record import Record, connections_record, read_connections
@@ -45,6 +44,15 @@ def inputs_and_targets(
         expected = "(networks, count, size)" if ensemble else "(count, size), so flatten images"
         raise ValueError(f"patterns must have shape {expected}; got {tuple(inputs.shape)}")
     return inputs, inputs if targets is None else as_targets(targets, inputs)
+
+
+def _drop_weights(
+    weight: Tensor, bias: Tensor | None, old_mask: Tensor, keep: Tensor, centre: Tensor
+) -> None:
+    """Zero the weights outside `keep` in place, and move their field at `centre` into the bias."""
+    if bias is not None:
+        bias += linear_field(centre, torch.where(old_mask & ~keep, weight, 0))
+    weight.masked_fill_(~(old_mask & keep), 0)
 
 
 class MaskedLayer(Layer):
@@ -140,16 +148,20 @@ class MaskedLayer(Layer):
     @property
     def connections(self) -> int:
         """The number of connections kept. The two directions of a pair count as two."""
-        return int(self.mask.count_nonzero())
+        return int(self._kept.count_nonzero())
 
     @property
     def density(self) -> float:
         """The share of the possible connections that is kept."""
-        return self.connections / max(1, self.possible_inputs * self.mask[..., 0].numel())
+        possible = self.possible_inputs * self.mask[..., 0].numel()
+        if self.possible_inputs < self.mask.shape[-1]:
+            # A layer that was declared auto-associative may still have self-connections.
+            possible += int(self._kept.diagonal(dim1=-2, dim2=-1).count_nonzero())
+        return self.connections / max(1, possible)
 
     def fan_ins(self) -> Tensor:
         """The number of connections into each neuron, (out,)."""
-        return self.mask.sum(-1)
+        return self._kept.sum(-1)
 
     def weight_norms(self) -> Tensor:
         """The length of each neuron's weights, (out,)."""
@@ -169,7 +181,7 @@ class MaskedLayer(Layer):
     def feature_connections(self) -> Connections:
         """The kept connections, from `features(input)`."""
         weight = self.masked_weight if self.overrides("masked_weight") else self.weight
-        return Connections.from_rows(weight, self.mask, self.bias)
+        return Connections.from_rows(weight, self._kept, self.bias)
 
     def field_function(self) -> FieldFunction:
         """The field as a function, with the mask applied once for any number of calls."""
@@ -257,43 +269,11 @@ class MaskedLayer(Layer):
         return self
 
     @torch.no_grad()
-    def prune(
-        self,
-        *,
-        min_weight: float | None = None,
-        fan_in: int | None = None,
-        density: float | None = None,
-        optimizer: Optimizers = None,
-    ) -> Self:
-        """Drop connections in place, by the magnitude of their weights and at most one criterion.
-
-        The bias, if there is one, keeps the field at `centre` as it was.
-
-        Args:
-            min_weight: Keep weights of at least this magnitude.
-            fan_in: Keep each neuron's strongest inputs, this many.
-            density: Keep the strongest connections, this share of the possible ones.
-            optimizer: The optimiser whose state follows, as in `rewire`, or several.
-
-        Returns:
-            This layer.
-        """
-        # The same as `Layer.prune`, without listing a matrix that may still be nearly full.
-        mask = prune_mask(
-            self.weight,
-            self.mask,
-            self.possible_inputs,
-            min_weight=min_weight,
-            fan_in=fan_in,
-            density=density,
-        )
-        return self.restrict(mask, optimizer)
-
-    @torch.no_grad()
     def restrict(self, mask: Tensor, optimizer: Optimizers = None) -> Self:
         """Drop, in place, every connection outside a mask, from the weights and from the prior.
 
-        The bias, if there is one, keeps the field at `centre` as it was.
+        The bias, if there is one, keeps the field at `centre` as it was. This is `rewire` for
+        dropping alone, which need not list a matrix that may be nearly full.
 
         Args:
             mask: Boolean (out, features), False where a connection must go.
@@ -305,12 +285,9 @@ class MaskedLayer(Layer):
         # A weight that torch parametrizes or prunes is computed, so it has no state of its own.
         is_parameter = isinstance(self.weight, nn.Parameter)
         state = WeightState(self.weight, optimizer) if is_parameter else None
-        dropped = self.mask & ~mask
+        _drop_weights(self.weight, self.bias, self.mask, mask, self.centre)
+        _drop_weights(self.prior_weight, self.prior_bias, self.mask, mask, self.centre)
         self.mask &= mask
-        for weight, bias in ((self.weight, self.bias), (self.prior_weight, self.prior_bias)):
-            if bias is not None:
-                bias += linear_field(self.centre, torch.where(dropped, weight, 0))
-            weight.masked_fill_(~self.mask, 0)
         if state is not None:
             state.restrict(self.mask)
         return self
@@ -319,24 +296,30 @@ class MaskedLayer(Layer):
     def set_connections(self, connections: Connections) -> None:
         """Write connections into the mask, the weight and the bias. `rewire` calls this.
 
+        Those that go leave the prior too.
+
         Args:
             connections: They fit the layer's size.
         """
         if self.bias is None and connections.bias.any():
             raise ValueError("these connections have a bias, so build the layer with bias=True")
         positions = connections.targets() * self.mask.shape[-1] + connections.sources
-        self.mask.zero_().view(-1)[positions] = True
+        mask = self.mask.new_zeros(self.mask.shape)
+        mask.view(-1)[positions] = True
+        _drop_weights(self.prior_weight, self.prior_bias, self.mask, mask, self.centre)
+        self.mask.copy_(mask)
         self.weight.zero_().view(-1)[positions] = connections.values().to(self.weight.dtype)
         if self.bias is not None:
             self.bias.copy_(connections.bias.view_as(self.bias))
 
     def weight_storage(self) -> tuple[Tensor, Tensor | None]:
         """The parameter `weight`, and the flat position in it of each kept connection."""
-        is_plain = isinstance(self.weight, nn.Parameter) and not self.overrides("masked_weight")
-        if not (is_plain and self.weight.is_contiguous()):
+        is_stored = isinstance(self.weight, nn.Parameter) and not self.overrides("masked_weight")
+        if not (is_stored and self.weight.is_contiguous()):
             raise ValueError(
                 f"the weights of this {type(self).__name__} are not a plain, contiguous Parameter, "
-                "so its connections cannot be rewritten"
+                "so its connections cannot be rewritten; first undo any pruning or normalising of "
+                "torch's, as with torch.nn.utils.prune.remove"
             )
         return self.weight, self.mask.flatten().nonzero()[:, 0]
 
@@ -384,11 +367,6 @@ class MaskedLayer(Layer):
             tensors["centre"],
         )
 
-    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        super().register_buffer(name, tensor, persistent)
-        if name == "weight_mask":
-            self._adopt_torch_pruning()
-
     def extra_repr(self) -> str:
         networks = "" if self.networks is None else f"networks={self.networks}, "
         connections = "" if self.mask.is_meta else f", connections={self.connections}"
@@ -403,11 +381,24 @@ class MaskedLayer(Layer):
     def _wiring_tensors(self) -> list[Tensor]:
         return [self.mask]
 
-    def _adopt_torch_pruning(self) -> None:
-        """Drop from `mask` what `torch.nn.utils.prune` has pruned, so that it outlasts `remove`."""
+    @property
+    def _weights_are_a_list(self) -> bool:
+        return False
+
+    @property
+    def _kept(self) -> Tensor:
+        """`mask`, less what `torch.nn.utils.prune` hides at present."""
         torch_mask = self._buffers.get("weight_mask")
-        if torch_mask is not None and torch_mask.device == self.mask.device:
-            self.mask = self.mask & (torch_mask != 0)
+        return self.mask if torch_mask is None else self.mask & (torch_mask != 0)
+
+    def _prune(self, choose: Callable[[Tensor, Tensor], Tensor], optimizer: Optimizers) -> Self:
+        return self.restrict(choose(self.weight, self._kept), optimizer)
+
+    def __delattr__(self, name: str) -> None:
+        # `prune.remove` deletes the computed weight just before torch's mask, which is then final.
+        if name == "weight" and "weight_mask" in self._buffers:
+            self.mask = self._kept
+        super().__delattr__(name)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         dtype = fn(self.weight.new_empty(0)).dtype
@@ -422,10 +413,6 @@ class MaskedLayer(Layer):
             self.mask.copy_(self._full_mask(self.mask))
         else:
             super()._reset_buffer(name)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._adopt_torch_pruning()
 
     def _upgrade_v1_pickle(self) -> None:
         self.out_features = self.mask.shape[-2]
@@ -450,7 +437,6 @@ class MaskedLayer(Layer):
         if prefix + "weight" in state and not is_ours:
             self._complete_linear_state(state, prefix)
         super()._load_from_state_dict(state, prefix, metadata, *args)
-        self._adopt_torch_pruning()
 
     def _add_bias(self) -> None:
         self.prior_bias = self.weight.new_zeros(self.weight.shape[:-1])

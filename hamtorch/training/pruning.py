@@ -45,7 +45,7 @@ class GradualPruning(Callback):
         layer = _layer_of(pl_module)
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         is_averaged = any(isinstance(callback, WeightAveraging) for callback in callbacks)
-        if is_averaged and hasattr(layer, "weights"):
+        if is_averaged and layer._weights_are_a_list:
             raise ValueError(
                 f"GradualPruning shortens the weights of a {type(layer).__name__}, so weight "
                 "averaging cannot run beside it; prune a HebbianLayer, or average in a second fit"

@@ -218,3 +218,43 @@ def test_the_list_agrees_with_its_matrix(generator):
         joined.select(torch.tensor([0, 1]))
     with pytest.raises(ValueError, match="needs one network"):
         H.from_weight(weight).compact()
+
+
+def test_restrict_is_rewire_for_dropping_alone(rows, generator):
+    weight, keep = torch.randn(2, 6, 8, generator=generator)
+    keep = keep > 0
+    layers = [H.from_weight(weight, bias=torch.ones(6), centre=rows[0]) for _ in range(2)]
+    optimizers = [optim.Adam(layer.parameters()) for layer in layers]
+    for layer, optimizer in zip(layers, optimizers, strict=True):
+        loss_of(layer, rows).backward()
+        optimizer.step()
+    fast, general = layers
+    bias = general.bias.detach() + (general.weight.detach() * ~keep) @ rows[0]
+    fast.restrict(keep, optimizers[0])
+    kept = general.feature_connections().select(keep.flatten())
+    general.rewire(kept._replace(bias=bias), optimizers[1])
+    torch.testing.assert_close(*(layer.state_dict() for layer in layers))
+    torch.testing.assert_close(*(optimizer.state_dict()["state"] for optimizer in optimizers))
+    torch.testing.assert_close(fast.weight.grad, general.weight.grad)
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+def test_pruning_gives_no_layer_a_bias_that_it_lacked(trainable, start, rows):
+    start.centre.fill_(1)
+    small = start.compact(trainable=trainable).prune(fan_in=2, optimizer=[])
+    torch.testing.assert_close(small(rows), start.prune(fan_in=2)(rows))
+
+
+def test_density_is_at_most_one():
+    layer = H(9, 9)
+    layer.autoassociative = True
+    assert layer.density == 1
+
+
+def test_a_layer_on_the_meta_device_says_that_it_has_no_weights():
+    linear = nn.Linear(8, 6, device="meta")
+    with pytest.raises(ValueError, match="on the meta device"):
+        H.from_linear(linear, fan_in=2)
+    layer = H.from_linear(linear)
+    with pytest.raises(ValueError, match="on the meta device"):
+        layer.compact()

@@ -418,3 +418,14 @@ def test_a_layer_of_ones_own_recalls_and_compacts(tmp_path):
         M(nn.Linear(4, 4))
     with pytest.raises(ValueError, match="MultilevelThreshold, got Tanh"):
         M(H(4), nn.Tanh())
+
+
+def test_rewinding_torchs_pruning_brings_the_weights_back(rows):
+    layer = H(12, 7)
+    expected = layer(rows)
+    prune.l1_unstructured(layer, "weight", 0.5)
+    assert layer.density == 0.5
+    with pytest.raises(ValueError, match=r"prune\.remove"):
+        layer.rewire(layer.feature_connections())
+    layer.weight_mask.fill_(1)
+    assert torch.equal(layer(rows), expected) and layer.density == 1
