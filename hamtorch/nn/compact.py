@@ -1,5 +1,6 @@
 """The layer that holds only its kept connections."""
 
+from collections.abc import Mapping
 from functools import cache
 from itertools import pairwise
 from typing import Any, Self
@@ -20,7 +21,7 @@ from hamtorch.patterns.precision import field_dtype, holding_dtype
 from hamtorch.sparse.connections import Connections
 from hamtorch.sparse.engines import FieldFunction
 from hamtorch.sparse.products import sparse_linear
-from hamtorch.sparse.rounding import code_range
+from hamtorch.sparse.rounding import as_codes
 from hamtorch.support.checks import check_integer
 from hamtorch.support.progress import progress_bar
 
@@ -137,7 +138,7 @@ class CompactLayer(Layer):
             connections,
             weights.to(holding_dtype(weights, weights.dtype))
             if bits is None
-            else _codes(weights, bits),
+            else as_codes(weights, bits),
             scale.to(holding_dtype(scale, scale.dtype)),
             biases.to(holding_dtype(biases, biases.dtype)),
         )
@@ -270,7 +271,7 @@ class CompactLayer(Layer):
         bits, weights = self.bits, connections.weights
         self._store(
             connections,
-            weights.to(self.weights.dtype) if bits is None else _codes(weights, bits),
+            weights.to(self.weights.dtype) if bits is None else as_codes(weights, bits),
             connections.scale.to(self.scale.dtype),
             connections.bias.to(self.bias.dtype),
         )
@@ -342,6 +343,9 @@ class CompactLayer(Layer):
     def to_record(self) -> Record:
         """The connections, with few-bit weights packed."""
         listed = self.connection_list()
+        if self.bits is not None:
+            # Packing would turn an edited weight that does not fit into another.
+            as_codes(listed.weights, self.bits)
         header, tensors = connections_record(listed, self.centre, self.bits)
         tensors.update(scale=listed.scale, bias=listed.bias)
         return Record(header | {"parameters": list(self._parameters)}, tensors)
@@ -431,51 +435,45 @@ class CompactLayer(Layer):
     ) -> None:
         if prefix + "sources" in state:
             state[prefix + "sources"] = _widened(state[prefix + "sources"])
-        problem = self._state_misfit(state, prefix)
+        problem = self._state_error(state, prefix)
         if problem is not None:
             keys = [prefix + name for name in (*self._parameters, *self._buffers)]
             missing_keys += [key for key in keys if key not in state]
-            errors.append(f"{prefix}offsets, sources and weights do not fit this layer: {problem}")
+            errors.append(problem)
             return
         self._resize_for_load(("sources", "weights", "scale", "bias", "centre"), state, prefix)
         super()._load_from_state_dict(
             state, prefix, metadata, strict, missing_keys, unexpected_keys, errors
         )
 
-    def _state_misfit(self, state: dict[str, Tensor], prefix: str) -> str | None:
-        """Why loading `state` would leave tensors that do not fit one another, or None."""
-        names = "offsets", "sources", "weights", "scale", "bias", "centre"
-        loaded = {name: state.get(prefix + name, getattr(self, name)) for name in names}
-        for name in ("offsets", "scale", "bias", "centre"):
+    def _state_error(self, state: Mapping[str, Tensor], prefix: str) -> str | None:
+        names = "offsets", "sources", "weights", "scale", "bias", "centre", "bit_width"
+        try:
+            self._check_tensors(
+                {name: state.get(prefix + name, getattr(self, name)) for name in names}
+            )
+        except ValueError as error:
+            return f"{prefix}offsets, sources and weights do not fit this layer: {error}"
+        return None
+
+    def _check_tensors(self, loaded: dict[str, Tensor]) -> None:
+        for name in ("offsets", "scale", "bias", "centre", "bit_width"):
             shape, expected = tuple(loaded[name].shape), tuple(getattr(self, name).shape)
             if shape != expected:
-                return f"size mismatch for {name}, which has shape {shape} and not {expected}"
+                raise ValueError(f"size mismatch for {name}: {shape}, and not {expected}")
         if any(tensor.is_meta for tensor in loaded.values()):
-            return None
-        offsets, sources = loaded["offsets"], loaded["sources"]
+            return
+        offsets, weights = loaded["offsets"], loaded["weights"]
+        sources = _widened(loaded["sources"])
         if sources.is_floating_point() or offsets.is_floating_point():
-            return "offsets and sources must be integers"
+            raise ValueError("offsets and sources must be integers")
         if offsets[0] != 0:
-            return "the first offset is not 0"
-        listed = Connections(
-            offsets.diff(), sources, loaded["weights"], loaded["scale"], loaded["bias"]
-        )
-        return listed._misfit(self.in_features)
-
-
-def _codes(weights: Tensor, bits: int) -> Tensor:
-    """`weights` as int8, if each is a code of `bits` bits."""
-    low, high = code_range(bits)
-    is_code = (low <= weights) & (weights <= high) & (weights == weights.to(torch.int8))
-    if bits == 1:
-        is_code &= weights != 0
-    if not is_code.all():
-        codes = "of -1 or 1" if bits == 1 else f"that are integers from {low} to {high}"
-        raise ValueError(
-            f"bits={bits} needs frozen weights {codes}, got {weights[~is_code][0].item():g}; "
-            "connections.rounded(bits, centre) makes such weights"
-        )
-    return weights.to(torch.int8)
+            raise ValueError("the first offset is not 0")
+        connections = Connections(offsets.diff(), sources, weights, loaded["scale"], loaded["bias"])
+        if problem := connections._structure_error(self.in_features):
+            raise ValueError(problem)
+        if not (weights.is_floating_point() or self.trainable):
+            as_codes(weights, int(loaded["bit_width"]))
 
 
 def _widened(sources: Tensor) -> Tensor:

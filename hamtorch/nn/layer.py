@@ -372,8 +372,16 @@ class Layer(ExactModule):
                 f"got {connections.counts.numel():,}"
             )
         connections.check(self.centre.shape[-1])
-        if connections.has_duplicates():
-            raise ValueError("a neuron lists one of its inputs twice")
+        if self.possible_inputs < self.centre.shape[-1]:
+            # A layer may have been built with self-connections, and those can stay.
+            loops = connections.select(
+                connections.targets() % self.out_features == connections.sources
+            )
+            if (self.feature_connections().find(loops.targets(), loops.sources) < 0).any():
+                raise ValueError(
+                    "a neuron of an auto-associative layer cannot be given its own input; leave "
+                    "that connection out, or set autoassociative = False"
+                )
 
     def _check_input(self, input: Tensor) -> None:
         if not torch.jit.is_tracing() and (input.ndim == 0 or input.size(-1) != self.in_features):

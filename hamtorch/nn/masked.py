@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
@@ -437,6 +437,16 @@ class MaskedLayer(Layer):
         if prefix + "weight" in state and not is_ours:
             self._complete_linear_state(state, prefix)
         super()._load_from_state_dict(state, prefix, metadata, *args)
+
+    def _state_error(self, state: Mapping[str, Tensor], prefix: str) -> str | None:
+        for name, tensor in (self._parameters | self._buffers).items():
+            incoming = state.get(prefix + name)
+            if tensor is not None and incoming is not None and incoming.shape != tensor.shape:
+                return (
+                    f"size mismatch for {prefix}{name}, which has shape {tuple(incoming.shape)} "
+                    f"and not {tuple(tensor.shape)}"
+                )
+        return None
 
     def _add_bias(self) -> None:
         self.prior_bias = self.weight.new_zeros(self.weight.shape[:-1])

@@ -80,6 +80,10 @@ class ExactModule(nn.Module):
         """An input on which to try the hooks, if this module has one."""
         return None
 
+    def _state_error(self, state: Mapping[str, Tensor], prefix: str) -> str | None:
+        """Why this module would refuse to load `state`, or None. Asking changes nothing."""
+        return None
+
     def _cast(self, name: str, tensor: Tensor, cast: Tensor) -> Tensor:
         """What the buffer `name` becomes in a move or a cast. By default it keeps its dtype."""
         return cast if cast.dtype == tensor.dtype else tensor.to(cast.device)

@@ -1,13 +1,13 @@
 """The neuron: a staircase from field to level."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from hamtorch.nn.module import ExactModule
-from hamtorch.patterns.coercion import Values
+from hamtorch.patterns.coercion import Values, as_ascending
 from hamtorch.patterns.levels import BINARY, Levels
 from hamtorch.patterns.precision import survives
 from hamtorch.sparse.threshold import threshold_with_surrogate
@@ -149,6 +149,19 @@ class MultilevelThreshold(ExactModule):
     def _cast(self, name: str, tensor: Tensor, cast: Tensor) -> Tensor:
         return cast
 
+    def _state_error(self, state: Mapping[str, Tensor], prefix: str) -> str | None:
+        levels = state.get(prefix + "levels", self.levels)
+        thresholds = state.get(prefix + "unsorted_thresholds", self.unsorted_thresholds)
+        try:
+            if not levels.is_meta:
+                as_ascending(levels, prefix + "levels", 2)
+        except ValueError as error:
+            return str(error)
+        if thresholds.shape != (levels.numel() - 1,):
+            count = thresholds.numel()
+            return f"{levels.numel()} {prefix}levels need one threshold fewer, got {count}"
+        return None
+
     def _load_from_state_dict(
         self,
         state: dict[str, Tensor],
@@ -159,15 +172,10 @@ class MultilevelThreshold(ExactModule):
         unexpected_keys: list[str],
         errors: list[str],
     ) -> None:
-        levels = state.get(prefix + "levels", self.levels)
-        thresholds = state.get(prefix + "unsorted_thresholds", self.unsorted_thresholds)
-        if levels.ndim != 1 or thresholds.shape != (len(levels) - 1,):
+        if problem := self._state_error(state, prefix):
             keys = prefix + "levels", prefix + "unsorted_thresholds"
             missing_keys += [key for key in keys if key not in state]
-            errors.append(
-                f"{levels.numel()} {prefix}levels need one threshold fewer, "
-                f"got {thresholds.numel()}"
-            )
+            errors.append(problem)
             return
         self._resize_for_load(("levels", "unsorted_thresholds"), state, prefix, widen=True)
         super()._load_from_state_dict(

@@ -6,8 +6,9 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from hamtorch.patterns.coercion import Values, as_tensor
 from hamtorch.patterns.precision import field_dtype, holding_dtype
-from hamtorch.sparse.rounding import exact_or_rounded_rows, round_rows
+from hamtorch.sparse.rounding import as_codes, exact_or_rounded_rows, round_rows
 
 # Sources are int32, so target × this + source orders connections by target and then by source.
 _KEY_STRIDE = 2**31
@@ -16,6 +17,7 @@ _KEY_STRIDE = 2**31
 class Connections(NamedTuple):
     """Neurons whose field is scale × (sum of weight × input) + bias, over their own connections.
 
+    This is a named tuple of the five tensors, so `len(sources)` counts the connections.
     No method changes a list; `select`, `added` and `_replace` give new ones, and `Layer.rewire`
     hands one to a layer. The list of an ensemble holds its networks' neurons one after another,
     and counts each source within its own network.
@@ -188,7 +190,7 @@ class Connections(NamedTuple):
         """These connections, but for those whose weight is zero."""
         return self.select(self.weights != 0)
 
-    def added(self, targets: Tensor, sources: Tensor, weights: Tensor | float = 0) -> "Connections":
+    def added(self, targets: Values, sources: Values, weights: Values | float = 0) -> "Connections":
         """Add connections. One that is already there keeps its weight, and none is listed twice.
 
         Args:
@@ -200,19 +202,21 @@ class Connections(NamedTuple):
             The old and the new connections, with each neuron's sources ascending.
 
         Raises:
-            ValueError: If a target is not one of the neurons, or a source is negative.
+            ValueError: If a target is not one of the neurons, a source is no index, or the list
+                holds int8 codes and a weight is not such an integer.
         """
+        targets = _as_indices(targets, "targets", len(self.counts)).to(self.counts.device)
+        sources = _as_indices(sources, "sources", _KEY_STRIDE).to(self.counts.device)
         if targets.ndim != 1 or targets.shape != sources.shape:
             raise ValueError(
                 "targets and sources must both have shape (new,), "
                 f"got {tuple(targets.shape)} and {tuple(sources.shape)}"
             )
-        if ((targets < 0) | (targets >= len(self.counts)) | (sources < 0)).any():
-            raise ValueError(
-                f"targets must be from 0 to {len(self.counts) - 1}, and sources not negative"
-            )
         new_weights = self.weights.new_empty(len(targets))
-        new_weights[:] = weights
+        if self.weights.is_floating_point():
+            new_weights[:] = torch.as_tensor(weights, dtype=self.weights.dtype)
+        else:
+            new_weights[:] = as_codes(torch.as_tensor(weights), 8)
         keys = torch.cat([_keys(self.targets(), self.sources), _keys(targets, sources)])
         keys, order = keys.sort(stable=True)
         is_first = keys.diff(prepend=keys.new_full((1,), -1)) > 0
@@ -243,11 +247,6 @@ class Connections(NamedTuple):
         nearest = torch.searchsorted(keys, wanted).clamp_max_(len(keys) - 1)
         return torch.where(keys[nearest] == wanted, order[nearest], -1)
 
-    def has_duplicates(self) -> bool:
-        """Whether a neuron lists one of its inputs twice."""
-        keys, _ = _sorted(_keys(self.targets(), self.sources))
-        return bool((keys.diff() == 0).any())
-
     def is_symmetric(self) -> bool:
         """Whether each connection has one of the same value that runs the other way."""
         indices = self._transpose_indices()
@@ -261,9 +260,9 @@ class Connections(NamedTuple):
             size: The number of inputs.
 
         Raises:
-            ValueError: If they do not, or a value is not finite.
+            ValueError: If they do not, a connection is listed twice, or a value is not finite.
         """
-        problem = self._misfit(size)
+        problem = self._structure_error(size)
         if problem is None and not (self.scale > 0).all():
             problem = "a scale is not positive"
         values = self.weights, self.scale, self.bias
@@ -327,7 +326,7 @@ class Connections(NamedTuple):
         """The index of the connection that runs the other way, or -1, (connections,)."""
         return self.find(self.sources, self.targets())
 
-    def _misfit(self, size: int) -> str | None:
+    def _structure_error(self, size: int) -> str | None:
         """Why these tensors are not connections from `size` inputs, or None if they are."""
         if self.counts.ndim != 1 or not self.counts.shape == self.scale.shape == self.bias.shape:
             return "there must be one count, scale and bias for each neuron"
@@ -340,6 +339,9 @@ class Connections(NamedTuple):
             return f"the neurons' fan-ins do not add up to the {len(self.sources):,} sources"
         if ((self.sources < 0) | (self.sources >= size)).any():
             return f"a source is not from 0 to {size - 1:,}"
+        keys, _ = _sorted(_keys(self.targets(), self.sources))
+        if (keys.diff() == 0).any():
+            return "a neuron lists one of its inputs twice"
         return None
 
 
@@ -407,6 +409,15 @@ def integer_codes(
     rows, mask = padded_rows(connections, values)
     codes, scale = round_values(rows, bits)
     return codes.masked_select(mask), scale[:, 0]
+
+
+def _as_indices(values: Values, name: str, stop: int) -> Tensor:
+    tensor = as_tensor(values, name)
+    indices = tensor.long()
+    is_integer = not (tensor.is_floating_point() or tensor.dtype == torch.bool)
+    if tensor.numel() and not (is_integer and ((indices >= 0) & (indices < stop)).all()):
+        raise ValueError(f"{name} must be from 0 to {stop - 1:,}, and of an integer dtype")
+    return indices
 
 
 def _keys(targets: Tensor, sources: Tensor) -> Tensor:

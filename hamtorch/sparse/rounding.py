@@ -19,6 +19,21 @@ def code_range(bits: int) -> tuple[int, int]:
     return (-1, 1) if bits == 1 else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
+def as_codes(weights: Tensor, bits: int) -> Tensor:
+    """`weights` as int8. Raises a ValueError unless each is a code of `bits` bits."""
+    low, high = code_range(bits)
+    is_code = (low <= weights) & (weights <= high) & (weights == weights.to(torch.int8))
+    if bits == 1:
+        is_code &= weights != 0
+    if not is_code.all():
+        codes = "of -1 or 1" if bits == 1 else f"that are integers from {low} to {high}"
+        raise ValueError(
+            f"bits={bits} needs frozen weights {codes}, got {weights[~is_code][0].item():g}; "
+            "connections.rounded(bits, centre) makes such weights"
+        )
+    return weights.to(torch.int8)
+
+
 def nearest_codes(values: Tensor, bits: int) -> Tensor:
     """The nearest integers of `bits` bits."""
     return values.sign() if bits == 1 else values.round().clamp_(*code_range(bits))

@@ -43,6 +43,7 @@ def test_our_state_without_any_buffer_is_not_a_linear_layers(pruned):
         ("sources", lambda tensor: tensor[:10]),
         ("sources", lambda tensor: tensor + 8),
         ("sources", lambda tensor: tensor.float()),
+        ("sources", lambda tensor: tensor * 0),
         ("weights", lambda tensor: tensor[:10]),
         ("offsets", lambda tensor: tensor + 1),
         ("offsets", lambda tensor: tensor * 2),
@@ -133,3 +134,21 @@ def test_transformers_loads_a_dense_and_a_pruned_bert(tmp_path):
         assert torch.equal(loaded(words)[0], model(words)[0]) and layer.connections == connections
         layer.prune(fan_in=2)
         model = loaded
+
+
+@pytest.mark.parametrize("bits", [1, 4, 0, 1008])
+def test_codes_that_do_not_fit_their_bits_are_neither_loaded_nor_saved(bits, pruned, tmp_path):
+    layer = pruned.compact(8)
+    with pytest.raises(RuntimeError, match=r"do not fit this layer: bits"):
+        layer.load_state_dict(layer.state_dict() | {"bit_width": torch.tensor(bits)})
+    layer.bit_width.fill_(bits)
+    with pytest.raises(ValueError, match="bits"):
+        ham.save(ham.AssociativeMemory(layer), tmp_path / "m")
+
+
+@pytest.mark.parametrize("levels", [[1.0, -1.0], [0.0, torch.nan], []])
+def test_levels_that_do_not_ascend_are_refused(levels):
+    threshold = ham.MultilevelThreshold()
+    with pytest.raises(RuntimeError, match="levels must be"):
+        threshold.load_state_dict(threshold.state_dict() | {"levels": torch.tensor(levels)})
+    assert threshold.levels.tolist() == [-1, 1]

@@ -258,3 +258,30 @@ def test_a_layer_on_the_meta_device_says_that_it_has_no_weights():
     layer = H.from_linear(linear)
     with pytest.raises(ValueError, match="on the meta device"):
         layer.compact()
+
+
+def test_added_takes_only_what_the_list_can_hold():
+    codes = H.from_weight([[3.0, 0, 0]]).compact(8).feature_connections()
+    assert codes.added([0], [2], [-5.0]).weights.tolist() == [3, -5]
+    for weight in (0.7, torch.tensor([300.0]), 128):
+        with pytest.raises(ValueError, match="integers from -128 to 127"):
+            codes.added([0], [2], weight)
+    for source in (2**32 + 2, -1, 1.5, True):
+        with pytest.raises(ValueError, match="sources must be from 0"):
+            codes.added([0], [source])
+
+
+def test_no_layer_is_built_with_a_connection_listed_twice(start):
+    connections = start.connection_list()
+    twice = connections._replace(sources=connections.sources * 0)
+    with pytest.raises(ValueError, match="twice"):
+        ham.CompactLayer.from_connections(twice, start.centre, None)
+
+
+def test_an_autoassociative_layer_gains_no_self_connection():
+    for layer in (H(4), H(4).compact(), H.from_weight(torch.zeros(2, 4, 4))):
+        connections = layer.feature_connections()
+        with pytest.raises(ValueError, match="its own input"):
+            layer.rewire(connections.added([len(connections.counts) - 1], [3], 1))
+    looped = H.from_weight(torch.eye(4) + 1, autoassociative=True).compact()
+    assert looped.prune(fan_in=1).sources.tolist() == [0, 1, 2, 3]
