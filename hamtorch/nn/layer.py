@@ -202,14 +202,15 @@ class Layer(ExactModule):
         Args:
             connections: All that the layer is to have, with their weights, scale and bias. Start
                 from `feature_connections()`, and use its `select` and `added`.
-            optimizer: The optimiser that trains this layer, or several.
+            optimizer: The optimiser that trains this layer, or several. A trainable `CompactLayer`
+                requires it, as its weights move; pass `[]` if it has none yet.
 
         Returns:
             This layer.
 
         Raises:
-            ValueError: If the connections do not fit the layer, or the optimiser's state cannot
-                follow them, as with LBFGS. Nothing has changed then.
+            ValueError: If the connections do not fit the layer, or the optimiser is missing or
+                its state cannot follow them, as with LBFGS. Nothing has changed then.
 
         Example:
             >>> import torch
@@ -218,7 +219,7 @@ class Layer(ExactModule):
             >>> layer = dense.compact(trainable=True)
             >>> optimizer = torch.optim.Adam(layer.parameters())
             >>> old = layer.feature_connections()
-            >>> new = old.select(old.weights > 0).added(torch.tensor([1]), torch.tensor([1]), 0.5)
+            >>> new = old.select(old.weights > 0).added([1], [1], 0.5)
             >>> layer.rewire(new, optimizer).linear_weight().tolist()
             [[1.0, 0.0], [2.0, 0.5]]
         """
@@ -226,7 +227,7 @@ class Layer(ExactModule):
         connections = connections.to(self.centre.device)
         self._check_connections(connections)
         weight, old_positions = self.weight_storage()
-        state = WeightState(weight, optimizer)
+        state = WeightState(weight, optimizer, is_list=old_positions is None)
         # Copied, since a layer may change the tensors that its list shares.
         old = Connections(*(tensor.clone() for tensor in self.feature_connections()))
         old_positions = None if old_positions is None else old_positions.clone()

@@ -1,13 +1,18 @@
 """Keeps gradients and optimisers' state in step with weights whose connections come and go."""
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.optim import ASGD, LBFGS, Adagrad, Optimizer, Rprop
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
+
+_FORMER_SHAPES = "_hamtorch_former_shapes"
 
 
 class WeightState:
@@ -22,26 +27,39 @@ class WeightState:
     Args:
         weight: The parameter that holds a layer's weights.
         optimizers: Any optimisers. Those that do not train `weight` are left alone.
+        is_list: Whether the weights shift along their tensor, so that state which did not follow
+            would belong to other connections.
 
     Raises:
-        ValueError: If an optimiser has state that cannot follow single connections.
+        ValueError: If an optimiser has state that cannot follow single connections. Also if a list
+            is a parameter that none of `optimizers` holds, unless they are an empty sequence.
     """
 
-    def __init__(self, weight: Tensor, optimizers: Optimizers) -> None:
+    def __init__(self, weight: Tensor, optimizers: Optimizers, *, is_list: bool = False) -> None:
         self._weight = weight
         self._shape = weight.shape
         self._gradient = weight.grad
         self._entries: list[tuple[Optimizer, dict[str, Any], str]] = []
-        for optimizer in [optimizers] if isinstance(optimizers, Optimizer) else optimizers or ():
+        distinct = _distinct(optimizers)
+        is_accounted_for = optimizers is not None and not distinct
+        for optimizer in distinct:
             for group in optimizer.param_groups:
                 if any(parameter is weight for parameter in group["params"]):
+                    is_accounted_for = True
                     names = _per_entry_names(optimizer, weight)
                     self._entries += [(optimizer, group, name) for name in names]
+        if is_list and isinstance(weight, Parameter) and not is_accounted_for:
+            raise ValueError(
+                "these weights move as connections come and go, so pass the optimiser that trains "
+                "them as optimizer=, or optimizer=[] if there is none yet"
+            )
 
     def move(self, old_positions: Tensor, new_positions: Tensor) -> None:
         """Move the state at flat `old_positions` to `new_positions`. All else starts afresh."""
         if self._weight.shape != self._shape:
-            _forget_shape(self._weight)
+            _forget_shape(self._weight, self._shape)
+        # A backward pass that saved the old weights must raise, as after any in-place change.
+        torch.autograd.graph.increment_version(self._weight)
 
         def moved(values: Tensor, initial: Tensor | float) -> Tensor:
             result = values.new_empty(self._weight.shape)
@@ -67,16 +85,16 @@ class WeightState:
 
 def replace_data(parameter: Tensor, values: Tensor) -> None:
     """Give `parameter` these values, of any shape. It stays the object that optimisers hold."""
-    resized = parameter.shape != values.shape
-    if resized or parameter.dtype != values.dtype:
+    old_shape = parameter.shape
+    if parameter.dtype != values.dtype:
         parameter.grad = None
     parameter.data = values
-    if resized:
-        _forget_shape(parameter)
+    if values.shape != old_shape:
+        _forget_shape(parameter, old_shape)
 
 
-def _forget_shape(parameter: Tensor) -> None:
-    """Make autograd accept the new shape of `parameter`.
+def _forget_shape(parameter: Tensor, old_shape: torch.Size) -> None:
+    """Make autograd accept the new shape of `parameter`, and optimisers refuse the old one.
 
     While an earlier loss is alive, so is the node that accumulates the gradient, which insists on
     the old shape. torch drops that node only when the dtype changes. `torch.utils.swap_tensors`
@@ -87,6 +105,43 @@ def _forget_shape(parameter: Tensor) -> None:
     parameter.grad = None
     parameter.data = values.new_empty(0, dtype=other_dtype)
     parameter.data = values
+    former_shapes = {*getattr(parameter, _FORMER_SHAPES, ()), tuple(old_shape)}
+    setattr(parameter, _FORMER_SHAPES, tuple(former_shapes - {tuple(values.shape)}))
+    _guard_optimizers()
+
+
+@cache
+def _guard_optimizers() -> None:
+    """Check optimisers before their steps, from the first time that a parameter is resized.
+
+    A load cannot be told which optimisers hold a parameter. Fused ones trust the size of their
+    state, and would write past its end.
+    """
+    register_optimizer_step_pre_hook(_refuse_stale_state)
+
+
+def _refuse_stale_state(optimizer: Optimizer, *_: Any) -> None:
+    for parameter, state in optimizer.state.items():
+        for shape in getattr(parameter, _FORMER_SHAPES, ()):
+            if any(isinstance(value, Tensor) and value.shape == shape for value in state.values()):
+                raise ValueError(
+                    f"this {type(optimizer).__name__} has state for {shape[0]:,} weights, but the "
+                    f"layer now has {len(parameter):,}; pass the optimiser to rewire or prune, and "
+                    "after loading a layer's state, load the optimiser's too or make a new one"
+                )
+
+
+def _distinct(optimizers: Optimizers) -> list[Optimizer]:
+    """Each optimiser once. A wrapper, such as Lightning's, shares the state of what it wraps."""
+    if optimizers is None:
+        return []
+    by_state = {}
+    for optimizer in optimizers if isinstance(optimizers, Iterable) else [optimizers]:
+        if not isinstance(optimizer, Optimizer):
+            kind = type(optimizer).__name__
+            raise ValueError(f"optimizer must be a torch.optim.Optimizer or several, got {kind}")
+        by_state[id(optimizer.state)] = optimizer
+    return list(by_state.values())
 
 
 def _per_entry_names(optimizer: Optimizer, weight: Tensor) -> list[str]:

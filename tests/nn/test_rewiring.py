@@ -285,3 +285,45 @@ def test_an_autoassociative_layer_gains_no_self_connection():
             layer.rewire(connections.added([len(connections.counts) - 1], [3], 1))
     looped = H.from_weight(torch.eye(4) + 1, autoassociative=True).compact()
     assert looped.prune(fan_in=1).sources.tolist() == [0, 1, 2, 3]
+
+
+def test_a_list_of_weights_never_changes_behind_its_optimiser(start, rows):
+    layer = start.compact(trainable=True)
+    optimizer = optim.Adam(layer.parameters(), fused=True)
+    loss_of(layer, rows).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    for other in (None, optim.Adam(start.parameters())):
+        with pytest.raises(ValueError, match="pass the optimiser that trains them"):
+            layer.prune(fan_in=2, optimizer=other)
+    with pytest.raises(ValueError, match="or several, got StepLR"):
+        layer.prune(fan_in=2, optimizer=optim.lr_scheduler.StepLR(optimizer, 1))
+    assert layer.connections == 24
+    layer.prune(fan_in=2, optimizer=[optimizer, optimizer])
+    assert optimizer.state[layer.weights]["exp_avg"].shape == (12,)
+
+
+@pytest.mark.parametrize("kind", [optim.Adam, optim.Adagrad])
+def test_an_optimiser_whose_state_a_load_outdated_refuses_to_step(kind, start, rows):
+    layer = start.compact(trainable=True)
+    optimizer = kind(layer.parameters(), fused=True)
+    loss_of(layer, rows).backward()
+    optimizer.step()
+    saved = copy.deepcopy((layer.state_dict(), optimizer.state_dict()))
+    layer.prune(fan_in=1, optimizer=optimizer)
+    layer.load_state_dict(saved[0])
+    loss_of(layer, rows).backward()
+    with pytest.raises(ValueError, match="state for 6 weights, but the layer now has 24"):
+        optimizer.step()
+    optimizer.load_state_dict(saved[1])
+    optimizer.step()
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_rewiring_between_forward_and_backward_raises(kind, start, rows):
+    layer = LAYERS[kind](start)
+    loss = loss_of(layer, rows.requires_grad_())
+    old = layer.feature_connections()
+    layer.rewire(old._replace(weights=-old.weights), [])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -232,11 +232,6 @@ class ConnectionAdam(torch.optim.Optimizer):
             state["step"] = 0
             for name in _MOMENTS:
                 state[name] = torch.zeros_like(self._weight, dtype=torch.float32)
-        if state["exp_avg"].shape != self._weight.shape:
-            raise ValueError(
-                "the layer's connections changed without their moments; pass the optimiser to "
-                "layer.rewire or layer.prune"
-            )
         return state
 
     def _gather(self, tensor: Tensor) -> Tensor:
