@@ -414,6 +414,10 @@ class MaskedLayer(Layer):
         else:
             super()._reset_buffer(name)
 
+    def _reset_parameter(self, name: str, values: Tensor) -> None:
+        bound = 1 / math.sqrt(self.mask.shape[-1])
+        values.uniform_(-bound, bound)
+
     def _upgrade_v1_pickle(self) -> None:
         self.out_features = self.mask.shape[-2]
         lacks_own_input = vars(self).pop("inputs_each") < self.in_features

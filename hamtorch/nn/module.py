@@ -65,6 +65,14 @@ class ExactModule(nn.Module):
         if tensor is not None and vars(tensor).pop(_UNINITIALISED, False):
             self._reset_buffer(name)
 
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        previous = self._parameters.get(name)
+        super().register_parameter(name, param)
+        _MetaParameter.convert(param)
+        if param is not None and vars(param).pop(_UNINITIALISED, False):
+            self._reset_parameter(name, param.detach())
+            param.requires_grad_(previous is None or previous.requires_grad)
+
     def _has_hooks(self) -> bool:
         if self._forward_hooks or _global_forward_hooks or _global_forward_pre_hooks:
             return True
@@ -72,7 +80,10 @@ class ExactModule(nn.Module):
 
     @torch.no_grad()
     def _hooks_change_output(self) -> bool:
-        """Hooks that only watch do not. Running them also refreshes a weight that torch prunes."""
+        """Whether hooks change the output on a made-up input, which they, global ones too, see.
+
+        Running them also refreshes a weight that torch prunes.
+        """
         sample = self._sample_input() if self._has_hooks() else None
         return sample is not None and not torch.equal(self(sample), self.forward(sample))
 
@@ -92,9 +103,15 @@ class ExactModule(nn.Module):
         """Fill in the buffer `name`, which has just left the meta device. By default it is zero."""
         self.get_buffer(name).zero_()
 
+    def _reset_parameter(self, name: str, values: Tensor) -> None:
+        """Fill in the `values` of a parameter that a checkpoint lacks. By default they are zero."""
+        values.zero_()
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         old_buffers = {name: old for name, old in self._buffers.items() if old is not None}
         super()._apply(fn, recurse)
+        for parameter in self._parameters.values():
+            _MetaParameter.convert(parameter)
         for name, old in old_buffers.items():
             new: Any = self._buffers[name]
             if new is old:
@@ -164,6 +181,24 @@ class _MetaBuffer(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor | None:
         return self.wrap(self.clone())
+
+
+class _MetaParameter(nn.Parameter):
+    """The same for a parameter. A loader would wrap a plain tensor, and so lose the mark."""
+
+    @classmethod
+    def convert(cls, parameter: nn.Parameter | None) -> None:
+        # In place, so that tied parameters stay one object.
+        if type(parameter) is nn.Parameter and parameter.is_meta:
+            parameter.__class__ = cls
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        result = _MetaBuffer.__torch_function__(func, types, args, kwargs)
+        if func is torch.empty_like and not result.is_meta:
+            result = nn.Parameter(result, requires_grad=False)
+            setattr(result, _UNINITIALISED, True)
+        return result
 
 
 def shallow_copy(module: AnyModule) -> AnyModule:

@@ -143,6 +143,12 @@ class MultilevelThreshold(ExactModule):
         else:
             super()._reset_buffer(name)
 
+    def _reset_parameter(self, name: str, values: Tensor) -> None:
+        if name == "unsorted_thresholds":
+            values.copy_(self._values[1])
+        else:
+            super()._reset_parameter(name, values)
+
     def _sample_input(self) -> Tensor:
         return torch.cat([self.thresholds, self.thresholds + 1])
 

@@ -94,7 +94,9 @@ def load_by_assignment(build, state):
         module = copy.deepcopy(build())
     for name, tensor in module.state_dict(keep_vars=True).items():
         value = state[name] if name in state else torch.empty_like(tensor, device="cpu").fill_(7)
-        setattr(module, name, nn.Parameter(value) if isinstance(tensor, nn.Parameter) else value)
+        if isinstance(tensor, nn.Parameter) and not isinstance(value, nn.Parameter):
+            value = nn.Parameter(value)
+        setattr(module, name, value)
     return module
 
 
@@ -114,6 +116,16 @@ def test_a_loader_that_only_assigns_leaves_nothing_uninitialised(pruned):
         weight = {"weight": expected["weight"]} if "weight" in expected else {}
         state = load_by_assignment(build, weight).state_dict()
         assert all(torch.equal(state[key], expected[key]) for key in state if "prior" not in key)
+
+
+def test_such_a_loader_also_initialises_the_parameters_that_a_checkpoint_lacks():
+    layer = load_by_assignment(lambda: H(16, 8, bias=True), {})
+    for parameter in layer.parameters():
+        assert type(parameter) is nn.Parameter and parameter.requires_grad
+        assert 0 < parameter.abs().max() <= 1 / 4
+    threshold = load_by_assignment(lambda: ham.MultilevelThreshold((0, 1, 5), learnable=True), {})
+    assert threshold.thresholds.tolist() == [0.5, 3]
+    assert not load_by_assignment(lambda: ham.CompactLayer(8, trainable=True), {}).bias.any()
 
 
 def test_transformers_loads_a_dense_and_a_pruned_bert(tmp_path):
