@@ -18,6 +18,7 @@ _CLEAR_MOMENTUM_EVERY = 100
 _OLD_NAMES = {"momentum": "exp_avg", "power": "exp_avg_sq"}
 
 
+# Pickles name this class: a fitted `PatternData` holds its Trainer, and so the optimiser.
 class NeuronDescent(torch.optim.Optimizer):
     """Momentum descent in which each neuron moves by the share `lr` of its own weights' norm.
 

@@ -8,6 +8,9 @@ from hamtorch.patterns.levels import Levels, midpoints
 
 # Training data with more values than 8-bit pixels have is taken to be continuous.
 _MAX_DATA_LEVELS = 256
+# A prior's fields follow the targets, with a correlation towards 1. Those of a random start say
+# nothing, with one near 0. This is halfway.
+_MIN_PRIOR_CORRELATION = 0.5
 
 
 def holds_only(rows: Tensor, levels: Levels) -> bool:
@@ -50,8 +53,7 @@ def neurons_for(layer: Layer, probes: Tensor, targets: Tensor) -> Levels:
     flat_targets = targets.flatten().to(fields)
     gain = fields.std() / flat_targets.std()
     gain = torch.where(gain.isfinite() & (gain > 0), gain, 1)
-    # A prior's fields already follow the targets; those of a random start say nothing.
-    if torch.corrcoef(torch.stack([fields, flat_targets]))[0, 1] > 0.5:
+    if torch.corrcoef(torch.stack([fields, flat_targets]))[0, 1] > _MIN_PRIOR_CORRELATION:
         thresholds = fields.mean() + gain * (midpoints(levels.values) - flat_targets.mean())
     else:
         thresholds = gain * (midpoints(levels.values) - levels.middle)

@@ -219,3 +219,10 @@ def test_other_layers_and_rules_are_refused(start):
     module = MemoryModule(layer.compact(trainable=True), rule=RecallRule())
     with pytest.raises(ValueError, match="averaging cannot run beside"):
         fit(module, PatternData(patterns), 1, [GradualPruning(4), EMAWeightAveraging()])
+
+
+def test_a_rewiring_pickled_with_format_2_keeps_its_state():
+    # Unpickling sets `__dict__`, and calls no constructor.
+    rewiring = object.__new__(Rewiring)
+    vars(rewiring).update(limits={}, allowed=None, steps=None, every=None, _first={"fan_in": 9})
+    assert rewiring.state_dict() == {"fan_in": 9}

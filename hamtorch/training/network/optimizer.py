@@ -35,18 +35,18 @@ class Units(NamedTuple):
     """The units in which a layer trains. They are fixed at the first step.
 
     Attributes:
-        middle: An input x counts as (x - middle) / half, from -1 to 1.
-        half: See `middle`.
+        middle: An input x counts as (x - middle) / input_half_range, from -1 to 1.
+        input_half_range: Half the distance from the lowest input to the highest.
         centre: The mean of each input, counted so. Weights move about it, and leave it to the bias.
         variance: Its variance.
-        unit: The size of a field that counts as 1, for each neuron.
+        field_scale: The size of a field that counts as 1, for each neuron.
     """
 
     middle: Tensor
-    half: Tensor
+    input_half_range: Tensor
     centre: Tensor
     variance: Tensor
-    unit: Tensor
+    field_scale: Tensor
 
 
 class _CachedConnections(Connections):
@@ -175,8 +175,8 @@ class ConnectionAdam(torch.optim.Optimizer):
         fields = listed.row_sums(weights * self._mean_inputs(listed)) - self._zero_field()
         if self._bias is not None:
             fields += self._bias.flatten()
-        weights = weights * at_targets(listed, units.half / units.unit)
-        return listed, weights.float(), (fields / units.unit).float()
+        weights = weights * at_targets(listed, units.input_half_range / units.field_scale)
+        return listed, weights.float(), (fields / units.field_scale).float()
 
     def rewire(self, listed: Connections, weights: Tensor, fields: Tensor) -> None:
         """Give the layer other connections. The arguments are as `read` returns them."""
@@ -253,8 +253,10 @@ class ConnectionAdam(torch.optim.Optimizer):
     ) -> tuple[Tensor, Tensor]:
         """The inverse of `read`: the weights before their scale, and the bias for `fields`."""
         units = self.units
-        weights = (weights * at_targets(listed, units.unit / units.half)).to(self._weight.dtype)
-        bias = fields * units.unit + self._zero_field()
+        weights = (weights * at_targets(listed, units.field_scale / units.input_half_range)).to(
+            self._weight.dtype
+        )
+        bias = fields * units.field_scale + self._zero_field()
         bias = bias - listed.row_sums(weights * self._mean_inputs(listed))
         return weights / at_targets(listed, listed.scale), bias
 
@@ -275,15 +277,15 @@ class ConnectionAdam(torch.optim.Optimizer):
 
     def _mean_inputs(self, listed: Connections) -> Tensor:
         units = self.units
-        return at_sources(listed, units.middle + units.half * units.centre)
+        return at_sources(listed, units.middle + units.input_half_range * units.centre)
 
     def _zero_field(self) -> float:
         return float(self.levels.thresholds[0]) if len(self.levels) == 2 else 0.0
 
     def _make_symmetric(self) -> None:
         listed, weights, fields = self.read()
-        unit = self.units.unit
-        self.statistics["unit"] = unit.median().repeat(len(unit))
+        unit = self.units.field_scale
+        self.statistics["field_scale"] = unit.median().repeat(len(unit))
         # A neuron of two levels does the same at any scale, so all can take one unit as they are.
         if len(self.levels) > 2:
             _, weights, fields = self.read()
@@ -312,6 +314,8 @@ class ConnectionAdam(torch.optim.Optimizer):
             state[name] = torch.zeros_like(self._weight, dtype=torch.float32)
             self._scatter(state[name], moment)
             old[f"field_{name}"] = old.pop(f"bias_{old_name}")
+        old["input_half_range"] = old.pop("half")
+        old["field_scale"] = old.pop("unit")
         if "need" in old:
             old["difficulty"] = old.pop("need")
         index = [parameter is self._weight for parameter in self.layer.parameters()].index(True)

@@ -31,6 +31,16 @@ _PRUNING_SHARE = 0.8
 _MAX_CANDIDATE_INPUTS = 2048
 # A neuron offers this many times its even share of the new connections, as needs are uneven.
 _OFFERS_PER_SHARE = 4
+# A weight counts for (its input's variance + floor) ** power, with inputs from -1 to 1. That is
+# near the input's deviation, but not zero for a constant input, which noise still changes. The two
+# values are tuned, not derived.
+_VARIANCE_FLOOR = 0.3
+_VARIANCE_POWER = 0.4
+# A short run still gets about this many rounds, as long as new weights have the fewest steps below
+# to grow in. A long run gets more rounds, and not longer ones.
+_ROUNDS = 12
+_MIN_STEPS_A_ROUND = 8
+_MAX_STEPS_A_ROUND = 25
 # The dense gradient is held this many values at a time: 16 MB.
 _BLOCK_VALUES = 2**22
 
@@ -85,13 +95,14 @@ class Rewiring(Callback):
         self.steps = None if steps is None else check_integer("steps", steps, 1)
         self.every = None if every is None else check_integer("every", every, 1)
         # The layer's connections, fan-in and fan-out at the first step, from which the limits fall.
-        self._initial: dict[str, int] = {}
+        # Pickles hold it under this name.
+        self._first: dict[str, int] = {}
 
     def state_dict(self) -> dict[str, Any]:
-        return self._initial
+        return self._first
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._initial = state_dict
+        self._first = state_dict
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
@@ -113,9 +124,8 @@ class Rewiring(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
         adam, step, last = _adam_of(trainer), trainer.global_step, self._last_step(pl_module)
         if step == 1:
-            self._initial = _extent(adam.connections(), adam.shape[0])
-        # A short run still gets about a dozen rounds, if new weights have 8 steps to grow.
-        every = self.every or min(25, max(8, last // 12))
+            self._first = _extent(adam.connections(), adam.shape[0])
+        every = self.every or min(_MAX_STEPS_A_ROUND, max(_MIN_STEPS_A_ROUND, last // _ROUNDS))
         if step in (1, last) or (step < last and step % every == 0):
             self._rewire(adam, step / last, step, pl_module.rule.seed)
 
@@ -153,9 +163,9 @@ class Rewiring(Callback):
     def _limits_at(self, progress: float) -> dict[str, int]:
         """Each limit, falling from its initial value on a cubic schedule in its logarithm."""
         remaining = max(0, 1 - progress / _PRUNING_SHARE) ** 3
-        final = {"connections": self._initial["connections"]} | self.limits
+        final = {"connections": self._first["connections"]} | self.limits
         return {
-            name: round(limit * max(1, self._initial[name] / limit) ** remaining)
+            name: round(limit * max(1, self._first[name] / limit) ** remaining)
             for name, limit in final.items()
         }
 
@@ -226,9 +236,8 @@ def _adam_of(trainer: Trainer) -> ConnectionAdam:
 
 def _strength(listed: Connections, adam: ConnectionAdam) -> Tensor:
     """How much each connection would be missed."""
-    # Dropping a weight costs less where its input seldom varies, as the bias takes over. This is
-    # near the input's deviation, but not zero for a constant input, which noise still changes.
-    spread = (at_sources(listed, adam.units.variance) + 0.3) ** 0.4
+    # Dropping a weight costs less where its input seldom varies, as the bias takes over.
+    spread = (at_sources(listed, adam.units.variance) + _VARIANCE_FLOOR) ** _VARIANCE_POWER
     strength = listed.weights.abs() * spread
     if adam.gradients is not None:
         strength *= 1 + _FAILING_NEURON_BOOST * at_targets(listed, adam.gradients.neuron_errors)

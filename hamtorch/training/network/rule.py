@@ -46,6 +46,9 @@ _DECAY_SHARE = 0.7
 # right by then, and there are steps left to make up for the rounding.
 _ROUNDING_BEGINS = 0.5
 _ROUNDING_ENDS = 0.7
+# Weights above this share of their neuron's largest share its gradient under weight noise, as each
+# would soon take its place. The value is tuned, not derived.
+_NEAR_LARGEST = 0.9
 
 
 @dataclass(frozen=True)
@@ -179,7 +182,7 @@ class RecallRule(Rule):
             noise = _WeightNoise(listed, weights, self, units, generator)
             weights = weights + noise.weights
             biases = biases + noise.biases
-        tiles = as_tiles(((probes - units.middle) / units.half).float())
+        tiles = as_tiles(((probes - units.middle) / units.input_half_range).float())
         gradients = unroll(
             listed,
             networks,
@@ -244,16 +247,15 @@ class _WeightNoise:
         generator: torch.Generator,
     ) -> None:
         self._listed = listed
-        self._origin = (rule.origin - units.middle) / units.half
+        self._origin = (rule.origin - units.middle) / units.input_half_range
         magnitudes = weights.abs()
-        zeros = torch.zeros_like(units.unit)
+        zeros = torch.zeros_like(units.field_scale)
         largest = at_targets(listed, zeros.scatter_reduce_(0, listed.targets(), magnitudes, "amax"))
         draws = torch.randn(len(weights), generator=generator, device=generator.device)
         self._draws = rule.weight_noise * draws.to(weights)
         self.weights = self._draws * largest
         self.biases = -self._origin * listed.row_sums(self.weights)
-        # The weights near the largest share its gradient, as each would soon take its place.
-        is_near = (magnitudes >= 0.9 * largest).float()
+        is_near = (magnitudes >= _NEAR_LARGEST * largest).float()
         self._slope = weights.sign() * is_near / at_targets(listed, listed.row_sums(is_near))
 
     def weight_gradient(self, of_weights: Tensor, of_biases: Tensor) -> Tensor:
@@ -270,7 +272,7 @@ def _neurons(targets: Tensor, levels: Levels, units: Units) -> Neurons:
     if len(levels) == 2:
         return BinaryNeurons(tiles)
     signed = Levels((2 * levels.values - low - high) / (high - low), levels.thresholds)
-    return MultilevelNeurons(tiles, signed.to(tiles), units.unit)
+    return MultilevelNeurons(tiles, signed.to(tiles), units.field_scale)
 
 
 def _take_rows(examples: Tensor, rows: Tensor) -> Tensor:
