@@ -161,22 +161,22 @@ class CompactLayer(Layer):
             raise ValueError("this needs one network; pick one with layer.select(index)")
         if trainable and bits is not None:
             raise ValueError("trainable weights are floating-point, so leave out bits=")
-        listed = layer.connection_list().nonzero()
+        connections = layer.connection_list().nonzero()
         exact = True
         if bits is not None:
-            listed, exact = listed.rounded(bits, layer.centre)
+            connections, exact = connections.rounded(bits, layer.centre)
         elif trainable:
-            dtype = torch.promote_types(listed.weights.dtype, listed.bias.dtype)
-            listed = listed._replace(
-                weights=listed.values().to(dtype), scale=torch.ones_like(listed.scale)
+            dtype = torch.promote_types(connections.weights.dtype, connections.bias.dtype)
+            connections = connections._replace(
+                weights=connections.values().to(dtype), scale=torch.ones_like(connections.scale)
             )
         compact = cls.from_connections(
-            listed,
+            connections,
             layer.centre,
             bits,
             autoassociative=layer.autoassociative,
             trainable=trainable,
-            bias=layer._has_bias or bool(listed.bias.any()),
+            bias=layer._has_bias or bool(connections.bias.any()),
         )
         return compact, exact
 
@@ -243,11 +243,11 @@ class CompactLayer(Layer):
     @property
     def weight(self) -> Tensor:
         """A sparse copy (out, in) of the weights, for code that expects an `nn.Linear`'s."""
-        listed = self.connection_list()
-        entries = torch.stack([listed.targets(), listed.sources.long()])
+        connections = self.connection_list()
+        entries = torch.stack([connections.targets(), connections.sources.long()])
         shape = self.out_features, self.in_features
         return torch.sparse_coo_tensor(
-            entries, listed.values().to(self.bias), shape, check_invariants=True
+            entries, connections.values().to(self.bias), shape, check_invariants=True
         )
 
     def connection_list(self) -> Connections:
@@ -342,23 +342,23 @@ class CompactLayer(Layer):
 
     def to_record(self) -> Record:
         """The connections, with few-bit weights packed."""
-        listed = self.connection_list()
+        connections = self.connection_list()
         if self.bits is not None:
             # Packing would turn an edited weight that does not fit into another.
-            as_codes(listed.weights, self.bits)
-        header, tensors = connections_record(listed, self.centre, self.bits)
-        tensors.update(scale=listed.scale, bias=listed.bias)
+            as_codes(connections.weights, self.bits)
+        header, tensors = connections_record(connections, self.centre, self.bits)
+        tensors.update(scale=connections.scale, bias=connections.bias)
         return Record(header | {"parameters": list(self._parameters)}, tensors)
 
     @classmethod
     def from_record(cls, record: Record, size: int) -> Self:
         """The layer of a `to_record`, which must have `size` inputs."""
         header, tensors = record
-        listed = read_connections(record, size)._replace(
+        connections = read_connections(record, size)._replace(
             scale=tensors["scale"], bias=tensors["bias"]
         )
         return cls.from_connections(
-            listed,
+            connections,
             tensors["centre"],
             header["bits"],
             autoassociative=header["autoassociative"],

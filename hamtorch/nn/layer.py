@@ -362,8 +362,8 @@ class Layer(ExactModule):
 
     def _wiring_tensors(self) -> list[Tensor]:
         """Tensors that change whenever the list does, but for its weights and bias."""
-        listed = self.feature_connections()
-        return [listed.counts, listed.sources, listed.scale]
+        connections = self.feature_connections()
+        return [connections.counts, connections.sources, connections.scale]
 
     def _check_connections(self, connections: Connections) -> None:
         neurons = (self.networks or 1) * self.out_features

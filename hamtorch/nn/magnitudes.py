@@ -26,13 +26,13 @@ class MagnitudeGroups:
     def __init__(self, layer: Layer, max_groups: int) -> None:
         # A field of the user's own must vouch for its list, which ours then refuse to do.
         has_own_field = layer.overrides("forward") or layer._hooks_change_output()
-        listed = layer.connection_list() if has_own_field else layer.feature_connections()
-        device, neurons = listed.weights.device, layer.out_features
+        connections = layer.connection_list() if has_own_field else layer.feature_connections()
+        device, neurons = connections.weights.device, layer.out_features
         self._features = layer._to_features
         self._dtype = field_dtype(device)
-        listed = listed.to("cpu")
+        connections = connections.to("cpu")
 
-        magnitudes = listed.values().abs().numpy()
+        magnitudes = connections.values().abs().numpy()
         ranked = np.sort(magnitudes)
         cutoffs = ranked[np.diff(ranked, prepend=-1) > 0]
         if len(cutoffs) > max_groups:
@@ -42,16 +42,18 @@ class MagnitudeGroups:
         self.sizes = np.bincount(groups).tolist()
 
         # Each group of each neuron becomes a row of one tall, sparse matrix.
-        rows = torch.from_numpy(groups).long() * neurons + listed.targets()
+        rows = torch.from_numpy(groups).long() * neurons + connections.targets()
         offsets = torch.bincount(rows + 1, minlength=len(cutoffs) * neurons + 1).cumsum(0)
         order = torch.from_numpy(np.argsort(groups, kind="stable"))
-        weights = listed.weights[order].to(device, self._dtype)
-        self._matrix = offsets.to(device), listed.sources[order].to(device), weights
+        weights = connections.weights[order].to(device, self._dtype)
+        self._matrix = offsets.to(device), connections.sources[order].to(device), weights
         self._shape = len(cutoffs), neurons
-        self._scale = listed.scale.to(device, self._dtype) if (listed.scale != 1).any() else None
+        self._scale = (
+            connections.scale.to(device, self._dtype) if (connections.scale != 1).any() else None
+        )
         # Pruning keeps the field at the centre as it is, by moving a weight's part into the bias.
         self._at_centre = self._group_sums(layer.centre.unsqueeze(0))
-        self._bias = listed.bias.to(device, self._dtype) + self._at_centre.sum(1, keepdim=True)
+        self._bias = connections.bias.to(device, self._dtype) + self._at_centre.sum(1, keepdim=True)
 
     def fields(self, probes: Tensor) -> tuple[Tensor, Tensor]:
         """For each group, the fields of `probes` without the weaker groups, and without itself.

@@ -353,15 +353,17 @@ class MaskedLayer(Layer):
         """The layer of a `to_record`, which must have `size` inputs."""
         header, tensors = record
         features = cls._feature_count(size)
-        listed = read_connections(record, features)
-        if header["autoassociative"] and len(listed.counts) != size:
-            raise ValueError(f"its shape needs {size:,} neurons, but it has {len(listed.counts):,}")
-        check_dense_fits(len(listed.counts) * features)
-        weight, mask = listed.dense(features)
+        connections = read_connections(record, features)
+        if header["autoassociative"] and len(connections.counts) != size:
+            raise ValueError(
+                f"its shape needs {size:,} neurons, but it has {len(connections.counts):,}"
+            )
+        check_dense_fits(len(connections.counts) * features)
+        weight, mask = connections.dense(features)
         return cls._from_tensors(
             size,
             header["autoassociative"],
-            weight.to(listed.weights.dtype),
+            weight.to(connections.weights.dtype),
             mask,
             tensors.get("bias"),
             tensors["centre"],

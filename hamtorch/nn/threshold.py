@@ -56,15 +56,15 @@ class MultilevelThreshold(ExactModule):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        listed = Levels.listed(levels, thresholds)
-        values, edges = listed.values, listed.thresholds
+        checked = Levels.listed(levels, thresholds)
+        values, threshold_values = checked.values, checked.thresholds
         self.scale = None if scale is None else check_number("scale", scale, strict=True)
         self.learnable = bool(learnable)
         self.register_buffer("levels", values)
         if learnable:
-            self.unsorted_thresholds = nn.Parameter(edges.to(values.device))
+            self.unsorted_thresholds = nn.Parameter(threshold_values.to(values.device))
         else:
-            self.register_buffer("unsorted_thresholds", edges.to(values.device))
+            self.register_buffer("unsorted_thresholds", threshold_values.to(values.device))
         if device is None and not isinstance(levels, Tensor):
             device = torch.get_default_device()
         self.to(device=device, dtype=dtype)
@@ -86,8 +86,8 @@ class MultilevelThreshold(ExactModule):
     def thresholds(self) -> Tensor:
         """The ascending thresholds, (levels - 1,)."""
         # Sorting on use keeps learnt thresholds in order, whatever an optimiser does to them.
-        edges = self.unsorted_thresholds
-        return edges.sort().values if edges.shape[0] > 1 else edges
+        threshold_values = self.unsorted_thresholds
+        return threshold_values.sort().values if threshold_values.shape[0] > 1 else threshold_values
 
     @property
     def stairs(self) -> Levels:

@@ -315,7 +315,7 @@ def _is_linear(layer: MaskedLayer) -> bool:
 def _is_staircase(threshold: MultilevelThreshold) -> bool:
     """Whether fields just beside each threshold, and far from it, get the usual levels."""
     levels = threshold.stairs
-    edges = threshold.thresholds
-    offsets = edges.new_tensor([[0.001], [0.1], [10]]) * (1 + edges.abs())
-    fields = torch.cat([edges - offsets, edges + offsets])
+    thresholds = threshold.thresholds
+    offsets = thresholds.new_tensor([[0.001], [0.1], [10]]) * (1 + thresholds.abs())
+    fields = torch.cat([thresholds - offsets, thresholds + offsets])
     return bool((threshold(fields) == staircase(fields, levels)).all())

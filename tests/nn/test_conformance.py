@@ -17,7 +17,8 @@ from torch.utils.tensorboard import SummaryWriter
 import hamtorch as ham
 
 LEVELS, SIZE = (-3, -1, 1, 3), 20
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:loading .*bias")
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+BLANK_GAINS_A_BIAS = pytest.mark.filterwarnings("ignore:loading .*bias")
 
 
 def pruned(generator, size=SIZE):
@@ -107,6 +108,7 @@ def train(model, optimizer, probes, steps=3):
         optimizer.step()
 
 
+@BLANK_GAINS_A_BIAS
 def test_copies_and_state_dicts_give_the_same(name, module, probes):
     expected, file, blank = module(probes), io.BytesIO(), MODULES[name][1]()
     torch.save(module.state_dict(), file)
@@ -118,6 +120,7 @@ def test_copies_and_state_dicts_give_the_same(name, module, probes):
 
 
 @pytest.mark.parametrize("way", ["argument", "context"])
+@BLANK_GAINS_A_BIAS
 def test_a_module_built_on_the_meta_device_comes_to_life(way, name, module, probes):
     def on_meta():
         with torch.device("meta" if way == "context" else "cpu"):

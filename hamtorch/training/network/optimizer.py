@@ -133,8 +133,8 @@ class ConnectionAdam(torch.optim.Optimizer):
         wiring = self.layer._wiring_tensors()
         if not self._wiring or not all(map(torch.equal, wiring, self._wiring)):
             networks, _, size = self.shape
-            listed = block_diagonal(self.layer.feature_connections(), networks, size)
-            self._connections = _CachedConnections(*listed)
+            connections = block_diagonal(self.layer.feature_connections(), networks, size)
+            self._connections = _CachedConnections(*connections)
             _, self._positions = self.layer.weight_storage()
             self._wiring = [tensor.clone() for tensor in wiring]
             self._may_have_new_connections = True
@@ -156,9 +156,9 @@ class ConnectionAdam(torch.optim.Optimizer):
         else:
             centre = (-middle / half).expand_as(centre)
 
-        listed = self.connections()
+        connections = self.connections()
         # Each neuron's weights get the norm 2 that the learning rate is meant for.
-        unit = listed.row_sums(self._layer_weights().float().square()).sqrt() * half / 2
+        unit = connections.row_sums(self._layer_weights().float().square()).sqrt() * half / 2
         unit = torch.where(unit > 0, unit, unit.max().clamp_min(1e-12))
         if len(self.levels) > 2:
             unit.clamp_(max=float(self.levels.thresholds.diff().min()) / _UNITS_A_LEVEL)
@@ -170,30 +170,32 @@ class ConnectionAdam(torch.optim.Optimizer):
 
     def read(self) -> tuple[Connections, Tensor, Tensor]:
         """The `connections`, their weights, and each neuron's field at the centre, in `units`."""
-        listed, units = self.connections(), self.units
+        connections, units = self.connections(), self.units
         weights = self._layer_weights()
-        fields = listed.row_sums(weights * self._mean_inputs(listed)) - self._zero_field()
+        fields = connections.row_sums(weights * self._mean_inputs(connections)) - self._zero_field()
         if self._bias is not None:
             fields += self._bias.flatten()
-        weights = weights * at_targets(listed, units.input_half_range / units.field_scale)
-        return listed, weights.float(), (fields / units.field_scale).float()
+        weights = weights * at_targets(connections, units.input_half_range / units.field_scale)
+        return connections, weights.float(), (fields / units.field_scale).float()
 
-    def rewire(self, listed: Connections, weights: Tensor, fields: Tensor) -> None:
+    def rewire(self, connections: Connections, weights: Tensor, fields: Tensor) -> None:
         """Give the layer other connections. The arguments are as `read` returns them."""
-        listed = _CachedConnections(*listed)
-        weights, bias = self._in_layer_units(listed, weights, fields)
+        connections = _CachedConnections(*connections)
+        weights, bias = self._in_layer_units(connections, weights, fields)
         if not self._trains_bias:
             bias = self.layer.feature_connections().bias
-        sources = listed.sources % self.layer.in_features
-        self.layer.rewire(Connections(listed.counts, sources, weights, listed.scale, bias), self)
+        sources = connections.sources % self.layer.in_features
+        self.layer.rewire(
+            Connections(connections.counts, sources, weights, connections.scale, bias), self
+        )
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step with `gradients`."""
         loss = None if closure is None else closure()
         assert self.gradients is not None
-        listed, weights, fields = self.read()
-        weight_gradient, field_gradient = self._normalised(listed, self.gradients)
+        connections, weights, fields = self.read()
+        weight_gradient, field_gradient = self._normalised(connections, self.gradients)
 
         state = self._weight_state()
         state["step"] += 1
@@ -201,7 +203,7 @@ class ConnectionAdam(torch.optim.Optimizer):
         field_exp_avg = self.statistics["field_exp_avg"]
         field_exp_avg_sq = self.statistics["field_exp_avg_sq"]
         if self._may_have_new_connections:
-            initial = self._symmetrized(listed, at_targets(listed, field_exp_avg_sq)) / 2
+            initial = self._symmetrized(connections, at_targets(connections, field_exp_avg_sq)) / 2
             exp_avg_sq.copy_(exp_avg_sq.where(exp_avg_sq > 0, initial))
             self._may_have_new_connections = False
 
@@ -210,7 +212,9 @@ class ConnectionAdam(torch.optim.Optimizer):
         _adam_step(weights, weight_gradient, exp_avg, exp_avg_sq, lr, state["step"])
         _adam_step(fields, field_gradient, field_exp_avg, field_exp_avg_sq, lr, state["step"])
 
-        weights, bias = self._in_layer_units(listed, self._symmetrized(listed, weights), fields)
+        weights, bias = self._in_layer_units(
+            connections, self._symmetrized(connections, weights), fields
+        )
         self._scatter(self._weight, weights)
         self._scatter(state["exp_avg"], exp_avg)
         self._scatter(state["exp_avg_sq"], exp_avg_sq)
@@ -249,47 +253,51 @@ class ConnectionAdam(torch.optim.Optimizer):
         return self._gather(self._weight) * at_targets(self._connections, self._connections.scale)
 
     def _in_layer_units(
-        self, listed: Connections, weights: Tensor, fields: Tensor
+        self, connections: Connections, weights: Tensor, fields: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The inverse of `read`: the weights before their scale, and the bias for `fields`."""
         units = self.units
-        weights = (weights * at_targets(listed, units.field_scale / units.input_half_range)).to(
-            self._weight.dtype
-        )
+        weights = (
+            weights * at_targets(connections, units.field_scale / units.input_half_range)
+        ).to(self._weight.dtype)
         bias = fields * units.field_scale + self._zero_field()
-        bias = bias - listed.row_sums(weights * self._mean_inputs(listed))
-        return weights / at_targets(listed, listed.scale), bias
+        bias = bias - connections.row_sums(weights * self._mean_inputs(connections))
+        return weights / at_targets(connections, connections.scale), bias
 
-    def _normalised(self, listed: Connections, gradients: Gradients) -> tuple[Tensor, Tensor]:
+    def _normalised(self, connections: Connections, gradients: Gradients) -> tuple[Tensor, Tensor]:
         """The gradients of the weights and of the fields at the centre, of length 1 a network.
 
         Only the direction counts, or one batch of bad luck would stall many steps.
         """
-        at_centre = at_targets(listed, gradients.biases) * at_sources(listed, self.units.centre)
-        weight_gradient = self._symmetrized(listed, gradients.weights - at_centre)
-        squares = listed.row_sums(weight_gradient.square()) + gradients.biases.square()
+        at_centre = at_targets(connections, gradients.biases) * at_sources(
+            connections, self.units.centre
+        )
+        weight_gradient = self._symmetrized(connections, gradients.weights - at_centre)
+        squares = connections.row_sums(weight_gradient.square()) + gradients.biases.square()
         squares = squares.view(self.shape[0], -1)
         factor = squares.sum(1, keepdim=True).clamp_min(1e-30).rsqrt().expand_as(squares).flatten()
-        return weight_gradient * at_targets(listed, factor), gradients.biases * factor
+        return weight_gradient * at_targets(connections, factor), gradients.biases * factor
 
-    def _symmetrized(self, listed: Connections, values: Tensor) -> Tensor:
-        return symmetrized(listed, values) if self.symmetric else values
+    def _symmetrized(self, connections: Connections, values: Tensor) -> Tensor:
+        return symmetrized(connections, values) if self.symmetric else values
 
-    def _mean_inputs(self, listed: Connections) -> Tensor:
+    def _mean_inputs(self, connections: Connections) -> Tensor:
         units = self.units
-        return at_sources(listed, units.middle + units.input_half_range * units.centre)
+        return at_sources(connections, units.middle + units.input_half_range * units.centre)
 
     def _zero_field(self) -> float:
         return float(self.levels.thresholds[0]) if len(self.levels) == 2 else 0.0
 
     def _make_symmetric(self) -> None:
-        listed, weights, fields = self.read()
+        connections, weights, fields = self.read()
         unit = self.units.field_scale
         self.statistics["field_scale"] = unit.median().repeat(len(unit))
         # A neuron of two levels does the same at any scale, so all can take one unit as they are.
         if len(self.levels) > 2:
             _, weights, fields = self.read()
-        both_ways = listed._replace(weights=weights).added(listed.sources, listed.targets())
+        both_ways = connections._replace(weights=weights).added(
+            connections.sources, connections.targets()
+        )
         self.rewire(both_ways, symmetrized(both_ways, both_ways.weights), fields)
 
     def _from_v2(self, state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -303,13 +311,13 @@ class ConnectionAdam(torch.optim.Optimizer):
         state = {"step": group.pop("step")}
         if not old:
             return {"state": {}, "param_groups": [group], "statistics": {}}
-        listed, (_, neurons, size) = self.connections(), self.shape
+        connections, (_, neurons, size) = self.connections(), self.shape
         keys = old.pop("keys")
         targets = keys // size
-        indices = listed.find(targets, keys % size + targets // neurons * size)
+        indices = connections.find(targets, keys % size + targets // neurons * size)
         stayed = indices >= 0
         for name, old_name in zip(_MOMENTS, ("momentum", "power"), strict=True):
-            moment = torch.zeros_like(listed.weights, dtype=torch.float32)
+            moment = torch.zeros_like(connections.weights, dtype=torch.float32)
             moment[indices[stayed]] = old.pop(old_name)[stayed]
             state[name] = torch.zeros_like(self._weight, dtype=torch.float32)
             self._scatter(state[name], moment)

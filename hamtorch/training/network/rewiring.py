@@ -169,9 +169,9 @@ class Rewiring(Callback):
             for name, limit in final.items()
         }
 
-    def _is_permitted(self, listed: Connections, adam: ConnectionAdam) -> Tensor:
+    def _is_permitted(self, connections: Connections, adam: ConnectionAdam) -> Tensor:
         _, outputs, size = adam.shape
-        neurons, sources = listed.targets() % outputs, listed.sources % size
+        neurons, sources = connections.targets() % outputs, connections.sources % size
         permitted = torch.ones_like(neurons, dtype=torch.bool)
         if adam.layer.autoassociative:
             permitted &= neurons != sources
@@ -234,14 +234,16 @@ def _adam_of(trainer: Trainer) -> ConnectionAdam:
     return adam
 
 
-def _strength(listed: Connections, adam: ConnectionAdam) -> Tensor:
+def _strength(connections: Connections, adam: ConnectionAdam) -> Tensor:
     """How much each connection would be missed."""
     # Dropping a weight costs less where its input seldom varies, as the bias takes over.
-    spread = (at_sources(listed, adam.units.variance) + _VARIANCE_FLOOR) ** _VARIANCE_POWER
-    strength = listed.weights.abs() * spread
+    spread = (at_sources(connections, adam.units.variance) + _VARIANCE_FLOOR) ** _VARIANCE_POWER
+    strength = connections.weights.abs() * spread
     if adam.gradients is not None:
-        strength *= 1 + _FAILING_NEURON_BOOST * at_targets(listed, adam.gradients.neuron_errors)
-    return symmetrized(listed, strength) if adam.symmetric else strength
+        strength *= 1 + _FAILING_NEURON_BOOST * at_targets(
+            connections, adam.gradients.neuron_errors
+        )
+    return symmetrized(connections, strength) if adam.symmetric else strength
 
 
 def _by_network(steps: list[Tensor], networks: int) -> Tensor:
@@ -249,10 +251,10 @@ def _by_network(steps: list[Tensor], networks: int) -> Tensor:
     return torch.cat(steps).unflatten(1, (networks, -1)).permute(1, 2, 0, 3)
 
 
-def _extent(listed: Connections, networks: int) -> dict[str, int]:
+def _extent(connections: Connections, networks: int) -> dict[str, int]:
     """The most connections of any one network, neuron and input."""
     return {
-        "connections": int(listed.counts.view(networks, -1).sum(1).max()),
-        "fan_in": int(listed.counts.max()),
-        "fan_out": int(listed.sources.bincount(minlength=1).max()),
+        "connections": int(connections.counts.view(networks, -1).sum(1).max()),
+        "fan_in": int(connections.counts.max()),
+        "fan_out": int(connections.sources.bincount(minlength=1).max()),
     }

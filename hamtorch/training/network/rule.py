@@ -161,7 +161,7 @@ class RecallRule(Rule):
         progress = step / self.steps
         schedule = min(1, (1 - progress) / _DECAY_SHARE, (step + 1) / _WARM_UP_STEPS)
         adam.param_groups[0]["lr"] = self.learning_rate * max(0, schedule)
-        listed, weights, fields = adam.read()
+        connections, weights, fields = adam.read()
         networks, units = adam.shape[0], adam.units
         generator = seeded(self.seed, "recall", step)
 
@@ -176,15 +176,15 @@ class RecallRule(Rule):
             inputs, targets, rows, levels, layer.autoassociative, generator
         )
 
-        weights = self._towards_rounded(listed, weights, progress)
-        biases = fields - listed.row_sums(weights * at_sources(listed, units.centre))
+        weights = self._towards_rounded(connections, weights, progress)
+        biases = fields - connections.row_sums(weights * at_sources(connections, units.centre))
         if self.weight_noise:
-            noise = _WeightNoise(listed, weights, self, units, generator)
+            noise = _WeightNoise(connections, weights, self, units, generator)
             weights = weights + noise.weights
             biases = biases + noise.biases
         tiles = as_tiles(((probes - units.middle) / units.input_half_range).float())
         gradients = unroll(
-            listed,
+            connections,
             networks,
             weights,
             biases,
@@ -221,13 +221,15 @@ class RecallRule(Rule):
         probes[:, ::CLEAN_EVERY] = clean[:, ::CLEAN_EVERY]
         return probes, targets
 
-    def _towards_rounded(self, listed: Connections, weights: Tensor, progress: float) -> Tensor:
+    def _towards_rounded(
+        self, connections: Connections, weights: Tensor, progress: float
+    ) -> Tensor:
         """The weights that recall uses. Their gradient goes straight through to the true ones."""
         share = (progress - _ROUNDING_BEGINS) / (_ROUNDING_ENDS - _ROUNDING_BEGINS)
         if self.bits is None or share <= 0:
             return weights
-        codes, scale = integer_codes(listed, weights, self.bits, shared_scale=self.symmetric)
-        return weights.lerp(codes * at_targets(listed, scale), min(1, share))
+        codes, scale = integer_codes(connections, weights, self.bits, shared_scale=self.symmetric)
+        return weights.lerp(codes * at_targets(connections, scale), min(1, share))
 
 
 class _WeightNoise:
@@ -240,29 +242,33 @@ class _WeightNoise:
 
     def __init__(
         self,
-        listed: Connections,
+        connections: Connections,
         weights: Tensor,
         rule: RecallRule,
         units: Units,
         generator: torch.Generator,
     ) -> None:
-        self._listed = listed
+        self._connections = connections
         self._origin = (rule.origin - units.middle) / units.input_half_range
         magnitudes = weights.abs()
         zeros = torch.zeros_like(units.field_scale)
-        largest = at_targets(listed, zeros.scatter_reduce_(0, listed.targets(), magnitudes, "amax"))
+        largest = at_targets(
+            connections, zeros.scatter_reduce_(0, connections.targets(), magnitudes, "amax")
+        )
         draws = torch.randn(len(weights), generator=generator, device=generator.device)
         self._draws = rule.weight_noise * draws.to(weights)
         self.weights = self._draws * largest
-        self.biases = -self._origin * listed.row_sums(self.weights)
+        self.biases = -self._origin * connections.row_sums(self.weights)
         is_near = (magnitudes >= _NEAR_LARGEST * largest).float()
-        self._slope = weights.sign() * is_near / at_targets(listed, listed.row_sums(is_near))
+        self._slope = (
+            weights.sign() * is_near / at_targets(connections, connections.row_sums(is_near))
+        )
 
     def weight_gradient(self, of_weights: Tensor, of_biases: Tensor) -> Tensor:
         """The gradient through the size of the errors, from those of the disturbed values."""
-        listed = self._listed
-        terms = self._draws * (of_weights - self._origin * at_targets(listed, of_biases))
-        return self._slope * at_targets(listed, listed.row_sums(terms))
+        connections = self._connections
+        terms = self._draws * (of_weights - self._origin * at_targets(connections, of_biases))
+        return self._slope * at_targets(connections, connections.row_sums(terms))
 
 
 def _neurons(targets: Tensor, levels: Levels, units: Units) -> Neurons:

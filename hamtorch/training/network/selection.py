@@ -11,7 +11,7 @@ _ROUNDS = 6
 
 
 def strongest_connections(
-    listed: Connections,
+    candidates: Connections,
     strength: Tensor,
     *,
     networks: int = 1,
@@ -23,7 +23,7 @@ def strongest_connections(
     """Choose connections greedily, strongest first, so that each network is within the limits.
 
     Args:
-        listed: The candidates. An ensemble's must be `block_diagonal`.
+        candidates: The candidates. An ensemble's must be `block_diagonal`.
         strength: One for each candidate. Of two that tie, the earlier wins.
         networks: The number of networks in the list.
         connections: The most that a network keeps.
@@ -38,22 +38,22 @@ def strongest_connections(
     order = torch.arange(len(strength), device=strength.device)
     if symmetric:
         # The two directions become neighbours, which the stable sort below leaves them.
-        transposed = listed.find(listed.sources, listed.targets())
+        transposed = candidates.find(candidates.sources, candidates.targets())
         order = torch.minimum(order, transposed).argsort(stable=True)
         fan_in = fan_out = min((cap for cap in (fan_in, fan_out) if cap), default=None)
         connections = None if connections is None else connections // 2 * 2
     order = order[strength[order].argsort(descending=True, stable=True)]
 
-    targets = listed.targets()
+    targets = candidates.targets()
     caps = []
     if fan_in:
         caps.append((targets[order], fan_in))
     if fan_out:
-        caps.append((listed.sources[order].long(), fan_out))
+        caps.append((candidates.sources[order].long(), fan_out))
     if caps and len(order):
         order = order[_under_caps(caps)]
     if connections is not None:
-        network = targets[order] // (len(listed.counts) // networks)
+        network = targets[order] // (len(candidates.counts) // networks)
         order = order[_ranks(network) < connections]
     return torch.zeros_like(strength, dtype=torch.bool).index_fill_(0, order, True)
 

@@ -115,7 +115,7 @@ class Gradients(NamedTuple):
 
 
 def unroll(
-    listed: Connections,
+    connections: Connections,
     networks: int,
     weights: Tensor,
     biases: Tensor,
@@ -126,7 +126,7 @@ def unroll(
     """Recall for several steps, and go back through them.
 
     Args:
-        listed: Which connections exist. An ensemble's must be `block_diagonal`.
+        connections: Which connections exist. An ensemble's must be `block_diagonal`.
         networks: The number of networks in the list.
         weights: One for each connection, in float32.
         biases: One for each neuron.
@@ -137,7 +137,7 @@ def unroll(
     Returns:
         The gradients.
     """
-    matrix = tiled_matrix(listed.offsets(), listed.sources, probes.shape[1])
+    matrix = tiled_matrix(connections.offsets(), connections.sources, probes.shape[1])
     inputs = [probes]
     slopes: list[Tensor] = []
     field_gradients: list[Tensor] = []
