@@ -24,6 +24,7 @@ from hamtorch.sparse.engines import (
 )
 from hamtorch.sparse.kernels import codes, counts, floats, integers, lists, matrices
 from hamtorch.sparse.kernels.vectors import BLOCK
+from hamtorch.sparse.products import widened_sources
 
 # Below these many probes, a tile's empty lanes cost more than the next cheapest way.
 _MIN_ROWS_FOR_TILES = 4
@@ -583,6 +584,7 @@ def _as_floats(tensor: Tensor) -> np.ndarray:
 def _connection_arrays(layer: SparseWeights) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The offsets, sources and weights. As unsigned, a negative source is out of range too."""
     offsets, sources, weights, _, _ = layer
+    sources = widened_sources(sources)
     if offsets.dtype is not torch.int64 or sources.dtype not in (torch.int32, torch.int64):
         raise ValueError(
             f"offsets must be int64 and sources int32, got {offsets.dtype} and {sources.dtype}"

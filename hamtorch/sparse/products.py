@@ -52,7 +52,7 @@ def sparse_linear(
     Args:
         input: (*, in).
         offsets: (out + 1,), int64. Neuron i owns the connections offsets[i] to offsets[i + 1].
-        sources: (connections,), the input that each reads.
+        sources: (connections,), the input that each reads. int16 is read as unsigned.
         weights: (connections,), floating-point or integer.
         scale: (out,); 1 by default.
         bias: (out,); 0 by default.
@@ -77,6 +77,11 @@ def sparse_linear(
     return cast(output, out_dtype)
 
 
+def widened_sources(sources: Tensor) -> Tensor:
+    """`sources` in a dtype that can index. A state dict holds them as int16, read as unsigned."""
+    return sources.int() % 2**16 if sources.dtype == torch.int16 else sources
+
+
 def plain_linear(
     input: Tensor,
     offsets: Tensor,
@@ -94,6 +99,7 @@ def plain_product(states: Tensor, offsets: Tensor, sources: Tensor, weights: Ten
 
     Every tracer and transform can follow this, and it can be differentiated any number of times.
     """
+    sources = widened_sources(sources).long()
     connections = sources.shape[0]
     shape = offsets.shape[0] - 1, states.shape[-1]
     targets = _targets(offsets, connections)
@@ -103,7 +109,7 @@ def plain_product(states: Tensor, offsets: Tensor, sources: Tensor, weights: Ten
     sums = states.new_zeros(*states.shape[:-1], shape[0])
     for first in range(0, connections, _GATHER_CHUNK):
         chunk = slice(first, min(first + _GATHER_CHUNK, connections))
-        terms = states.index_select(-1, sources[chunk].long()) * weights[chunk].to(states.dtype)
+        terms = states.index_select(-1, sources[chunk]) * weights[chunk].to(states.dtype)
         sums = sums.scatter_add(-1, targets[chunk].expand_as(terms), terms)
     return sums
 
@@ -389,7 +395,7 @@ class PlainMatrix:
         connections = sources.shape[0]
         # Refusing bad offsets would make the host wait, and `embedding_bag` trusts them.
         self._offsets = offsets.clamp(0, connections)
-        self._sources = sources.long()
+        self._sources = widened_sources(sources).long()
         self._shape = self.out_features, in_features
         self._is_dense = _is_dense_enough(self._shape, connections)
 
@@ -482,7 +488,7 @@ def _is_dense_enough(shape: tuple[int, int], connections: int) -> bool:
 def _dense_matrix(
     shape: tuple[int, int], targets: Tensor, sources: Tensor, weights: Tensor
 ) -> Tensor:
-    return weights.new_zeros(shape).index_put((targets, sources.long()), weights, accumulate=True)
+    return weights.new_zeros(shape).index_put((targets, sources), weights, accumulate=True)
 
 
 def _matmul(left: Tensor, right: Tensor) -> Tensor:

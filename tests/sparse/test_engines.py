@@ -241,6 +241,20 @@ def test_connections_that_do_not_fit_are_refused(edit, rows, generator):
             call(probes)
 
 
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("size", [LARGE, 40_000])
+def test_a_memory_runs_on_the_int16_sources_of_its_state_dict(size, rows, generator):
+    ones = torch.ones(size)
+    mirror = ham.Connections(ones.long(), torch.arange(size).flip(0).int(), ones, ones, 0 * ones)
+    memory = ham.AssociativeMemory(ham.CompactLayer.from_connections(mirror, 0 * ones, 8))
+    probes = ham.random_patterns(rows, size, generator=generator)
+    narrow = mirror.sources.short()
+    state = memory.state_dict() | {"layer.sources": narrow}
+    assert torch.equal(torch.func.functional_call(memory, state, probes), probes.flip(1))
+    memory.layer._buffers["sources"] = narrow
+    assert torch.equal(memory.recall(probes, 1).state, probes.flip(1))
+
+
 def test_a_layer_of_another_size_is_refused(generator):
     memory = random_memory(300, (-1, 1), 127, generator)
     memory.layer = random_memory(LARGE, (-1, 1), 127, generator).compact().layer

@@ -44,6 +44,19 @@ def test_outputs_and_gradients_equal_the_dense_ones(linear, out, size, batch, dt
         torch.testing.assert_close(gradients, expected_gradients, **CLOSE)
 
 
+@pytest.mark.parametrize("batch", [1, 9])
+@pytest.mark.parametrize("linear", [sparse_linear, plain_linear, products._linear_other_devices])
+def test_int16_sources_are_unsigned(linear, batch):
+    sources = torch.tensor([3, 39_999, 65_535])
+    rows = torch.arange(2.0**16).repeat(batch, 1).requires_grad_()
+    weights = torch.ones(3, requires_grad=True)
+    output = linear(rows, torch.arange(4), sources.short(), weights, None, None)
+    assert output.tolist() == [sources.tolist()] * batch
+    output.sum().backward()
+    assert torch.equal(rows.grad[0].nonzero()[:, 0], sources)
+    assert torch.equal(weights.grad, batch * sources.float())
+
+
 def test_results_do_not_depend_on_the_number_of_threads(generator):
     weight, mask, offsets, sources = ragged(300, 200, generator)
     rows = torch.randn(130, 200, generator=generator, requires_grad=True)

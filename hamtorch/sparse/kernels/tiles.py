@@ -88,8 +88,7 @@ def check_connections(
         largest = used[0]
         for k in range(len(used)):
             largest = max(largest, used[k])
-        was_negative = largest > np.iinfo(sources.dtype).max // 2
-        is_valid = largest < size and not was_negative
+        is_valid = largest < size
     if not is_valid:
         raise ValueError("the layer's connections do not fit its size")
 
