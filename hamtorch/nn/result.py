@@ -40,7 +40,7 @@ class Recall(tuple[Tensor, Tensor, Tensor]):
     """
 
     # Not a NamedTuple, which `tree_map` would rebuild from these three alone. It still has
-    # `_fields` and `_asdict`, by which Lightning and DataLoader know how to construct one.
+    # `_fields`, `_asdict` and `_make`, by which Lightning, DataLoader and DataParallel build one.
     _fields = __match_args__ = ("state", "steps", "converged")
     # The details, or a function that gives them.
     _details: tuple[Tensor | None, ...] | Callable[[], Iterable[Tensor]]
@@ -132,6 +132,10 @@ class Recall(tuple[Tensor, Tensor, Tensor]):
 
     def _asdict(self) -> dict[str, Tensor]:
         return dict(zip(self._fields, self, strict=True))
+
+    @classmethod
+    def _make(cls, values: Iterable[Tensor]) -> Self:
+        return cls(*values)
 
     def _replace(self, **changes: Tensor) -> Self:
         return type(self)(**self._contents() | changes)

@@ -171,6 +171,13 @@ def test_a_result_owns_its_data(change, keyed, size, generator):
     assert results[1].distance.tolist() == pytest.approx([1 / (size - 1) if keyed else 1] * 3)
 
 
+def test_a_result_is_rebuilt_from_its_fields_as_data_parallel_gathers_it():
+    memory = ham.AssociativeMemory.from_patterns([[1, 1, -1, -1]])
+    results = [memory.recall(memory.patterns)] * 2
+    gathered = type(results[0])._make(map(torch.cat, zip(*results, strict=True)))
+    assert gathered.steps.tolist() == [0, 0]
+
+
 def test_a_result_survives_copies_and_tree_map():
     memory = ham.AssociativeMemory.from_patterns([[1, 1, 1, 1, -1, -1, -1, -1]])
     for rebuild in (
