@@ -46,11 +46,6 @@ class RowIndex:
         return torch.from_numpy(indices).view(states.shape[:-1]).to(states.device)
 
 
-def row_bytes(rows: Tensor) -> list[bytes]:
-    """The bytes of each of `rows` (count, size), as keys for a set or a dictionary."""
-    return _as_keys(rows).tolist()
-
-
 def fingerprints(indices: Tensor) -> Tensor:
     """64 bits (count,) for rows of level `indices` (count, size): sum_j index_j × c_j mod 2⁶⁴.
 

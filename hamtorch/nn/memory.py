@@ -20,7 +20,7 @@ from hamtorch.nn.layer import Layer
 from hamtorch.nn.probes import as_rows, flatten
 from hamtorch.nn.recalling import Dynamics, RecallRun
 from hamtorch.nn.result import Recall
-from hamtorch.nn.stored import Stored, StoredPairs, StoredPatterns
+from hamtorch.nn.stored import StoredPairs, StoredPatterns
 from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.coercion import Values, as_patterns, as_targets, as_tensor
 from hamtorch.patterns.levels import MAX_LEVELS, Levels
@@ -377,7 +377,9 @@ class AssociativeMemory(Memory):
     def extra_repr(self) -> str:
         return f"shape={self.shape}"
 
-    def _stored(self, buffers: Mapping[str, Tensor | None] | None = None) -> Stored:
+    def _stored(
+        self, buffers: Mapping[str, Tensor | None] | None = None
+    ) -> StoredPatterns | StoredPairs:
         """What this memory stores, or would with other `buffers`. Only here is that asked."""
         buffers = self._buffers if buffers is None else buffers
         view = StoredPatterns if buffers["keys"] is None else StoredPairs

@@ -1,10 +1,9 @@
-"""The two things that an `AssociativeMemory` can store, behind one interface.
+"""The two things that an `AssociativeMemory` can store.
 
 `StoredPatterns` are states that recall settles into. `StoredPairs` are keys that give their values
 in one step. Each is a view of the memory's buffers, made for one use.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
 import torch
@@ -26,8 +25,8 @@ from hamtorch.patterns.levels import Levels, midpoints
 _MAX_COMPARED_VALUES = 2**22
 
 
-class Stored(ABC):
-    """What a memory stores, and how it is recalled. The properties are those of `Memory`.
+class _View:
+    """The parts of a memory that both classes below read. Their properties are those of `Memory`.
 
     Args:
         memory: Its owner.
@@ -48,42 +47,6 @@ class Stored(ABC):
         self._threshold = threshold
         self._buffers = buffers
 
-    @property
-    @abstractmethod
-    def levels(self) -> Levels | None: ...
-
-    @property
-    @abstractmethod
-    def autoassociative(self) -> bool: ...
-
-    @property
-    @abstractmethod
-    def count(self) -> int: ...
-
-    @property
-    @abstractmethod
-    def patterns(self) -> Tensor: ...
-
-    @property
-    @abstractmethod
-    def output_shape(self) -> tuple[int, ...]: ...
-
-    @abstractmethod
-    def recall(self, probes: Values, known: Values | None, dynamics: Dynamics) -> Recall:
-        """What `Memory.recall` gives."""
-
-    @abstractmethod
-    def check_iterates(self, method: str) -> None:
-        """Raise unless the output of a step can be the input of the next, as `method` needs."""
-
-    @abstractmethod
-    def buffers_for(self, patterns: Tensor) -> dict[str, Tensor | None]:
-        """The buffers that change if the memory is told that it holds `patterns` (count, size)."""
-
-    @abstractmethod
-    def check_buffers(self, levels: Tensor) -> None:
-        """Raise a ValueError unless the buffers fit one another, and neurons of these `levels`."""
-
     def _buffer(self, name: str) -> Tensor:
         buffer = self._buffers[name]
         if buffer is None:
@@ -91,7 +54,7 @@ class Stored(ABC):
         return buffer
 
 
-class StoredPatterns(Stored):
+class StoredPatterns(_View):
     """Patterns in the threshold's levels: their `pattern_indices`, or only their `fingerprints`."""
 
     @property
@@ -162,6 +125,7 @@ class StoredPatterns(Stored):
         return Recall.of(state, steps, converged, identify)
 
     def check_iterates(self, method: str) -> None:
+        """Raise unless the output of a step can be the input of the next, as `method` needs."""
         inputs, neurons = self._layer.in_features, self._layer.out_features
         if inputs != neurons:
             raise ValueError(
@@ -170,10 +134,12 @@ class StoredPatterns(Stored):
             )
 
     def buffers_for(self, patterns: Tensor) -> dict[str, Tensor | None]:
+        """The buffers that change if the memory is told that it holds `patterns` (count, size)."""
         indices = self.levels.indices(patterns, "patterns").to(self._buffer("pattern_indices"))
         return {"pattern_indices": indices, "fingerprints": None}
 
     def check_buffers(self, levels: Tensor) -> None:
+        """Raise a ValueError unless the buffers fit one another, and neurons of these `levels`."""
         indices, prints = self._buffer("pattern_indices"), self._buffers["fingerprints"]
         size = self._memory.size
         if indices.shape[1:] != (size,) or indices.is_floating_point():
@@ -193,7 +159,7 @@ class StoredPatterns(Stored):
             raise ValueError("key_targets and key_levels need keys")
 
 
-class StoredPairs(Stored):
+class StoredPairs(_View):
     """`keys` of any values, or of `key_levels`, and their `key_targets` in the neurons' levels."""
 
     @property
@@ -259,6 +225,7 @@ class StoredPairs(Stored):
         return {}
 
     def check_buffers(self, levels: Tensor) -> None:
+        """Raise a ValueError unless the buffers fit one another, and neurons of these `levels`."""
         keys, targets = self._buffer("keys"), self._buffer("key_targets")
         size, neurons = self._memory.size, self._layer.out_features
         if keys.shape[1:] != (size,) or len(keys) == 0:
