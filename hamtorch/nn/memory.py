@@ -31,6 +31,9 @@ from hamtorch.support.tables import describe
 
 # The buffers that only some memories have.
 OPTIONAL_BUFFERS = ("fingerprints", "keys", "key_targets", "key_levels")
+# What names a result. Results that are not yet named refer to these, so they are copy-on-write:
+# replaced, and never written into.
+_PATTERN_BUFFERS = ("pattern_indices", *OPTIONAL_BUFFERS)
 # Fractional data is taken for continuous if it has more distinct values than bytes can.
 _MAX_FRACTIONAL_LEVELS = 256
 
@@ -468,13 +471,19 @@ class AssociativeMemory(Memory):
             state["_buffers"].update(dict.fromkeys(OPTIONAL_BUFFERS))
         super().__setstate__(state)
 
+    def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        # Some loaders write into the tensors of a state dict.
+        for name in _PATTERN_BUFFERS:
+            if prefix + name in state and not keep_vars:
+                state[prefix + name] = state[prefix + name].clone()
+
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        names = "pattern_indices", *OPTIONAL_BUFFERS
         # Every state has `pattern_indices`. A partial one leaves the other buffers as they are.
         is_complete = prefix + "pattern_indices" in state
         incoming = {
             name: state.get(prefix + name, None if is_complete else self._buffers[name])
-            for name in names
+            for name in _PATTERN_BUFFERS
         }
         stored = self._stored(incoming)
         try:
@@ -483,10 +492,14 @@ class AssociativeMemory(Memory):
             # torch would load the layer in spite of a listed error, and leave a mixed memory.
             owner = prefix.rstrip(".") or type(self).__name__
             raise RuntimeError(f"the state does not fit {owner}: {error}") from None
-        for name in OPTIONAL_BUFFERS:
+        for name in _PATTERN_BUFFERS:
+            buffer = self._buffers[name]
             if incoming[name] is None:
                 setattr(self, name, None)
-        self._resize_for_load(names, state, prefix)
+            elif buffer is not None:
+                # torch loads in place.
+                setattr(self, name, buffer.clone())
+        self._resize_for_load(_PATTERN_BUFFERS, state, prefix)
         self.output_shape = stored.output_shape
         super()._load_from_state_dict(state, prefix, *args)
 

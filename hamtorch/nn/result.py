@@ -13,8 +13,9 @@ _DETAILS = ("pattern", "distance")
 class Recall(tuple[Tensor, Tensor, Tensor]):
     """Where recall ended, and which pattern that is. It unpacks as `state, steps, converged`.
 
-    A result owns its data: later changes to the memory or to the probes do not reach it. Copies,
-    pickles and torch's `tree_map` keep `pattern` and `distance`.
+    A result owns its data: training the memory, loading another state or editing the probes does
+    not reach it. Only writing in place into the memory's own patterns or targets can, until
+    `pattern` or `distance` is read. Copies, pickles and torch's `tree_map` keep those two.
 
     Args:
         state: The final states.
@@ -72,7 +73,7 @@ class Recall(tuple[Tensor, Tensor, Tensor]):
             steps: The number of updates that changed each probe.
             converged: Whether each final state is a fixed point.
             identify: Gives `(pattern, distance)`. It may be called at any later time, so it must
-                read only copies that nothing else can change.
+                read only tensors that nothing writes into.
 
         Returns:
             The result.

@@ -67,8 +67,10 @@ class StoredPatterns(_View):
 
     @property
     def count(self) -> int:
-        prints = self._buffers["fingerprints"]
-        return len(self._buffer("pattern_indices") if prints is None else prints)
+        stored_fingerprints = self._buffers["fingerprints"]
+        return len(
+            self._buffer("pattern_indices") if stored_fingerprints is None else stored_fingerprints
+        )
 
     @property
     def patterns(self) -> Tensor:
@@ -94,26 +96,24 @@ class StoredPatterns(_View):
             rounds=memory.rounds_probes,
         )
 
-        # Naming costs more than a quick recall does, so it waits until it is asked for. It reads
-        # copies, since the memory, the probes and the result may all have changed by then.
+        # Naming costs more than a quick recall does, so it waits until it is asked for. The result
+        # may have been edited by then. The buffer has not: a memory only ever replaces it.
         at_rest = end.converged.copy()
         level_dtype = own_tensor(self._threshold, "levels").dtype
-        only_prints = self._buffers["fingerprints"] is not None
-        stored = self._buffer("fingerprints" if only_prints else "pattern_indices")
-        # NumPy copies without waking torch's threads, which takes longer than so small a copy.
-        stored = torch.from_numpy(stored.numpy().copy()) if stored.is_cpu else stored.clone()
+        has_fingerprints = self._buffers["fingerprints"] is not None
+        stored = self._buffer("fingerprints" if has_fingerprints else "pattern_indices")
 
         def identify() -> tuple[Tensor, Tensor]:
-            prints = stored if only_prints else fingerprints(stored)
+            stored_fingerprints = stored if has_fingerprints else fingerprints(stored)
             level_values = states.values.to(level_dtype)
             before = states.decode(start, level_dtype)
             after = states.decode(end.state, level_dtype)
-            pattern = _find_patterns(after, level_values, prints)
+            pattern = _find_patterns(after, level_values, stored_fingerprints)
             if dynamics.temperature == 0:
                 pattern = pattern.where(torch.from_numpy(at_rest).to(pattern.device), -1)
             span = float(level_values[-1]) - float(level_values[0])
             distance = _distances(before, after, mask, span)
-            if len(prints):
+            if len(stored_fingerprints):
                 distance = distance.where(pattern >= 0, 1)
             return pattern.view(batch), distance.view(batch)
 
@@ -140,7 +140,10 @@ class StoredPatterns(_View):
 
     def check_buffers(self, levels: Tensor) -> None:
         """Raise a ValueError unless the buffers fit one another, and neurons of these `levels`."""
-        indices, prints = self._buffer("pattern_indices"), self._buffers["fingerprints"]
+        indices, stored_fingerprints = (
+            self._buffer("pattern_indices"),
+            self._buffers["fingerprints"],
+        )
         size = self._memory.size
         if indices.shape[1:] != (size,) or indices.is_floating_point():
             raise ValueError(
@@ -150,11 +153,13 @@ class StoredPatterns(_View):
         has_values = len(indices) > 0 and not indices.is_meta
         if has_values and not (int(indices.min()) >= 0 and int(indices.max()) < len(levels)):
             raise ValueError(f"pattern_indices must count among the {len(levels)} levels")
-        if prints is not None:
-            if prints.ndim != 1 or prints.dtype != torch.int64:
+        if stored_fingerprints is not None:
+            if stored_fingerprints.ndim != 1 or stored_fingerprints.dtype != torch.int64:
                 raise ValueError("fingerprints must be int64, of shape (count,)")
-            if len(indices) not in (0, len(prints)):
-                raise ValueError(f"there are {len(prints)} fingerprints of {len(indices)} patterns")
+            if len(indices) not in (0, len(stored_fingerprints)):
+                raise ValueError(
+                    f"there are {len(stored_fingerprints)} fingerprints of {len(indices)} patterns"
+                )
         if self._buffers["key_targets"] is not None or self._buffers["key_levels"] is not None:
             raise ValueError("key_targets and key_levels need keys")
 
@@ -190,10 +195,10 @@ class StoredPairs(_View):
                 "keys recall their values in one step, without asynchronous= or temperature="
             )
         memory = self._memory
-        # These are copies, because `identify` may read them after the originals have changed.
-        keys = self._buffer("keys").clone()
-        targets = self._buffer("key_targets").reshape(len(keys), -1).clone()
+        keys = self._buffer("keys")
+        targets = self._buffer("key_targets")
         flat = flatten(as_tensor(probes, "probes").to(keys.device), memory.shape, "probes")
+        # `identify` may run after the caller has edited the probes, the mask or the result.
         rows = flat.reshape(-1, memory.size).clone()
         mask = known_rows(known, flat, memory.shape)
         if memory.rounds_probes and (levels := self.levels) is not None:
@@ -203,11 +208,11 @@ class StoredPairs(_View):
             rows = torch.where(mask, rows, self._layer.centre)
         if not rows.isfinite().all():
             raise ValueError("probes must be finite wherever they are known, got NaN or infinity")
-        values = memory(rows).to(targets.dtype).view(len(rows), targets.shape[1])
+        values = memory(rows).to(targets.dtype).view(len(rows), self._layer.out_features)
         batch = flat.shape[:-1]
 
         def identify() -> tuple[Tensor, Tensor]:
-            pattern, distance = _find_keys(rows, mask, values, keys, targets)
+            pattern, distance = _find_keys(rows, mask, values, keys, targets.reshape(len(keys), -1))
             return pattern.view(batch), distance.view(batch)
 
         state = values.view((*batch, *memory.output_shape)).clone()
@@ -244,12 +249,14 @@ class StoredPairs(_View):
             Levels.listed(key_levels)
 
 
-def _find_patterns(states: Tensor, level_values: Tensor, prints: Tensor) -> Tensor:
+def _find_patterns(states: Tensor, level_values: Tensor, stored_fingerprints: Tensor) -> Tensor:
     """For each of `states` (rows, size), the first pattern that has its fingerprint, or -1."""
     indices = torch.bucketize(states.contiguous(), level_values[:-1])
     # A threshold of the user's own may give other values than its levels.
     on_levels = (level_values[indices] == states).all(1)
-    pattern = RowIndex(prints.unsqueeze(1)).find(fingerprints(indices).unsqueeze(1), missing=-1)
+    pattern = RowIndex(stored_fingerprints.unsqueeze(1)).find(
+        fingerprints(indices).unsqueeze(1), missing=-1
+    )
     return pattern.where(on_levels, -1)
 
 

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import tracemalloc
 from contextlib import ExitStack
 
 import pytest
@@ -10,6 +11,7 @@ from torch.nn.modules import module as torch_module
 from torch.utils._pytree import tree_map
 
 import hamtorch as ham
+from hamtorch.patterns.levels import Levels
 from tests.stand_in import StandIn
 
 # Plain torch runs the first size, and the kernels the second.
@@ -169,6 +171,30 @@ def test_a_result_owns_its_data(change, keyed, size, generator):
     # A wrong position that is known stays wrong, unless the memory only gives values.
     assert results[1].pattern.tolist() == ([0, 1, 2] if keyed else [-1] * 3)
     assert results[1].distance.tolist() == pytest.approx([1 / (size - 1) if keyed else 1] * 3)
+
+
+@pytest.mark.parametrize("kind", ["patterns", "pairs", "hidden"])
+def test_a_recall_copies_no_stored_patterns(kind, generator):
+    patterns = ham.random_patterns(2000, 100, generator=generator)
+    if kind == "hidden":
+        sources = torch.arange(2).expand(2000, 2)
+        coding = ham.store(patterns[:2], hidden=True).coding
+        memory = ham.HiddenMemory.from_sources(
+            patterns.half(), sources, coding, levels=Levels.of(patterns)
+        )
+    else:
+        layer = ham.HebbianLayer(100).prune(fan_in=5).compact()
+        targets = patterns if kind == "pairs" else None
+        memory = ham.AssociativeMemory(layer, patterns=patterns, targets=targets)
+    memory.recall(patterns[0])
+    # The profiler sees torch's allocations, and tracemalloc NumPy's.
+    with torch.profiler.profile(profile_memory=True) as profile:
+        tracemalloc.start()
+        memory.recall(patterns[0])
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    sizes = [event.cpu_memory_usage for event in profile.events()]
+    assert max([peak, *sizes]) < patterns.numel()
 
 
 def test_a_result_is_rebuilt_from_its_fields_as_data_parallel_gathers_it():

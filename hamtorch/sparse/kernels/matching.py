@@ -97,6 +97,12 @@ def nearest(
     probes: Tensor, known: Tensor | None, patterns: Tensor, candidates: Tensor, coding: Coding
 ) -> tuple[Tensor, Tensor]:
     """Of each probe's `candidates` (rows or 1, length), the nearest (rows,), and its errors."""
+    if patterns.dtype not in _DTYPE_IDS:
+        # Convert only the candidates. They stay in order, so ties fall as before.
+        neurons, candidates = candidates.unique(return_inverse=True)
+        converted = patterns.index_select(0, neurons).float()
+        winner, error_sums = nearest(probes, known, converted, candidates, coding)
+        return neurons[winner], error_sums
     rows, size = probes.shape
     winners = np.empty(rows, np.int64)
     errors = np.empty(rows, np.int64)
