@@ -67,7 +67,7 @@ class _MaskedForProduct(torch.autograd.Function):
 
 def _masked_cpu(weight: Tensor, mask: Tensor) -> Tensor:
     copy = weight.clone(memory_format=torch.contiguous_format)
-    _apply_mask_cpu(copy, mask)
+    _apply_mask_(copy, mask)
     return copy
 
 
@@ -100,43 +100,19 @@ _masked = define_operator(
 )
 
 
-def plain_is_masked(weight: Tensor, mask: Tensor) -> Tensor:
-    """The definition of `torch.ops.hamtorch.is_masked`: whether all outside `mask` is +0.0."""
-    return (mask | ((weight == 0) & ~weight.signbit())).all()
-
-
-def _is_masked_cpu(weight: Tensor, mask: Tensor) -> Tensor:
+def _is_masked(weight: Tensor, mask: Tensor) -> bool:
+    """Whether all of `weight` outside `mask` is +0.0."""
     _check_mask(weight, mask)
     result = np.array(True)
     _kernels().is_masked(mask.numel(), _as_bits(weight), _as_bits(mask), result)
-    return torch.from_numpy(result)
+    return bool(result)
 
 
-def _is_masked_fake(weight: Tensor, mask: Tensor) -> Tensor:
+def _apply_mask_(weight: Tensor, mask: Tensor) -> None:
+    """Zero what is outside `mask` in a contiguous `weight`."""
     _check_mask(weight, mask)
-    return mask.new_empty(())
-
-
-_is_masked = define_operator(
-    "is_masked(Tensor weight, Tensor mask) -> Tensor",
-    plain=plain_is_masked,
-    cpu=_is_masked_cpu,
-    fake=_is_masked_fake,
-)
-
-
-def plain_apply_mask_(weight: Tensor, mask: Tensor) -> None:
-    """The definition of `torch.ops.hamtorch.apply_mask_`: zero what is outside `mask`, in place."""
-    weight.masked_fill_(~mask, 0)
-
-
-def _apply_mask_cpu(weight: Tensor, mask: Tensor) -> None:
-    _check_mask(weight, mask)
-    if weight.is_contiguous():
-        _kernels().apply_mask(mask.numel(), _as_bits(weight), _as_bits(mask))
-        torch.autograd.graph.increment_version(weight)
-    else:
-        plain_apply_mask_(weight, mask)
+    _kernels().apply_mask(mask.numel(), _as_bits(weight), _as_bits(mask))
+    torch.autograd.graph.increment_version(weight)
 
 
 def _check_mask(weight: Tensor, mask: Tensor) -> None:
@@ -144,14 +120,6 @@ def _check_mask(weight: Tensor, mask: Tensor) -> None:
         raise ValueError(f"weight must be float32 or float64, got {weight.dtype}")
     if mask.shape != weight.shape or mask.dtype != torch.bool:
         raise ValueError(f"mask must be boolean and of shape {tuple(weight.shape)}")
-
-
-_apply_mask_ = define_operator(
-    "apply_mask_(Tensor(a!) weight, Tensor mask) -> ()",
-    plain=plain_apply_mask_,
-    cpu=_apply_mask_cpu,
-    fake=_check_mask,
-)
 
 
 def _as_bits(tensor: Tensor) -> np.ndarray:

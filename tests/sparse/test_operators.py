@@ -55,10 +55,6 @@ SAMPLES = {
     "threshold_backward": lambda: (*torch.randn(2, 7, 9).double(), *levels(4), None),
     "threshold_backward, a scalar": lambda: (*torch.randn(2), *levels(2), 0.5),
     "masked": lambda: (torch.randn(60, 50).T.requires_grad_(), torch.rand(50, 60) < 0.5),
-    "is_masked": lambda: weight_and_mask(True),
-    "is_masked, not": lambda: weight_and_mask(False),
-    "apply_mask_": lambda: weight_and_mask(False),
-    "apply_mask_, transposed": lambda: tuple(tensor.T for tensor in weight_and_mask(False)),
 }
 
 
@@ -97,10 +93,8 @@ def test_other_devices_give_the_same(sample):
         lambda: ops.threshold_backward(torch.ones(3), torch.ones(3000), *levels(2), None),
         lambda: ops.threshold_backward(*torch.ones(2, 9), torch.ones(2), torch.ones(5), None),
         lambda: ops.masked(torch.ones(3000), torch.ones(3).bool()),
-        lambda: ops.is_masked(torch.ones(3000), torch.ones(3).bool()),
-        lambda: ops.is_masked(torch.ones(3).half(), torch.ones(3).bool()),
-        lambda: ops.apply_mask_(torch.ones(3000), torch.ones(3).bool()),
-        lambda: ops.apply_mask_(torch.ones(3), torch.ones(3)),
+        lambda: ops.masked(torch.ones(3).half(), torch.ones(3).bool()),
+        lambda: ops.masked(torch.ones(3), torch.ones(3)),
     ],
 )
 def test_tensors_that_do_not_fit_are_refused(call):
