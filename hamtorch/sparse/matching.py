@@ -1,11 +1,11 @@
 """Finds the hidden neuron that wins each probe.
 
 `torch.ops.hamtorch.shortlist` and `nearest` run the two stages of `maths/matching.py` on the CPU
-kernels, and `soft_gradient` gives the winner's output its gradient. `HiddenLayer` calls them.
+kernels. `HiddenLayer` calls them.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -73,7 +73,12 @@ class HiddenLayer(NamedTuple):
 
     def shortlist(self, probes: Tensor, known: Tensor | None, length: int) -> Tensor:
         """The `length` neurons of lowest score (rows, length); or all (1, count), if no more."""
-        return _candidates(probes, known, self.sources, self.weight, self.coding, length)
+        count = int(self.sources.shape[0])
+        if length >= count:
+            return torch.arange(count, device=probes.device).unsqueeze(0)
+        tensors = probes, known, self.sources, self.weight.detach()
+        function = _choose(_shortlist_cpu, _shortlist, plain_shortlist, *tensors)
+        return function(*tensors, *self.coding, length)
 
     def with_soft_gradient(self, output: Tensor, probes: Tensor, outputs: Tensor) -> Tensor:
         """A straight-through estimator: `output`, with the gradient of `matching.soft_output`.
@@ -82,19 +87,18 @@ class HiddenLayer(NamedTuple):
             `output`: (rows, output size), the winners' rows of `outputs`, (count, output size).
             `probes`: (rows, size).
         """
-        arguments = (output, probes, self.sources, self.weight, outputs, *self.coding)
-        is_training = needs_gradient(probes, self.weight)
-        if not is_traced():
-            return plain_soft_gradient(*arguments) if is_training else output
         # A TorchScript trace is checked by running it again without gradients, and `torch.func`
-        # does not say whether it needs them, so these always get the plain definition.
-        if not runs_operator(output, probes, self.weight):
-            return plain_soft_gradient(*arguments)
-        # An exported program does not know whether it will be trained. The operator leaves all
-        # the work to the backward pass, so that inference pays only for a copy.
-        if is_training or torch.compiler.is_exporting():
-            return _soft_gradient(*arguments)
-        return output
+        # does not say whether it needs them.
+        if not needs_gradient(probes, self.weight) and runs_operator(probes, self.weight):
+            return output
+        finite = probes.detach()
+        if finite.is_floating_point():
+            finite = finite.nan_to_num(0, 0, 0)
+        candidates = self.shortlist(finite, None, _SOFT_CANDIDATES)
+        soft = matching.soft_output(
+            probes, self.sources, self.weight, outputs, candidates, self.coding
+        )
+        return output - (soft.detach() - soft).to(output.dtype)
 
     def _match_in_chunks(
         self, probes: Tensor, known: Tensor | None, length: int, chunk_rows: int
@@ -123,21 +127,6 @@ class HiddenLayer(NamedTuple):
         candidates = self.shortlist(probes, known, length)
         function = _choose(_nearest_cpu, _nearest, plain_nearest, probes, known, self.patterns)
         return Match(*function(probes, known, self.patterns, candidates, *self.coding))
-
-
-def _candidates(
-    probes: Tensor,
-    known: Tensor | None,
-    sources: Tensor,
-    weight: Tensor,
-    coding: Coding,
-    length: int,
-) -> Tensor:
-    count = int(sources.shape[0])
-    if length >= count:
-        return torch.arange(count, device=probes.device).unsqueeze(0)
-    function = _choose(_shortlist_cpu, _shortlist, plain_shortlist, probes, known, sources, weight)
-    return function(probes, known, sources, weight, *coding, length)
 
 
 def _choose(
@@ -287,71 +276,6 @@ _nearest = define_operator(
     plain=plain_nearest,
     cpu=_nearest_cpu,
     fake=_nearest_fake,
-)
-
-
-def plain_soft_gradient(
-    output: Tensor,
-    probes: Tensor,
-    sources: Tensor,
-    weight: Tensor,
-    outputs: Tensor,
-    low: Tensor,
-    gain: Tensor,
-    top: int,
-) -> Tensor:
-    """output - (soft.detach() - soft), where soft is `maths.matching.soft_output`."""
-    soft = _soft_output(probes, sources, weight, outputs, Coding(low, gain, top))
-    return output - (soft.detach() - soft).to(output.dtype)
-
-
-def _soft_output(
-    probes: Tensor, sources: Tensor, weight: Tensor, outputs: Tensor, coding: Coding
-) -> Tensor:
-    finite = probes.detach()
-    if finite.is_floating_point():
-        finite = finite.nan_to_num(0, 0, 0)
-    candidates = _candidates(finite, None, sources, weight, coding, _SOFT_CANDIDATES)
-    return matching.soft_output(probes, sources, weight, outputs, candidates, coding)
-
-
-def _copy_output(output: Tensor, *_: Any) -> Tensor:
-    return output.clone(memory_format=torch.contiguous_format)
-
-
-def _soft_gradient_setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    _, *tensors, ctx.top = inputs
-    ctx.save_for_backward(*tensors)
-
-
-def _soft_gradient_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    probes, sources, weight, outputs, low, gain = ctx.saved_tensors
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Fresh views end the differentiation here, even if the probes came from the same weight.
-        probes = probes.view_as(probes)
-        weight = weight.view_as(weight)
-        soft = _soft_output(probes, sources, weight, outputs, Coding(low, gain, ctx.top))
-    # By their place among the operator's arguments.
-    inputs = {place: x for place, x in ((1, probes), (3, weight)) if ctx.needs_input_grad[place]}
-    grads = {0: grad}
-    if inputs:
-        results = torch.autograd.grad(
-            soft, list(inputs.values()), grad.to(soft.dtype), create_graph=create_graph
-        )
-        grads.update(zip(inputs, results, strict=True))
-    return tuple(grads.get(place) for place in range(len(ctx.needs_input_grad)))
-
-
-_soft_gradient = define_operator(
-    "soft_gradient(Tensor output, Tensor probes, Tensor sources, Tensor weight, Tensor outputs, "
-    "Tensor low, Tensor gain, int top) -> Tensor",
-    plain=plain_soft_gradient,
-    cpu=_copy_output,
-    other_devices=_copy_output,
-    fake=_copy_output,
-    setup_context=_soft_gradient_setup_context,
-    backward=_soft_gradient_backward,
 )
 
 

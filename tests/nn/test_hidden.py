@@ -311,13 +311,17 @@ def test_compile_and_export_keep_the_kernels_for_any_batch_size(labelled):
         for rows in (3, 40):
             assert torch.equal(model(probes[:rows]), memory.targets[:rows].float())
     assert len(graphs) == 1 and not operators_in(plain.graph)
-    for graph in (graphs[0], program.graph):
-        assert operators_in(graph) == {"shortlist", "nearest", "soft_gradient"}
-        # The soft choice is left to the backward pass.
-        assert not any("softmax" in str(node.target) for node in graph.nodes)
     with torch.no_grad():
         compiled(probes)
-    assert operators_in(graphs[-1]) == {"shortlist", "nearest"}
+        for_inference = torch.export.export(memory, (probes,))
+    for graph, trains in (
+        (graphs[0], True),
+        (program.graph, True),
+        (graphs[-1], False),
+        (for_inference.graph, False),
+    ):
+        assert operators_in(graph) == {"shortlist", "nearest"}
+        assert any("softmax" in str(node.target) for node in graph.nodes) == trains
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*LeafSpec")

@@ -135,14 +135,6 @@ def operator_arguments(generator, top=255, masked=False, size=10):
     return {
         "shortlist": search | neurons | {"length": 3},
         "nearest": search | {"patterns": layer.patterns, "candidates": candidates},
-        "soft_gradient": {
-            "output": layer.patterns[:5].double(),
-            "probes": probes.double().requires_grad_(),
-            "sources": layer.sources,
-            "weight": layer.weight.double().requires_grad_(),
-            "outputs": layer.patterns,
-            **layer.coding._asdict(),
-        },
     }
 
 
@@ -153,7 +145,6 @@ def operator_arguments(generator, top=255, masked=False, size=10):
         ("shortlist", {"top": 1, "masked": True, "size": 100}),
         ("nearest", {}),
         ("nearest", {"top": 1, "masked": True}),
-        ("soft_gradient", {}),
     ],
 )
 def test_operators_pass_opcheck_and_equal_their_plain_definitions(name, options, generator):
@@ -162,22 +153,6 @@ def test_operators_pass_opcheck_and_equal_their_plain_definitions(name, options,
     torch.library.opcheck(operator, arguments)
     plain = getattr(matching, f"plain_{name}")
     torch.testing.assert_close(operator(*arguments), plain(*arguments), atol=0, rtol=0)
-
-
-def test_the_deferred_gradient_is_the_plain_one_also_in_a_loop_and_twice_over(generator):
-    arguments = operator_arguments(generator)["soft_gradient"]
-    inputs = arguments["probes"], arguments["weight"]
-
-    def gradients(function):
-        once = function(*(arguments[name] for name in names))
-        again = function(*((arguments | {"probes": once})[name] for name in names))
-        first = torch.autograd.grad(again.square().sum(), inputs, create_graph=True)
-        return first, torch.autograd.grad(first[0].square().sum(), inputs)
-
-    names = [argument.name for argument in OPS.soft_gradient.default._schema.arguments]
-    expected = gradients(matching.plain_soft_gradient)
-    assert all(gradient.any() for order in expected for gradient in order)
-    torch.testing.assert_close(gradients(OPS.soft_gradient), expected)
 
 
 @pytest.mark.parametrize(
