@@ -1,7 +1,7 @@
 """Defining operators in `torch.ops.hamtorch`, and choosing between one and its plain definition.
 
-Each operator has a plain definition in torch's own operations, which says what it computes. A
-public function calls the operator where `runs_operator` allows it, and the definition elsewhere.
+Each operator has a plain definition in torch's own operations, which says what it computes.
+`define_operator` gives the one function that chooses among the kernel, the operator and that.
 """
 
 from collections.abc import Callable
@@ -29,8 +29,12 @@ def define_operator(
     other_devices: Callable | None = None,
     setup_context: Callable | None = None,
     backward: Callable | None = None,
-) -> Any:
-    """Register an operator, and return it. `torch.library.custom_op` costs more for each call.
+) -> Callable:
+    """Register an operator, and return the function through which to call it.
+
+    On the CPU in eager mode that function skips the dispatcher, which would add about a third to
+    the time of a small layer or threshold. It takes `plain` where `runs_operator` says no, for a
+    gradient that has no `backward`, and off the CPU unless there is `other_devices`.
 
     Args:
         schema: Its name, arguments and results, as `torch.library.define` takes them.
@@ -52,7 +56,30 @@ def define_operator(
             operator, backward, setup_context=setup_context, lib=_LIBRARY
         )
     PLAIN_DEFINITIONS[operator] = plain
-    return operator
+
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            output = cpu(*arguments)
+            setup_context(ctx, arguments, output)  # type: ignore[misc]
+            return output
+
+        @staticmethod
+        def backward(ctx: Any, gradient: Tensor) -> Any:
+            return backward(ctx, gradient)  # type: ignore[misc]
+
+    def call(*arguments: Any) -> Any:
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        is_recorded = needs_gradient(*tensors)
+        if is_recorded and backward is None:
+            return plain(*arguments)
+        if can_call_kernel(*tensors):
+            return Kernel.apply(*arguments) if is_recorded else cpu(*arguments)
+        if runs_operator(*tensors) and (other_devices is not None or tensors[0].is_cpu):
+            return operator(*arguments)
+        return plain(*arguments)
+
+    return call
 
 
 def runs_operator(*tensors: Tensor | None) -> bool:
@@ -87,10 +114,7 @@ def is_traced() -> bool:
 
 
 def can_call_kernel(*tensors: Tensor | None) -> bool:
-    """Whether a kernel may read `tensors` directly: they are on the CPU, and nothing traces them.
-
-    A call that needs no gradient may then skip the dispatcher, where microseconds count.
-    """
+    """Whether a kernel may read `tensors` directly: they are on the CPU, and nothing traces them."""
     if is_traced():
         return False
     for tensor in tensors:

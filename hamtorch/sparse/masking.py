@@ -86,7 +86,7 @@ def _masked_setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tenso
 
 def _masked_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
     (mask,) = ctx.saved_tensors
-    return _masked(gradient, mask) if runs_operator(gradient) else masked(gradient, mask), None
+    return _masked(gradient, mask), None
 
 
 _masked = define_operator(

@@ -4,7 +4,6 @@
 kernels. `HiddenLayer` calls them.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,7 +12,6 @@ from torch import Tensor
 from hamtorch.maths import matching
 from hamtorch.maths.matching import Coding, Match
 from hamtorch.sparse.dispatch import (
-    can_call_kernel,
     define_operator,
     is_traced,
     needs_gradient,
@@ -76,9 +74,7 @@ class HiddenLayer(NamedTuple):
         count = int(self.sources.shape[0])
         if length >= count:
             return torch.arange(count, device=probes.device).unsqueeze(0)
-        tensors = probes, known, self.sources, self.weight.detach()
-        function = _choose(_shortlist_cpu, _shortlist, plain_shortlist, *tensors)
-        return function(*tensors, *self.coding, length)
+        return _shortlist(probes, known, self.sources, self.weight.detach(), *self.coding, length)
 
     def with_soft_gradient(self, output: Tensor, probes: Tensor, outputs: Tensor) -> Tensor:
         """A straight-through estimator: `output`, with the gradient of `matching.soft_output`.
@@ -125,17 +121,7 @@ class HiddenLayer(NamedTuple):
 
     def _search(self, probes: Tensor, known: Tensor | None, length: int) -> Match:
         candidates = self.shortlist(probes, known, length)
-        function = _choose(_nearest_cpu, _nearest, plain_nearest, probes, known, self.patterns)
-        return Match(*function(probes, known, self.patterns, candidates, *self.coding))
-
-
-def _choose(
-    kernel: Callable, operator: Callable, plain: Callable, probes: Tensor, *others: Tensor | None
-) -> Callable:
-    """What to call on these tensors. Eager calls skip the dispatcher, which one probe notices."""
-    if can_call_kernel(probes, *others):
-        return kernel
-    return operator if probes.is_cpu and runs_operator(probes, *others) else plain
+        return Match(*_nearest(probes, known, self.patterns, candidates, *self.coding))
 
 
 def plain_shortlist(

@@ -19,8 +19,6 @@ from hamtorch.sparse.dispatch import (
     can_call_kernel,
     cast,
     define_operator,
-    needs_gradient,
-    runs_operator,
 )
 from hamtorch.sparse.kernels import TILE_BYTES
 
@@ -66,14 +64,7 @@ def sparse_linear(
     bias_dtype = torch.float32 if bias is None else bias.dtype
     out_dtype = input.dtype if input.is_floating_point() else bias_dtype
     sum_dtype = torch.float64 if torch.float64 in (out_dtype, bias_dtype) else torch.float32
-    arguments = cast(input, sum_dtype), offsets, sources, weights, scale, bias
-    if can_call_kernel(*arguments) and _has_few_rows(input) and not needs_gradient(*arguments):
-        # The dispatcher would take about as long as the sums of a small layer.
-        output = _linear_cpu(*arguments)
-    elif runs_operator(*arguments):
-        output = _sparse_linear(*arguments)
-    else:
-        output = plain_linear(*arguments)
+    output = _sparse_linear(cast(input, sum_dtype), offsets, sources, weights, scale, bias)
     return cast(output, out_dtype)
 
 
@@ -179,10 +170,7 @@ def _linear_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     needs_input, _, _, needs_weights, needs_scale, needs_bias = ctx.needs_input_grad
     input_gradient = weight_gradient = scale_gradient = bias_gradient = None
     if needs_input or needs_weights:
-        # The operator has no gradient of its own, which a second derivative would need.
-        is_first_order = not torch.is_grad_enabled() and runs_operator(gradient)
-        gradients = _sparse_linear_backward if is_first_order else plain_linear_backward
-        input_gradient, weight_gradient = gradients(
+        input_gradient, weight_gradient = _sparse_linear_backward(
             gradient, input, offsets, sources, weights, scale, needs_input, needs_weights
         )
     if needs_scale:
@@ -535,10 +523,6 @@ def _check_linear(
     if bias is not None and bias.shape != (neurons,):
         raise ValueError(f"bias must have shape ({neurons},), got {tuple(bias.shape)}")
     return neurons
-
-
-def _has_few_rows(input: Tensor) -> bool:
-    return input.shape[:-1].numel() < _MIN_TILED_ROWS
 
 
 def _as_rows(values: Tensor) -> np.ndarray:

@@ -11,9 +11,9 @@ from hamtorch.patterns.levels import Levels
 from hamtorch.sparse.dispatch import (
     KERNEL_DTYPES,
     as_array,
-    can_call_kernel,
     cast,
     define_operator,
+    is_traced,
     is_worth_a_kernel,
     needs_gradient,
     runs_operator,
@@ -29,16 +29,9 @@ def threshold_with_surrogate(field: Tensor, levels: Levels, scale: float | None)
     """The level of each `field`, with the gradient of `surrogate` at that `scale`."""
     values = levels.values
     thresholds = levels.thresholds
-    if can_call_kernel(field, values, thresholds):
-        # The dispatcher would add a third to the time of a few thousand fields.
-        if is_worth_a_kernel(field) and _suits_kernels(field, values, thresholds):
-            eager = _EagerThreshold.apply if needs_gradient(field) else _threshold_cpu
-            return eager(field, values, thresholds, scale)
-    elif (
-        runs_operator(field, values, thresholds)
-        and field.is_cpu
-        and _suits_kernels(field, values, thresholds)
-    ):
+    # A graph must serve fields of any size.
+    takes_operator = runs_operator(field) if is_traced() else is_worth_a_kernel(field)
+    if takes_operator and field.is_cpu and _suits_kernels(field, values, thresholds):
         return _threshold(field, values, thresholds, scale)
     return plain_threshold(field, values, thresholds, scale)
 
@@ -109,15 +102,7 @@ def _threshold_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...
         plain = partial(plain_threshold, scale=ctx.scale)
         vector_jacobian_product = torch.func.vjp(plain, field, values, thresholds)[1]
         return *vector_jacobian_product(gradient), None
-    # The operator has no gradient of its own, which a second derivative would need.
-    is_first_order = not torch.is_grad_enabled()
-    if is_first_order and can_call_kernel(gradient):
-        backward = _threshold_backward_cpu
-    elif is_first_order and runs_operator(gradient):
-        backward = _threshold_backward
-    else:
-        backward = plain_threshold_backward
-    return backward(gradient, field, values, thresholds, ctx.scale), None, None, None
+    return _threshold_backward(gradient, field, values, thresholds, ctx.scale), None, None, None
 
 
 _threshold = define_operator(
@@ -129,18 +114,6 @@ _threshold = define_operator(
     setup_context=_threshold_setup_context,
     backward=_threshold_gradients,
 )
-
-
-class _EagerThreshold(torch.autograd.Function):
-    """The operator's kernel and gradient, without the dispatcher."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        output = _threshold_cpu(*inputs)
-        _threshold_setup_context(ctx, inputs, output)
-        return output
-
-    backward = staticmethod(_threshold_gradients)
 
 
 def plain_threshold_backward(

@@ -54,7 +54,8 @@ def random_layer(generator, count, size, fan_in, top, dtype=torch.float32):
 
 def in_plain_torch(layer, *arguments):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(matching, "_choose", lambda kernel, operator, plain, *tensors: plain)
+        patch.setattr(matching, "_shortlist", matching.plain_shortlist)
+        patch.setattr(matching, "_nearest", matching.plain_nearest)
         patch.setattr("hamtorch.maths.matching._BLOCK_VALUES", 2**14)
         return torch.stack(layer.match(*arguments))
 
