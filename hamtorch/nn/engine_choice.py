@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hamtorch import sparse
 from hamtorch.nn.compact import CompactLayer
 from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.layer import Layer
@@ -12,7 +13,7 @@ from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.levels import Levels
 from hamtorch.sparse.dispatch import can_call_kernel
 from hamtorch.sparse.engines import Engine, MaskedWeights, SparseWeights, TorchEngine
-from hamtorch.sparse.steps import cpu_engines, is_too_small_for_kernels
+from hamtorch.sparse.steps import is_too_small_for_kernels
 
 
 def own_tensor(module: nn.Module, name: str) -> Any:
@@ -60,7 +61,7 @@ def choose_engine(
     if weights is not None and can_call_kernel(probes, *weights, levels.values, levels.thresholds):
         centre = own_tensor(layer, "centre")
         rows = probes.shape[0]
-        engine = cpu_engines().cpu_engine(weights, shape, levels, centre, rows, plain_steps)
+        engine = sparse.cpu_engines.cpu_engine(weights, shape, levels, centre, rows, plain_steps)
         if engine is not None:
             return engine
     return reference_engine(layer, threshold, levels)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hamtorch import sparse
 from hamtorch.maths.dynamics import FIXED, Settled, settle
 from hamtorch.maths.staircase import inverse_temperature
 from hamtorch.nn.engine_choice import choose_engine, kernel_weights, own_tensor
@@ -16,7 +17,7 @@ from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.coercion import Values, as_tensor
 from hamtorch.sparse.dispatch import can_call_kernel
 from hamtorch.sparse.engines import SparseWeights, States, ThermalNoise
-from hamtorch.sparse.steps import cpu_engines, is_too_small_for_kernels
+from hamtorch.sparse.steps import is_too_small_for_kernels
 from hamtorch.support.checks import check_fits, check_integer, check_number
 from hamtorch.support.seeds import drawing_device
 
@@ -98,7 +99,7 @@ def _recall_in_one_call(
     if not can_call_kernel(flat, *weights, levels, thresholds):
         return None
     max_steps = check_integer("max_steps", max_steps, 1)
-    result = cpu_engines().recall_in_one_call(weights, levels, thresholds, flat, max_steps)
+    result = sparse.cpu_engines.recall_in_one_call(weights, levels, thresholds, flat, max_steps)
     if result is None:
         return None
     state_format, start, end, state = result

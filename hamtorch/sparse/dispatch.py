@@ -114,7 +114,7 @@ def is_traced() -> bool:
 
 
 def can_call_kernel(*tensors: Tensor | None) -> bool:
-    """Whether a kernel may read `tensors` directly: they are on the CPU, and nothing traces them."""
+    """Whether a kernel may read `tensors` directly: they are on the CPU and nothing traces them."""
     if is_traced():
         return False
     for tensor in tensors:

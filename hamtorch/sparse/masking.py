@@ -1,12 +1,12 @@
 """A dense weight under its mask, at next to no cost beside the product that follows."""
 
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hamtorch.sparse import kernels
 from hamtorch.sparse.dispatch import (
     KERNEL_DTYPES,
     as_array,
@@ -104,14 +104,14 @@ def _is_masked(weight: Tensor, mask: Tensor) -> bool:
     """Whether all of `weight` outside `mask` is +0.0."""
     _check_mask(weight, mask)
     result = np.array(True)
-    _kernels().is_masked(mask.numel(), _as_bits(weight), _as_bits(mask), result)
+    kernels.layers.is_masked(mask.numel(), _as_bits(weight), _as_bits(mask), result)
     return bool(result)
 
 
 def _apply_mask_(weight: Tensor, mask: Tensor) -> None:
     """Zero what is outside `mask` in a contiguous `weight`."""
     _check_mask(weight, mask)
-    _kernels().apply_mask(mask.numel(), _as_bits(weight), _as_bits(mask))
+    kernels.layers.apply_mask(mask.numel(), _as_bits(weight), _as_bits(mask))
     torch.autograd.graph.increment_version(weight)
 
 
@@ -125,10 +125,3 @@ def _check_mask(weight: Tensor, mask: Tensor) -> None:
 def _as_bits(tensor: Tensor) -> np.ndarray:
     array = as_array(tensor).reshape(-1)
     return array.view(_INTEGERS_BY_SIZE[array.itemsize])
-
-
-@cache
-def _kernels() -> Any:
-    from hamtorch.sparse.kernels import layers
-
-    return layers

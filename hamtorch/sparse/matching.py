@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hamtorch.maths import matching
 from hamtorch.maths.matching import Coding, Match
+from hamtorch.sparse import kernels
 from hamtorch.sparse.dispatch import (
     define_operator,
     is_traced,
@@ -172,9 +173,7 @@ def _shortlist_cpu(
     if inputs < size:
         probes, known, sources, coding = _gather_inputs(probes, known, sources, coding)
 
-    from hamtorch.sparse.kernels import matching as kernels
-
-    return kernels.shortlist(probes, known, sources, weight, coding, length)
+    return kernels.matching.shortlist(probes, known, sources, weight, coding, length)
 
 
 def _shortlist_fake(
@@ -223,8 +222,6 @@ def _nearest_cpu(
     gain: Tensor,
     top: int,
 ) -> tuple[Tensor, Tensor]:
-    from hamtorch.sparse.kernels import matching as kernels
-
     coding = Coding(low, gain, top)
     _check_probes(probes, known, coding)
     rows, size = probes.shape
@@ -240,7 +237,7 @@ def _nearest_cpu(
         raise ValueError(
             f"candidates must be int64 of shape ({rows} or 1, length), with length > 0"
         )
-    return kernels.nearest(probes, known, patterns, candidates, coding)
+    return kernels.matching.nearest(probes, known, patterns, candidates, coding)
 
 
 def _nearest_fake(

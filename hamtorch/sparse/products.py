@@ -5,7 +5,7 @@ offsets[i + 1], and each connection has a source and a weight.
 """
 
 import contextlib
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hamtorch.sparse import kernels
 from hamtorch.sparse.dispatch import (
     KERNEL_DTYPES,
     as_array,
@@ -117,10 +118,10 @@ def _linear_cpu(
     rows = _as_rows(input)
     output = input.new_empty((*input.shape[:-1], neurons))
     if len(rows) < _MIN_TILED_ROWS:
-        kernel = _kernels().linear_by_rows
+        kernel = kernels.tiles.linear_by_rows
         work = len(rows) * sources.shape[0]
     else:
-        kernel = _kernels().linear
+        kernel = kernels.tiles.linear
         work = _tiled_work(rows, sources)
     kernel(
         work,
@@ -248,11 +249,11 @@ def _linear_backward_cpu(
     if needs_input:
         values = _weight_array(weights, input.dtype)
         out = _as_rows(input_gradient)
-        _kernels().linear_input_gradient(work, gradient_rows, *connections, values, factors, out)
+        kernels.tiles.linear_input_gradient(work, gradient_rows, *connections, values, factors, out)
     if needs_weights:
         rows = _as_rows(input)
         out = weight_gradient.numpy()
-        _kernels().linear_weight_gradient(work, gradient_rows, rows, *connections, factors, out)
+        kernels.tiles.linear_weight_gradient(work, gradient_rows, rows, *connections, factors, out)
     return input_gradient, weight_gradient
 
 
@@ -326,17 +327,17 @@ class TiledMatrix:
         self.out_features = _check_connections(offsets, sources)
         self._connections = as_array(offsets), _as_unsigned(sources)
         self._count = len(sources)
-        _kernels().check_connections(*self._connections, in_features, 0, self.out_features)
+        kernels.tiles.check_connections(*self._connections, in_features, 0, self.out_features)
 
     def product(self, weights: Tensor, tiles: Tensor) -> Tensor:
         """W x: tiles (tiles, in, lanes) give (tiles, out, lanes)."""
         self._check_tiles(tiles, self.in_features)
-        return self._multiply(_kernels().product, weights, tiles, self.out_features)
+        return self._multiply(kernels.tiles.product, weights, tiles, self.out_features)
 
     def transposed_product(self, weights: Tensor, tiles: Tensor) -> Tensor:
         """Wᵀ g: tiles (tiles, out, lanes) give (tiles, in, lanes)."""
         self._check_tiles(tiles, self.out_features)
-        return self._multiply(_kernels().transposed_product, weights, tiles, self.in_features)
+        return self._multiply(kernels.tiles.transposed_product, weights, tiles, self.in_features)
 
     def weight_gradient(self, inputs: Tensor, gradients: Tensor) -> Tensor:
         """For each connection, the sum over the batch of its input × its neuron's gradient."""
@@ -346,7 +347,7 @@ class TiledMatrix:
             raise ValueError("inputs and gradients must have the same tiles and dtype")
         out = inputs.new_zeros(self._count)
         work = _WORK_PER_TILE_ROW * len(inputs) * self._count
-        _kernels().weight_gradient(
+        kernels.tiles.weight_gradient(
             work, *self._connections, as_array(inputs), as_array(gradients), out.numpy()
         )
         return out
@@ -540,10 +541,3 @@ def _weight_array(weights: Tensor, dtype: torch.dtype) -> np.ndarray:
 def _tiled_work(rows: np.ndarray, sources: Tensor) -> int:
     tiles = -(-len(rows) * rows.itemsize // TILE_BYTES)
     return _WORK_PER_TILE_ROW * tiles * sources.shape[0]
-
-
-@cache
-def _kernels() -> Any:
-    from hamtorch.sparse.kernels import tiles
-
-    return tiles

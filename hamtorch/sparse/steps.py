@@ -5,12 +5,12 @@
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hamtorch import sparse
 from hamtorch.maths.fields import linear_field
 from hamtorch.patterns.levels import Levels
 from hamtorch.patterns.precision import field_dtype
@@ -27,14 +27,6 @@ _MAX_SMALL_ELEMENTS = 2**12
 def is_too_small_for_kernels(shape: tuple[int, int], probes: Tensor) -> bool:
     """Whether synchronous steps of `probes` on a layer of `shape` should do without the kernels."""
     return shape[0] * shape[1] <= _MAX_SMALL_ELEMENTS and probes.numel() <= _MAX_SMALL_ELEMENTS
-
-
-@cache
-def cpu_engines() -> Any:
-    """The module `sparse.cpu_engines`, imported on first use because it loads numba."""
-    from hamtorch.sparse import cpu_engines
-
-    return cpu_engines
 
 
 def memory_step(
@@ -118,7 +110,7 @@ def _kernel_step(
     count, inputs = rows.shape
     if is_too_small_for_kernels((neurons, inputs), rows):
         return None
-    engine = cpu_engines().cpu_engine(layer, (neurons, inputs), levels, None, count, True)
+    engine = sparse.cpu_engines.cpu_engine(layer, (neurons, inputs), levels, None, count, True)
     return None if engine is None else engine.forward(rows, _output_dtype(rows, levels.values))
 
 

@@ -1,6 +1,6 @@
 """The staircase and its surrogate gradient, as operators that make one pass each way."""
 
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hamtorch.maths.staircase import least_width, staircase, surrogate
 from hamtorch.patterns.levels import Levels
+from hamtorch.sparse import kernels
 from hamtorch.sparse.dispatch import (
     KERNEL_DTYPES,
     as_array,
@@ -66,7 +67,7 @@ def _threshold_cpu(
     _check_levels(field, values, thresholds)
     fields = as_array(field).reshape(-1)
     output = _new_like(field)
-    _kernels().staircase(
+    kernels.layers.staircase(
         len(fields),
         fields,
         as_array(cast(values, field.dtype)),
@@ -132,7 +133,7 @@ def _threshold_backward_cpu(
     if field.numel() == 0:
         return output
     size = field.shape[-1] if field.ndim else 1
-    _kernels().surrogate_gradient(
+    kernels.layers.surrogate_gradient(
         _GRADIENT_WORK * field.numel(),
         as_array(field).reshape(-1, size),
         as_array(gradient).reshape(-1, size),
@@ -178,10 +179,3 @@ def _check_levels(field: Tensor, values: Tensor, thresholds: Tensor) -> None:
 
 def _new_like(field: Tensor) -> Tensor:
     return torch.empty_like(field, memory_format=torch.contiguous_format)
-
-
-@cache
-def _kernels() -> Any:
-    from hamtorch.sparse.kernels import layers
-
-    return layers

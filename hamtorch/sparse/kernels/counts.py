@@ -114,7 +114,7 @@ def _count_neuron(
 
 
 @jit
-def _load_tile(words: np.ndarray, packed: np.ndarray, tile: np.ndarray) -> None:
+def _pack_tile(words: np.ndarray, packed: np.ndarray, tile: np.ndarray) -> None:
     """Fill `tile` from rows of codes, read as `words` of eight. `packed` is scratch space."""
     packed[:] = 0
     for row in range(min(_LANES, len(words))):
@@ -165,7 +165,7 @@ def step(
             continue
         first, last = first_block * BLOCK, last_block * BLOCK
         top = number * _LANES
-        _load_tile(codes[top:].view(np.uint64), packed_inputs, tile)
+        _pack_tile(codes[top:].view(np.uint64), packed_inputs, tile)
         for neuron in range(first, min(last, neurons)):
             start = offsets[neuron] + neuron * BLOCK
             blocks = (offsets[neuron + 1] - offsets[neuron] + BLOCK - 1) // BLOCK

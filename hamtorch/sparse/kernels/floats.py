@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
 from hamtorch.sparse.kernels import TILE_BYTES
@@ -31,13 +30,12 @@ from hamtorch.sparse.kernels.codes import (
 )
 from hamtorch.sparse.kernels.lists import BIAS, SCALE, check_sources, fill_terms
 from hamtorch.sparse.kernels.threads import (
-    aligned_bytes,
     jit,
     parallel_kernel,
     thread_range,
     tile_range,
 )
-from hamtorch.sparse.kernels.tiles import row_sum, transpose
+from hamtorch.sparse.kernels.tiles import load_tile, new_tile, row_sum, store_tile
 from hamtorch.sparse.kernels.vectors import INT8, INT32, INT64, Emitter, sum_neuron
 
 _inline = partial(jit, inline="always")
@@ -100,16 +98,11 @@ def _sum_in_blocks(_: Any, inputs: Any, sources: Any, weights: Any, start: Any, 
         builder = code.builder
         _, sources, _, start, stop = code.arguments
 
-        def call(name: str, result_type: Any, *arguments: Any) -> Any:
-            signature = ir.FunctionType(result_type, [argument.type for argument in arguments])
-            function = cgutils.get_or_insert_function(builder.module, signature, name)
-            return builder.call(function, arguments)
-
         def add_block(sums: list[Any], block: Any) -> list[Any]:
             first = builder.add(start, builder.mul(block, INT64(_BLOCK)))
             # A prefetch never faults. Its arguments say: read, keep in every cache, data.
             ahead = code.vector_at(sources, builder.add(first, INT64(_PREFETCH_DISTANCE)), INT8)
-            call("llvm.prefetch.p0", ir.VoidType(), ahead, INT32(0), INT32(3), INT32(1))
+            code.call("llvm.prefetch.p0", ir.VoidType(), ahead, INT32(0), INT32(3), INT32(1))
             return [builder.add(sums[0], _emit_products(code, first, _BLOCK))]
 
         count = builder.sub(stop, start)
@@ -125,7 +118,7 @@ def _sum_in_blocks(_: Any, inputs: Any, sources: Any, weights: Any, start: Any, 
         halves = builder.udiv(builder.add(count, INT64(_HALF_BLOCK - 1)), INT64(_HALF_BLOCK))
         done = builder.mul(blocks, INT64(2))
         (sums,) = code.fold(done, halves, [builder.add(low, high)], add_half_block)
-        return call(f"llvm.vector.reduce.add.v{sums.type.count}i32", INT32, sums)
+        return code.call(f"llvm.vector.reduce.add.v{sums.type.count}i32", INT32, sums)
 
     return types.int32(inputs, sources, weights, start, stop), emit
 
@@ -423,21 +416,6 @@ def recall_rows(
     return spacing
 
 
-@jit
-def _new_tile(size: int, like: np.ndarray) -> np.ndarray:
-    """Zeros (size, lanes) in the dtype of `like`."""
-    memory = aligned_bytes(size * TILE_BYTES)
-    memory[:] = 0
-    return memory.view(like.dtype).reshape(size, TILE_BYTES // like.itemsize)
-
-
-@jit
-def _load_tile(rows: np.ndarray, top: int, tile: np.ndarray) -> None:
-    """Lay the rows from `top` on side by side in `tile`, (width, lanes)."""
-    lanes = tile.shape[1]
-    transpose(rows[top:], tile, max(0, min(lanes, len(rows) - top)), rows.shape[1], lanes)
-
-
 @_inline
 def _threshold_lanes(
     sums: np.ndarray, terms: np.ndarray, table: np.ndarray, neuron: int, output: np.ndarray
@@ -480,8 +458,8 @@ def update_tiles(
     in_turn = len(order) > 0
     neurons = terms.shape[1]
     tiles = (len(codes) + _LANES - 1) // _LANES
-    tile = _new_tile(codes.shape[1], table)
-    sums = _new_tile(1, table)
+    tile = new_tile(table, codes.shape[1], _LANES)
+    sums = new_tile(table, 1, _LANES)
     output = np.zeros((1, _LANES), out.dtype)
     code_tile = np.zeros((max(codes.shape[1], out.shape[1]), _LANES), out.dtype)
     free_tile = np.ones(code_tile.shape, np.uint8)
@@ -493,8 +471,9 @@ def update_tiles(
             last = neurons
         top = number * _LANES
         used = min(_LANES, len(codes) - top)
-        _load_tile(codes, top, code_tile)
-        _load_tile(free, top, free_tile)
+        load_tile(codes, top, 0, codes.shape[1], code_tile)
+        if len(free):
+            load_tile(free, top, 0, free.shape[1], free_tile)
         _decode(code_tile.reshape(-1), values, tile.reshape(-1))
         for turn in range(first, last):
             neuron = np.uint64(order[turn] if in_turn else turn)
@@ -514,8 +493,7 @@ def update_tiles(
             if in_turn:
                 for lane in range(used):
                     tile[neuron, lane] = values[code_tile[neuron, lane]]
-        out_start = out[top:].reshape(-1)[first:]
-        transpose(code_tile[first:], out_start, last - first, used, out.shape[1])
+        store_tile(out, top, first, last, code_tile[first:])
 
 
 @_inline
@@ -611,10 +589,10 @@ def complete(
     """`anneal` and one hard step on the `free` positions, in place, summing in `start`'s dtype."""
     size = terms.shape[1]
     width = codes.shape[1]
-    sums = _new_tile(1, start)
-    tile = _new_tile(width, start)
-    next_tile = _new_tile(width, start)
-    lanes = sums.shape[1]
+    lanes = TILE_BYTES // start.itemsize
+    sums = new_tile(start, 1, lanes)
+    tile = new_tile(start, width, lanes)
+    next_tile = new_tile(start, width, lanes)
     code_tile = np.zeros((width, lanes), codes.dtype)
     free_tile = np.zeros((width, lanes), np.uint8)
     output = np.zeros((1, lanes), codes.dtype)
@@ -622,9 +600,8 @@ def complete(
     for number in range(*thread_range((len(codes) + lanes - 1) // lanes, part, parts)):
         top = number * lanes
         used = min(lanes, len(codes) - top)
-        free_tile[:] = 0
-        _load_tile(codes, top, code_tile)
-        _load_tile(free, top, free_tile)
+        load_tile(codes, top, 0, width, code_tile)
+        load_tile(free, top, 0, width, free_tile)
         _decode(code_tile.reshape(-1), values, tile.reshape(-1))
         free_count = 0
         for neuron in range(size):
@@ -651,4 +628,4 @@ def complete(
             for lane in range(lanes):
                 new, old = output[0, lane], code_tile[neuron, lane]
                 code_tile[neuron, lane] = new if free_tile[neuron, lane] else old
-        transpose(code_tile, codes[top:], size, used, width)
+        store_tile(codes, top, 0, size, code_tile)

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 from hamtorch.sparse.kernels.threads import aligned_bytes, jit, parallel_kernel, thread_range
@@ -113,12 +112,8 @@ def _count_in_bytes(_: Any, lanes: Any) -> Any:
         code = Emitter(*site)
         builder = code.builder
         bytes_type = ir.VectorType(INT8, 4 * _WORD_BITS)
-        popcount = cgutils.get_or_insert_function(
-            builder.module,
-            ir.FunctionType(bytes_type, [bytes_type]),
-            f"llvm.ctpop.v{bytes_type.count}i8",
-        )
-        counts = builder.call(popcount, [builder.bitcast(code.arguments[0], bytes_type)])
+        octets = builder.bitcast(code.arguments[0], bytes_type)
+        counts = code.call(f"llvm.ctpop.v{bytes_type.count}i8", bytes_type, octets)
         return builder.bitcast(counts, _WORDS)
 
     return _LANES(lanes), emit

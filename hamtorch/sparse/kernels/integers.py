@@ -9,18 +9,17 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from hamtorch.sparse.kernels.codes import CODE, THRESHOLD, VALUE
 from hamtorch.sparse.kernels.lists import BIAS, SCALE
 from hamtorch.sparse.kernels.threads import (
-    aligned_bytes,
-    jit,
+    CACHE_LINE,
     parallel_kernel,
     thread_range,
     tile_range,
 )
+from hamtorch.sparse.kernels.tiles import load_tile, new_tile, store_tile
 from hamtorch.sparse.kernels.vectors import (
     BLOCK,
     BYTE_LANES,
@@ -28,10 +27,8 @@ from hamtorch.sparse.kernels.vectors import (
     INT32,
     INT64,
     Emitter,
-    transpose_block,
 )
 
-_CACHE_LINE = 64
 # An int32 holds the sum of so many int8 weights. A neuron with more is said to have no bound.
 _MAX_FAN_IN = 2**23
 # Which probes each of four vectors of sums holds. This is the order in which x86 interleaves bytes.
@@ -42,8 +39,8 @@ _LANE_GROUPS = [
 
 def padded_width(count: int) -> int:
     """An odd number of cache lines. Rows a power of two apart would evict one another."""
-    lines = (count + _CACHE_LINE - 1) // _CACHE_LINE
-    return (lines | 1) * _CACHE_LINE
+    lines = (count + CACHE_LINE - 1) // CACHE_LINE
+    return (lines | 1) * CACHE_LINE
 
 
 @parallel_kernel
@@ -103,10 +100,7 @@ def _pair_products(code: Emitter, inputs: Any, factors: Any, sum_type: Any) -> A
     features = code.context.codegen().magic_tuple()[2].split(",")
     if "+avx2" in features and sum_type.element.width == 16:
         # This instruction saturates, but sums are 16 bits wide only if none can get that far.
-        signature = ir.FunctionType(sum_type, [inputs.type, inputs.type])
-        name = "llvm.x86.avx2.pmadd.ub.sw"
-        instruction = cgutils.get_or_insert_function(builder.module, signature, name)
-        return builder.call(instruction, [inputs, factors])
+        return code.call("llvm.x86.avx2.pmadd.ub.sw", sum_type, inputs, factors)
 
     def products(first_lane: int) -> Any:
         lanes = list(range(first_lane, 2 * sum_type.count, 2))
@@ -128,9 +122,9 @@ def _update_neuron(
     code_steps: Any,
     neuron: Any,
     out: Any,
-    out_start: Any,
+    row: Any,
 ) -> Any:
-    """Write one neuron's codes for a tile at `out_start`.
+    """Write one neuron's codes for a tile to that `row` of `out`.
 
     The sums take the integer type of `cuts`, which the caller has made wide enough.
     """
@@ -140,7 +134,7 @@ def _update_neuron(
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         code = Emitter(context, builder, signature, arguments)
-        tile, offsets, sources, weights, cuts, code_steps, neuron, out, out_start = code.arguments
+        tile, offsets, sources, weights, cuts, code_steps, neuron, out, row = code.arguments
         start = code.item(offsets, neuron)
         stop = code.item(offsets, builder.add(neuron, INT64(1)))
 
@@ -185,30 +179,10 @@ def _update_neuron(
             return [builder.add(outputs[0], builder.select(exceeds, code_step, row_type(None)))]
 
         (output,) = code.fold(INT64(0), cut_count, [row_type(None)], add_step)
-        code.store(output, code.vector_at(out, out_start, row_type))
+        code.store(output, code.row_at(out, row, row_type))
 
-    arguments = tile, offsets, sources, weights, cuts, code_steps, neuron, out, out_start
+    arguments = tile, offsets, sources, weights, cuts, code_steps, neuron, out, row
     return types.void(*arguments), emit
-
-
-@jit
-def load_tile(rows: np.ndarray, top: int, tile: np.ndarray) -> None:
-    """Lay up to 64 rows of bytes, from `top` on, side by side in `tile`."""
-    width = rows.shape[1]
-    for lane in range(0, min(BYTE_LANES, len(rows) - top), BLOCK):
-        for j in range(0, width, BLOCK):
-            start = (top + lane) * width + j
-            transpose_block(rows, start, width, tile, j * BYTE_LANES + lane, BYTE_LANES)
-
-
-@jit
-def _store_tile(tile: np.ndarray, top: int, first: int, last: int, rows: np.ndarray) -> None:
-    """The inverse of `load_tile`, for the columns from `first` to `last`."""
-    width = rows.shape[1]
-    for lane in range(0, min(BYTE_LANES, len(rows) - top), BLOCK):
-        for j in range(first, last, BLOCK):
-            start = (top + lane) * width + j
-            transpose_block(tile, j * BYTE_LANES + lane, BYTE_LANES, rows, start, width)
 
 
 @parallel_kernel
@@ -226,20 +200,19 @@ def step(
     """Update every neuron at once."""
     tiles = (len(codes) + BYTE_LANES - 1) // BYTE_LANES
     width = out.shape[1]
-    tile = aligned_bytes(codes.shape[1] * BYTE_LANES)
-    outputs = aligned_bytes(width * BYTE_LANES)
-    outputs[len(cuts) * BYTE_LANES :] = 0
+    tile = new_tile(codes, codes.shape[1], BYTE_LANES)
+    outputs = new_tile(codes, width, BYTE_LANES)
+    outputs[len(cuts) :] = 0
+    network = offsets, sources, weights, cuts, code_steps
     for number in range(tiles):
-        first, last = tile_range(tiles, width // BLOCK, part, parts, number)
-        if first >= last:
+        first_block, last_block = tile_range(tiles, width // BLOCK, part, parts, number)
+        if first_block >= last_block:
             continue
-        load_tile(codes, number * BYTE_LANES, tile)
-        for neuron in range(first * BLOCK, min(last * BLOCK, len(cuts))):
-            start = neuron * BYTE_LANES
-            _update_neuron(
-                tile, offsets, sources, weights, cuts, code_steps, neuron, outputs, start
-            )
-        _store_tile(outputs, number * BYTE_LANES, first * BLOCK, last * BLOCK, out)
+        first, last = first_block * BLOCK, last_block * BLOCK
+        load_tile(codes, number * BYTE_LANES, 0, len(tile), tile)
+        for neuron in range(first, min(last, len(cuts))):
+            _update_neuron(tile, *network, neuron, outputs, neuron)
+        store_tile(out, number * BYTE_LANES, first, last, outputs[first:])
 
 
 @parallel_kernel
@@ -259,21 +232,19 @@ def sweep(
     tiles = (len(codes) + BYTE_LANES - 1) // BYTE_LANES
     width = codes.shape[1]
     has_clamps = len(free) > 0
-    tile = aligned_bytes(width * BYTE_LANES)
-    mask = aligned_bytes(width * BYTE_LANES if has_clamps else 0)
-    output = aligned_bytes(BYTE_LANES)
+    tile = new_tile(codes, width, BYTE_LANES)
+    mask = new_tile(codes, free.shape[1], BYTE_LANES)
+    output = new_tile(codes, 1, BYTE_LANES)
+    network = offsets, sources, weights, cuts, code_steps
     for number in range(*thread_range(tiles, part, parts)):
-        load_tile(codes, number * BYTE_LANES, tile)
-        load_tile(free, number * BYTE_LANES, mask)
-        for neuron in order:
-            start = neuron * BYTE_LANES
+        load_tile(codes, number * BYTE_LANES, 0, width, tile)
+        load_tile(free, number * BYTE_LANES, 0, len(mask), mask)
+        for index in order:
+            neuron = np.uint64(index)
             if not has_clamps:
-                _update_neuron(
-                    tile, offsets, sources, weights, cuts, code_steps, neuron, tile, start
-                )
+                _update_neuron(tile, *network, neuron, tile, neuron)
                 continue
-            _update_neuron(tile, offsets, sources, weights, cuts, code_steps, neuron, output, 0)
+            _update_neuron(tile, *network, neuron, output, 0)
             for lane in range(BYTE_LANES):
-                index = np.uint64(start + lane)
-                tile[index] ^= (tile[index] ^ output[lane]) & mask[index]
-        _store_tile(tile, number * BYTE_LANES, 0, width, codes)
+                tile[neuron, lane] ^= (tile[neuron, lane] ^ output[0, lane]) & mask[neuron, lane]
+        store_tile(codes, number * BYTE_LANES, 0, width, tile)

@@ -19,6 +19,16 @@ SCALE, BIAS = range(2)
 _MISFIT = "the layer's connections do not fit its size"
 
 
+@jit_without_allocation
+def check_offsets(offsets: np.ndarray, connections: int) -> None:
+    """Raise a ValueError unless `offsets` divide so many `connections` among the neurons."""
+    fits = offsets[0] == 0 and offsets[-1] == connections
+    for neuron in range(len(offsets) - 1):
+        fits &= offsets[neuron] <= offsets[neuron + 1]
+    if not fits:
+        raise ValueError(_MISFIT)
+
+
 @jit
 def fill_terms(
     offsets: np.ndarray,
@@ -33,12 +43,10 @@ def fill_terms(
     Raises a ValueError unless `offsets` divide so many `sources` and `weights` among the neurons.
     """
     neurons = terms.shape[1]
-    fits = len(offsets) == neurons + 1 and len(scale) == neurons and len(bias) == neurons
-    if not (fits and offsets[0] == 0 and offsets[neurons] == sources == weights):
+    if not (len(offsets) - 1 == len(scale) == len(bias) == neurons and sources == weights):
         raise ValueError(_MISFIT)
+    check_offsets(offsets, sources)
     # These loops are vectorised only if they are kept apart.
-    for neuron in range(neurons):
-        fits &= offsets[neuron] <= offsets[neuron + 1]
     regular = True
     infinity = np.float32(np.inf)
     for neuron in range(neurons):
@@ -48,18 +56,16 @@ def fill_terms(
         terms[SCALE, neuron] = scale[neuron]
     for neuron in range(neurons):
         terms[BIAS, neuron] = bias[neuron]
-    if not fits:
-        raise ValueError(_MISFIT)
     return regular
 
 
 @jit_without_allocation
 def check_sources(sources: np.ndarray, start: int, stop: int, inputs: int) -> None:
-    """Raise a ValueError unless the uint32 sources[start:stop] are below `inputs`."""
-    largest = np.uint32(0)
+    """Raise a ValueError unless the unsigned sources[start:stop] are below `inputs`."""
+    largest = sources.dtype.type(0)
     for k in range(np.uint64(start), np.uint64(stop)):
         largest = max(largest, sources[k])
-    if largest >= inputs:
+    if start < stop and largest >= inputs:
         raise ValueError(_MISFIT)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hamtorch.maths.matching import DETAIL_WEIGHT, FLAT_RUN, STEPS_PER_CODE, Coding
 from hamtorch.sparse.dispatch import as_array
-from hamtorch.sparse.kernels.integers import load_tile, padded_width
+from hamtorch.sparse.kernels.integers import padded_width
 from hamtorch.sparse.kernels.matching_vectors import (
     SCORE_BITS,
     score_masked_tile,
@@ -26,6 +26,7 @@ from hamtorch.sparse.kernels.threads import (
     thread_range,
     tile_range,
 )
+from hamtorch.sparse.kernels.tiles import load_tile, new_tile
 from hamtorch.sparse.kernels.vectors import BLOCK, BYTE_LANES
 
 # The branches of `_read_values`. Other dtypes fit in float32, and are converted to it.
@@ -135,7 +136,7 @@ def _per_position(values: Tensor, size: int) -> np.ndarray:
 
 
 def _empty_tiles(rows: int, size: int) -> np.ndarray:
-    """Entire blocks of padded rows, as `load_tile` takes them."""
+    """Entire blocks of padded rows, which `load_tile` moves fastest."""
     return np.empty((-(-rows // BLOCK) * BLOCK, padded_width(size)), np.uint8)
 
 
@@ -246,8 +247,8 @@ def _rank_bytes(
     best_scores = scores[part]
     best_neurons = neurons[part]
     tiles = -(-rows // BYTE_LANES)
-    tile = aligned_bytes(codes.shape[1] * BYTE_LANES)
-    cap_tile = aligned_bytes(caps.shape[1] * BYTE_LANES)
+    tile = new_tile(codes, codes.shape[1], BYTE_LANES)
+    cap_tile = new_tile(caps, caps.shape[1], BYTE_LANES)
     to_beat = np.empty(BYTE_LANES, np.float32)
     lane_scores = np.empty(BYTE_LANES, np.float32)
     for tile_index in range(tiles):
@@ -255,8 +256,8 @@ def _rank_bytes(
         if first_neuron >= end_neuron:
             continue
         first_row = tile_index * BYTE_LANES
-        load_tile(codes, first_row, tile)
-        load_tile(caps, first_row, cap_tile)
+        load_tile(codes, first_row, 0, len(tile), tile)
+        load_tile(caps, first_row, 0, len(cap_tile), cap_tile)
         for lane in range(BYTE_LANES):
             # No score beats that of a lane past the last probe.
             to_beat[lane] = np.inf if first_row + lane < rows else -np.inf
@@ -301,7 +302,7 @@ def _rank_bits(
     rows = scores.shape[1]
     width = codes.shape[1]
     tiles = -(-rows // _BIT_LANES)
-    tile = aligned_bytes(width * BYTE_LANES)
+    tile = new_tile(codes, width, BYTE_LANES)
     # The bit planes of each probe's lowest score so far, and then those of its neuron.
     planes = SCORE_BITS + index_bits
     best = aligned_bytes(planes * BYTE_LANES)
@@ -318,7 +319,7 @@ def _rank_bits(
             flag = np.uint8(1 << bit)
             for j in range(width):
                 packed[lane, j] |= flag if codes[first_row + probe, j] else np.uint8(0)
-        load_tile(packed, 0, tile)
+        load_tile(packed, 0, 0, width, tile)
 
         best[:] = 255
         for neuron in range(first_neuron, end_neuron):

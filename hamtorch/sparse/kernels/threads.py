@@ -20,15 +20,14 @@ from numba.core.targetconfig import ConfigStack
 from numba.extending import intrinsic
 
 from hamtorch.sparse.kernels.caching import cache_for
+from hamtorch.sparse.kernels.vectors import INT32, INT64
 
 # Below about this many operations, waking the threads costs more than they save.
 _MIN_PARALLEL_WORK = 2**16
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
-_INT32 = ir.IntType(32)
-_INT64 = ir.IntType(64)
 # torch's ParallelFunc: void (*)(int64_t begin, int64_t end, void* context).
-_CALLBACK = ir.FunctionType(ir.VoidType(), [_INT64, _INT64, cgutils.voidptr_t])
+_CALLBACK = ir.FunctionType(ir.VoidType(), [INT64, INT64, cgutils.voidptr_t])
 
 # GNU OpenMP hangs in a forked child once the parent has used it, so a child keeps to one thread.
 _is_forked = ctypes.c_int32(0)
@@ -60,7 +59,7 @@ def jit_without_allocation(function: Callable) -> Any:
 
 
 def parallel_kernel(function: Callable, **options: Any) -> Callable[..., None]:
-    """Turn `function(part, parts, *arguments)`, which does one part of a job, into the whole job.
+    """Turn `function(part, parts, *arguments)`, which does one part of the work, into all of it.
 
     The result is called as `kernel(work, *arguments)`, where `work` is about the number of
     operations and the arguments are arrays and numbers. `parts` is `torch.get_num_threads()`, or 1
@@ -114,7 +113,7 @@ def _emit_parallel_call(context: Any, builder: Any, callee: Any, work: Any, argu
     convention = context.call_conv
     error_type = convention.get_function_type(types.none, ()).args[1].pointee
     # What the parts share: their number, the arguments, and the first error's code and details.
-    shared_type = ir.LiteralStructType([_INT64, arguments.type, _INT32, error_type])
+    shared_type = ir.LiteralStructType([INT64, arguments.type, INT32, error_type])
 
     name = f"{callee.mangled_name}.callback"
     callback = ir.Function(builder.module, _CALLBACK, name)
@@ -123,16 +122,16 @@ def _emit_parallel_call(context: Any, builder: Any, callee: Any, work: Any, argu
 
     parts = _emit_part_count(context, builder, work)
     shared = cgutils.alloca_once(builder, shared_type)
-    for field, value in enumerate([parts, arguments, _INT32(0)]):
+    for field, value in enumerate([parts, arguments, INT32(0)]):
         builder.store(value, cgutils.gep_inbounds(builder, shared, 0, field))
     pointer = builder.bitcast(shared, cgutils.voidptr_t)
-    with builder.if_else(builder.icmp_signed(">", parts, _INT64(1))) as (threaded, serial):
+    with builder.if_else(builder.icmp_signed(">", parts, INT64(1))) as (threaded, serial):
         with threaded:
-            grain_size = _INT64(1)
-            call = [_INT64(0), parts, grain_size, callback, pointer]
+            grain_size = INT64(1)
+            call = [INT64(0), parts, grain_size, callback, pointer]
             _call_torch(context, builder, "torch_parallel_for", call)
         with serial:
-            builder.call(callback, [_INT64(0), _INT64(1), pointer])
+            builder.call(callback, [INT64(0), INT64(1), pointer])
 
     code = builder.load(cgutils.gep_inbounds(builder, shared, 0, 2))
     with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, code)):
@@ -160,7 +159,7 @@ def _emit_callback(context: Any, callback: Any, callee: Any, shared_type: Any) -
         )
         with cgutils.if_unlikely(builder, status.is_error):
             code = cgutils.gep_inbounds(builder, shared, 0, 2)
-            exchange = builder.cmpxchg(code, _INT32(0), status.code, "monotonic")
+            exchange = builder.cmpxchg(code, INT32(0), status.code, "monotonic")
             is_first = builder.extract_value(exchange, 1)
             with builder.if_then(is_first):
                 builder.store(status.excinfoptr, cgutils.gep_inbounds(builder, shared, 0, 3))
@@ -189,17 +188,17 @@ def _borrow(context: Any, builder: Any, argument_types: Any, packed: Any) -> lis
 
 def _emit_part_count(context: Any, builder: Any, work: Any) -> Any:
     """Emit the number of parts: torch's threads, or 1 for little `work` and in a forked child."""
-    threads = cgutils.alloca_once_value(builder, _INT32(1))
-    is_forked = builder.load(ir.GlobalVariable(builder.module, _INT32, "hamtorch_is_forked"))
-    is_large = builder.icmp_signed(">=", work, _INT64(_MIN_PARALLEL_WORK))
+    threads = cgutils.alloca_once_value(builder, INT32(1))
+    is_forked = builder.load(ir.GlobalVariable(builder.module, INT32, "hamtorch_is_forked"))
+    is_large = builder.icmp_signed(">=", work, INT64(_MIN_PARALLEL_WORK))
     with builder.if_then(builder.and_(is_large, cgutils.is_null(builder, is_forked))):
         _call_torch(context, builder, "torch_get_num_threads", [threads])
-    return builder.zext(builder.load(threads), _INT64)
+    return builder.zext(builder.load(threads), INT64)
 
 
 def _call_torch(context: Any, builder: Any, name: str, arguments: list[Any]) -> None:
     """Emit a call to torch's C interface, whose functions return zero unless they fail."""
-    function_type = ir.FunctionType(_INT32, [argument.type for argument in arguments])
+    function_type = ir.FunctionType(INT32, [argument.type for argument in arguments])
     function = cgutils.get_or_insert_function(builder.module, function_type, f"hamtorch_{name}")
     failed = cgutils.is_not_null(builder, builder.call(function, arguments))
     with cgutils.if_unlikely(builder, failed):
@@ -225,6 +224,6 @@ def tile_range(tiles: int, units: int, part: int, parts: int, tile: int) -> tupl
 @jit
 def aligned_bytes(count: int) -> np.ndarray:
     """Memory that starts on a cache line, so that no row of a tile straddles two."""
-    memory = np.empty(count + _CACHE_LINE, np.uint8)
-    skip = -np.int64(memory.ctypes.data) % _CACHE_LINE
+    memory = np.empty(count + CACHE_LINE, np.uint8)
+    skip = -np.int64(memory.ctypes.data) % CACHE_LINE
     return memory[skip : skip + count]

@@ -17,6 +17,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from hamtorch.sparse.kernels import TILE_BYTES
+from hamtorch.sparse.kernels.lists import check_offsets, check_sources
 from hamtorch.sparse.kernels.threads import (
     aligned_bytes,
     jit,
@@ -78,19 +79,8 @@ def check_connections(
     offsets: np.ndarray, sources: np.ndarray, size: int, first: int, last: int
 ) -> None:
     """Raise unless neurons `first` to `last` have connections that read from `size` inputs."""
-    is_valid = offsets[0] == 0 and offsets[-1] == len(sources)
-    bounds = offsets[first : last + 1]
-    is_valid &= bounds[0] >= 0 and bounds[-1] <= len(sources)
-    for neuron in range(len(bounds) - 1):
-        is_valid &= bounds[neuron] <= bounds[neuron + 1]
-    if is_valid and bounds[0] < bounds[-1]:
-        used = sources[bounds[0] : bounds[-1]]
-        largest = used[0]
-        for k in range(len(used)):
-            largest = max(largest, used[k])
-        is_valid = largest < size
-    if not is_valid:
-        raise ValueError("the layer's connections do not fit its size")
+    check_offsets(offsets, len(sources))
+    check_sources(sources, offsets[first], offsets[last], size)
 
 
 @jit
@@ -123,50 +113,41 @@ def _transpose(
 
 
 @jit
-def transpose(
-    source: np.ndarray, out: np.ndarray, rows: int, columns: int, out_stride: int
-) -> None:
-    """Turn the first `rows` and `columns` of `source` into rows that are `out_stride` apart."""
-    flat = source.reshape(-1)
-    _transpose(flat, 0, source.shape[1], out.reshape(-1), 0, out_stride, rows, columns)
+def new_tile(like: np.ndarray, size: int, lanes: int) -> np.ndarray:
+    """An uninitialised tile (size, lanes) in the dtype of `like`."""
+    return aligned_bytes(size * lanes * like.itemsize).view(like.dtype).reshape(size, lanes)
 
 
 @jit
-def _new_tile(like: np.ndarray, size: int, lanes: int) -> np.ndarray:
-    """An uninitialised, flat tile in the dtype of `like`."""
-    return aligned_bytes(size * lanes * like.itemsize).view(like.dtype)
-
-
-@jit
-def _load_tile(
-    rows: np.ndarray, top: int, first: int, last: int, tile: np.ndarray, lanes: int
-) -> None:
-    """Fill a flat `tile` from rows[top : top + lanes, first:last], and with zeros past the end."""
+def load_tile(rows: np.ndarray, top: int, first: int, last: int, tile: np.ndarray) -> None:
+    """Fill `tile` from rows[top : top + lanes, first:last], and with zeros past the last row."""
     batch, size = rows.shape
+    lanes = tile.shape[1]
     used = min(lanes, batch - top)
+    flat = tile.reshape(-1)
     if used < lanes:
-        tile[:] = 0
-    _transpose(rows.reshape(-1), top * size + first, size, tile, 0, lanes, used, last - first)
+        flat[:] = 0
+    _transpose(rows.reshape(-1), top * size + first, size, flat, 0, lanes, used, last - first)
 
 
 @jit
-def _store_tile(
-    rows: np.ndarray, top: int, first: int, last: int, tile: np.ndarray, lanes: int
-) -> None:
-    """The reverse of `_load_tile`."""
+def store_tile(rows: np.ndarray, top: int, first: int, last: int, tile: np.ndarray) -> None:
+    """The reverse of `load_tile`."""
     batch, size = rows.shape
+    lanes = tile.shape[1]
     used = min(lanes, batch - top)
-    _transpose(tile, 0, lanes, rows.reshape(-1), top * size + first, size, last - first, used)
+    flat = tile.reshape(-1)
+    _transpose(flat, 0, lanes, rows.reshape(-1), top * size + first, size, last - first, used)
 
 
 @jit
-def _scale_tile(tile: np.ndarray, lanes: int, scale: np.ndarray) -> None:
-    """Multiply each of the first rows of a flat `tile` by its `scale`."""
+def _scale_tile(tile: np.ndarray, scale: np.ndarray) -> None:
+    """Multiply each of the first rows of `tile` by its `scale`."""
     for row in range(len(scale)):
         factor = scale[row]
         if factor != 1:
-            for lane in range(lanes):
-                tile[np.uint64(row * lanes + lane)] *= factor
+            for lane in range(tile.shape[1]):
+                tile[row, lane] *= factor
 
 
 @parallel_kernel
@@ -191,12 +172,12 @@ def linear(
     lanes = TILE_BYTES // rows.itemsize
     tiles = -(-batch // lanes)
     groups = -(-neurons // _GROUP)
-    inputs = _new_tile(rows, size, lanes)
-    sums = _new_tile(rows, _GROUP, lanes)
+    inputs = new_tile(rows, size, lanes)
+    sums = new_tile(rows, _GROUP, lanes)
     for tile in range(tiles):
         first_group, last_group = tile_range(tiles, groups, part, parts, tile)
         if first_group < last_group:
-            _load_tile(rows, tile * lanes, 0, size, inputs, lanes)
+            load_tile(rows, tile * lanes, 0, size, inputs)
         for group in range(first_group, last_group):
             first = group * _GROUP
             last = min(first + _GROUP, neurons)
@@ -205,7 +186,7 @@ def linear(
                 start, stop = offsets[neuron], offsets[neuron + 1]
                 sum_neuron(inputs, sources, weights, start, stop, sums, row)
                 _scale_and_shift(sums, row, scale[neuron], bias[neuron])
-            _store_tile(out, tile * lanes, first, last, sums, lanes)
+            store_tile(out, tile * lanes, first, last, sums)
 
 
 @intrinsic
@@ -284,19 +265,19 @@ def linear_input_gradient(
     neurons = gradient.shape[1]
     check_connections(offsets, sources, size, 0, neurons)
     lanes = _NARROW_TILE_BYTES // out.itemsize
-    sums = _new_tile(out, size, lanes)
-    gradients = _new_tile(out, _GROUP, lanes)
+    sums = new_tile(out, size, lanes)
+    gradients = new_tile(out, _GROUP, lanes)
     for tile in range(*thread_range(-(-batch // lanes), part, parts)):
-        sums[:] = 0
+        sums.reshape(-1)[:] = 0
         for first in range(0, neurons, _GROUP):
             last = min(first + _GROUP, neurons)
-            _load_tile(gradient, tile * lanes, first, last, gradients, lanes)
-            _scale_tile(gradients, lanes, scale[first:last])
+            load_tile(gradient, tile * lanes, first, last, gradients)
+            _scale_tile(gradients, scale[first:last])
             for neuron in range(first, last):
                 row = neuron - first
                 start, stop = offsets[neuron], offsets[neuron + 1]
                 _scatter_neuron_narrow(sums, sources, weights, start, stop, gradients, row)
-        _store_tile(out, tile * lanes, 0, size, sums, lanes)
+        store_tile(out, tile * lanes, 0, size, sums)
 
 
 @parallel_kernel
@@ -313,18 +294,17 @@ def linear_weight_gradient(
     """out[k] = the sum over the batch of connection k's input × its neuron's scaled gradient."""
     batch, size = rows.shape
     first_neuron, last_neuron = thread_range(gradient.shape[1], part, parts)
-    # All of them: under bad offsets, the runs of two parts could overlap.
-    check_connections(offsets, sources, size, 0, gradient.shape[1])
+    check_connections(offsets, sources, size, first_neuron, last_neuron)
     out[offsets[first_neuron] : offsets[last_neuron]] = 0
     lanes = TILE_BYTES // rows.itemsize
-    inputs = _new_tile(rows, size, lanes)
-    gradients = _new_tile(rows, _GROUP, lanes)
+    inputs = new_tile(rows, size, lanes)
+    gradients = new_tile(rows, _GROUP, lanes)
     for top in range(0, batch, lanes):
-        _load_tile(rows, top, 0, size, inputs, lanes)
+        load_tile(rows, top, 0, size, inputs)
         for first in range(first_neuron, last_neuron, _GROUP):
             last = min(first + _GROUP, last_neuron)
-            _load_tile(gradient, top, first, last, gradients, lanes)
-            _scale_tile(gradients, lanes, scale[first:last])
+            load_tile(gradient, top, first, last, gradients)
+            _scale_tile(gradients, scale[first:last])
             for neuron in range(first, last):
                 start, stop = offsets[neuron], offsets[neuron + 1]
                 _dot_neuron(inputs, sources, out, start, stop, gradients, neuron - first)

@@ -78,6 +78,12 @@ class Emitter:
         one = self.builder.insert_element(ir.VectorType(value.type, 1)(None), value, INT32(0))
         return self.shuffle(one, one, [0] * lanes)
 
+    def call(self, name: str, result_type: Any, *arguments: Any) -> Any:
+        """Call LLVM's intrinsic of this `name`."""
+        signature = ir.FunctionType(result_type, [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        return self.builder.call(function, arguments)
+
     def fold(self, start: Any, stop: Any, totals: list[Any], add: Callable) -> list[Any]:
         """Emit `for k in range(start, stop): totals = add(totals, k)`, and give the totals."""
         slots = [cgutils.alloca_once_value(self.builder, total) for total in totals]
