@@ -489,7 +489,7 @@ class AssociativeMemory(Memory):
         try:
             stored.check_buffers(state.get(prefix + "threshold.levels", self.threshold.levels))
         except ValueError as error:
-            # torch would load the layer in spite of a listed error, and leave a mixed memory.
+            # torch would load the layer in spite of a reported error, and leave a mixed memory.
             owner = prefix.rstrip(".") or type(self).__name__
             raise RuntimeError(f"the state does not fit {owner}: {error}") from None
         for name in _PATTERN_BUFFERS:

@@ -77,8 +77,10 @@ def cpu_engine(
         ValueError: If the tensors do not fit `shape` or one another.
     """
     values = _as_floats(levels.values)
-    table = np.empty((4, len(values)))
-    spacing, levels_are_regular = codes.fill_table(values, _as_floats(levels.thresholds), table)
+    level_table = np.empty((4, len(values)))
+    spacing, levels_are_regular = codes.fill_level_table(
+        values, _as_floats(levels.thresholds), level_table
+    )
     if not levels_are_regular:
         return None
     if isinstance(layer, SparseWeights):
@@ -93,7 +95,7 @@ def cpu_engine(
         if plain_steps and is_dense and rows * connections > _MIN_MATRIX_PRODUCTS:
             if torch.float64 in (layer.weight.dtype, levels.values.dtype):
                 return None
-            engine = DenseEngine.if_suitable(weight, mask, bias, levels, table, neutral)
+            engine = DenseEngine.if_suitable(weight, mask, bias, levels, level_table, neutral)
             lists_bytes = rows >= _MIN_ROWS_TO_LIST_BYTES and spacing > 0
             if engine is not None and not (lists_bytes and engine.has_byte_weights):
                 return engine
@@ -102,8 +104,10 @@ def cpu_engine(
         matrices.list_connections(mask.size // 4, weight, mask, offsets, sources, weights)
         scale = np.ones(shape[0], np.float32)
 
-    terms = np.empty((2, shape[0]))
-    if not lists.fill_terms(offsets, len(sources), len(weights), scale, bias, terms):
+    scale_and_bias = np.empty((2, shape[0]))
+    if not lists.fill_scale_and_bias(
+        offsets, len(sources), len(weights), scale, bias, scale_and_bias
+    ):
         return None
     if weights.itemsize > 1:
         weight_kind = lists.classify_weights(weights)
@@ -111,8 +115,8 @@ def cpu_engine(
             return None
         if weight_kind == lists.BYTES:
             weights = weights.astype(np.int8)
-    code_format = CodeFormat(table, spacing, shape)
-    return SparseEngine(offsets, sources, weights, terms, code_format, neutral)
+    code_format = CodeFormat(level_table, spacing, shape)
+    return SparseEngine(offsets, sources, weights, scale_and_bias, code_format, neutral)
 
 
 def recall_in_one_call(
@@ -137,7 +141,7 @@ def recall_in_one_call(
     values = as_array(levels)
     rows = as_array(probes)
     out = np.empty_like(rows)
-    table = np.empty((4, len(values)))
+    level_table = np.empty((4, len(values)))
     start = np.empty((count, size), np.uint8)
     end = Settled(np.empty_like(start), np.empty(count, np.int64), np.empty(count, bool))
     spacing = floats.recall_rows(
@@ -148,14 +152,14 @@ def recall_in_one_call(
         _as_floats(thresholds),
         rows.reshape(count, size),
         max_steps,
-        table,
+        level_table,
         start,
         *end,
         out.reshape(count, size),
     )
     if spacing == 0:
         return None
-    return CodeFormat(table, spacing, (size, size)), start, end, torch.from_numpy(out)
+    return CodeFormat(level_table, spacing, (size, size)), start, end, torch.from_numpy(out)
 
 
 class CodeFormat:
@@ -165,31 +169,31 @@ class CodeFormat:
     sums of codes give fields. Any others are coded by their index among the levels.
 
     Attributes:
-        table: The levels, as `codes.fill_table` lists them.
+        level_table: The levels, as `codes.fill_level_table` lists them.
         spacing: That of the grid, or 0 if there is none.
         code_count: The number of codes, which is that of the grid's points if there is one.
         inputs: The number of positions in a probe.
         neurons: The number of positions in a result.
     """
 
-    def __init__(self, table: np.ndarray, spacing: int, shape: tuple[int, int]) -> None:
-        self.table = table
+    def __init__(self, level_table: np.ndarray, spacing: int, shape: tuple[int, int]) -> None:
+        self.level_table = level_table
         self.spacing = spacing
-        self.code_count = int(table.item(codes.CODE, -1)) + 1
+        self.code_count = int(level_table.item(codes.CODE, -1)) + 1
         self.neurons, self.inputs = shape
         self.input_width = integers.padded_width(self.inputs)
         self.output_width = integers.padded_width(self.neurons)
 
     @property
     def values(self) -> Tensor:
-        return torch.from_numpy(self.table[codes.VALUE])
+        return torch.from_numpy(self.level_table[codes.VALUE])
 
     def encode(self, rows: Tensor, known: Tensor | None) -> np.ndarray | None:
         states = self.encode_grid_points(rows, known)
-        if states is None or self.code_count == self.table.shape[1]:
+        if states is None or self.code_count == self.level_table.shape[1]:
             return states
         # The grid has points that are not levels.
-        level_codes = self.table[codes.CODE].astype(np.uint8)
+        level_codes = self.level_table[codes.CODE].astype(np.uint8)
         return states if np.isin(states, level_codes, kind="table").all() else None
 
     def encode_grid_points(self, rows: Tensor, known: Tensor | None) -> np.ndarray | None:
@@ -202,13 +206,13 @@ class CodeFormat:
         mask = _NO_MASK if known is None else as_array(known).view(np.uint8)
         states = np.empty((len(values), self.input_width), np.uint8)
         off_grid = np.zeros(1, bool)
-        codes.encode(values.size, values, mask, self.table, self.spacing, states, off_grid)
+        codes.encode(values.size, values, mask, self.level_table, self.spacing, states, off_grid)
         return None if off_grid[0] else states
 
     def from_indices(self, indices: Tensor) -> np.ndarray:
-        dtype = np.uint8 if self.table.shape[1] <= 256 else np.uint16
+        dtype = np.uint8 if self.level_table.shape[1] <= 256 else np.uint16
         states = np.zeros((len(indices), self.input_width), dtype)
-        states[:, : self.inputs] = self.table[codes.CODE].astype(dtype)[indices.numpy()]
+        states[:, : self.inputs] = self.level_table[codes.CODE].astype(dtype)[indices.numpy()]
         return states
 
     def free_mask(self, known: Tensor) -> np.ndarray:
@@ -229,7 +233,7 @@ class CodeFormat:
             indices = states[:, : self.neurons].astype(np.int64).reshape(shape)
             return self.values.to(dtype)[torch.from_numpy(indices)]
         rows = np.empty((len(states), self.neurons), _ARRAY_DTYPES.get(dtype, np.float32))
-        codes.decode(rows.size, states, self.table, self.spacing, rows)
+        codes.decode(rows.size, states, self.level_table, self.spacing, rows)
         if dtype is torch.bool:
             rows = rows.view(bool)
         # NumPy reshapes in a fraction of torch's time.
@@ -247,7 +251,7 @@ class SparseEngine(Engine):
         offsets: Neuron i owns the connections offsets[i] to offsets[i + 1].
         sources: The input that each connection reads.
         weights: Its weight; int8 if every weight fits that.
-        terms: Each neuron's scale and bias, (2, out).
+        scale_and_bias: Each neuron's scale and bias, (2, out).
         code_format: The codes of the levels.
         neutral: Where unknown positions start, (in,).
     """
@@ -259,7 +263,7 @@ class SparseEngine(Engine):
         offsets: np.ndarray,
         sources: np.ndarray,
         weights: np.ndarray,
-        terms: np.ndarray,
+        scale_and_bias: np.ndarray,
         code_format: CodeFormat,
         neutral: Tensor | None,
     ) -> None:
@@ -267,7 +271,7 @@ class SparseEngine(Engine):
         self._offsets = offsets
         self._sources = sources
         self._weights = weights
-        self._terms = terms
+        self._scale_and_bias = scale_and_bias
         self._neutral = neutral
         self._sources_are_checked = False
         self._sums_are_integers = weights.itemsize == 1 and code_format.spacing > 0
@@ -282,8 +286,8 @@ class SparseEngine(Engine):
         rows = len(states)
         if rows >= _MIN_ROWS_FOR_TILES:
             self._check_sources()
-            if noise is None and self._cuts is not None:
-                return self._integer_step(states, free, order, self._cuts)
+            if noise is None and self._integer_thresholds is not None:
+                return self._integer_step(states, free, order, self._integer_thresholds)
         if order is None:
             out = np.zeros((rows, self.format.output_width), states.dtype)
         else:
@@ -325,15 +329,17 @@ class SparseEngine(Engine):
         if self._neutral is None or self._neutral.shape != (self.format.inputs,):
             raise ValueError("the layer's centre does not fit its size")
         self._check_sources()
-        table = self.format.table
-        levels = Levels(*map(torch.from_numpy, (table[codes.VALUE], table[codes.THRESHOLD, :-1])))
-        norms, largest_sum = lists.weight_norms(self._offsets, self._weights, self._terms)
+        level_table = self.format.level_table
+        levels = Levels(
+            *map(torch.from_numpy, (level_table[codes.VALUE], level_table[codes.THRESHOLD, :-1]))
+        )
+        norms, largest_sum = lists.weight_norms(self._offsets, self._weights, self._scale_and_bias)
         schedule = AnnealingSchedule.of(levels, torch.from_numpy(norms))
         grid = schedule.grid
         start = np.rint(as_array(self._neutral.double()) / grid) * grid
 
         # Soft states are multiples of the grid, so float32 sums them exactly below 2²⁴ of those.
-        largest_state = max(np.abs(start).max(), np.abs(table[codes.VALUE]).max()) / grid
+        largest_state = max(np.abs(start).max(), np.abs(level_table[codes.VALUE]).max()) / grid
         fits_float32 = grid <= 1 and largest_state * max(largest_sum, 1) < 2**24
         dtype = np.float32 if self._sums_are_integers and fits_float32 else np.float64
         offsets, sources, weights, *neurons = self._network(np.float64)
@@ -365,15 +371,22 @@ class SparseEngine(Engine):
 
     def _network(self, dtype: type) -> tuple[np.ndarray, ...]:
         """The first arguments of the kernels in `floats`, with the codes' values in `dtype`."""
-        table = self.format.table
+        level_table = self.format.level_table
         values: np.ndarray = np.empty(self.format.code_count, dtype)
-        codes.fill_code_values(table, self.format.spacing, values)
-        return self._offsets, self._sources, self._weights, self._terms, table, values
+        codes.fill_code_values(level_table, self.format.spacing, values)
+        return (
+            self._offsets,
+            self._sources,
+            self._weights,
+            self._scale_and_bias,
+            level_table,
+            values,
+        )
 
     def _row_dtype(self) -> type:
         """int16 if that holds the levels and lets `floats` sum a single row in integers."""
-        table = self.format.table
-        largest = max(-table.item(codes.VALUE, 0), table.item(codes.VALUE, -1))
+        level_table = self.format.level_table
+        largest = max(-level_table.item(codes.VALUE, 0), level_table.item(codes.VALUE, -1))
         return np.int16 if self._sums_are_integers and largest < 2**15 else np.float64
 
     def _integer_step(
@@ -381,13 +394,13 @@ class SparseEngine(Engine):
         states: np.ndarray,
         free: np.ndarray | None,
         order: np.ndarray | None,
-        cuts: np.ndarray,
+        integer_thresholds: np.ndarray,
     ) -> np.ndarray:
         rows = len(states)
         work = rows * len(self._sources)
-        level_codes = self.format.table[codes.CODE].astype(np.uint8)
+        level_codes = self.format.level_table[codes.CODE].astype(np.uint8)
         code_steps = level_codes[1:] - level_codes[:-1]
-        network = self._offsets, self._sources, self._weights, cuts, code_steps
+        network = self._offsets, self._sources, self._weights, integer_thresholds, code_steps
         if order is not None:
             out = _padded_to_blocks(states)
             if out is states:
@@ -409,33 +422,33 @@ class SparseEngine(Engine):
         return states ^ ((states ^ out) & free)
 
     @cached_property
-    def _cuts(self) -> np.ndarray | None:
+    def _integer_thresholds(self) -> np.ndarray | None:
         """The thresholds on sums of weight × code, in a dtype that holds any such sum."""
         if not self._sums_are_integers:
             return None
-        table = self.format.table
-        cuts = np.empty((self.format.neurons, table.shape[1] - 1), np.int32)
+        level_table = self.format.level_table
+        integer_thresholds = np.empty((self.format.neurons, level_table.shape[1] - 1), np.int32)
         bounds = np.empty(self.format.neurons, np.int64)
-        work = len(self._weights) + cuts.size
-        integers.find_cuts(
+        work = len(self._weights) + integer_thresholds.size
+        integers.find_integer_thresholds(
             work,
             self._offsets,
             self._weights,
-            self._terms,
-            table,
+            self._scale_and_bias,
+            level_table,
             self.format.spacing,
-            cuts,
+            integer_thresholds,
             bounds,
         )
         largest_sum = bounds.max()
         if largest_sum < 2**15:
-            return cuts.astype(np.int16)
-        return cuts if largest_sum < 2**31 else None
+            return integer_thresholds.astype(np.int16)
+        return integer_thresholds if largest_sum < 2**31 else None
 
     @cached_property
     def _counting_plan(self) -> tuple[np.ndarray, np.ndarray] | None:
         """What `counts.step` needs, if there are two levels and every weight is -1, 0 or 1."""
-        if self.format.table.shape[1] != 2 or not counts.are_signs(self._weights):
+        if self.format.level_table.shape[1] != 2 or not counts.are_signs(self._weights):
             return None
         if np.diff(self._offsets).max() > counts.MAX_FAN_IN:
             return None
@@ -448,7 +461,7 @@ class SparseEngine(Engine):
             self._offsets,
             self._sources,
             self._weights,
-            self._cuts,
+            self._integer_thresholds,
             width,
             tile_rows,
             initial_counts,
@@ -487,7 +500,7 @@ class DenseEngine(TorchEngine):
         bias: (out,).
         statistics: What `matrices.measure_rows` says of `weight`.
         levels: The neurons' levels, which float32 holds, and their thresholds.
-        table: The same, as `codes.fill_table` lists them.
+        level_table: The same, as `codes.fill_level_table` lists them.
         neutral: Where unknown positions start, (in,).
     """
 
@@ -497,7 +510,7 @@ class DenseEngine(TorchEngine):
         bias: Tensor,
         statistics: np.ndarray,
         levels: Levels,
-        table: np.ndarray,
+        level_table: np.ndarray,
         neutral: Tensor | None,
     ) -> None:
         wide_weight = cache(weight.double)
@@ -512,7 +525,7 @@ class DenseEngine(TorchEngine):
         self._weight = weight
         self._bias = bias
         self._statistics = statistics
-        self._table = table
+        self._level_table = level_table
 
     @classmethod
     def if_suitable(
@@ -521,7 +534,7 @@ class DenseEngine(TorchEngine):
         mask: np.ndarray,
         bias: np.ndarray,
         levels: Levels,
-        table: np.ndarray,
+        level_table: np.ndarray,
         neutral: Tensor | None,
     ) -> "DenseEngine | None":
         """The engine, unless torch's float32 products drop bits or a weight is not finite."""
@@ -534,7 +547,7 @@ class DenseEngine(TorchEngine):
         if not (np.isfinite(statistics).all() and np.isfinite(bias).all()):
             return None
         tensors = torch.from_numpy(weight), torch.from_numpy(bias)
-        return cls(*tensors, statistics, levels, table, neutral)
+        return cls(*tensors, statistics, levels, level_table, neutral)
 
     @property
     def has_byte_weights(self) -> bool:
@@ -567,7 +580,7 @@ class DenseEngine(TorchEngine):
             self._weight.numpy(),
             self._bias.numpy(),
             self._statistics,
-            self._table,
+            self._level_table,
             as_array(states),
             fields.numpy(),
         )

@@ -20,7 +20,7 @@ from hamtorch.sparse.masking import masked
 from hamtorch.sparse.products import sparse_linear
 from hamtorch.sparse.threshold import threshold_with_surrogate
 
-# Plain torch ends a job within this limit long before numba could be loaded.
+# Plain torch ends a call within this limit long before numba could be loaded.
 _MAX_SMALL_ELEMENTS = 2**12
 
 

@@ -17,7 +17,7 @@ from hamtorch.sparse.cpu_engines import DenseEngine, SparseEngine
 from hamtorch.sparse.engines import ThermalNoise, TorchEngine
 
 LEVELS = [(-1, 1), (0, 255), (-4, -1, 1, 4), tuple(range(256)), (-300, 1, 2), (0.25, 0.5)]
-# The smallest square layer that is not a small job, whatever its probes.
+# The smallest square layer that is not too small for the kernels, whatever its probes.
 LARGE = 65
 
 
@@ -263,7 +263,7 @@ def test_a_layer_of_another_size_is_refused(generator):
             call(torch.ones(300))
 
 
-def test_small_jobs_never_load_numba():
+def test_small_calls_never_load_numba():
     program = """if True:
         import sys, torch, hamtorch as ham
         memory = ham.AssociativeMemory.from_patterns(ham.random_patterns(2, 40))

@@ -1,6 +1,6 @@
 """Between rows of levels and rows of codes, which are padded with zeros.
 
-Kernels take the levels as one `table`, because each argument adds to the cost of a call. For the
+Kernels take the levels as one `level_table`, because each argument adds to the cost of a call. For the
 same reason they fill arrays that they are given: numba returns one through Python's pickle.
 """
 
@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 from hamtorch.maths.dynamics import CYCLING, FIXED, MOVING
 from hamtorch.sparse.kernels.threads import jit, parallel_kernel, thread_range
 
-# The rows of a table, which has a column for each level. The last threshold is infinite, and the
+# The rows of a level table, which has a column for each level. The last threshold is infinite, and the
 # cost is `maths.staircase.level_cost` up to a constant.
 VALUE, CODE, THRESHOLD, COST = range(4)
 # `encode` computes in float32, where a grid of smaller integers still has exact halves.
@@ -23,8 +23,10 @@ _MAX_GRID_VALUE = 2**20
 
 
 @jit
-def fill_table(values: np.ndarray, thresholds: np.ndarray, table: np.ndarray) -> tuple[int, bool]:
-    """Fill `table` (4, levels). Return the spacing of their grid, and whether kernels can run them.
+def fill_level_table(
+    values: np.ndarray, thresholds: np.ndarray, level_table: np.ndarray
+) -> tuple[int, bool]:
+    """Fill `level_table` (4, levels). Return the spacing of their grid, and whether kernels can run them.
 
     The spacing is 0 unless the levels lie on an integer grid of at most 256 points. Kernels need
     finite, ascending levels and thresholds, and codes that fit 16 bits.
@@ -36,45 +38,51 @@ def fill_table(values: np.ndarray, thresholds: np.ndarray, table: np.ndarray) ->
     on_grid = True
     for level in range(count):
         value = np.float64(values[level])
-        table[VALUE, level] = value
-        table[THRESHOLD, level] = thresholds[level] if level < count - 1 else np.inf
+        level_table[VALUE, level] = value
+        level_table[THRESHOLD, level] = thresholds[level] if level < count - 1 else np.inf
         regular &= math.isfinite(value)
         if abs(value) >= _MAX_GRID_VALUE or value != np.floor(value):
             on_grid = False
 
     spacing = 0
-    table[COST, 0] = 0
+    level_table[COST, 0] = 0
     for level in range(1, count):
-        gap = table[VALUE, level] - table[VALUE, level - 1]
-        threshold = table[THRESHOLD, level - 1]
-        regular &= gap > 0 and math.isfinite(threshold) and threshold <= table[THRESHOLD, level]
-        table[COST, level] = table[COST, level - 1] + gap * threshold
+        gap = level_table[VALUE, level] - level_table[VALUE, level - 1]
+        threshold = level_table[THRESHOLD, level - 1]
+        regular &= (
+            gap > 0 and math.isfinite(threshold) and threshold <= level_table[THRESHOLD, level]
+        )
+        level_table[COST, level] = level_table[COST, level - 1] + gap * threshold
         if on_grid:
             spacing = math.gcd(spacing, np.int64(gap))
-    if table[VALUE, -1] - table[VALUE, 0] > 255 * spacing:
+    if level_table[VALUE, -1] - level_table[VALUE, 0] > 255 * spacing:
         spacing = 0
     for level in range(count):
-        table[CODE, level] = (table[VALUE, level] - table[VALUE, 0]) / spacing if spacing else level
+        level_table[CODE, level] = (
+            (level_table[VALUE, level] - level_table[VALUE, 0]) / spacing if spacing else level
+        )
     return spacing, regular
 
 
 @jit
-def fill_code_values(table: np.ndarray, spacing: int, values: np.ndarray) -> None:
+def fill_code_values(level_table: np.ndarray, spacing: int, values: np.ndarray) -> None:
     """Fill in what each code stands for. A grid may have points between its levels."""
     for code in range(len(values)):
-        values[code] = table[VALUE, 0] + code * spacing if spacing else table[VALUE, code]
+        values[code] = (
+            level_table[VALUE, 0] + code * spacing if spacing else level_table[VALUE, code]
+        )
 
 
 @partial(jit, inline="always")
-def level_index(field: float, table: np.ndarray) -> np.int64:
+def level_index(field: float, level_table: np.ndarray) -> np.int64:
     """The number of thresholds below `field`, by a binary search without branches."""
     low = np.uint64(0)
-    size = np.uint64(table.shape[1] - 1)
+    size = np.uint64(level_table.shape[1] - 1)
     while size > 1:
         half = size >> np.uint64(1)
-        low += half * np.uint64(table[THRESHOLD, low + half - np.uint64(1)] < field)
+        low += half * np.uint64(level_table[THRESHOLD, low + half - np.uint64(1)] < field)
         size -= half
-    return np.int64(low) + np.int64(table[THRESHOLD, low] < field)
+    return np.int64(low) + np.int64(level_table[THRESHOLD, low] < field)
 
 
 @intrinsic
@@ -94,15 +102,15 @@ def encode(
     parts: int,
     rows: np.ndarray,
     known: np.ndarray,
-    table: np.ndarray,
+    level_table: np.ndarray,
     grid_spacing: int,
     codes: np.ndarray,
     off_grid: np.ndarray,
 ) -> None:
     """Fill `codes`, and set off_grid[0] if a known value is not a point of the grid."""
     # With float32 constants the loop is float32, and twice as wide, unless the rows are float64.
-    low = np.float32(table[VALUE, 0])
-    top = np.float32(table[CODE, -1])
+    low = np.float32(level_table[VALUE, 0])
+    top = np.float32(level_table[CODE, -1])
     spacing = np.float32(grid_spacing)
     inverse_spacing = np.float32(1) / spacing
     zero = np.float32(0)
@@ -133,10 +141,15 @@ def encode(
 
 @parallel_kernel
 def decode(
-    part: int, parts: int, codes: np.ndarray, table: np.ndarray, grid_spacing: int, rows: np.ndarray
+    part: int,
+    parts: int,
+    codes: np.ndarray,
+    level_table: np.ndarray,
+    grid_spacing: int,
+    rows: np.ndarray,
 ) -> None:
     """Fill `rows` with the points of the grid that `codes` stand for."""
-    low = np.int32(table[VALUE, 0])
+    low = np.int32(level_table[VALUE, 0])
     spacing = np.int32(grid_spacing)
     for row in range(*thread_range(len(rows), part, parts)):
         row_codes = codes[row]

@@ -53,7 +53,7 @@ def plan(
     offsets: np.ndarray,
     sources: np.ndarray,
     weights: np.ndarray,
-    cuts: np.ndarray,
+    integer_thresholds: np.ndarray,
     width: int,
     tile_rows: np.ndarray,
     initial_counts: np.ndarray,
@@ -61,10 +61,10 @@ def plan(
     """Fill in the row of the tile that each connection counts, and where each counter starts.
 
     Neuron i's `tile_rows` start at offsets[i] + i × `BLOCK`. They are padded with the tile's last
-    row, which is zero. A counter starts so that it overflows if the neuron's sum exceeds its cut.
+    row, which is zero. A counter starts so that it overflows if the neuron's sum exceeds its threshold.
     """
     zero_row = np.uint32(2 * width)
-    for neuron in range(*thread_range(len(cuts), part, parts)):
+    for neuron in range(*thread_range(len(integer_thresholds), part, parts)):
         start, stop = np.uint64(offsets[neuron]), np.uint64(offsets[neuron + 1])
         shift = np.uint64(neuron * BLOCK)
         negatives = np.int32(0)
@@ -75,7 +75,7 @@ def plan(
             negatives = np.int32(negatives + np.int32(is_negative))
         for k in range(np.uint64(BLOCK)):
             tile_rows[stop + shift + k] = zero_row
-        needed = min(max(cuts[neuron, 0] + 1 + negatives, 0), 2**_DIGITS)
+        needed = min(max(integer_thresholds[neuron, 0] + 1 + negatives, 0), 2**_DIGITS)
         initial_counts[neuron] = 2**_DIGITS - needed
 
 

@@ -1,7 +1,7 @@
 """Steps with floating-point fields, for any weights and levels, at any temperature.
 
-The kernels share their first arguments: a list of connections, the `terms` of `lists.fill_terms`,
-the `table` of `codes.fill_table`, and the `values` that codes stand for. An `order` with no
+The kernels share their first arguments: a list of connections, the `scale_and_bias` of `lists.fill_scale_and_bias`,
+the `level_table` of `codes.fill_level_table`, and the `values` that codes stand for. An `order` with no
 entries means every neuron at once; otherwise `out` starts as a copy of `codes`. A `free` mask with
 no rows clamps nothing. An `inverse_temperature` of 0 means no noise. The kernels for single rows
 check the sources as they go; those for tiles need them checked beforehand.
@@ -25,10 +25,10 @@ from hamtorch.sparse.kernels.codes import (
     decode,
     encode,
     fill_code_values,
-    fill_table,
+    fill_level_table,
     level_index,
 )
-from hamtorch.sparse.kernels.lists import BIAS, SCALE, check_sources, fill_terms
+from hamtorch.sparse.kernels.lists import BIAS, SCALE, check_sources, fill_scale_and_bias
 from hamtorch.sparse.kernels.threads import (
     jit,
     parallel_kernel,
@@ -152,24 +152,26 @@ def _choose_neuron_sum(inputs: Any, sources: Any, weights: Any, start: Any, stop
 
 
 @partial(jit, _nrt=False)
-def _sampled_level(field: float, table: np.ndarray, inverse_temperature: float, draw: float) -> int:
+def _sampled_level(
+    field: float, level_table: np.ndarray, inverse_temperature: float, draw: float
+) -> int:
     """The index of the level that `maths.staircase.sampled_staircase` draws."""
-    count = table.shape[1]
+    count = level_table.shape[1]
     if count == 2:
-        gap = table[VALUE, 1] - table[VALUE, 0]
-        log_odds = inverse_temperature * gap * (field - table[THRESHOLD, 0])
+        gap = level_table[VALUE, 1] - level_table[VALUE, 0]
+        log_odds = inverse_temperature * gap * (field - level_table[THRESHOLD, 0])
         if abs(log_odds) > _CERTAIN_LOG_ODDS:
             return int(log_odds > 0 and draw > 0)
         return int(draw * (1 + math.exp(log_odds)) >= 1)
-    likeliest = level_index(field, table)
-    lowest_energy = table[COST, likeliest] - field * table[VALUE, likeliest]
+    likeliest = level_index(field, level_table)
+    lowest_energy = level_table[COST, likeliest] - field * level_table[VALUE, likeliest]
     total = 0.0
     for level in range(count):
-        energy = table[COST, level] - field * table[VALUE, level]
+        energy = level_table[COST, level] - field * level_table[VALUE, level]
         total += math.exp(inverse_temperature * (lowest_energy - energy))
     remaining = draw * total
     for level in range(count - 1):
-        energy = table[COST, level] - field * table[VALUE, level]
+        energy = level_table[COST, level] - field * level_table[VALUE, level]
         remaining -= math.exp(inverse_temperature * (lowest_energy - energy))
         if remaining < 0:
             return level
@@ -194,8 +196,8 @@ def _update_row(
     offsets: np.ndarray,
     sources: np.ndarray,
     weights: np.ndarray,
-    terms: np.ndarray,
-    table: np.ndarray,
+    scale_and_bias: np.ndarray,
+    level_table: np.ndarray,
     values: np.ndarray,
     codes: np.ndarray,
     free: np.ndarray,
@@ -212,8 +214,8 @@ def _update_row(
     `codes`, `free`, `draws` and `out` are that probe's rows, and `inputs` the values of its codes.
     """
     in_turn = len(order) > 0
-    count = table.shape[1]
-    first_threshold = table[THRESHOLD, 0]
+    count = level_table.shape[1]
+    first_threshold = level_table[THRESHOLD, 0]
     codes_are_indices = len(values) == count
     if count == 2 and not (in_turn or len(free) or inverse_temperature):
         # The usual case. Testing for the others at every neuron costs as much as a short sum.
@@ -221,7 +223,10 @@ def _update_row(
             neuron = np.uint64(turn)
             start, stop = offsets[neuron], offsets[neuron + np.uint64(1)]
             total = _neuron_sum(inputs, sources, weights, start, stop)
-            out[neuron] = total * terms[SCALE, neuron] + terms[BIAS, neuron] > first_threshold
+            out[neuron] = (
+                total * scale_and_bias[SCALE, neuron] + scale_and_bias[BIAS, neuron]
+                > first_threshold
+            )
         return
     for turn in range(np.uint64(first), np.uint64(last)):
         neuron = np.uint64(order[turn] if in_turn else np.int64(turn))
@@ -230,14 +235,14 @@ def _update_row(
             continue
         start, stop = offsets[neuron], offsets[neuron + np.uint64(1)]
         total = _neuron_sum(inputs, sources, weights, start, stop)
-        field = total * terms[SCALE, neuron] + terms[BIAS, neuron]
+        field = total * scale_and_bias[SCALE, neuron] + scale_and_bias[BIAS, neuron]
         if inverse_temperature:
-            level = _sampled_level(field, table, inverse_temperature, draws[neuron])
+            level = _sampled_level(field, level_table, inverse_temperature, draws[neuron])
         elif count == 2:
             level = int(field > first_threshold)
         else:
-            level = level_index(field, table)
-        out[neuron] = level if codes_are_indices else int(table[CODE, level])
+            level = level_index(field, level_table)
+        out[neuron] = level if codes_are_indices else int(level_table[CODE, level])
         if in_turn:
             inputs[neuron] = values[out[neuron]]
 
@@ -249,8 +254,8 @@ def update_rows(
     offsets: np.ndarray,
     sources: np.ndarray,
     weights: np.ndarray,
-    terms: np.ndarray,
-    table: np.ndarray,
+    scale_and_bias: np.ndarray,
+    level_table: np.ndarray,
     values: np.ndarray,
     codes: np.ndarray,
     free: np.ndarray,
@@ -267,13 +272,15 @@ def update_rows(
     in_turn = len(order) > 0
     inputs = np.empty(size, values.dtype)
     # Turns come in any order, so all of their sources are checked at once.
-    chunk = terms.shape[1] if in_turn else _CHECKED_NEURONS
+    chunk = scale_and_bias.shape[1] if in_turn else _CHECKED_NEURONS
     for row in range(len(codes)):
-        first, last = tile_range(len(codes), 1 if in_turn else terms.shape[1], part, parts, row)
+        first, last = tile_range(
+            len(codes), 1 if in_turn else scale_and_bias.shape[1], part, parts, row
+        )
         if first >= last:
             continue
         if in_turn:
-            last = terms.shape[1]
+            last = scale_and_bias.shape[1]
         row_codes = codes[row]
         row_free = free[row : row + 1].reshape(-1)
         row_draws = draws[row : row + 1].reshape(-1)
@@ -287,8 +294,8 @@ def update_rows(
                 offsets,
                 sources,
                 weights,
-                terms,
-                table,
+                scale_and_bias,
+                level_table,
                 values,
                 row_codes,
                 row_free,
@@ -315,8 +322,8 @@ def settle_rows(
     offsets: np.ndarray,
     sources: np.ndarray,
     weights: np.ndarray,
-    terms: np.ndarray,
-    table: np.ndarray,
+    scale_and_bias: np.ndarray,
+    level_table: np.ndarray,
     values: np.ndarray,
     codes: np.ndarray,
     free: np.ndarray,
@@ -327,7 +334,7 @@ def settle_rows(
     converged: np.ndarray,
 ) -> None:
     """`maths.dynamics.settle` over `update_rows`, for steps that take less time than its Python."""
-    size = terms.shape[1]
+    size = scale_and_bias.shape[1]
     check_sources(sources, np.int64(0), len(sources), size)
     inputs = np.empty(size, values.dtype)
     no_draws = np.empty(0, np.float32)
@@ -343,8 +350,8 @@ def settle_rows(
                 offsets,
                 sources,
                 weights,
-                terms,
-                table,
+                scale_and_bias,
+                level_table,
                 values,
                 state,
                 free[row : row + 1].reshape(-1),
@@ -380,7 +387,7 @@ def recall_rows(
     thresholds: np.ndarray,
     rows: np.ndarray,
     max_steps: int,
-    table: np.ndarray,
+    level_table: np.ndarray,
     start: np.ndarray,
     final: np.ndarray,
     steps: np.ndarray,
@@ -392,44 +399,50 @@ def recall_rows(
     Returns the spacing of the levels. It is 0, and nothing is recalled, unless they are evenly
     spaced and `rows` hold nothing else.
     """
-    spacing, is_regular = fill_table(levels, thresholds, table)
-    has_gaps = table[CODE, -1] != len(levels) - 1
+    spacing, is_regular = fill_level_table(levels, thresholds, level_table)
+    has_gaps = level_table[CODE, -1] != len(levels) - 1
     if not is_regular or spacing == 0 or has_gaps or max(-levels[0], levels[-1]) >= 2**15:
         return 0
-    terms = np.empty((2, rows.shape[1]))
-    if not fill_terms(offsets, len(sources), len(weights), scale, bias, terms):
+    scale_and_bias = np.empty((2, rows.shape[1]))
+    if not fill_scale_and_bias(offsets, len(sources), len(weights), scale, bias, scale_and_bias):
         return 0
     # No work is claimed, so these kernels keep to one thread.
     work = np.int64(0)
     no_mask = np.empty((0, 0), np.uint8)
     off_grid = np.empty(1, np.bool_)
     off_grid[0] = False
-    encode(work, rows, no_mask, table, spacing, start, off_grid)
+    encode(work, rows, no_mask, level_table, spacing, start, off_grid)
     if off_grid[0]:
         return 0
     values = np.empty(len(levels), np.int16)
-    fill_code_values(table, spacing, values)
-    network = offsets, sources, weights, terms, table, values
+    fill_code_values(level_table, spacing, values)
+    network = offsets, sources, weights, scale_and_bias, level_table, values
     no_order = np.empty(0, np.int64)
     settle_rows(*network, start, no_mask, no_order, max_steps, final, steps, converged)
-    decode(work, final, table, spacing, out)
+    decode(work, final, level_table, spacing, out)
     return spacing
 
 
 @_inline
 def _threshold_lanes(
-    sums: np.ndarray, terms: np.ndarray, table: np.ndarray, neuron: int, output: np.ndarray
+    sums: np.ndarray,
+    scale_and_bias: np.ndarray,
+    level_table: np.ndarray,
+    neuron: int,
+    output: np.ndarray,
 ) -> None:
     """output[0] = the codes for one neuron's `sums`."""
-    scale = terms[SCALE, neuron]
-    bias = terms[BIAS, neuron]
-    if table.shape[1] > _MAX_SCANNED_LEVELS:
+    scale = scale_and_bias[SCALE, neuron]
+    bias = scale_and_bias[BIAS, neuron]
+    if level_table.shape[1] > _MAX_SCANNED_LEVELS:
         for lane in range(sums.shape[1]):
-            output[0, lane] = table[CODE, level_index(sums[0, lane] * scale + bias, table)]
+            output[0, lane] = level_table[
+                CODE, level_index(sums[0, lane] * scale + bias, level_table)
+            ]
         return
-    for level in range(1, table.shape[1]):
-        threshold = table[THRESHOLD, level - 1]
-        code = output.dtype.type(table[CODE, level])
+    for level in range(1, level_table.shape[1]):
+        threshold = level_table[THRESHOLD, level - 1]
+        code = output.dtype.type(level_table[CODE, level])
         # The first pass also clears what the last neuron left.
         keep = output.dtype.type(0 if level == 1 else 255)
         for lane in range(sums.shape[1]):
@@ -444,8 +457,8 @@ def update_tiles(
     offsets: np.ndarray,
     sources: np.ndarray,
     weights: np.ndarray,
-    terms: np.ndarray,
-    table: np.ndarray,
+    scale_and_bias: np.ndarray,
+    level_table: np.ndarray,
     values: np.ndarray,
     codes: np.ndarray,
     free: np.ndarray,
@@ -456,10 +469,10 @@ def update_tiles(
 ) -> None:
     """One step, for tiles of probes side by side."""
     in_turn = len(order) > 0
-    neurons = terms.shape[1]
+    neurons = scale_and_bias.shape[1]
     tiles = (len(codes) + _LANES - 1) // _LANES
-    tile = new_tile(table, codes.shape[1], _LANES)
-    sums = new_tile(table, 1, _LANES)
+    tile = new_tile(level_table, codes.shape[1], _LANES)
+    sums = new_tile(level_table, 1, _LANES)
     output = np.zeros((1, _LANES), out.dtype)
     code_tile = np.zeros((max(codes.shape[1], out.shape[1]), _LANES), out.dtype)
     free_tile = np.ones(code_tile.shape, np.uint8)
@@ -481,12 +494,14 @@ def update_tiles(
             sum_neuron(tile, sources, weights, start, stop, sums, 0)
             if inverse_temperature:
                 for lane in range(used):
-                    field = sums[0, lane] * terms[SCALE, neuron] + terms[BIAS, neuron]
+                    field = (
+                        sums[0, lane] * scale_and_bias[SCALE, neuron] + scale_and_bias[BIAS, neuron]
+                    )
                     draw = draws[top + lane, neuron]
-                    level = _sampled_level(field, table, inverse_temperature, draw)
-                    output[0, lane] = table[CODE, level]
+                    level = _sampled_level(field, level_table, inverse_temperature, draw)
+                    output[0, lane] = level_table[CODE, level]
             else:
-                _threshold_lanes(sums, terms, table, neuron, output)
+                _threshold_lanes(sums, scale_and_bias, level_table, neuron, output)
             for lane in range(_LANES):
                 new, old = output[0, lane], code_tile[neuron, lane]
                 code_tile[neuron, lane] = new if free_tile[neuron, lane] else old
@@ -504,14 +519,18 @@ def _parabolic_step(distance: float) -> float:
 
 
 @_inline
-def _parabolic_level(field: float, level: int, slope: float, table: np.ndarray) -> float:
+def _parabolic_level(field: float, level: int, slope: float, level_table: np.ndarray) -> float:
     # At either end the missing neighbour is the level itself, whose step has no height.
-    above = np.uint64(min(level + 1, table.shape[1] - 1))
+    above = np.uint64(min(level + 1, level_table.shape[1] - 1))
     below = np.uint64(max(level - 1, 0))
-    value = table[VALUE, np.uint64(level)]
-    rise = _parabolic_step((field - table[THRESHOLD, np.uint64(level)]) * slope)
-    fall = _parabolic_step((table[THRESHOLD, below] - field) * slope)
-    return value + (table[VALUE, above] - value) * rise - (value - table[VALUE, below]) * fall
+    value = level_table[VALUE, np.uint64(level)]
+    rise = _parabolic_step((field - level_table[THRESHOLD, np.uint64(level)]) * slope)
+    fall = _parabolic_step((level_table[THRESHOLD, below] - field) * slope)
+    return (
+        value
+        + (level_table[VALUE, above] - value) * rise
+        - (value - level_table[VALUE, below]) * fall
+    )
 
 
 @jit
@@ -519,8 +538,8 @@ def _soft_sweep(
     offsets: np.ndarray,
     sources: np.ndarray,
     weights: np.ndarray,
-    terms: np.ndarray,
-    table: np.ndarray,
+    scale_and_bias: np.ndarray,
+    level_table: np.ndarray,
     neurons: np.ndarray,
     slopes: np.ndarray,
     grid: float,
@@ -531,18 +550,18 @@ def _soft_sweep(
     out: np.ndarray,
 ) -> None:
     """One sweep of `maths.dynamics.anneal` over these `neurons`, for the `used` lanes of a tile."""
-    count = table.shape[1]
-    first_threshold = table[THRESHOLD, 0]
-    low = table[VALUE, 0]
-    gap = table[VALUE, 1] - low
+    count = level_table.shape[1]
+    first_threshold = level_table[THRESHOLD, 0]
+    low = level_table[VALUE, 0]
+    gap = level_table[VALUE, 1] - low
     inverse_grid = 1 / grid
     levels = np.empty(used, np.uint64)
     for index in neurons:
         sum_neuron(tile, sources, weights, offsets[index], offsets[index + 1], sums, 0)
         # An unsigned index spares the inner loops numba's test for a negative one.
         neuron = np.uint64(index)
-        scale = terms[SCALE, neuron]
-        bias = terms[BIAS, neuron]
+        scale = scale_and_bias[SCALE, neuron]
+        bias = scale_and_bias[BIAS, neuron]
         slope = slopes[neuron]
         if count == 2:
             for lane in range(sums.shape[1]):
@@ -558,13 +577,13 @@ def _soft_sweep(
         while size:
             half = np.uint64(max(size >> 1, 1))
             for lane in range(used):
-                threshold = table[THRESHOLD, levels[lane] + half - np.uint64(1)]
+                threshold = level_table[THRESHOLD, levels[lane] + half - np.uint64(1)]
                 levels[lane] += half * np.uint64(threshold < sums[0, lane] * scale + bias)
             size -= np.int64(half)
         for lane in range(used):
             old = tile[neuron, lane]
             field = sums[0, lane] * scale + bias
-            output = _parabolic_level(field, np.int64(levels[lane]), slope, table)
+            output = _parabolic_level(field, np.int64(levels[lane]), slope, level_table)
             new = tile.dtype.type(np.rint((old + output) / 2 * inverse_grid) * grid)
             out[neuron, lane] = new if free_tile[neuron, lane] else old
 
@@ -576,8 +595,8 @@ def complete(
     offsets: np.ndarray,
     sources: np.ndarray,
     weights: np.ndarray,
-    terms: np.ndarray,
-    table: np.ndarray,
+    scale_and_bias: np.ndarray,
+    level_table: np.ndarray,
     values: np.ndarray,
     start: np.ndarray,
     slopes: np.ndarray,
@@ -587,7 +606,7 @@ def complete(
     codes: np.ndarray,
 ) -> None:
     """`anneal` and one hard step on the `free` positions, in place, summing in `start`'s dtype."""
-    size = terms.shape[1]
+    size = scale_and_bias.shape[1]
     width = codes.shape[1]
     lanes = TILE_BYTES // start.itemsize
     sums = new_tile(start, 1, lanes)
@@ -616,7 +635,7 @@ def complete(
                 free_neurons[free_count] = neuron
                 free_count += 1
         neurons = free_neurons[:free_count]
-        network = offsets, sources, weights, terms, table
+        network = offsets, sources, weights, scale_and_bias, level_table
         for gain in gains:
             _soft_sweep(
                 *network, neurons, slopes * gain, grid, free_tile, used, tile, sums, next_tile
@@ -624,7 +643,7 @@ def complete(
             tile, next_tile = next_tile, tile
         for neuron in neurons:
             sum_neuron(tile, sources, weights, offsets[neuron], offsets[neuron + 1], sums, 0)
-            _threshold_lanes(sums, terms, table, neuron, output)
+            _threshold_lanes(sums, scale_and_bias, level_table, neuron, output)
             for lane in range(lanes):
                 new, old = output[0, lane], code_tile[neuron, lane]
                 code_tile[neuron, lane] = new if free_tile[neuron, lane] else old

@@ -1,7 +1,7 @@
 """Steps in integers: int8 weights on byte codes, in tiles of 64 probes side by side.
 
-A neuron's `cuts` are its thresholds on the sum of weight × code. Its new code is the sum of the
-`code_steps` whose cuts that sum exceeds. The number of rows is a multiple of `BLOCK`.
+A neuron's `integer_thresholds` are its thresholds on the sum of weight × code. Its new code is the sum of the
+`code_steps` whose integer_thresholds that sum exceeds. The number of rows is a multiple of `BLOCK`.
 """
 
 from typing import Any
@@ -44,23 +44,23 @@ def padded_width(count: int) -> int:
 
 
 @parallel_kernel
-def find_cuts(
+def find_integer_thresholds(
     part: int,
     parts: int,
     offsets: np.ndarray,
     weights: np.ndarray,
-    terms: np.ndarray,
-    table: np.ndarray,
+    scale_and_bias: np.ndarray,
+    level_table: np.ndarray,
     spacing: int,
-    cuts: np.ndarray,
+    integer_thresholds: np.ndarray,
     bounds: np.ndarray,
 ) -> None:
-    """Fill `cuts` (out, thresholds) with the largest sums that stay at or below each threshold.
+    """Fill `integer_thresholds` (out, thresholds) with the largest sums that stay at or below each threshold.
 
     Bisecting on the very arithmetic of the field makes every tie fall as it does there. `bounds`
     (out,) gets the largest magnitude of each neuron's sum.
     """
-    for neuron in range(*thread_range(len(cuts), part, parts)):
+    for neuron in range(*thread_range(len(integer_thresholds), part, parts)):
         start, stop = np.uint64(offsets[neuron]), np.uint64(offsets[neuron + 1])
         if stop - start > _MAX_FAN_IN:
             bounds[neuron] = np.iinfo(np.int64).max
@@ -70,13 +70,13 @@ def find_cuts(
         for k in range(start, stop):
             total = np.int32(total + weights[k])
             magnitude = np.int32(magnitude + abs(np.int32(weights[k])))
-        bound = np.int64(table[CODE, -1]) * ((magnitude + abs(total)) // 2)
+        bound = np.int64(level_table[CODE, -1]) * ((magnitude + abs(total)) // 2)
         bounds[neuron] = bound
-        base = table[VALUE, 0] * total
-        scale = terms[SCALE, neuron]
-        bias = terms[BIAS, neuron]
-        for level in range(cuts.shape[1]):
-            threshold = table[THRESHOLD, level]
+        base = level_table[VALUE, 0] * total
+        scale = scale_and_bias[SCALE, neuron]
+        bias = scale_and_bias[BIAS, neuron]
+        for level in range(integer_thresholds.shape[1]):
+            threshold = level_table[THRESHOLD, level]
             estimate = ((threshold - bias) / scale - base) / spacing
             # The first two trials are the estimate and its neighbour, which nearly always suffice.
             trial = np.int64(np.floor(min(max(estimate, -bound), bound)))
@@ -91,7 +91,7 @@ def find_cuts(
                     neighbour = trial - 1
                 trial = neighbour if is_first else (below + above) // 2
                 is_first = False
-            cuts[neuron, level] = below
+            integer_thresholds[neuron, level] = below
 
 
 def _pair_products(code: Emitter, inputs: Any, factors: Any, sum_type: Any) -> Any:
@@ -118,7 +118,7 @@ def _update_neuron(
     offsets: Any,
     sources: Any,
     weights: Any,
-    cuts: Any,
+    integer_thresholds: Any,
     code_steps: Any,
     neuron: Any,
     out: Any,
@@ -126,15 +126,17 @@ def _update_neuron(
 ) -> Any:
     """Write one neuron's codes for a tile to that `row` of `out`.
 
-    The sums take the integer type of `cuts`, which the caller has made wide enough.
+    The sums take the integer type of `integer_thresholds`, which the caller has made wide enough.
     """
-    sum_type = ir.VectorType(ir.IntType(cuts.dtype.bitwidth), BLOCK)
+    sum_type = ir.VectorType(ir.IntType(integer_thresholds.dtype.bitwidth), BLOCK)
     row_type = ir.VectorType(INT8, BYTE_LANES)
     pair_type = ir.VectorType(INT8, 2)
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         code = Emitter(context, builder, signature, arguments)
-        tile, offsets, sources, weights, cuts, code_steps, neuron, out, row = code.arguments
+        tile, offsets, sources, weights, integer_thresholds, code_steps, neuron, out, row = (
+            code.arguments
+        )
         start = code.item(offsets, neuron)
         stop = code.item(offsets, builder.add(neuron, INT64(1)))
 
@@ -165,23 +167,29 @@ def _update_neuron(
         after_pairs = builder.sub(stop, builder.and_(fan_in, INT64(1)))
         sums = code.fold(after_pairs, stop, sums, add_unpaired)
 
-        cut_count = context.make_array(signature.args[5])(context, builder, arguments[5]).nitems
+        threshold_count = context.make_array(signature.args[5])(
+            context, builder, arguments[5]
+        ).nitems
         lane_order = [lane for lanes in _LANE_GROUPS for lane in lanes]
         to_probe_order = [lane_order.index(lane) for lane in range(BYTE_LANES)]
 
         def add_step(outputs: list[Any], index: Any) -> list[Any]:
-            cut = code.item(cuts, builder.add(builder.mul(neuron, cut_count), index))
-            above = [builder.icmp_signed(">", total, code.splat(cut, BLOCK)) for total in sums]
+            threshold = code.item(
+                integer_thresholds, builder.add(builder.mul(neuron, threshold_count), index)
+            )
+            above = [
+                builder.icmp_signed(">", total, code.splat(threshold, BLOCK)) for total in sums
+            ]
             low = code.shuffle(above[0], above[1], list(range(2 * BLOCK)))
             high = code.shuffle(above[2], above[3], list(range(2 * BLOCK)))
             exceeds = code.shuffle(low, high, to_probe_order)
             code_step = code.splat(code.item(code_steps, index), BYTE_LANES)
             return [builder.add(outputs[0], builder.select(exceeds, code_step, row_type(None)))]
 
-        (output,) = code.fold(INT64(0), cut_count, [row_type(None)], add_step)
+        (output,) = code.fold(INT64(0), threshold_count, [row_type(None)], add_step)
         code.store(output, code.row_at(out, row, row_type))
 
-    arguments = tile, offsets, sources, weights, cuts, code_steps, neuron, out, row
+    arguments = tile, offsets, sources, weights, integer_thresholds, code_steps, neuron, out, row
     return types.void(*arguments), emit
 
 
@@ -192,7 +200,7 @@ def step(
     offsets: np.ndarray,
     sources: np.ndarray,
     weights: np.ndarray,
-    cuts: np.ndarray,
+    integer_thresholds: np.ndarray,
     code_steps: np.ndarray,
     codes: np.ndarray,
     out: np.ndarray,
@@ -202,15 +210,15 @@ def step(
     width = out.shape[1]
     tile = new_tile(codes, codes.shape[1], BYTE_LANES)
     outputs = new_tile(codes, width, BYTE_LANES)
-    outputs[len(cuts) :] = 0
-    network = offsets, sources, weights, cuts, code_steps
+    outputs[len(integer_thresholds) :] = 0
+    network = offsets, sources, weights, integer_thresholds, code_steps
     for number in range(tiles):
         first_block, last_block = tile_range(tiles, width // BLOCK, part, parts, number)
         if first_block >= last_block:
             continue
         first, last = first_block * BLOCK, last_block * BLOCK
         load_tile(codes, number * BYTE_LANES, 0, len(tile), tile)
-        for neuron in range(first, min(last, len(cuts))):
+        for neuron in range(first, min(last, len(integer_thresholds))):
             _update_neuron(tile, *network, neuron, outputs, neuron)
         store_tile(out, number * BYTE_LANES, first, last, outputs[first:])
 
@@ -222,7 +230,7 @@ def sweep(
     offsets: np.ndarray,
     sources: np.ndarray,
     weights: np.ndarray,
-    cuts: np.ndarray,
+    integer_thresholds: np.ndarray,
     code_steps: np.ndarray,
     order: np.ndarray,
     free: np.ndarray,
@@ -235,7 +243,7 @@ def sweep(
     tile = new_tile(codes, width, BYTE_LANES)
     mask = new_tile(codes, free.shape[1], BYTE_LANES)
     output = new_tile(codes, 1, BYTE_LANES)
-    network = offsets, sources, weights, cuts, code_steps
+    network = offsets, sources, weights, integer_thresholds, code_steps
     for number in range(*thread_range(tiles, part, parts)):
         load_tile(codes, number * BYTE_LANES, 0, width, tile)
         load_tile(free, number * BYTE_LANES, 0, len(mask), mask)

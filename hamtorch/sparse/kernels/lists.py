@@ -13,7 +13,7 @@ from hamtorch.sparse.kernels.threads import (
 
 # What a layer's weights are: integers that int8 holds, other finite numbers, or neither.
 BYTES, FLOATS, NOT_FINITE = range(3)
-# The rows of `terms`, which has a column for each neuron.
+# The rows of `scale_and_bias`, which has a column for each neuron.
 SCALE, BIAS = range(2)
 
 _MISFIT = "the layer's connections do not fit its size"
@@ -30,19 +30,19 @@ def check_offsets(offsets: np.ndarray, connections: int) -> None:
 
 
 @jit
-def fill_terms(
+def fill_scale_and_bias(
     offsets: np.ndarray,
     sources: int,
     weights: int,
     scale: np.ndarray,
     bias: np.ndarray,
-    terms: np.ndarray,
+    scale_and_bias: np.ndarray,
 ) -> bool:
-    """Fill `terms` (2, out). Return whether they are finite, and the scales positive.
+    """Fill `scale_and_bias` (2, out). Return whether they are finite, and the scales positive.
 
     Raises a ValueError unless `offsets` divide so many `sources` and `weights` among the neurons.
     """
-    neurons = terms.shape[1]
+    neurons = scale_and_bias.shape[1]
     if not (len(offsets) - 1 == len(scale) == len(bias) == neurons and sources == weights):
         raise ValueError(_MISFIT)
     check_offsets(offsets, sources)
@@ -53,9 +53,9 @@ def fill_terms(
         is_positive = scale[neuron] > np.float32(0)
         regular &= is_positive & (scale[neuron] < infinity) & (abs(bias[neuron]) < infinity)
     for neuron in range(neurons):
-        terms[SCALE, neuron] = scale[neuron]
+        scale_and_bias[SCALE, neuron] = scale[neuron]
     for neuron in range(neurons):
-        terms[BIAS, neuron] = bias[neuron]
+        scale_and_bias[BIAS, neuron] = bias[neuron]
     return regular
 
 
@@ -107,17 +107,17 @@ def _classify_weights(part: int, parts: int, weights: np.ndarray, seen: np.ndarr
 
 @jit
 def weight_norms(
-    offsets: np.ndarray, weights: np.ndarray, terms: np.ndarray
+    offsets: np.ndarray, weights: np.ndarray, scale_and_bias: np.ndarray
 ) -> tuple[np.ndarray, float]:
     """The length of each neuron's scaled weights, and the largest sum of a neuron's |weights|."""
-    norms = np.empty(terms.shape[1])
+    norms = np.empty(scale_and_bias.shape[1])
     largest_sum = 0.0
-    for neuron in range(terms.shape[1]):
+    for neuron in range(scale_and_bias.shape[1]):
         squares = 0.0
         magnitudes = 0.0
         for k in range(offsets[neuron], offsets[neuron + 1]):
             weight = np.float64(weights[k])
-            scaled = weight * terms[SCALE, neuron]
+            scaled = weight * scale_and_bias[SCALE, neuron]
             squares += scaled * scaled
             magnitudes += abs(weight)
         norms[neuron] = math.sqrt(squares)

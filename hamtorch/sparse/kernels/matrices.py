@@ -152,7 +152,7 @@ def threshold_fields(
     weight: np.ndarray,
     bias: np.ndarray,
     statistics: np.ndarray,
-    table: np.ndarray,
+    level_table: np.ndarray,
     states: np.ndarray,
     fields: np.ndarray,
 ) -> None:
@@ -162,7 +162,7 @@ def threshold_fields(
     that near a threshold is summed again. A row with a NaN or an infinity comes back as all NaN.
     """
     neurons = len(weight)
-    largest_threshold = max(abs(table[THRESHOLD, 0]), abs(table[THRESHOLD, -2]))
+    largest_threshold = max(abs(level_table[THRESHOLD, 0]), abs(level_table[THRESHOLD, -2]))
     other_terms = np.empty(neurons, np.float32)
     relative_error = np.empty(neurons, np.float32)
     for neuron in range(neurons):
@@ -175,8 +175,8 @@ def threshold_fields(
         )
 
     uncertain = np.empty(neurons, np.bool_)
-    low, high = np.float32(table[VALUE, 0] + 0.0), np.float32(table[VALUE, 1] + 0.0)
-    first_threshold = np.float32(table[THRESHOLD, 0])
+    low, high = np.float32(level_table[VALUE, 0] + 0.0), np.float32(level_table[VALUE, 1] + 0.0)
+    first_threshold = np.float32(level_table[THRESHOLD, 0])
     for row in range(*thread_range(len(states), part, parts)):
         state = states[row]
         field = fields[row]
@@ -195,16 +195,16 @@ def threshold_fields(
             # The constant covers products that underflow.
             error = magnitude * relative_error[neuron] + np.float32(1e-30)
             value = field[neuron]
-            if table.shape[1] == 2:
+            if level_table.shape[1] == 2:
                 uncertain[neuron] = not abs(value - first_threshold) > error
                 field[neuron] = high if value > first_threshold else low
             else:
-                level = level_index(value, table)
-                clear_above = table[THRESHOLD, level] - value > error
-                clear_below = level == 0 or value - table[THRESHOLD, level - 1] > error
+                level = level_index(value, level_table)
+                clear_above = level_table[THRESHOLD, level] - value > error
+                clear_below = level == 0 or value - level_table[THRESHOLD, level - 1] > error
                 uncertain[neuron] = not (clear_above and clear_below)
-                field[neuron] = table[VALUE, level] + 0.0
+                field[neuron] = level_table[VALUE, level] + 0.0
         for neuron in range(neurons):
             if uncertain[neuron]:
                 exact = _float64_dot(weight[neuron], state) + bias[neuron]
-                field[neuron] = table[VALUE, level_index(exact, table)] + 0.0
+                field[neuron] = level_table[VALUE, level_index(exact, level_table)] + 0.0
