@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 from torch.utils import _pytree
 
@@ -125,11 +126,18 @@ class Recall(tuple[Tensor, Tensor, Tensor]):
         """The three tensors, and the details that this result has."""
         details = self._details
         if callable(details):
+            if torch.compiler.is_dynamo_compiling():
+                return self._contents_untraced()
             details = self._details = tuple(details())
         known = {
             name: value for name, value in zip(_DETAILS, details, strict=False) if value is not None
         }
         return self._asdict() | known
+
+    # Naming sorts rows by their bytes in NumPy, which `torch.compile` cannot follow.
+    @torch._disable_dynamo
+    def _contents_untraced(self) -> dict[str, Tensor]:
+        return self._contents()
 
     def _asdict(self) -> dict[str, Tensor]:
         return dict(zip(self._fields, self, strict=True))

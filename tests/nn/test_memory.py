@@ -197,6 +197,19 @@ def test_a_recall_copies_no_stored_patterns(kind, generator):
     assert max([peak, *sizes]) < patterns.numel()
 
 
+@pytest.mark.parametrize("keyed", [False, True])
+def test_a_result_is_named_inside_a_compiled_function(keyed, generator):
+    patterns = ham.random_patterns(3, 40, generator=generator)
+    targets = patterns.roll(1, 1) if keyed else None
+    layer = ham.HebbianLayer.from_patterns(patterns, targets=targets)
+    memory = ham.AssociativeMemory(layer, patterns=patterns, targets=targets)
+    torch.compiler.reset()
+    pattern = torch.compile(lambda probes: memory.recall(probes).pattern + 1, backend="aot_eager")
+    distance = torch.compile(lambda result: result.distance + 1, backend="aot_eager")
+    assert pattern(patterns).tolist() == [1, 2, 3]
+    assert distance(memory.recall(patterns)).tolist() == [1, 1, 1]
+
+
 def test_a_result_is_rebuilt_from_its_fields_as_data_parallel_gathers_it():
     memory = ham.AssociativeMemory.from_patterns([[1, 1, -1, -1]])
     results = [memory.recall(memory.patterns)] * 2
