@@ -41,9 +41,7 @@ class Recall(tuple[Tensor, Tensor, Tensor]):
         (1, 0, 0.125)
     """
 
-    # Not a NamedTuple, which `tree_map` would rebuild from these three alone. It still has
-    # `_fields`, `_asdict` and `_make`, by which Lightning, DataLoader and DataParallel build one.
-    _fields = __match_args__ = ("state", "steps", "converged")
+    __match_args__ = ("state", "steps", "converged")
     # The details, or a function that gives them.
     _details: tuple[Tensor | None, ...] | Callable[[], Iterable[Tensor]]
 
@@ -138,6 +136,13 @@ class Recall(tuple[Tensor, Tensor, Tensor]):
     @torch._disable_dynamo
     def _contents_untraced(self) -> dict[str, Tensor]:
         return self._contents()
+
+    # Lightning, DataLoader and DataParallel look for `_fields` on the instance, and then build a
+    # result as they would a named tuple. `tree_map` and `torch.compile` look on the class, and
+    # would rebuild a named tuple without the details, so they must not find a tuple there.
+    @property
+    def _fields(self) -> tuple[str, ...]:
+        return self.__match_args__
 
     def _asdict(self) -> dict[str, Tensor]:
         return dict(zip(self._fields, self, strict=True))

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.modules import module as torch_module
+from torch.nn.parallel.scatter_gather import _is_namedtuple
 from torch.utils._pytree import tree_map
 
 import hamtorch as ham
@@ -197,12 +198,14 @@ def test_a_recall_copies_no_stored_patterns(kind, generator):
     assert max([peak, *sizes]) < patterns.numel()
 
 
-@pytest.mark.parametrize("keyed", [False, True])
-def test_a_result_is_named_inside_a_compiled_function(keyed, generator):
+@pytest.mark.parametrize("kind", ["patterns", "pairs", "hidden"])
+def test_a_result_is_named_inside_a_compiled_function(kind, generator):
     patterns = ham.random_patterns(3, 40, generator=generator)
-    targets = patterns.roll(1, 1) if keyed else None
+    targets = patterns.roll(1, 1) if kind == "pairs" else None
     layer = ham.HebbianLayer.from_patterns(patterns, targets=targets)
     memory = ham.AssociativeMemory(layer, patterns=patterns, targets=targets)
+    if kind == "hidden":
+        memory = ham.store(patterns, hidden=True)
     torch.compiler.reset()
     pattern = torch.compile(lambda probes: memory.recall(probes).pattern + 1, backend="aot_eager")
     distance = torch.compile(lambda result: result.distance + 1, backend="aot_eager")
@@ -213,6 +216,7 @@ def test_a_result_is_named_inside_a_compiled_function(keyed, generator):
 def test_a_result_is_rebuilt_from_its_fields_as_data_parallel_gathers_it():
     memory = ham.AssociativeMemory.from_patterns([[1, 1, -1, -1]])
     results = [memory.recall(memory.patterns)] * 2
+    assert _is_namedtuple(results[0])
     gathered = type(results[0])._make(map(torch.cat, zip(*results, strict=True)))
     assert gathered.steps.tolist() == [0, 0]
 
