@@ -1,7 +1,7 @@
 """Between rows of levels and rows of codes, which are padded with zeros.
 
-Kernels take the levels as one `level_table`, because each argument adds to the cost of a call. For the
-same reason they fill arrays that they are given: numba returns one through Python's pickle.
+Kernels take the levels as one `level_table`, because each argument adds to the cost of a call. For
+the same reason they fill arrays that they are given: numba returns one through Python's pickle.
 """
 
 import math
@@ -15,8 +15,8 @@ from numba.extending import intrinsic
 from hamtorch.maths.dynamics import CYCLING, FIXED, MOVING
 from hamtorch.sparse.kernels.threads import jit, parallel_kernel, thread_range
 
-# The rows of a level table, which has a column for each level. The last threshold is infinite, and the
-# cost is `maths.staircase.level_cost` up to a constant.
+# The rows of a level table, which has a column for each level. The last threshold is infinite,
+# and the cost is `maths.staircase.level_cost` up to a constant.
 VALUE, CODE, THRESHOLD, COST = range(4)
 # `encode` computes in float32, where a grid of smaller integers still has exact halves.
 _MAX_GRID_VALUE = 2**20
@@ -26,7 +26,7 @@ _MAX_GRID_VALUE = 2**20
 def fill_level_table(
     values: np.ndarray, thresholds: np.ndarray, level_table: np.ndarray
 ) -> tuple[int, bool]:
-    """Fill `level_table` (4, levels). Return the spacing of their grid, and whether kernels can run them.
+    """Fill `level_table` (4, levels). Return their spacing, and whether kernels can run them.
 
     The spacing is 0 unless the levels lie on an integer grid of at most 256 points. Kernels need
     finite, ascending levels and thresholds, and codes that fit 16 bits.

@@ -61,7 +61,7 @@ def plan(
     """Fill in the row of the tile that each connection counts, and where each counter starts.
 
     Neuron i's `tile_rows` start at offsets[i] + i × `BLOCK`. They are padded with the tile's last
-    row, which is zero. A counter starts so that it overflows if the neuron's sum exceeds its threshold.
+    row, which is zero. A counter starts so that it overflows if its sum exceeds the threshold.
     """
     zero_row = np.uint32(2 * width)
     for neuron in range(*thread_range(len(integer_thresholds), part, parts)):

@@ -1,10 +1,10 @@
 """Steps with floating-point fields, for any weights and levels, at any temperature.
 
-The kernels share their first arguments: a list of connections, the `scale_and_bias` of `lists.fill_scale_and_bias`,
-the `level_table` of `codes.fill_level_table`, and the `values` that codes stand for. An `order` with no
-entries means every neuron at once; otherwise `out` starts as a copy of `codes`. A `free` mask with
-no rows clamps nothing. An `inverse_temperature` of 0 means no noise. The kernels for single rows
-check the sources as they go; those for tiles need them checked beforehand.
+The kernels share their first arguments: a list of connections, the `scale_and_bias` that `lists`
+fills, the `level_table` that `codes` fills, and the `values` that codes stand for. An `order` with
+no entries means every neuron at once; otherwise `out` starts as a copy of `codes`. A `free` mask
+with no rows clamps nothing. An `inverse_temperature` of 0 means no noise. The kernels for single
+rows check the sources as they go; those for tiles need them checked beforehand.
 """
 
 import math

@@ -1,7 +1,7 @@
 """Steps in integers: int8 weights on byte codes, in tiles of 64 probes side by side.
 
-A neuron's `integer_thresholds` are its thresholds on the sum of weight × code. Its new code is the sum of the
-`code_steps` whose integer_thresholds that sum exceeds. The number of rows is a multiple of `BLOCK`.
+A neuron's `integer_thresholds` apply to its sum of weight × code. Its new code adds up the
+`code_steps` of the thresholds that this sum exceeds. The number of rows is a multiple of `BLOCK`.
 """
 
 from typing import Any
@@ -55,7 +55,7 @@ def find_integer_thresholds(
     integer_thresholds: np.ndarray,
     bounds: np.ndarray,
 ) -> None:
-    """Fill `integer_thresholds` (out, thresholds) with the largest sums that stay at or below each threshold.
+    """Fill `integer_thresholds` (out, thresholds) with the largest sum at or below each one.
 
     Bisecting on the very arithmetic of the field makes every tie fall as it does there. `bounds`
     (out,) gets the largest magnitude of each neuron's sum.
