@@ -487,9 +487,12 @@ class AssociativeMemory(Memory):
         }
         stored = self._stored(incoming)
         try:
+            for name, module in (("layer", self.layer), ("threshold", self.threshold)):
+                if problem := module._state_error(state, f"{prefix}{name}."):
+                    raise ValueError(problem)
             stored.check_buffers(state.get(prefix + "threshold.levels", self.threshold.levels))
         except ValueError as error:
-            # torch would load the layer in spite of a reported error, and leave a mixed memory.
+            # Unless this raises, torch loads the other parts, and so mixes two memories.
             owner = prefix.rstrip(".") or type(self).__name__
             raise RuntimeError(f"the state does not fit {owner}: {error}") from None
         for name in _PATTERN_BUFFERS:

@@ -126,6 +126,7 @@ def test_such_a_loader_also_initialises_the_parameters_that_a_checkpoint_lacks()
     threshold = load_by_assignment(lambda: ham.MultilevelThreshold((0, 1, 5), learnable=True), {})
     assert threshold.thresholds.tolist() == [0.5, 3]
     assert not load_by_assignment(lambda: ham.CompactLayer(8, trainable=True), {}).bias.any()
+    assert load_by_assignment(lambda: ham.HiddenMemory(8), {}).weight.tolist() == [[0]]
 
 
 def test_transformers_loads_a_dense_and_a_pruned_bert(tmp_path):

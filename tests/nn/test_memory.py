@@ -213,6 +213,22 @@ def test_a_result_is_named_inside_a_compiled_function(kind, generator):
     assert distance(memory.recall(patterns)).tolist() == [1, 1, 1]
 
 
+@pytest.mark.parametrize(
+    "key", ["layer.sources", "threshold.unsorted_thresholds", "pattern_indices"]
+)
+def test_a_refused_state_leaves_the_whole_memory_as_it_was(key, generator):
+    memory, other = (
+        ham.AssociativeMemory.from_patterns(patterns).compact()
+        for patterns in ham.random_patterns(4, 40, generator=generator).split(2)
+    )
+    before = copy.deepcopy(memory.state_dict())
+    state = other.state_dict()
+    state[key] = state[key][..., :-1]
+    with pytest.raises(RuntimeError, match="does not fit"):
+        memory.load_state_dict(state)
+    torch.testing.assert_close(memory.state_dict(), before, atol=0, rtol=0)
+
+
 def test_a_result_is_rebuilt_from_its_fields_as_data_parallel_gathers_it():
     memory = ham.AssociativeMemory.from_patterns([[1, 1, -1, -1]])
     results = [memory.recall(memory.patterns)] * 2
