@@ -20,7 +20,7 @@ from hamtorch.patterns.coercion import Values
 from hamtorch.patterns.precision import field_dtype, holding_dtype
 from hamtorch.sparse.connections import Connections
 from hamtorch.sparse.engines import FieldFunction
-from hamtorch.sparse.products import sparse_linear
+from hamtorch.sparse.products import dense_matrix, sparse_linear, widened_sources
 from hamtorch.sparse.rounding import as_codes
 from hamtorch.support.checks import check_integer
 from hamtorch.support.progress import progress_bar
@@ -258,8 +258,10 @@ class CompactLayer(Layer):
 
     def feature_connections(self) -> Connections:
         """The connections, sharing this layer's tensors, whatever a subclass does with them."""
+        # `functional_call` puts a state's int16 sources in place without `register_buffer`.
+        sources = widened_sources(self.sources)
         return Connections(
-            self.offsets.diff(), self.sources, self.weights.detach(), self.scale, self.bias.detach()
+            self.offsets.diff(), sources, self.weights.detach(), self.scale, self.bias.detach()
         )
 
     def set_connections(self, connections: Connections) -> None:
@@ -287,10 +289,9 @@ class CompactLayer(Layer):
 
     def linear_weight(self) -> Tensor:
         """The weight (out, in) of the `nn.Linear` that gives the same field, with gradients."""
-        targets = self.feature_connections().targets()
-        values = (self.weights * self.scale[targets]).to(self.bias.dtype)
-        zeros = values.new_zeros(self.out_features, self.in_features)
-        return zeros.index_put((targets, self.sources), values)
+        weights = self.weights.to(torch.promote_types(self.weights.dtype, self.scale.dtype))
+        matrix = dense_matrix(self.offsets, self.sources, weights, self.in_features)
+        return (matrix * self.scale.unsqueeze(1)).to(self.bias.dtype)
 
     def fan_ins(self) -> Tensor:
         """The number of connections into each neuron, (out,)."""
@@ -308,13 +309,14 @@ class CompactLayer(Layer):
         dtype = field_dtype(self.offsets.device)
         # Read once, or a device would make the host wait at every neuron.
         host_offsets = cache(self.offsets.tolist)
+        sources = widened_sources(self.sources)
 
         def field(states: Tensor, neurons: slice) -> Tensor:
             if neurons.start is None:
                 return all_neurons(states, neurons)
             sums = []
             for start, stop in pairwise(host_offsets()[neurons.start : neurons.stop + 1]):
-                inputs = states.index_select(-1, self.sources[start:stop]).to(dtype)
+                inputs = states.index_select(-1, sources[start:stop]).to(dtype)
                 sums.append(inputs @ self.weights[start:stop].to(dtype))
             return torch.stack(sums, -1) * self.scale[neurons].to(dtype) + self.bias[neurons].to(
                 dtype
@@ -366,6 +368,12 @@ class CompactLayer(Layer):
             bias="bias" in header["parameters"],
         )
 
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        # A loader may assign the int16 sources of a state dict.
+        if name == "sources" and tensor is not None:
+            tensor = widened_sources(tensor)
+        super().register_buffer(name, tensor, persistent)
+
     def extra_repr(self) -> str:
         text = (
             f"in_features={self.in_features}, out_features={self.out_features}, "
@@ -412,7 +420,7 @@ class CompactLayer(Layer):
         return not _reads_itself(offsets.diff(), sources)
 
     def _upgrade_v1_pickle(self) -> None:
-        self.sources = _widened(self.sources)
+        self.sources = widened_sources(self.sources)
         is_square = self.in_features == self.out_features
         self._autoassociative = is_square and not _reads_itself(self.offsets.diff(), self.sources)
 
@@ -434,7 +442,7 @@ class CompactLayer(Layer):
         errors: list[str],
     ) -> None:
         if prefix + "sources" in state:
-            state[prefix + "sources"] = _widened(state[prefix + "sources"])
+            state[prefix + "sources"] = widened_sources(state[prefix + "sources"])
         problem = self._state_error(state, prefix)
         if problem is not None:
             keys = [prefix + name for name in (*self._parameters, *self._buffers)]
@@ -464,7 +472,7 @@ class CompactLayer(Layer):
         if any(tensor.is_meta for tensor in loaded.values()):
             return
         offsets, weights = loaded["offsets"], loaded["weights"]
-        sources = _widened(loaded["sources"])
+        sources = widened_sources(loaded["sources"])
         if sources.is_floating_point() or offsets.is_floating_point():
             raise ValueError("offsets and sources must be integers")
         if offsets[0] != 0:
@@ -474,11 +482,6 @@ class CompactLayer(Layer):
             raise ValueError(problem)
         if not (weights.is_floating_point() or self.trainable):
             as_codes(weights, int(loaded["bit_width"]))
-
-
-def _widened(sources: Tensor) -> Tensor:
-    """The int32 sources that a state dict holds as int16."""
-    return sources.int() % 2**16 if sources.dtype == torch.int16 else sources
 
 
 def _reads_itself(counts: Tensor, sources: Tensor) -> bool:

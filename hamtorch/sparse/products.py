@@ -74,6 +74,13 @@ def widened_sources(sources: Tensor) -> Tensor:
     return sources.int() % 2**16 if sources.dtype == torch.int16 else sources
 
 
+def dense_matrix(offsets: Tensor, sources: Tensor, weights: Tensor, in_features: int) -> Tensor:
+    """W as a matrix (out, in_features), by operations that autograd and ONNX can follow."""
+    shape = offsets.shape[0] - 1, in_features
+    targets = _targets(offsets, sources.shape[0])
+    return _dense_matrix(shape, targets, widened_sources(sources).long(), weights)
+
+
 def plain_linear(
     input: Tensor,
     offsets: Tensor,

@@ -165,3 +165,20 @@ def test_levels_that_do_not_ascend_are_refused(levels):
     with pytest.raises(RuntimeError, match="levels must be"):
         threshold.load_state_dict(threshold.state_dict() | {"levels": torch.tensor(levels)})
     assert threshold.levels.tolist() == [-1, 1]
+
+
+def test_the_int16_sources_of_a_state_are_right_however_they_arrive():
+    class Reader(nn.Module):
+        def forward(self, row):
+            dense = self.layer.linear_weight() @ row
+            first = self.layer.field_function()(row, slice(0, 1))
+            return [self.layer(row).item(), dense.item(), first.item(), self.layer.weight @ row]
+
+    row, reader = torch.arange(40_000.0), Reader()
+    layer = H.from_weight((row == 39_999).float()[None]).compact(8)
+    reader.layer = layer
+    state = reader.state_dict()
+    assert state["layer.sources"].dtype == torch.int16
+    assert torch.func.functional_call(reader, state, row) == [39_999] * 4
+    layer.sources = state["layer.sources"]
+    assert layer.sources.tolist() == [39_999] and reader(row) == [39_999] * 4

@@ -429,3 +429,16 @@ def test_rewinding_torchs_pruning_brings_the_weights_back(rows):
         layer.rewire(layer.feature_connections())
     layer.weight_mask.fill_(1)
     assert torch.equal(layer(rows), expected) and layer.density == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_attention_with_a_compact_projection_exports_to_onnx(rows):
+    runtime = pytest.importorskip("onnxruntime")
+    attention = nn.MultiheadAttention(12, 2).eval()
+    attention.out_proj = H.from_linear(attention.out_proj, fan_in=3).compact(8)
+    inputs = rows, rows + 1, rows + 2
+    model = torch.onnx.export(attention, inputs, verbose=False).model_proto
+    session = runtime.InferenceSession(model.SerializeToString())
+    names = [entry.name for entry in session.get_inputs()]
+    output, _ = session.run(None, dict(zip(names, map(torch.Tensor.numpy, inputs), strict=True)))
+    torch.testing.assert_close(torch.from_numpy(output), attention(*inputs)[0])
