@@ -90,7 +90,7 @@ def _serve_attention(parent: nn.Module, name: str, child: nn.Module | None) -> N
         parent.register_forward_pre_hook(_show_weight)
         parent.register_forward_hook(_show_layer, always_call=True)
     elif not hasattr(parent, "_hamtorch_base"):
-        parent.__class__ = _subclass_of(type(parent))
+        parent.__class__ = _subclass_of(type(parent))  # type: ignore[arg-type]
 
 
 register_module_module_registration_hook(_serve_attention)

@@ -193,7 +193,7 @@ class _MetaParameter(nn.Parameter):
             parameter.__class__ = cls
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = _MetaBuffer.__torch_function__(func, types, args, kwargs)
         if func is torch.empty_like and not result.is_meta:
             result = nn.Parameter(result, requires_grad=False)

@@ -213,10 +213,11 @@ class Connections(NamedTuple):
                 f"got {tuple(targets.shape)} and {tuple(sources.shape)}"
             )
         new_weights = self.weights.new_empty(len(targets))
+        device = new_weights.device
         if self.weights.is_floating_point():
-            new_weights[:] = torch.as_tensor(weights, dtype=self.weights.dtype)
+            new_weights[:] = torch.as_tensor(weights, dtype=new_weights.dtype, device=device)
         else:
-            new_weights[:] = as_codes(torch.as_tensor(weights), 8)
+            new_weights[:] = as_codes(torch.as_tensor(weights, device=device), 8)
         keys = torch.cat([_keys(self.targets(), self.sources), _keys(targets, sources)])
         keys, order = keys.sort(stable=True)
         is_first = keys.diff(prepend=keys.new_full((1,), -1)) > 0
