@@ -19,6 +19,8 @@ _INTERNAL = re.compile(
       \w+ \. (_.* | on_.* | .*_record | extra_repr | register_buffer)
     | \w+ \. (field_function | is_plain | overrides)
     | Connections \. cuts
+    | CompactLayer \. from_layer
+    | PatternData \. fixed
     | HiddenMemory \. hidden_layer
     | StoreOptions \. (?!of$) \w+
     | Recall \. of

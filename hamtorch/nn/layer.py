@@ -12,7 +12,13 @@ from hamtorch.nn.module import ExactModule
 from hamtorch.nn.optimizer_state import Optimizers, WeightState
 from hamtorch.nn.record import Record
 from hamtorch.patterns.precision import field_dtype
-from hamtorch.sparse.connections import Connections, at_sources, block_diagonal, padded_rows
+from hamtorch.sparse.connections import (
+    Connections,
+    at_sources,
+    block_diagonal,
+    has_duplicates,
+    padded_rows,
+)
 from hamtorch.sparse.engines import FieldFunction
 from hamtorch.support.checks import check_integer
 
@@ -373,6 +379,8 @@ class Layer(ExactModule):
                 f"got {connections.counts.numel():,}"
             )
         connections.check(self.centre.shape[-1])
+        if has_duplicates(connections):
+            raise ValueError("a neuron lists one of its inputs twice")
         if self.possible_inputs < self.centre.shape[-1]:
             # A layer may have been built with self-connections, and those can stay.
             loops = connections.select(

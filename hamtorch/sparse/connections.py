@@ -145,7 +145,7 @@ class Connections(NamedTuple):
         weight = torch.zeros_like(mask, dtype=dtype)
         entries = self.targets(), self.sources.long()
         mask[entries] = True
-        weight[entries] = self.values().to(dtype)
+        weight.index_put_(entries, self.values().to(dtype), accumulate=True)
         return weight, mask
 
     def of_neurons(self, neurons: Tensor) -> "Connections":
@@ -261,7 +261,7 @@ class Connections(NamedTuple):
             size: The number of inputs.
 
         Raises:
-            ValueError: If they do not, a connection is listed twice, or a value is not finite.
+            ValueError: If they do not, or a value is not finite.
         """
         problem = self._structure_error(size)
         if problem is None and not (self.scale > 0).all():
@@ -340,10 +340,13 @@ class Connections(NamedTuple):
             return f"the neurons' fan-ins do not add up to the {len(self.sources):,} sources"
         if ((self.sources < 0) | (self.sources >= size)).any():
             return f"a source is not from 0 to {size - 1:,}"
-        keys, _ = _sorted(_keys(self.targets(), self.sources))
-        if (keys.diff() == 0).any():
-            return "a neuron lists one of its inputs twice"
         return None
+
+
+def has_duplicates(connections: Connections) -> bool:
+    """Whether a neuron lists an input twice. Fields count both, but `find` gives only one."""
+    keys, _ = _sorted(_keys(connections.targets(), connections.sources))
+    return bool((keys.diff() == 0).any())
 
 
 def at_targets(connections: Connections, per_neuron: Tensor) -> Tensor:

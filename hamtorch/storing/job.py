@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LambdaCallback
 
-from hamtorch.sparse.connections import Connections
+from hamtorch.sparse.connections import Connections, has_duplicates
 from hamtorch.storing.options import StoreOptions
 from hamtorch.storing.task import Task
 from hamtorch.support.processes import alone, is_main, on_main
@@ -156,6 +156,8 @@ def run_stages(stages: Iterable[Stage], job: Job, network: Connections) -> Conne
                 f"the stage {name} returned connections that do not fit {task.size:,} inputs, or "
                 "are not finite"
             ) from None
+        if has_duplicates(network):
+            raise ValueError(f"the stage {name} listed a connection twice")
     return network
 
 

@@ -271,11 +271,16 @@ def test_added_takes_only_what_the_list_can_hold():
             codes.added([0], [source])
 
 
-def test_no_layer_is_built_with_a_connection_listed_twice(start):
-    connections = start.connection_list()
-    twice = connections._replace(sources=connections.sources * 0)
-    with pytest.raises(ValueError, match="twice"):
-        ham.CompactLayer.from_connections(twice, start.centre, None)
+def test_a_connection_listed_twice_counts_as_its_sum_and_survives_a_file(tmp_path):
+    counts, sources = torch.tensor([2, 1]), torch.tensor([1, 1, 0], dtype=torch.int32)
+    weights = torch.tensor([1.0, 2.0, 4.0])
+    twice = ham.Connections(counts, sources, weights, torch.ones(2), torch.zeros(2))
+    built = ham.CompactLayer.from_connections(twice, torch.zeros(2), None)
+    ham.save(ham.AssociativeMemory(built), tmp_path / "m")
+    layer = ham.load(tmp_path / "m").layer
+    layer.load_state_dict(built.state_dict())
+    for matrix in (layer(torch.eye(2)).T, layer.linear_weight(), twice.dense(2)[0]):
+        assert matrix.tolist() == [[0, 3], [4, 0]]
 
 
 def test_an_autoassociative_layer_gains_no_self_connection():

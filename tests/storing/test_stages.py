@@ -129,6 +129,7 @@ def test_the_regimes_margin_and_network_are_stores_stages(tmp_path, monkeypatch)
         ({"stages": [negate]}, "negate must return .* neurons, got 0"),
         ({"stages": [lambda job, network: None]}, "must return Connections, got NoneType"),
         ({"stages": [BRIEF, lambda _, n: n._replace(bias=n.bias / 0)]}, "not finite"),
+        ({"stages": [BRIEF, lambda _, n: n._replace(sources=n.sources * 0)]}, "twice"),
         ({"stages": [BRIEF, Rounding()]}, "Rounding needs bits="),
         ({"stages": [BRIEF], "bits": 4}, r"end stages= with Rounding\(\)"),
         ({"stages": [MarginTraining(30, 20)], "fan_in": 9}, "broke the limits on fan_in"),
