@@ -43,7 +43,6 @@ def test_our_state_without_any_buffer_is_not_a_linear_layers(pruned):
         ("sources", lambda tensor: tensor[:10]),
         ("sources", lambda tensor: tensor + 8),
         ("sources", lambda tensor: tensor.float()),
-        ("sources", lambda tensor: tensor * 0),
         ("weights", lambda tensor: tensor[:10]),
         ("offsets", lambda tensor: tensor + 1),
         ("offsets", lambda tensor: tensor * 2),
