@@ -31,6 +31,9 @@ _MIN_ROWS_FOR_TILES = 4
 _MIN_ROWS_FOR_BITS = 32
 # From this many connections on, threads gain more on a step than Python's loop costs it.
 _MIN_CONNECTIONS_TO_SHARE = 2**17
+# Up to this many sums in a step, probes go one by one in less time than an engine takes to set up.
+# Coding a position and thresholding its field costs as much as the second number.
+_MAX_SUMS_IN_ONE_CALL, _SUMS_PER_NEURON = 2**17, 16
 # A float32 matrix product beats float64 sums over a list from this density on, once a step has so
 # many products that torch's calls do not dominate.
 _MIN_MATRIX_DENSITY = 0.2
@@ -132,7 +135,9 @@ def recall_in_one_call(
     """
     size = probes.shape[-1]
     count = probes.numel() // size
-    if count >= _MIN_ROWS_FOR_TILES or layer.weights.numel() >= _MIN_CONNECTIONS_TO_SHARE:
+    connections = layer.weights.numel()
+    is_quick = count * (connections + _SUMS_PER_NEURON * size) <= _MAX_SUMS_IN_ONE_CALL
+    if connections >= _MIN_CONNECTIONS_TO_SHARE or not (count < _MIN_ROWS_FOR_TILES or is_quick):
         return None
     if layer.weights.dtype is not torch.int8:
         return None
