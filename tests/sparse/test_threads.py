@@ -118,6 +118,31 @@ def test_numbas_threads_are_never_started():
     assert subprocess.run([sys.executable, "-c", program], env=environment).returncode == 0
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked on Linux")
+def test_a_forked_worker_runs_parallel_numba_of_its_own():
+    program = """if True:
+        import numba, torch
+        import hamtorch as ham
+
+        @numba.njit(parallel=True)
+        def total(batch):
+            count = 0
+            for _ in numba.prange(1000):
+                count += batch
+            return count
+
+        torch.set_num_threads(2)
+        layer, rows = ham.HebbianLayer(512).prune(fan_in=9), torch.ones(64, 512)
+        before = layer(rows)
+        loader = torch.utils.data.DataLoader(
+            [3], batch_size=None, collate_fn=total, num_workers=1, timeout=30
+        )
+        assert list(loader) == [3000]
+        assert torch.equal(layer(rows), before) and torch.get_num_threads() == 2
+    """
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
 @pytest.fixture
 def import_kernel(tmp_path, monkeypatch):
     """Writes a package whose kernel inlines two other files, and imports it afresh."""

@@ -25,27 +25,39 @@ from hamtorch.sparse.kernels.vectors import INT32, INT64
 # Below about this many operations, waking the threads costs more than they save.
 _MIN_PARALLEL_WORK = 2**16
 CACHE_LINE = 64
+_OMP_PAUSE_SOFT = 1
 
 # torch's ParallelFunc: void (*)(int64_t begin, int64_t end, void* context).
 _CALLBACK = ir.FunctionType(ir.VoidType(), [INT64, INT64, cgutils.voidptr_t])
 
-# GNU OpenMP hangs in a forked child once the parent has used it, so a child keeps to one thread.
+# A forked child keeps to one thread: its siblings share the cores, and its OpenMP may be unusable.
 _is_forked = ctypes.c_int32(0)
 
 
-def _export_symbols() -> None:
+def _export_symbols(library: ctypes.CDLL) -> None:
     """Name what kernels link to. Cached code cannot hold addresses, which differ by process."""
-    # Windows finds a loaded library by its name. Elsewhere a look-up also searches dependencies.
-    library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
     for name in ("torch_parallel_for", "torch_get_num_threads"):
         address = ctypes.cast(getattr(library, name), ctypes.c_void_p).value
         binding.add_symbol(f"hamtorch_{name}", address)
     binding.add_symbol("hamtorch_is_forked", ctypes.addressof(_is_forked))
-    if sys.platform != "win32":
-        os.register_at_fork(after_in_child=lambda: setattr(_is_forked, "value", 1))
 
 
-_export_symbols()
+def _prepare_for_forks(library: ctypes.CDLL) -> None:
+    """Keep the threads that our kernels start from hanging a forked child.
+
+    GNU OpenMP in a child waits for ever for its parent's threads, whoever's code calls it. So they
+    are released before each fork, and OpenMP starts new ones when it next needs them.
+    """
+    os.register_at_fork(after_in_child=lambda: setattr(_is_forked, "value", 1))
+    if hasattr(library, "omp_pause_resource_all"):
+        os.register_at_fork(before=lambda: library.omp_pause_resource_all(_OMP_PAUSE_SOFT))
+
+
+# Windows finds a loaded library by its name. Elsewhere a look-up also searches dependencies.
+_torch_library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+_export_symbols(_torch_library)
+if sys.platform != "win32":
+    _prepare_for_forks(_torch_library)
 
 
 def jit(function: Callable, **options: Any) -> Any:
