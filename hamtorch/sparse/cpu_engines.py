@@ -32,8 +32,10 @@ _MIN_ROWS_FOR_BITS = 32
 # From this many connections on, threads gain more on a step than Python's loop costs it.
 _MIN_CONNECTIONS_TO_SHARE = 2**17
 # Up to this many sums in a step, probes go one by one in less time than an engine takes to set up.
-# Coding a position and thresholding its field costs as much as the second number.
-_MAX_SUMS_IN_ONE_CALL, _SUMS_PER_NEURON = 2**17, 16
+# The limit is low enough to hold for probes that take many steps.
+_MAX_SUMS_IN_ONE_CALL = 2**16
+# Coding a position and thresholding its field costs about as much as this many sums.
+_SUMS_PER_NEURON = 16
 # A float32 matrix product beats float64 sums over a list from this density on, once a step has so
 # many products that torch's calls do not dominate.
 _MIN_MATRIX_DENSITY = 0.2
