@@ -10,6 +10,7 @@ from hamtorch.maths.measures import exact
 from hamtorch.nn.base import Memory
 from hamtorch.patterns.coercion import Values, as_targets
 from hamtorch.patterns.damage import Damage, draw_probes
+from hamtorch.patterns.levels import Levels
 from hamtorch.support.checks import check_integer
 from hamtorch.support.intervals import Share, wilson_interval
 from hamtorch.support.seeds import seeded
@@ -25,6 +26,9 @@ def probe_batches(
     check_integer("flips", flips, 0, memory.size)
     check_integer("repeats", repeats, 1)
     levels = memory.levels
+    if levels is None and flips and damage is None:
+        # Found once, as `draw_probes` would sort every batch for them.
+        levels = Levels.of(rows)
     repeats_per_batch = max(1, _BATCH_VALUES // rows.numel())
     for done in range(0, repeats, repeats_per_batch):
         clean = rows.repeat(min(repeats_per_batch, repeats - done), 1).view(-1, *memory.shape)
