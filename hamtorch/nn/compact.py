@@ -134,11 +134,13 @@ class CompactLayer(Layer):
         layer.bit_width.fill_(bits or 0)
         layer.centre = centre.detach().to(holding_dtype(centre, centre.dtype), copy=True)
         weights, scale, biases = connections.weights, connections.scale, connections.bias
+        if bits is None:
+            weights = weights.to(holding_dtype(weights, weights.dtype))
+        else:
+            weights = as_codes(weights, bits)
         layer._store(
             connections,
-            weights.to(holding_dtype(weights, weights.dtype))
-            if bits is None
-            else as_codes(weights, bits),
+            weights,
             scale.to(holding_dtype(scale, scale.dtype)),
             biases.to(holding_dtype(biases, biases.dtype)),
         )
@@ -318,9 +320,8 @@ class CompactLayer(Layer):
             for start, stop in pairwise(host_offsets()[neurons.start : neurons.stop + 1]):
                 inputs = states.index_select(-1, sources[start:stop]).to(dtype)
                 sums.append(inputs @ self.weights[start:stop].to(dtype))
-            return torch.stack(sums, -1) * self.scale[neurons].to(dtype) + self.bias[neurons].to(
-                dtype
-            )
+            scale = self.scale[neurons].to(dtype)
+            return torch.stack(sums, -1) * scale + self.bias[neurons].to(dtype)
 
         return field
 
@@ -443,11 +444,7 @@ class CompactLayer(Layer):
     ) -> None:
         if prefix + "sources" in state:
             state[prefix + "sources"] = widened_sources(state[prefix + "sources"])
-        problem = self._state_error(state, prefix)
-        if problem is not None:
-            keys = [prefix + name for name in (*self._parameters, *self._buffers)]
-            missing_keys += [key for key in keys if key not in state]
-            errors.append(problem)
+        if self._refuses_state(state, prefix, missing_keys, errors):
             return
         self._resize_for_load(("sources", "weights", "scale", "bias", "centre"), state, prefix)
         super()._load_from_state_dict(

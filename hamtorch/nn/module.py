@@ -95,6 +95,18 @@ class ExactModule(nn.Module):
         """Why this module would refuse to load `state`, or None. Asking changes nothing."""
         return None
 
+    def _refuses_state(
+        self, state: Mapping[str, Tensor], prefix: str, missing_keys: list[str], errors: list[str]
+    ) -> bool:
+        """Whether there is a `_state_error`, which this reports with any missing keys."""
+        problem = self._state_error(state, prefix)
+        if problem is None:
+            return False
+        keys = [prefix + name for name in (*self._parameters, *self._buffers)]
+        missing_keys += [key for key in keys if key not in state]
+        errors.append(problem)
+        return True
+
     def _cast(self, name: str, tensor: Tensor, cast: Tensor) -> Tensor:
         """What the buffer `name` becomes in a move or a cast. By default it keeps its dtype."""
         return cast if cast.dtype == tensor.dtype else tensor.to(cast.device)

@@ -178,10 +178,7 @@ class MultilevelThreshold(ExactModule):
         unexpected_keys: list[str],
         errors: list[str],
     ) -> None:
-        if problem := self._state_error(state, prefix):
-            keys = prefix + "levels", prefix + "unsorted_thresholds"
-            missing_keys += [key for key in keys if key not in state]
-            errors.append(problem)
+        if self._refuses_state(state, prefix, missing_keys, errors):
             return
         self._resize_for_load(("levels", "unsorted_thresholds"), state, prefix, widen=True)
         super()._load_from_state_dict(
