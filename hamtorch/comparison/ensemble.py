@@ -32,7 +32,7 @@ from hamtorch.training.curves import flip_grid
 # a brief head start on a quarter more inputs, and then few probes through few steps of recall.
 _HEAD_START_RATIO, _HEAD_START_STEPS = 1.25, 60
 _DEPTH, _PROBES = 3, 64
-# Its steps keep steps × connections, and so the time, near the last of these.
+# The network run takes `_WORK` / connections steps, within these bounds, to keep its time even.
 _MIN_STEPS, _MAX_STEPS, _WORK = 50, 300, 20_000_000
 # With more than two levels the delta rule's step is normalised, and the thesis's rate would chase
 # each noisy probe.
@@ -116,7 +116,7 @@ class Ensemble:
             layer = copy.deepcopy(layer).reset_to_random(generator=generator)
         rate = DeltaRule.learning_rate if len(self.levels) == 2 else _MULTILEVEL_RATE
         rule = DeltaRule(regime.rule == "derivative", 0 if regime.rule == "none" else rate)
-        threshold = MultilevelThreshold(self.levels.values, self.levels.thresholds)
+        threshold = MultilevelThreshold.from_stairs(self.levels)
         module = MemoryModule(layer.select(self.own_networks), threshold, rule)
         return module, self.data(flips=self.settings.flips if regime.noisy else 0)
 

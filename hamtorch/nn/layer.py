@@ -17,6 +17,7 @@ from hamtorch.sparse.connections import (
     at_sources,
     block_diagonal,
     has_duplicates,
+    is_self_connection,
     padded_rows,
 )
 from hamtorch.sparse.engines import FieldFunction
@@ -383,9 +384,7 @@ class Layer(ExactModule):
             raise ValueError("a neuron lists one of its inputs twice")
         if self.possible_inputs < self.centre.shape[-1]:
             # A layer may have been built with self-connections, and those can stay.
-            loops = connections.select(
-                connections.targets() % self.out_features == connections.sources
-            )
+            loops = connections.select(is_self_connection(connections, self.out_features))
             if (self.feature_connections().find(loops.targets(), loops.sources) < 0).any():
                 raise ValueError(
                     "a neuron of an auto-associative layer cannot be given its own input; leave "

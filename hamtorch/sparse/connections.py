@@ -349,6 +349,11 @@ def has_duplicates(connections: Connections) -> bool:
     return bool((keys.diff() == 0).any())
 
 
+def is_self_connection(connections: Connections, neurons: int) -> Tensor:
+    """Whether each connection reads its own neuron, in networks of so many `neurons` each."""
+    return connections.sources == connections.targets() % neurons
+
+
 def at_targets(connections: Connections, per_neuron: Tensor) -> Tensor:
     """Give each connection the value of the neuron that it feeds: (out,) to (connections,)."""
     return per_neuron.index_select(0, connections.targets())

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LambdaCallback
 
-from hamtorch.sparse.connections import Connections, has_duplicates
+from hamtorch.sparse.connections import Connections, has_duplicates, is_self_connection
 from hamtorch.storing.options import StoreOptions
 from hamtorch.storing.task import Task
 from hamtorch.support.processes import alone, is_main, on_main
@@ -164,7 +164,7 @@ def run_stages(stages: Iterable[Stage], job: Job, network: Connections) -> Conne
 def refuse_self_connections(job: Job, network: Connections) -> Connections:
     """A stage to follow the user's. A neuron that reads itself holds any state, damaged or not."""
     task = job.task
-    if task.autoassociative and (network.sources == network.targets() % task.neurons).any():
+    if task.autoassociative and is_self_connection(network, task.neurons).any():
         raise ValueError("these stages= connect a neuron to itself; keep to job.task.readable()")
     return network
 

@@ -40,6 +40,8 @@ class Task:
         neurons: The neurons of one network.
         networks: The number of networks in an ensemble, or None for a single network.
         centre: The mean of the inputs, (*, size).
+        level_spacing: The least distance between the fields of two levels: `gain` times their gap.
+        clearance: How far a field must lie inside its interval for `failing` to count it as right.
         origin: The input that stands for the data's own zero.
         warm: Whether the first weights come from an earlier memory.
 
@@ -149,7 +151,7 @@ class Task:
 
     def threshold(self) -> MultilevelThreshold:
         """New neurons, for fields of `gain` times a level."""
-        return MultilevelThreshold(self.levels.values, self.levels.thresholds)
+        return MultilevelThreshold.from_stairs(self.levels)
 
     def data(self, batches: int, seed: int) -> PatternData:
         """The clean examples, served whole in each of an epoch's `batches`."""

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from hamtorch.circuits.counters import index_bits
 from hamtorch.maths.matching import Coding
 from hamtorch.nn.hidden import HiddenMemory
 from hamtorch.nn.record import Record, pack, unpack
@@ -62,7 +63,7 @@ def _pack_patterns(patterns: Tensor, levels: Levels | None) -> dict[str, Tensor]
     values = patterns.flatten()
     palette = levels.values.cpu().to(patterns.dtype)
     blocks = [levels.indices(block, "patterns").byte() for block in values.split(_BLOCK_VALUES)]
-    packed = {"palette": palette, "indices": pack(torch.cat(blocks), _palette_bits(palette))}
+    packed = {"palette": palette, "indices": pack(torch.cat(blocks), index_bits(len(palette)))}
     # Compared as bytes, because -0.0 equals 0.0.
     unpacked = _unpack_patterns(packed, len(values))
     is_exact = torch.equal(unpacked.view(torch.uint8), values.view(torch.uint8))
@@ -74,8 +75,5 @@ def _unpack_patterns(tensors: dict[str, Tensor], value_count: int) -> Tensor:
     if "patterns" in tensors:
         return tensors["patterns"].flatten()
     palette = tensors["palette"]
-    return palette.index_select(0, unpack(tensors["indices"], _palette_bits(palette), value_count))
-
-
-def _palette_bits(palette: Tensor) -> int:
-    return max((len(palette) - 1).bit_length(), 1)
+    indices = unpack(tensors["indices"], index_bits(len(palette)), value_count)
+    return palette.index_select(0, indices)

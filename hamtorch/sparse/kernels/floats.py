@@ -31,6 +31,7 @@ from hamtorch.sparse.kernels.codes import (
 from hamtorch.sparse.kernels.lists import BIAS, SCALE, check_sources, fill_scale_and_bias
 from hamtorch.sparse.kernels.threads import (
     jit,
+    jit_without_allocation,
     parallel_kernel,
     thread_range,
     tile_range,
@@ -151,7 +152,7 @@ def _choose_neuron_sum(inputs: Any, sources: Any, weights: Any, start: Any, stop
     return in_integers if inputs.dtype == types.int16 else in_floats
 
 
-@partial(jit, _nrt=False)
+@jit_without_allocation
 def _sampled_level(
     field: float, level_table: np.ndarray, inverse_temperature: float, draw: float
 ) -> int:
@@ -178,7 +179,7 @@ def _sampled_level(
     return count - 1
 
 
-@partial(jit, _nrt=False)
+@jit_without_allocation
 def _decode(codes: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
     """out[j] = the value of codes[j]."""
     if len(values) == 2:
@@ -191,7 +192,7 @@ def _decode(codes: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
             out[j] = values[codes[j]]
 
 
-@partial(jit, _nrt=False)
+@jit_without_allocation
 def _update_row(
     offsets: np.ndarray,
     sources: np.ndarray,

@@ -12,6 +12,7 @@ from numba.extending import intrinsic
 from hamtorch.sparse.kernels.codes import THRESHOLD, VALUE, level_index
 from hamtorch.sparse.kernels.lists import is_byte
 from hamtorch.sparse.kernels.threads import jit, parallel_kernel, thread_range
+from hamtorch.sparse.kernels.vectors import INT8, Emitter
 
 # The rows of `measure_rows`, which has a column for each neuron: the sum of |weight|, the number
 # of connections, whether a pruned weight is not zero, and whether int8 does not hold some weight.
@@ -42,12 +43,13 @@ def measure_rows(weight: np.ndarray, mask: np.ndarray) -> np.ndarray:
 def _nonzero_bits(_: Any, array: Any, start: Any) -> Any:
     """A word whose bit i says whether byte `start` + i of a contiguous `array` is not zero."""
 
-    def emit(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        data = context.make_array(array)(context, builder, arguments[0]).data
-        vector = ir.VectorType(ir.IntType(8), _WORD_BITS)
-        address = builder.bitcast(builder.gep(data, [arguments[1]]), vector.as_pointer())
-        flags = builder.icmp_unsigned("!=", builder.load(address, align=1), vector(None))
-        return builder.bitcast(flags, ir.IntType(_WORD_BITS))
+    def emit(*site: Any) -> Any:
+        code = Emitter(*site)
+        data, first = code.arguments
+        bytes_type = ir.VectorType(INT8, _WORD_BITS)
+        values = code.load(code.vector_at(data, first, bytes_type))
+        flags = code.builder.icmp_unsigned("!=", values, bytes_type(None))
+        return code.builder.bitcast(flags, ir.IntType(_WORD_BITS))
 
     return types.uint64(array, types.uint64), emit
 

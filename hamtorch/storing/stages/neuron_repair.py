@@ -46,7 +46,7 @@ class NeuronRepair:
         )
         weights, bias = network.values().cpu().float(), network.bias.to("cpu", copy=True)
         sources = network.sources.cpu().long()
-        offsets = [0, *network.counts.cumsum(0).tolist()]
+        offsets = network.offsets().tolist()
         unsolvable = 0
         for row in failing:
             member, neuron = divmod(row, task.neurons)
