@@ -163,7 +163,7 @@ def _on_levels(
         return source.checked_distinct(), None
     if wanted is None:
         return source, None
-    grid = Levels.of(source.distinct_values(), wanted)
+    grid = Levels.of(source.values, wanted)
     return source.on_levels(grid), grid.values
 
 

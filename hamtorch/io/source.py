@@ -92,7 +92,7 @@ class PatternFile:
         Raises:
             ValueError: If two different patterns would become the same, or one a blank.
         """
-        grid = levels if isinstance(levels, Levels) else Levels.of(self.distinct_values(), levels)
+        grid = levels if isinstance(levels, Levels) else Levels.of(self.values, levels)
         values = nearest_levels(self.values, grid)
         if (values == self.values).all():
             return self

@@ -1,6 +1,7 @@
 """The rule by which `store` chooses a kind of memory. docs/your-data.md states it for users."""
 
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -12,15 +13,14 @@ from hamtorch.memories.kind import MemoryKind
 from hamtorch.memories.registry import kind_named, kind_of
 from hamtorch.memories.verification import store_and_verify
 from hamtorch.nn.base import Memory
+from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.patterns.levels import Levels
 from hamtorch.storing.options import StoreOptions
-from hamtorch.storing.request import StorageError, StoreRequest
+from hamtorch.storing.request import REQUIRED_RECALL, StorageError, StoreRequest
 from hamtorch.storing.wiring import Wiring
 
 # The entry of `settings` that says why the trial ended in hidden neurons.
 WHY_HIDDEN = "why_hidden"
-# Visible neurons pass the trial with this recall. The manual promises it.
-_REQUIRED_RECALL = 0.95
 # With more levels, one wrong input moves a visible neuron's field by many of them.
 _MAX_VISIBLE_LEVELS = 32
 # With more positions, dense weights take minutes and gigabytes.
@@ -46,8 +46,10 @@ def required_kind(
         return kind_named(name)
     if hidden is not None:
         return HIDDEN if hidden else ASSOCIATIVE
-    if start is not None and (kind_of(start) is not ASSOCIATIVE or _has_limits(start)):
-        return kind_of(start)
+    if start is not None:
+        kind = kind_of(start)
+        if kind is not ASSOCIATIVE or _has_limits(cast(AssociativeMemory, start)):
+            return kind
     return ASSOCIATIVE if limited else None
 
 
@@ -78,7 +80,7 @@ def store_by_trial(request: StoreRequest) -> Memory:
             recall = measure_recall(
                 memory, flips=options.flips(memory.size), damage=options.damage, seed=request.seed
             ).mean
-            if recall >= _REQUIRED_RECALL:
+            if recall >= REQUIRED_RECALL:
                 return memory
             reason = f"visible neurons alone recall only {recall:.1%} of damaged probes"
     memory = store_as(HIDDEN, replace(request, options=request.options.without_limits()))
@@ -86,13 +88,13 @@ def store_by_trial(request: StoreRequest) -> Memory:
     return memory
 
 
-def _has_limits(memory: Memory) -> bool:
+def _has_limits(memory: AssociativeMemory) -> bool:
     options = StoreOptions.limits_of(memory)
     return (
         (options.fan_in is not None and options.fan_in < memory.size)
         or options.connections is not None
         or options.wiring != Wiring()
-        or kind_of(memory).options_of(memory).bits is not None
+        or memory.layer.bits is not None
     )
 
 

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
 M = TypeVar("M", bound=Memory)
 
+# With `has_fallback`, a memory is kept only if it recalls this share. The manual promises it.
+REQUIRED_RECALL = 0.95
+
 
 class StorageError(ValueError):
     """Raised by `store` when a memory would not recall some of its patterns.

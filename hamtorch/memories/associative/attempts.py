@@ -9,14 +9,14 @@ from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.sparse.connections import Connections
 from hamtorch.storing import plans
 from hamtorch.storing.job import Job, Stage, TrainingAbandoned, refuse_self_connections, run_stages
-from hamtorch.storing.request import StoreRequest
+from hamtorch.storing.request import REQUIRED_RECALL, StoreRequest
 from hamtorch.support.seeds import seeded
 
 # No further plan is tried from this recall on. The manual promises it.
 _GOOD_RECALL = 0.995
-# A memory on trial is kept from the first of these on. Up to the second, it is worth improving.
-_TRIAL_RECALL, _GOOD_TRIAL_RECALL = 0.95, 0.992
-# A few probes settle a recall that is perfect or below all those bars, and more settle the rest.
+# With `has_fallback`, a memory that recalls less than this is worth training further.
+_GOOD_TRIAL_RECALL = 0.992
+# Recall is measured again on many probes only if a few put it between `REQUIRED_RECALL` and 1.
 _FEW_PROBES, _MANY_PROBES = 300, 2000
 
 
@@ -49,7 +49,7 @@ class Attempt:
             recall = measure_recall(
                 self.memory, flips=flips, damage=options.damage, probes=probes, seed=seed
             ).mean
-            if not _TRIAL_RECALL < recall < 1:
+            if not REQUIRED_RECALL < recall < 1:
                 break
         return recall
 
@@ -83,7 +83,7 @@ def best_attempt(request: StoreRequest[AssociativeMemory]) -> Attempt:
         attempt = runner.run(plan)
         nearly_enough = (
             request.has_fallback
-            and attempt.reaches(_TRIAL_RECALL)
+            and attempt.reaches(REQUIRED_RECALL)
             and not attempt.reaches(_GOOD_TRIAL_RECALL)
         )
         may_improve = plans.whole_network_may_help(job, not attempt.lost, nearly_enough)
