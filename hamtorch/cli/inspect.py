@@ -168,11 +168,11 @@ def _limits(memory: ham.Memory) -> dict[str, Any]:
     from hamtorch.storing.options import StoreOptions
 
     options = StoreOptions.limits_of(memory)
-    limits = {"fan_in": options.fan_in, "connections": options.connections}
+    limits: dict[str, Any] = {"fan_in": options.fan_in, "connections": options.connections}
     limits |= options.wiring.settings()
-    allowed = options.wiring.allowed
-    shares = {} if allowed is None else {"allowed": int(allowed.count_nonzero()) / allowed.numel()}
-    return {name: limit for name, limit in (limits | shares).items() if limit is not None}
+    if (allowed := options.wiring.allowed) is not None:
+        limits["allowed"] = int(allowed.count_nonzero()) / allowed.numel()
+    return {name: limit for name, limit in limits.items() if limit is not None}
 
 
 def _limit_rows(limits: dict[str, Any]) -> list[list[str]]:

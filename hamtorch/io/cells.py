@@ -95,7 +95,7 @@ class Cells:
 
 
 def parser(decimal: str | None) -> Parser:
-    """Gives a cell's number and kind. With no `decimal`, one that depends on it is ambiguous."""
+    """Gives a cell's number and kind. Raises `AmbiguityError` if that needs a `decimal`."""
     return lru_cache(2**16, typed=True)(partial(_parse, decimal=decimal))
 
 

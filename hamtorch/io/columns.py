@@ -35,7 +35,7 @@ class Columns:
 
 
 def value_columns(cells: Cells, rows: RowLayout, options: Options) -> Columns:
-    """Peel off both ends of the table until only values are left. An unclear end is ambiguous."""
+    """Trim the table's end columns to its values. An unclear end raises `AmbiguityError`."""
     return _ColumnTrimmer(cells, rows, options).result()
 
 
@@ -204,7 +204,7 @@ class _ColumnTrimmer:
         return spare or (count > 2 and (self._odd_values(column) or levels ** min(count, 20) > 1e4))
 
     def _settle_numeric_labels(self) -> None:
-        """Two signs make an end column the labels, and one alone makes it ambiguous."""
+        """Two signs make an end column the labels; one alone raises `AmbiguityError`."""
         size = self.options.pattern_size
         spare = len(self.kept) - 1 == size
         if size is not None and not spare:

@@ -68,7 +68,7 @@ class RowLayout:
 
 
 def pattern_rows(cells: Cells, options: Options) -> RowLayout:
-    """The rows of `cells`, sorted. A row that could be a pattern or not is ambiguous."""
+    """Classify the rows of `cells`. Raises `AmbiguityError` if a row's role is unclear."""
     wordy = _wordy(cells)
     lines = np.asarray(cells.lines)
     first, last = options.rows or (1, None)

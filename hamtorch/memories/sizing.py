@@ -66,7 +66,7 @@ def smallest_fan_in(
     expected = StoreOptions(noise=noise, damage=options.get("damage"))
     store_with = _storer("fan_in", patterns, expected, seed, options)
     fan_ins = list(range(1, patterns[0].numel() + 1))
-    # Two-level patterns need about as many inputs as there are patterns.
+    # The search first tries about half as many inputs as there are patterns.
     return Sized(*_search(fan_ins, len(patterns) // 2, store_with, recall, expected, seed))
 
 
@@ -151,7 +151,10 @@ def _search(
     expected: StoreOptions,
     seed: int,
 ) -> tuple[int, Memory, Share]:
-    """The first of the ascending `limits` whose memory reaches `recall` from `expected` damage."""
+    """The first of the ascending `limits` whose memory reaches `recall` from `expected` damage.
+
+    `first_guess` is the index in `limits` to try first.
+    """
     check_number("recall", recall, 0, 0.9999)
     probes = max(_MIN_PROBES, round(_EXPECTED_MISSES / (1 - recall)))
     best = None

@@ -140,20 +140,20 @@ class RecallRun:
             temperature = check_number("temperature", dynamics.temperature)
             _check_can_sample(threshold)
             gain = self._size**layer.order
-            self._inverse_temperature = inverse_temperature(levels.to(device), gain, temperature)
+            self._inverse_temperature = inverse_temperature(levels, gain, temperature)
 
         self.probes = Probes(probes, known, shape, levels, rounds=rounds)
         plain_steps = not (dynamics.asynchronous or self._inverse_temperature)
         self.engine = choose_engine(
             layer, threshold, levels, self.probes.rows, plain_steps=plain_steps
         )
-        states = self.engine.format
-        start = states.encode(self.probes.rows, self.probes.known)
+        state_format = self.engine.format
+        start = state_format.encode(self.probes.rows, self.probes.known)
         if start is None:
-            start = states.from_indices(self.probes.indices())
+            start = state_format.from_indices(self.probes.indices())
         self._free = None
         if self.probes.known is not None:
-            self._free = states.free_mask(self.probes.known)
+            self._free = state_format.free_mask(self.probes.known)
             start = self.engine.complete(start, self._free)
         self.start = start
         self._order = self._draw_order() if dynamics.asynchronous else None

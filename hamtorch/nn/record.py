@@ -29,16 +29,18 @@ class Record(NamedTuple):
     tensors: dict[str, Tensor]
 
 
-def connections_record(listed: Connections, centre: Tensor, bits: int | None) -> Record:
+def connections_record(connections: Connections, centre: Tensor, bits: int | None) -> Record:
     """The tensors that every layer saves. Few-bit weights are packed, counted from the lowest."""
-    weights = listed.weights
+    weights = connections.weights
     if bits == 1:
         weights = pack(weights > 0, bits)
     elif bits is not None:
         weights = pack(weights.short() - code_range(bits)[0], bits)
     tensors = {
-        "counts": listed.counts.int(),
-        "sources": listed.sources.cpu().to(torch.uint16 if len(centre) <= 2**16 else torch.int32),
+        "counts": connections.counts.int(),
+        "sources": connections.sources.cpu().to(
+            torch.uint16 if len(centre) <= 2**16 else torch.int32
+        ),
         "weights": weights,
         "centre": centre,
     }
@@ -61,9 +63,9 @@ def read_connections(record: Record, inputs: int) -> Connections:
         weights = codes.to(torch.int8)
     scale = tensors.get("scale", torch.ones(len(counts), device=counts.device))
     bias = tensors.get("bias", torch.zeros(len(counts), device=counts.device))
-    listed = Connections(counts, sources, weights, scale, bias)
-    listed.check(inputs)
-    return listed
+    connections = Connections(counts, sources, weights, scale, bias)
+    connections.check(inputs)
+    return connections
 
 
 def pack(values: Tensor, bits: int) -> Tensor:

@@ -86,7 +86,7 @@ class StoredPatterns(_View):
     def recall(self, probes: Values, known: Values | None, dynamics: Dynamics) -> Recall:
         self.check_iterates("recall")
         memory = self._memory
-        states, start, end, state, batch, mask = recall_probes(
+        state_format, start, end, state, batch, mask = recall_probes(
             self._layer,
             self._threshold,
             memory.shape,
@@ -105,9 +105,9 @@ class StoredPatterns(_View):
 
         def identify() -> tuple[Tensor, Tensor]:
             stored_fingerprints = stored if has_fingerprints else fingerprints(stored)
-            level_values = states.values.to(level_dtype)
-            before = states.decode(start, level_dtype)
-            after = states.decode(end.state, level_dtype)
+            level_values = state_format.values.to(level_dtype)
+            before = state_format.decode(start, level_dtype)
+            after = state_format.decode(end.state, level_dtype)
             pattern = _find_patterns(after, level_values, stored_fingerprints)
             if dynamics.temperature == 0:
                 pattern = pattern.where(torch.from_numpy(at_rest).to(pattern.device), -1)
@@ -140,10 +140,8 @@ class StoredPatterns(_View):
 
     def check_buffers(self, levels: Tensor) -> None:
         """Raise a ValueError unless the buffers fit one another, and neurons of these `levels`."""
-        indices, stored_fingerprints = (
-            self._buffer("pattern_indices"),
-            self._buffers["fingerprints"],
-        )
+        indices = self._buffer("pattern_indices")
+        stored_fingerprints = self._buffers["fingerprints"]
         size = self._memory.size
         if indices.shape[1:] != (size,) or indices.is_floating_point():
             raise ValueError(

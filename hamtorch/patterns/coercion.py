@@ -79,6 +79,7 @@ def as_targets(
             f"targets must have {size} values for each of the {leading[-1]} patterns, "
             f"got shape {shape}"
         )
+    # Called only for its checks, which need an axis even for a target of one number.
     as_patterns(tensor if target_shape else tensor.unsqueeze(-1), "targets")
     return tensor
 

@@ -30,7 +30,7 @@ def load_all(data: Dataset | DataLoader) -> Loaded:
     """Every item of `data`, in one pass. An item is a pattern, or a pair that starts with one."""
     batched = isinstance(data, DataLoader) and data.batch_sampler is not None
     patterns: list[Tensor] = []
-    seconds: list[Any] = []
+    labels_or_targets: list[Any] = []
     for item in _items(data):
         # A pattern may itself be a list, but its items have too few dimensions to be patterns.
         is_tuple = isinstance(item, Sequence) and np.ndim(item[0]) >= (2 if batched else 1)
@@ -48,15 +48,17 @@ def load_all(data: Dataset | DataLoader) -> Loaded:
         first = as_tensor(parts[0], "patterns").detach()
         patterns.append(first if batched else first.unsqueeze(0))
         for second in parts[1:]:
-            seconds.extend(second if batched else [second])
+            labels_or_targets.extend(second if batched else [second])
     shapes = {tuple(batch.shape[1:]) for batch in patterns}
     if len(shapes) != 1:
         raise ValueError(f"a dataset must hold patterns of one shape, got {sorted(shapes)[:4]}")
     joined = torch.cat(patterns)
-    if not seconds or np.ndim(seconds[0]) == 0:
-        names = [str(label.item() if hasattr(label, "item") else label) for label in seconds]
+    if not labels_or_targets or np.ndim(labels_or_targets[0]) == 0:
+        names = [
+            str(label.item() if hasattr(label, "item") else label) for label in labels_or_targets
+        ]
         return Loaded(joined, None, names or None)
-    values = torch.stack([as_tensor(target, "targets") for target in seconds])
+    values = torch.stack([as_tensor(target, "targets") for target in labels_or_targets])
     return Loaded(joined, None if torch.equal(values, joined) else values, None)
 
 

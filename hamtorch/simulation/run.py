@@ -116,11 +116,11 @@ def simulate(
     networks_per_batch = max(1, BATCH_VALUES // batch_class.values_per_network(case))
 
     local_draws = shard(math.ceil(trials / networks_per_draw))
-    first_trial = min(trials, local_draws.start * networks_per_draw)
-    last_trial = min(trials, local_draws.stop * networks_per_draw)
+    start_trial = min(trials, local_draws.start * networks_per_draw)
+    stop_trial = min(trials, local_draws.stop * networks_per_draw)
     totals: Counter[str] = Counter()
     with (
-        progress_bar(last_trial - first_trial, "simulate", "network", progress) as bar,
+        progress_bar(stop_trial - start_trial, "simulate", "network", progress) as bar,
         torch.autocast(device.type, enabled=False),
         torch.no_grad(),
     ):

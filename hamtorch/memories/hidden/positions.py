@@ -21,7 +21,7 @@ _ADDED_DIFFERENCES = 16
 _MAX_SEARCHED = 512
 # Inputs are spread over a grid of this many regions a side, so that each half and each quarter of
 # a picture is made of entire regions.
-_REGIONS_A_SIDE = 4
+_REGIONS_PER_SIDE = 4
 # Noise hides small differences, so the search values them up to half the range.
 _SEARCH_CAP = 128
 # Twins share their inputs only if every other rival is this many times as far off as they can be.
@@ -193,10 +193,10 @@ def _search_pool(
 
 def _regions(positions: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """The region of each position: a grid on the two longest axes, or runs of a flat pattern."""
-    axes = [axis for axis in np.argsort(shape)[-2:] if shape[axis] >= _REGIONS_A_SIDE]
+    axes = [axis for axis in np.argsort(shape)[-2:] if shape[axis] >= _REGIONS_PER_SIDE]
     if len(axes) < 2:
-        return positions * _REGIONS_A_SIDE**2 // math.prod(shape)
+        return positions * _REGIONS_PER_SIDE**2 // math.prod(shape)
     coordinates = np.unravel_index(positions, shape)
-    grid_row = coordinates[axes[0]] * _REGIONS_A_SIDE // shape[axes[0]]
-    grid_column = coordinates[axes[1]] * _REGIONS_A_SIDE // shape[axes[1]]
-    return grid_row * _REGIONS_A_SIDE + grid_column
+    grid_row = coordinates[axes[0]] * _REGIONS_PER_SIDE // shape[axes[0]]
+    grid_column = coordinates[axes[1]] * _REGIONS_PER_SIDE // shape[axes[1]]
+    return grid_row * _REGIONS_PER_SIDE + grid_column

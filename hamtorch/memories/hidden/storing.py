@@ -19,8 +19,8 @@ from hamtorch.support.checks import check_fits
 from hamtorch.support.seeds import seeded
 from hamtorch.support.tables import describe
 
-# The shortlist is the first of these that holds the right neuron for all but that share of noisy
-# probes. Each further neuron on it costs a comparison at every position.
+# The shortlist is the shortest of `_SHORTLISTS` that misses the right neuron for at most
+# `_MAX_UNLISTED_SHARE` of noisy probes. Each further neuron costs a comparison at every position.
 _SHORTLISTS, _MAX_UNLISTED_SHARE = (8, 12, 16, 24, 32, 48, 64), 0.003
 # Those probes' noise is this share of the range, or of the data's own deviation if that is less, so
 # that it does not drown their contrast. A few patterns are enough to measure the deviation.
@@ -135,9 +135,9 @@ class _Builder:
         return memory
 
     def verify(self, memory: HiddenMemory) -> Tensor:
-        """The patterns that do not recall their output, with a longer shortlist if that helps.
+        """The indices of the patterns that do not recall their output.
 
-        It does where many patterns are so close that they have the same codes.
+        If some are lost and patterns share their codes, it first lengthens `memory.shortlist`.
         """
         lost = self._misses(memory, self.rows, torch.arange(self.count, device="cpu"))
         if len(lost) == 0 or self.has_two_levels:

@@ -25,8 +25,8 @@ _FULL_BLOCK_VALUES, _CANDIDATE_BLOCK_VALUES = 2**19, 2**22
 _CANDIDATES_PER_INPUT, _MIN_CANDIDATES = 4, 256
 # Gathering a neuron's own inputs costs about this many times as much for each weight.
 _GATHER_COST = 6
-# More patterns than the first of these may well be hopeless, which a first block of the second's
-# size finds out quickly.
+# More than `_HEAVY_LOAD` patterns may well be hopeless, which a first block of `_PILOT_NEURONS`
+# finds out quickly.
 _HEAVY_LOAD, _PILOT_NEURONS = 400, 96
 # With fewer neurons than this, a block's time goes to torch's calls and not to its sums.
 _MIN_BLOCK_NEURONS = 16

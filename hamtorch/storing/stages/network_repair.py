@@ -17,7 +17,7 @@ from hamtorch.storing.stages.widening import widened
 
 # A repaired field clears its threshold by this share of the weights' norm if it can, so that the
 # pattern survives a wrong input or two.
-_LEAST_MARGIN = 0.1
+_PREFERRED_MARGIN = 0.1
 # Counts, and not a time, bound the search for integer codes, so that results repeat: the nodes of
 # one program, and the entries of all the programs of a pass.
 _MAX_NODES, _MAX_SEARCHED_ENTRIES = 50, 200_000
@@ -138,7 +138,7 @@ class _Repairer:
         if self.bits is not None and (slack < 0).mean() > _MAX_WRONG_SHARE:
             return False
         weights = self.weights[self._span(neuron)]
-        wide = _LEAST_MARGIN * self.scale[neuron] * np.linalg.norm(weights)
+        wide = _PREFERRED_MARGIN * self.scale[neuron] * np.linalg.norm(weights)
         narrow = 2 * self.clearance
         for margin in (max(min(wide, self.level_spacing / 4), narrow), narrow):
             changes = self._least_change(neuron, margin, integer=False)
@@ -170,7 +170,7 @@ class _Repairer:
         rise, fall = self._leeway(neuron)
         bounds = np.append(-fall, [-np.inf, -1]), np.append(rise, [np.inf, np.inf])
         duals = linear_program(
-            cost, rows, high=slack - _LEAST_MARGIN, bounds=bounds, duals=True
+            cost, rows, high=slack - _PREFERRED_MARGIN, bounds=bounds, duals=True
         ).duals
         prices = (slack < 0).astype(float) if duals is None else -duals
         too_low, too_high = prices.reshape(2, -1)

@@ -22,7 +22,7 @@ from hamtorch.training.rule import Batch
 # With more inputs than this, each weight is smaller, and so must its steps be.
 _FULL_RATE_FAN_IN = 64
 # The interval of an inner level spans at least this many units, so that both margins fit in it.
-_UNITS_A_LEVEL = 8
+_UNITS_PER_LEVEL = 8
 # 1 - Adam's betas. A run has hundreds of steps, so the second moment forgets faster than torch's.
 _FIRST_MOMENT_RATE = 0.1
 _SECOND_MOMENT_RATE = 0.01
@@ -148,23 +148,25 @@ class ConnectionAdam(torch.optim.Optimizer):
         inputs = inputs.float().reshape(networks, -1, size)
         low, high = (self.levels.values.to(inputs) if autoassociative else inputs).aminmax()
         middle = (low + high) / 2
-        half = torch.where(high > low, (high - low) / 2, 1)
-        variance, centre = torch.var_mean((inputs - middle) / half, 1, correction=0)
+        half_range = torch.where(high > low, (high - low) / 2, 1)
+        variance, centre = torch.var_mean((inputs - middle) / half_range, 1, correction=0)
         if self._trains_bias:
             # `compact` makes up for its rounding there, as training does.
-            self.layer.centre.copy_((middle + half * centre).view_as(self.layer.centre))
+            self.layer.centre.copy_((middle + half_range * centre).view_as(self.layer.centre))
         else:
-            centre = (-middle / half).expand_as(centre)
+            centre = (-middle / half_range).expand_as(centre)
 
         connections = self.connections()
         # Each neuron's weights get the norm 2 that the learning rate is meant for.
-        unit = connections.row_sums(self._layer_weights().float().square()).sqrt() * half / 2
-        unit = torch.where(unit > 0, unit, unit.max().clamp_min(1e-12))
+        norms = connections.row_sums(self._layer_weights().float().square()).sqrt()
+        field_scale = norms * half_range / 2
+        field_scale = torch.where(field_scale > 0, field_scale, field_scale.max().clamp_min(1e-12))
         if len(self.levels) > 2:
-            unit.clamp_(max=float(self.levels.thresholds.diff().min()) / _UNITS_A_LEVEL)
-        self.statistics = Units(middle, half, centre.flatten(), variance.flatten(), unit)._asdict()
+            field_scale.clamp_(max=float(self.levels.thresholds.diff().min()) / _UNITS_PER_LEVEL)
+        units = Units(middle, half_range, centre.flatten(), variance.flatten(), field_scale)
+        self.statistics = units._asdict()
         for name in _MOMENTS:
-            self.statistics[f"field_{name}"] = torch.zeros_like(unit)
+            self.statistics[f"field_{name}"] = torch.zeros_like(field_scale)
         if self.symmetric:
             self._make_symmetric()
 
@@ -290,8 +292,8 @@ class ConnectionAdam(torch.optim.Optimizer):
 
     def _make_symmetric(self) -> None:
         connections, weights, fields = self.read()
-        unit = self.units.field_scale
-        self.statistics["field_scale"] = unit.median().repeat(len(unit))
+        field_scale = self.units.field_scale
+        self.statistics["field_scale"] = field_scale.median().repeat(len(field_scale))
         # A neuron of two levels does the same at any scale, so all can take one unit as they are.
         if len(self.levels) > 2:
             _, weights, fields = self.read()

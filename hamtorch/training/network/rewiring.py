@@ -36,11 +36,11 @@ _OFFERS_PER_SHARE = 4
 # values are tuned, not derived.
 _VARIANCE_FLOOR = 0.3
 _VARIANCE_POWER = 0.4
-# A short run still gets about this many rounds, as long as new weights have the fewest steps below
-# to grow in. A long run gets more rounds, and not longer ones.
+# A round lasts 1 / `_ROUNDS` of the rewiring, within the bounds below: new weights need some steps
+# to grow, and a long run gets more rounds.
 _ROUNDS = 12
-_MIN_STEPS_A_ROUND = 8
-_MAX_STEPS_A_ROUND = 25
+_MIN_STEPS_PER_ROUND = 8
+_MAX_STEPS_PER_ROUND = 25
 # The dense gradient is held this many values at a time: 16 MB.
 _BLOCK_VALUES = 2**22
 
@@ -125,7 +125,8 @@ class Rewiring(Callback):
         adam, step, last = _adam_of(trainer), trainer.global_step, self._last_step(pl_module)
         if step == 1:
             self._first = _extent(adam.connections(), adam.shape[0])
-        every = self.every or min(_MAX_STEPS_A_ROUND, max(_MIN_STEPS_A_ROUND, last // _ROUNDS))
+        round_steps = min(_MAX_STEPS_PER_ROUND, max(_MIN_STEPS_PER_ROUND, last // _ROUNDS))
+        every = self.every or round_steps
         if step in (1, last) or (step < last and step % every == 0):
             self._rewire(adam, step / last, step, pl_module.rule.seed)
 
