@@ -180,7 +180,8 @@ def _start_batches(
     if not isinstance(starts, Number):
         if damaged:
             raise ValueError("flips= and damage= make their own starts, so starts= must be a count")
-        states = flatten(as_patterns(starts, "starts"), memory.shape, "starts")
+        states = as_patterns(memory._as_tensor(starts, "starts"), "starts")
+        states = flatten(states, memory.shape, "starts")
         yield from states.reshape(-1, memory.size).split(batch)
         return
     total = check_integer("starts", starts, 1)

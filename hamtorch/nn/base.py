@@ -7,12 +7,15 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from hamtorch.maths.row_index import RowIndex
 from hamtorch.nn.module import ExactModule
 from hamtorch.nn.probes import flatten
 from hamtorch.nn.result import Recall
 from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
+from hamtorch.patterns.frames import HEADINGS
 from hamtorch.patterns.levels import Levels
 from hamtorch.sparse.connections import Connections
+from hamtorch.support.checks import check_integer
 
 
 class ConnectionGraph(NamedTuple):
@@ -137,17 +140,19 @@ class Memory(ExactModule):
         asynchronous: bool = False,
         temperature: float = 0,
         generator: torch.Generator | None = None,
+        widen: bool = True,
     ) -> Recall:
         """Restore each probe, and say which pattern it reached.
 
         Args:
-            probes: Shape (*, size) or (*, *shape).
+            probes: Shape (*, size) or (*, *shape). A data frame is matched by its headings.
             max_steps: The most updates that a probe gets.
             known: Boolean, in the shape of the probes or of one pattern. Positions marked True
                 stay as they are, and the probes' values elsewhere are ignored.
             asynchronous: Whether to update one neuron at a time.
             temperature: How random the updates are.
             generator: The source of that randomness; torch's default if None.
+            widen: Whether a kind that searches its patterns may look past its pruned neurons.
 
         Returns:
             A `Recall`, with an entry for each probe.
@@ -167,6 +172,10 @@ class Memory(ExactModule):
     ) -> Tensor:
         """Follow the recall of one probe, from itself to its end.
 
+        A memory whose `targets` are as large as its keys plays a sequence: each state's value is
+        the next key. It ends at a target that is no key, at a state that recalls itself, or after
+        `max_steps`.
+
         Args:
             probe: Shape (size,) or `shape`.
             max_steps: As for `recall`.
@@ -179,7 +188,11 @@ class Memory(ExactModule):
         Returns:
             The states that it passes through, (moments, *shape).
         """
-        raise ValueError(f"a {type(self).__name__} has no trajectory; call recall")
+        if self.targets is None:
+            raise ValueError(f"a {type(self).__name__} has no trajectory; call recall")
+        return self._play_sequence(
+            probe, max_steps, known, asynchronous=asynchronous, temperature=temperature
+        )
 
     def facts(self) -> dict[str, Any]:
         """What `hamtorch inspect` says of this kind, as JSON values.
@@ -210,7 +223,8 @@ class Memory(ExactModule):
                     "this memory does not know its patterns, so pass them as patterns="
                 )
             return stored.reshape(-1, self.size)
-        rows = flatten(as_patterns(patterns).to(stored.device), self.shape, "patterns")
+        rows = as_patterns(self._as_tensor(patterns, "patterns")).to(stored.device)
+        rows = flatten(rows, self.shape, "patterns")
         rows = rows.reshape(-1, self.size)
         levels = self.levels
         if levels is None:
@@ -222,8 +236,8 @@ class Memory(ExactModule):
     def overlaps(self, states: Values, patterns: Values | None = None) -> Tensor:
         """Measure how much of each pattern is in each state.
 
-        For ±1 this is x·v / N. Other values are measured from the middle of their range, so that
-        a pattern's overlap with itself is 1, and with its inverse -1.
+        It is x·v / max(x·x, v·v), with values measured from the middle of their range. For ±1
+        that is x·v / N. It is 1 only for the pattern itself, and -1 only for its inverse.
 
         Args:
             states: Shape (*, size) or (*, *shape).
@@ -236,9 +250,49 @@ class Memory(ExactModule):
         rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
         levels = self.levels
         middle = (rows.min() + rows.max()) / 2 if levels is None else levels.middle
-        centred = flatten(as_tensor(states, "states"), self.shape, "states").to(rows) - middle
+        centred = flatten(self._as_tensor(states, "states"), self.shape, "states").to(rows) - middle
         rows = rows - middle
-        return centred @ rows.T / rows.square().sum(1).clamp_min(torch.finfo(rows.dtype).tiny)
+        squares = torch.maximum(centred.square().sum(-1, keepdim=True), rows.square().sum(1))
+        overlaps = centred @ rows.T / squares.clamp_min(torch.finfo(rows.dtype).tiny)
+        # The product and the sums round differently.
+        return overlaps.clamp(-1, 1)
+
+    def _as_tensor(self, values: Values, name: str) -> Tensor:
+        """A user's `values` as a tensor. A data frame's columns come in the memory's order."""
+        if isinstance(values, Tensor):
+            return as_tensor(values, name)
+        return as_tensor(values, name, self.settings.get(HEADINGS))
+
+    @torch.no_grad()
+    def _play_sequence(
+        self, probe: Values, max_steps: int, known: Values | None, **dynamics: Any
+    ) -> Tensor:
+        """The `trajectory` of a memory with targets. `known` holds for the probe alone."""
+        keys, targets = self.pattern_rows(), self.targets
+        if targets is None or targets[0].numel() != self.size:
+            raise ValueError(
+                f"trajectory needs as many outputs as inputs; this memory maps {self.size} values "
+                f"to {math.prod(self.output_shape)}, so call recall for one step"
+            )
+        state = self._as_tensor(probe, "probe").detach().to(keys.device)
+        if state.numel() != self.size:
+            raise ValueError(f"probe must be one pattern of {self.shape}, got {tuple(state.shape)}")
+        state = flatten(state, self.shape, "probe").flatten()
+        targets = targets.reshape(len(keys), self.size)
+        levels = self.levels if self.rounds_probes else None
+        next_keys = RowIndex(keys).find(targets if levels is None else levels.nearest(targets), -1)
+        endings = RowIndex(targets[next_keys < 0])
+
+        states = [torch.where(state.isfinite(), state, keys.min())]
+        for _ in range(check_integer("max_steps", max_steps, 1)):
+            value = self.recall(state, 1, known, **dynamics).state.flatten()
+            if (value == state).all():
+                break
+            states.append(value)
+            if endings.find(value, -1) >= 0:
+                break
+            state, known = value, None
+        return torch.stack(states).view(-1, *self.shape)
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         buffers = {

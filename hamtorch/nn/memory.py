@@ -22,7 +22,8 @@ from hamtorch.nn.recalling import Dynamics, RecallRun
 from hamtorch.nn.result import Recall
 from hamtorch.nn.stored import StoredPairs, StoredPatterns
 from hamtorch.nn.threshold import MultilevelThreshold
-from hamtorch.patterns.coercion import Values, as_patterns, as_targets, as_tensor
+from hamtorch.patterns.coercion import Values, as_patterns, as_targets
+from hamtorch.patterns.frames import HEADINGS, headings_of
 from hamtorch.patterns.levels import MAX_LEVELS, Levels
 from hamtorch.patterns.precision import field_dtype, holding_dtype
 from hamtorch.sparse.dispatch import needs_gradient
@@ -105,6 +106,8 @@ class AssociativeMemory(Memory):
         self.register_buffer("pattern_indices", torch.empty(0, size, dtype=dtype, device=device))
         for name in OPTIONAL_BUFFERS:
             self.register_buffer(name, None)
+        if headings := headings_of(patterns, "patterns"):
+            self.settings[HEADINGS] = headings
         if targets is not None:
             self._set_pairs(patterns, targets, key_levels)
         elif patterns is not None:
@@ -143,13 +146,13 @@ class AssociativeMemory(Memory):
         Raises:
             ValueError: If no `levels` are given and the patterns look continuous.
         """
-        patterns = as_patterns(patterns)
-        pattern_levels = Levels.of(patterns, levels)
+        values = as_patterns(patterns)
+        pattern_levels = Levels.of(values, levels)
         if levels is None:
-            _check_discrete(patterns, pattern_levels)
-        states = pattern_levels.balance(patterns.flatten(1))
+            _check_discrete(values, pattern_levels)
+        states = pattern_levels.balance(values.flatten(1))
         balanced_layer = HebbianLayer.from_patterns(
-            states.to(holding_dtype(states, patterns.dtype)),
+            states.to(holding_dtype(states, values.dtype)),
             prior=prior,
             min_weight=min_weight,
             fan_in=fan_in,
@@ -157,7 +160,7 @@ class AssociativeMemory(Memory):
             bias=bias or pattern_levels.middle != 0,
         )
         layer, threshold = _fit_to_levels(balanced_layer, states, pattern_levels)
-        return cls(layer, threshold, shape=patterns.shape[1:], patterns=patterns)
+        return cls(layer, threshold, shape=values.shape[1:], patterns=patterns)
 
     @property
     def levels(self) -> Levels | None:
@@ -199,7 +202,7 @@ class AssociativeMemory(Memory):
         Returns:
             The neurons' levels. They are floating-point, even for integer probes.
         """
-        probes = as_tensor(probes, "probes")
+        probes = self._as_tensor(probes, "probes")
         flat = flatten(probes, self.shape, "probes")
         output = self._kernel_step(flat)
         if output is None:
@@ -218,11 +221,13 @@ class AssociativeMemory(Memory):
         asynchronous: bool = False,
         temperature: float = 0,
         generator: torch.Generator | None = None,
+        widen: bool = True,
     ) -> Recall:
         """Update each probe until it stops changing.
 
         Args:
-            probes: Shape (*, size) or (*, *shape), holding only the memory's levels.
+            probes: Shape (*, size) or (*, *shape), holding only the memory's levels. A data frame
+                is matched by its headings.
             max_steps: The most updates that a probe gets.
             known: Boolean, in the shape of the probes or of one pattern. Positions marked True
                 stay clamped; the probes' values elsewhere are ignored, and are first filled in
@@ -232,16 +237,20 @@ class AssociativeMemory(Memory):
                 One pattern in unpruned Hebbian weights melts at 1.
             generator: Makes those draws, and shuffles the order of a pass, which is otherwise
                 by index.
+            widen: Changes nothing, as there is no search beyond these neurons.
 
         Returns:
             The `state` of each probe, its `steps`, whether it `converged`, and the `pattern`
-            that it reached, with its `distance`.
+            that it reached, with its `distance` and whether that is `doubtful`.
 
         Raises:
             ValueError: If a known value is not a level, or the memory cannot iterate. A memory
                 with `targets` takes one step, and refuses `asynchronous` and `temperature`.
         """
         dynamics = Dynamics(max_steps, asynchronous, temperature, generator)
+        probes = self._as_tensor(probes, "probes")
+        if known is not None:
+            known = self._as_tensor(known, "known")
         if torch.compiler.is_dynamo_compiling():
             return self._recall_untraced(probes, known, dynamics)
         return self._stored().recall(probes, known, dynamics)
@@ -260,6 +269,8 @@ class AssociativeMemory(Memory):
     ) -> Tensor:
         """Follow the recall of one probe, from itself to its end.
 
+        With `targets` as large as the keys it plays a sequence, as `Memory.trajectory` says.
+
         Args:
             probe: Shape (size,) or `shape`.
             max_steps: As for `recall`.
@@ -273,14 +284,18 @@ class AssociativeMemory(Memory):
             The states that it passes through, (moments, *shape). `overlaps` and `energy` take
             them all at once.
         """
+        if self.targets is not None:
+            return self._play_sequence(
+                probe, max_steps, known, asynchronous=asynchronous, temperature=temperature
+            )
         self._stored().check_iterates("trajectory")
         dynamics = Dynamics(max_steps, asynchronous, temperature, generator)
         run = RecallRun(
             self.layer,
             self.threshold,
             self.shape,
-            probe,
-            known,
+            self._as_tensor(probe, "probe"),
+            None if known is None else self._as_tensor(known, "known"),
             dynamics,
             rounds=self.rounds_probes,
         )
@@ -349,7 +364,7 @@ class AssociativeMemory(Memory):
             ValueError: If the memory has `targets`, or other outputs than inputs.
         """
         self._stored().check_iterates("energy")
-        states = as_tensor(states, "states").to(self.layer.centre.device)
+        states = self._as_tensor(states, "states").to(self.layer.centre.device)
         flat = flatten(states, self.shape, "states").to(field_dtype(states.device))
         with torch.set_grad_enabled(needs_gradient(states)):
             bias = self.layer.field(flat.new_zeros(self.size))

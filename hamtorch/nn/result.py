@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
+from hamtorch.maths.doubt import MAX_BINARY_DISTANCE
+
 # What a result says beyond the three tensors that it unpacks as, in the constructor's order.
-_DETAILS = ("pattern", "distance")
+_DETAILS = ("pattern", "distance", "doubtful")
 
 
 class Recall(tuple[Tensor, Tensor, Tensor]):
@@ -16,7 +18,8 @@ class Recall(tuple[Tensor, Tensor, Tensor]):
 
     A result owns its data: training the memory, loading another state or editing the probes does
     not reach it. Only writing in place into the memory's own patterns or targets can, until
-    `pattern` or `distance` is read. Copies, pickles and torch's `tree_map` keep those two.
+    `pattern`, `distance` and `doubtful` are read. Copies, pickles and torch's `tree_map` keep
+    those three.
 
     Args:
         state: The final states.
@@ -24,6 +27,7 @@ class Recall(tuple[Tensor, Tensor, Tensor]):
         converged: Whether each final state is a fixed point.
         pattern: The index of the pattern that each probe reached, if known.
         distance: How far each probe was from that pattern, if known.
+        doubtful: Whether not to trust each answer. By default it follows from the rest.
 
     Attributes:
         state: The final states, (*, *shape).
@@ -31,6 +35,7 @@ class Recall(tuple[Tensor, Tensor, Tensor]):
         converged: Whether each final state is a fixed point, (*,).
         pattern: The index of the stored pattern that each probe reached, or -1, (*,).
         distance: How far each probe was from that pattern, from 0 to 1, (*,).
+        doubtful: Whether each answer may well be wrong, (*,).
 
     Example:
         >>> import hamtorch as ham
@@ -39,11 +44,15 @@ class Recall(tuple[Tensor, Tensor, Tensor]):
         >>> state, steps, converged = result
         >>> int(steps), int(result.pattern), float(result.distance)
         (1, 0, 0.125)
+        >>> bool(result.doubtful)
+        False
     """
 
     __match_args__ = ("state", "steps", "converged")
-    # The details, or a function that gives them.
+    # `pattern` and `distance`, or a function that gives them.
     _details: tuple[Tensor | None, ...] | Callable[[], Iterable[Tensor]]
+    # `doubtful`, or a function of those two that gives it. It costs more, so it waits longer.
+    _doubtful: Tensor | Callable[..., Tensor] | None
 
     def __new__(
         cls,
@@ -52,9 +61,11 @@ class Recall(tuple[Tensor, Tensor, Tensor]):
         converged: Tensor,
         pattern: Tensor | None = None,
         distance: Tensor | None = None,
+        doubtful: Tensor | None = None,
     ) -> Self:
         result = super().__new__(cls, (state, steps, converged))
         result._details = (pattern, distance)
+        result._doubtful = doubtful
         return result
 
     @classmethod
@@ -64,8 +75,9 @@ class Recall(tuple[Tensor, Tensor, Tensor]):
         steps: Tensor,
         converged: Tensor,
         identify: Callable[[], Iterable[Tensor]],
+        judge: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> Self:
-        """A result that works out `pattern` and `distance` only if one of them is read.
+        """A result that works out `pattern`, `distance` and `doubtful` only when they are read.
 
         Args:
             state: The final states.
@@ -73,6 +85,7 @@ class Recall(tuple[Tensor, Tensor, Tensor]):
             converged: Whether each final state is a fixed point.
             identify: Gives `(pattern, distance)`. It may be called at any later time, so it must
                 read only tensors that nothing writes into.
+            judge: Gives `doubtful` from `pattern` and `distance`, under the same condition.
 
         Returns:
             The result.
@@ -80,6 +93,7 @@ class Recall(tuple[Tensor, Tensor, Tensor]):
         # Stored pickles call this method by name.
         result = super().__new__(cls, (state, steps, converged))
         result._details = identify
+        result._doubtful = judge
         return result
 
     @property
@@ -114,28 +128,47 @@ class Recall(tuple[Tensor, Tensor, Tensor]):
         """
         return self._detail("distance")
 
+    @property
+    def doubtful(self) -> Tensor:
+        """For each probe, whether its answer may well be wrong. Boolean, of shape (*,).
+
+        A probe is doubtful if it reached no pattern, is far from the one that it reached, or could
+        as well belong to another. A result that was built without this marks the probes that did
+        not converge, reached no pattern, or were farther than 1/3.
+        """
+        details = self._contents()
+        if "doubtful" in details:
+            return details["doubtful"]
+        doubtful = self.converged.logical_not()
+        if "pattern" in details:
+            doubtful = doubtful | (details["pattern"] < 0)
+        if "distance" in details:
+            doubtful = doubtful | (details["distance"] > MAX_BINARY_DISTANCE)
+        return doubtful
+
     def _detail(self, name: str) -> Tensor:
-        value = self._contents().get(name)
+        value = self._contents(judged=False).get(name)
         if value is None:
             raise ValueError(f"this Recall has no {name}, because it was built without one")
         return value
 
-    def _contents(self) -> dict[str, Tensor]:
-        """The three tensors, and the details that this result has."""
+    def _contents(self, judged: bool = True) -> dict[str, Tensor]:
+        """The three tensors, and the details that this result has; `doubtful` only if `judged`."""
         details = self._details
+        doubtful = self._doubtful if judged else None
+        if (callable(details) or callable(doubtful)) and torch.compiler.is_dynamo_compiling():
+            return self._contents_untraced(judged)
         if callable(details):
-            if torch.compiler.is_dynamo_compiling():
-                return self._contents_untraced()
             details = self._details = tuple(details())
-        known = {
-            name: value for name, value in zip(_DETAILS, details, strict=False) if value is not None
-        }
-        return self._asdict() | known
+        if callable(doubtful):
+            doubtful = self._doubtful = doubtful(*details)
+        values = dict(zip(_DETAILS, details, strict=False)) | {"doubtful": doubtful}
+        return self._asdict() | {name: value for name, value in values.items() if value is not None}
 
     # Naming sorts rows by their bytes in NumPy, which `torch.compile` cannot follow.
     @torch._disable_dynamo
-    def _contents_untraced(self) -> dict[str, Tensor]:
-        return self._contents()
+    def _contents_untraced(self, judged: bool) -> dict[str, Tensor]:
+        return self._contents(judged)
 
     # Lightning, DataLoader and DataParallel look for `_fields` on the instance, and then build a
     # result as they would a named tuple. `tree_map` and `torch.compile` look on the class, and

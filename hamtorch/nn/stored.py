@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from hamtorch.maths.doubt import doubtful
 from hamtorch.maths.matching import FULL_ERROR
 from hamtorch.maths.row_index import RowIndex, fingerprints
 from hamtorch.nn.base import Memory
@@ -100,11 +101,13 @@ class StoredPatterns(_View):
         # may have been edited by then. The buffer has not: a memory only ever replaces it.
         at_rest = end.converged.copy()
         level_dtype = own_tensor(self._threshold, "levels").dtype
-        has_fingerprints = self._buffers["fingerprints"] is not None
-        stored = self._buffer("fingerprints" if has_fingerprints else "pattern_indices")
+        indices = self._buffer("pattern_indices")
+        saved_fingerprints = self._buffers["fingerprints"]
 
         def identify() -> tuple[Tensor, Tensor]:
-            stored_fingerprints = stored if has_fingerprints else fingerprints(stored)
+            stored_fingerprints = (
+                fingerprints(indices) if saved_fingerprints is None else saved_fingerprints
+            )
             level_values = state_format.values.to(level_dtype)
             before = state_format.decode(start, level_dtype)
             after = state_format.decode(end.state, level_dtype)
@@ -117,12 +120,28 @@ class StoredPatterns(_View):
                 distance = distance.where(pattern >= 0, 1)
             return pattern.view(batch), distance.view(batch)
 
+        def judge(pattern: Tensor, distance: Tensor) -> Tensor:
+            level_values = state_format.values.to(indices.device, level_dtype)
+            reached = pattern.flatten()
+            marks = doubtful(
+                state_format.decode(start, level_dtype),
+                mask,
+                level_values[indices.long()],
+                indices,
+                reached,
+                distance.flatten(),
+                level_count=len(level_values),
+            )
+            # Reaching no pattern shows in the distance, if the memory knows any.
+            unsettled = ~torch.from_numpy(at_rest).to(reached.device) & (reached < 0)
+            return (marks | unsettled).view(batch)
+
         steps = torch.from_numpy(end.steps.reshape(batch))
         converged = torch.from_numpy(end.converged.reshape(batch))
         if not state.is_cpu:
             steps = steps.to(state.device)
             converged = converged.to(state.device)
-        return Recall.of(state, steps, converged, identify)
+        return Recall.of(state, steps, converged, identify, judge)
 
     def check_iterates(self, method: str) -> None:
         """Raise unless the output of a step can be the input of the next, as `method` needs."""
@@ -213,14 +232,29 @@ class StoredPairs(_View):
             pattern, distance = _find_keys(rows, mask, values, keys, targets.reshape(len(keys), -1))
             return pattern.view(batch), distance.view(batch)
 
+        key_levels = self._buffers["key_levels"]
+
+        def judge(pattern: Tensor, distance: Tensor) -> Tensor:
+            level_count = None if key_levels is None else len(key_levels)
+            marks = doubtful(
+                rows,
+                mask,
+                keys,
+                targets,
+                pattern.flatten(),
+                distance.flatten(),
+                level_count=level_count,
+            )
+            return marks.view(batch)
+
         state = values.view((*batch, *memory.output_shape)).clone()
         steps = torch.ones(batch, dtype=torch.long, device=keys.device)
-        return Recall.of(state, steps, steps.bool(), identify)
+        return Recall.of(state, steps, steps.bool(), identify, judge)
 
     def check_iterates(self, method: str) -> None:
         raise ValueError(
-            f"{method} needs as many outputs as inputs, and no targets=; this memory maps "
-            f"{self._memory.size} values to {self._layer.out_features}, so call it for one step"
+            f"{method} needs a memory that settles on its patterns; this one has targets=, and "
+            "gives a key's value in one step"
         )
 
     def buffers_for(self, patterns: Tensor) -> dict[str, Tensor | None]:

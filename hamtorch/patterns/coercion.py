@@ -8,15 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hamtorch.patterns.frames import frame_values, is_frame
 from hamtorch.patterns.precision import holding_dtype
 from hamtorch.support.tables import describe
 
 Values = Tensor | np.ndarray | Sequence[Any]
 
 
-def as_tensor(values: Values, name: str) -> Tensor:
-    """A real-valued tensor of `values`, whether a tensor, an array or nested lists."""
+def as_tensor(values: Values, name: str, headings: Sequence[str] | None = None) -> Tensor:
+    """A real-valued tensor of `values`, whether a tensor, an array, a data frame or nested lists.
+
+    A frame that has headings must have these `headings`, and its columns come in their order.
+    """
     if not isinstance(values, Tensor):
+        if is_frame(values):
+            values = frame_values(values, name, headings)
         array = np.asarray(values)
         if array.dtype.kind not in "biuf":
             raise ValueError(f"{name} must be real numbers, got dtype {array.dtype}")

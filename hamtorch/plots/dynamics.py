@@ -186,8 +186,7 @@ def _charts(memory: Memory, patterns: Values | None) -> list[Any]:
 
     def overlaps(panel: Axes, rows: Tensor) -> None:
         values = memory.overlaps(rows, patterns).cpu()
-        # Among greys, a faint pattern's overlap can pass 1, so the nearest to ±1 are named.
-        ranked = (values[-1].abs() - 1).abs().argsort(stable=True).tolist()
+        ranked = values[-1].abs().argsort(descending=True, stable=True).tolist()
         for index in ranked[_NAMED_LINES : _NAMED_LINES + _FAINT_LINES]:
             _line(panel, values[:, index], color="0.8", lw=0.7)
         named = ranked[:_NAMED_LINES]
@@ -205,7 +204,7 @@ def _charts(memory: Memory, patterns: Values | None) -> list[Any]:
     charts = []
     if patterns is not None or len(memory.patterns) > 0:
         charts.append(overlaps)
-    if hasattr(memory, "energy"):
+    if hasattr(memory, "energy") and memory.targets is None:
         charts.append(energy)
     return charts
 

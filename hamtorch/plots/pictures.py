@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hamtorch.nn.base import Memory
 from hamtorch.nn.probes import flatten, known_rows
-from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
+from hamtorch.patterns.coercion import Values, as_patterns
 from hamtorch.plots.figures import AS_TEXT, Plot, shortened
 from hamtorch.plots.sheets import GUTTER, as_pictures
 from hamtorch.support.checks import check_integer
@@ -58,7 +58,8 @@ class Painter(NamedTuple):
 
 def rows_of(memory: Memory, states: Values, name: str) -> Tensor:
     """`states` of `memory` as rows (states, size), of which there is at least one."""
-    rows = flatten(as_tensor(states, name).detach(), memory.shape, name).reshape(-1, memory.size)
+    rows = flatten(memory._as_tensor(states, name).detach(), memory.shape, name)
+    rows = rows.reshape(-1, memory.size)
     if len(rows) == 0:
         raise ValueError(f"{name} is empty")
     return rows
@@ -154,7 +155,9 @@ def before_and_after(
     painter = Painter.for_memory(memory)
     total = len(rows)
     rows = rows[: check_integer("limit", limit, 1)]
-    flat = flatten(as_tensor(probes, "probes"), memory.shape, "probes")
+    flat = flatten(memory._as_tensor(probes, "probes"), memory.shape, "probes")
+    if known is not None:
+        known = memory._as_tensor(known, "known")
     mask = known_rows(known, flat, memory.shape)
     visible = rows
     if mask is not None:
