@@ -1,5 +1,6 @@
 """The rule by which `store` chooses a kind of memory. docs/your-data.md states it for users."""
 
+import math
 from dataclasses import replace
 from typing import cast
 
@@ -25,6 +26,10 @@ WHY_HIDDEN = "why_hidden"
 _MAX_VISIBLE_LEVELS = 32
 # With more positions, dense weights take minutes and gigabytes.
 _MAX_VISIBLE_SIZE = 10_000
+# Patterns this short are a table's rows, where any one wrong value should be put right, and either
+# kind is tiny. There are so few ways to change one value that this many probes meet nearly all.
+_MAX_SHORT_SIZE = 10
+_SHORT_PROBES, _PROBES = 20_000, 1000
 
 
 def required_kind(
@@ -70,22 +75,38 @@ def store_by_trial(request: StoreRequest) -> Memory:
     size = request.patterns[0].numel()
     if reason is None and size > _MAX_VISIBLE_SIZE:
         reason = f"each pattern has {size:,} positions"
+    visible, recall = None, 0.0
     if reason is None:
         try:
-            memory = store_as(ASSOCIATIVE, replace(request, best_effort=False, has_fallback=True))
+            visible = store_as(ASSOCIATIVE, replace(request, best_effort=False, has_fallback=True))
         except StorageError:
             reason = "visible neurons alone lose some patterns"
         else:
-            options = request.options
-            recall = measure_recall(
-                memory, flips=options.flips(memory.size), damage=options.damage, seed=request.seed
-            ).mean
-            if recall >= REQUIRED_RECALL:
-                return memory
-            reason = f"visible neurons alone recall only {recall:.1%} of damaged probes"
+            recall = _trial_recall(visible, request)
+            if recall >= (1 if size <= _MAX_SHORT_SIZE else REQUIRED_RECALL):
+                return visible
+            # Rounded down, so that a near miss does not read as 100%.
+            share = math.floor(1000 * recall) / 1000
+            reason = f"visible neurons alone recall only {share:.1%} of damaged probes"
     memory = store_as(HIDDEN, replace(request, options=request.options.without_limits()))
+    if (
+        visible is not None
+        and recall >= REQUIRED_RECALL
+        and recall >= _trial_recall(memory, request)
+    ):
+        return visible
     memory.settings[WHY_HIDDEN] = reason
     return memory
+
+
+def _trial_recall(memory: Memory, request: StoreRequest) -> float:
+    """The share that `memory` recalls from the damage that the request expects."""
+    options = request.options
+    probes = _SHORT_PROBES if memory.size <= _MAX_SHORT_SIZE else _PROBES
+    flips = options.flips(memory.size)
+    return measure_recall(
+        memory, flips=flips, damage=options.damage, probes=probes, seed=request.seed
+    ).mean
 
 
 def _has_limits(memory: AssociativeMemory) -> bool:

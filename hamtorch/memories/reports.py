@@ -3,6 +3,7 @@
 from hamtorch.diagnosis import attractors
 from hamtorch.evaluation import measure_recall
 from hamtorch.nn.base import Memory
+from hamtorch.patterns.damage import flip_count
 from hamtorch.storing.request import StoreRequest
 from hamtorch.support.events import EventWriter
 from hamtorch.support.processes import is_main
@@ -21,7 +22,7 @@ def log_memory(memory: Memory, request: StoreRequest) -> None:
     noise, damage = request.options.noise, request.options.damage
     with EventWriter(request.folder) as writer:
         for measure, steps in (("one_step", 1), ("settled", 50)):
-            for flips in flip_grid(memory.size, round(noise * memory.size)):
+            for flips in flip_grid(memory.size, flip_count(noise, memory.size)):
                 recall = measure_recall(memory, flips=flips, probes=_PROBES, max_steps=steps)
                 writer.add_scalar(f"generalization/{measure}", recall.mean, flips)
             if damage is not None:

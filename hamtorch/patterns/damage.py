@@ -34,7 +34,7 @@ class _Changed:
     share: float
 
     def __call__(self, patterns: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        return corrupt(patterns, round(self.share * patterns[0].numel()), generator=generator)
+        return corrupt(patterns, flip_count(self.share, patterns[0].numel()), generator=generator)
 
     def __repr__(self) -> str:
         return f"changed:{self.share:g}"
@@ -89,11 +89,17 @@ class _Gaussian:
         return f"gaussian:{self.deviation:g}"
 
 
+def flip_count(share: float, size: int) -> int:
+    """The positions that this `share` of `size` changes: the nearest count, but never none."""
+    return max(1, round(share * size)) if share > 0 else 0
+
+
 def changed(share: float) -> Damage:
     """Make the damage that moves a share of each pattern's positions to another of the values.
 
     Args:
-        share: The share of positions, from 0 to 1. Their number is rounded to the nearest.
+        share: The share of positions, from 0 to 1. Their number is rounded to the nearest, and
+            is at least 1 unless the share is 0.
 
     Returns:
         A function `(patterns, generator) -> probes`, to pass as `damage=`.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hamtorch.nn.base import Memory
-from hamtorch.patterns.damage import OWN, Damage, name_of, parse
+from hamtorch.patterns.damage import OWN, Damage, flip_count, name_of, parse
 from hamtorch.sparse.connections import Connections
 from hamtorch.sparse.rounding import code_range
 from hamtorch.storing.wiring import Wiring
@@ -112,7 +112,7 @@ class StoreOptions:
 
     def flips(self, size: int) -> int:
         """The positions to change in a test probe of this `size`; 0 if `damage` makes the probe."""
-        return round(self.noise * size) if self.damage is None else 0
+        return flip_count(self.noise, size) if self.damage is None else 0
 
     def equal_fan_in(self, outputs: int, inputs: int) -> int:
         """The most inputs that the limits allow each of `outputs` neurons, if all get as many."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hamtorch.nn.layer import Layer
 from hamtorch.nn.threshold import MultilevelThreshold
-from hamtorch.patterns.damage import change_positions
+from hamtorch.patterns.damage import change_positions, flip_count
 from hamtorch.patterns.levels import Levels
 from hamtorch.sparse.connections import Connections, at_sources, at_targets, integer_codes
 from hamtorch.sparse.rounding import code_range
@@ -211,7 +211,7 @@ class RecallRule(Rule):
         chosen, targets = _take_rows(inputs, rows), _take_rows(targets, rows)
         probes = chosen
         if self.noise:
-            flips = max(1, round(self.noise * chosen.shape[-1]))
+            flips = flip_count(self.noise, chosen.shape[-1])
             input_levels = levels if autoassociative else Levels.of(inputs).to(inputs)
             # All networks get the same draws, so that processes can share them out.
             probes = change_positions(
