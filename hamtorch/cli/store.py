@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 # Large patterns get fewer than 500 test probes, but at least one each.
 _PROBES, _PROBE_VALUES = 500, 2**23
+# A recall below the first gets a warning, and one below the second is called almost nothing.
+_POOR_RECALL, _NEGLIGIBLE_RECALL = 0.8, 0.25
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -80,6 +82,7 @@ def run(args: Namespace) -> Report:
     from hamtorch.cli.pictures import stored_sheet
     from hamtorch.io.companions import read_targets
     from hamtorch.io.scales import reading_settings
+    from hamtorch.memories.contents import kept_indices
     from hamtorch.memories.kind_choice import WHY_HIDDEN
 
     start = None if args.start is None else ham.load(args.start)
@@ -108,15 +111,20 @@ def run(args: Namespace) -> Report:
     facts = facts_of(memory, out)
     data = facts | {"kind": memory.kind, "sheet": str(sheet)} | measured
     data |= {role: file.facts() for role, file in inputs.items()}
-    data["forgotten"] = forget or []
+    forgotten = set(range(start.count if start else 0)) - set(kept_indices(start, forget))
+    data["forgotten"] = sorted(forgotten)
     lines = [file.summary() for file in inputs.values()]
-    if forget:
-        lines.append(f"Forgot {len(forget):,} of the patterns in {args.start}")
+    if forgotten:
+        lines.append(f"Forgot {len(forgotten):,} of the patterns in {args.start}")
     if args.hidden is None and args.kind is None and start is None:
         why = data["why_hidden"] = memory.settings.get(WHY_HIDDEN)
         kind = f"with hidden neurons, because {why}" if why else "without hidden neurons"
         lines.append(f"Chose a memory {kind}")
-    return Report(data, "\n".join([*lines, "", facts_table(facts, [*rows, ["sheet", sheet]])]))
+    lines += ["", facts_table(facts, [*rows, ["sheet", sheet]])]
+    data["warning"] = _poor_recall_warning(memory, measured["recall"], source, args)
+    if data["warning"]:
+        lines += ["", f"Warning: {data['warning']}"]
+    return Report(data, "\n".join(lines))
 
 
 def _check_together(args: Namespace) -> None:
@@ -167,24 +175,11 @@ def _on_levels(
     return source.on_levels(grid), grid.values
 
 
-def _to_forget(words: list[str] | None, start: ham.Memory) -> list[int] | None:
-    if words is None:
-        return None
-    names = start.names or ()
-    indices: set[int] = set()
-    for word in words:
-        number = word.removeprefix("index:")
-        if word in names:
-            indices |= {index for index, name in enumerate(names) if name == word}
-        elif number.isdecimal() and (number != word or not names):
-            if int(number) >= start.count:
-                raise ValueError(f"--forget {word}: the {start.count:,} patterns count from 0")
-            indices.add(int(number))
-        else:
-            raise ValueError(
-                f"--forget: no pattern is named {word!r}; give a name, or such as index:0"
-            )
-    return sorted(indices)
+def _to_forget(words: list[str] | None, start: ham.Memory) -> list[str] | None:
+    """`words` for `store`. A bare number is an index only in a memory without names."""
+    if words is None or start.names:
+        return words
+    return [f"index:{word}" if word.isdecimal() else word for word in words]
 
 
 def _stored(
@@ -193,7 +188,7 @@ def _stored(
     targets: PatternFile | None,
     levels: Any,
     start: ham.Memory | None,
-    forget: list[int] | None,
+    forget: list[str] | None,
 ) -> ham.Memory:
     from hamtorch.patterns.damage import parse
 
@@ -266,6 +261,50 @@ def _wiring(
         return None
     # A new limit joins those that `start` was stored with.
     return replace(ham.Wiring.from_settings({} if start is None else start.settings), **limits)
+
+
+def _poor_recall_warning(
+    memory: ham.Memory, recall: float, source: PatternFile | None, args: Namespace
+) -> str | None:
+    """What to say of a memory that recalls little, unless that is all that was asked for."""
+    from hamtorch.storing.options import StoreOptions
+
+    if recall >= _POOR_RECALL or args.recall is not None:
+        return None
+    options = StoreOptions.limits_of(memory)
+    remedies = []
+    if source is not None and not (args.levels or args.start) and _is_black_and_white(source):
+        remedies.append("--levels 2, as these pictures are nearly black and white")
+    if memory.kind == ham.AssociativeMemory.kind:
+        without_limits = "" if options == StoreOptions() else ", with no budget or wiring"
+        remedies.append(f"--hidden{without_limits}")
+    for option, limit in {"--fan-in": options.fan_in, "--connections": options.connections}.items():
+        is_whole_pattern = option == "--fan-in" and limit == memory.size
+        if limit is not None and not is_whole_pattern and memory.kind == ham.HiddenMemory.kind:
+            remedies.append(f"a larger {option}")
+    advice = (
+        f"Try {'; or '.join(remedies)}"
+        if remedies
+        else "Store fewer patterns, or expect less damage"
+    )
+    verdict = "corrects almost nothing" if recall < _NEGLIGIBLE_RECALL else "often fails"
+    return f"this memory {verdict}: it recalls {format_share(recall)} of damaged probes. {advice}"
+
+
+def _is_black_and_white(source: PatternFile) -> bool:
+    """Whether these are pictures of two tones, but for the greys of compression or soft edges."""
+    if source.pictures is None or len(source.distinct_values()) <= 2:
+        return False
+    low, high = float(source.values.min()), float(source.values.max())
+    quarter = (high - low) / 4
+    is_grey = (source.values > low + quarter) & (source.values < high - quarter)
+    if is_grey.count_nonzero() > is_grey.numel() / 10:
+        return False
+    try:
+        source.on_levels(2)
+    except ValueError:
+        return False
+    return True
 
 
 def _measured(memory: ham.Memory, args: Namespace) -> tuple[dict[str, Any], list[list[object]]]:

@@ -16,11 +16,12 @@ from hamtorch.io import arrays
 from hamtorch.io.folders import holds_pictures
 from hamtorch.io.images import read_pictures
 from hamtorch.io.options import MAX_VALUES, AmbiguityError, Options
-from hamtorch.io.scales import HEADINGS, PictureScale
+from hamtorch.io.scales import PictureScale
 from hamtorch.io.shapes import in_shape
 from hamtorch.io.source import PatternFile
 from hamtorch.io.text import read_text
 from hamtorch.nn.base import Memory
+from hamtorch.patterns.frames import HEADINGS
 from hamtorch.support.checks import check_integer
 from hamtorch.support.files import StrPath
 

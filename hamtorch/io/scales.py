@@ -10,11 +10,12 @@ from torch import Tensor
 from hamtorch.io.options import Options
 from hamtorch.io.source import PatternFile
 from hamtorch.nn.base import Memory
+from hamtorch.patterns.frames import HEADINGS
 from hamtorch.patterns.levels import Levels
 from hamtorch.plots.sheets import as_pictures, channel_axis
 
 # The keys of `Memory.settings` that say how its patterns and targets were read.
-PICTURES, TARGET_PICTURES, HEADINGS = "pictures", "target_pictures", "headings"
+PICTURES, TARGET_PICTURES = "pictures", "target_pictures"
 
 
 def reading_settings(patterns: PatternFile, targets: PatternFile | None) -> dict[str, Any]:

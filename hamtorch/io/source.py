@@ -10,6 +10,7 @@ from torch import Tensor
 from hamtorch.maths.row_index import RowIndex
 from hamtorch.patterns.coercion import Values
 from hamtorch.patterns.levels import Levels, distinct_values
+from hamtorch.patterns.quantizing import first_merged
 
 
 class TextStyle(NamedTuple):
@@ -111,17 +112,11 @@ class PatternFile:
 
     def checked_distinct(self) -> "PatternFile":
         """These patterns, unless the changes to them have merged two."""
-        if not self.origins:
-            return self
-        first: dict[int, int] = {}
-        for index, group in enumerate(_groups(self.values)):
-            twin = first.setdefault(group, index)
-            if self.origins[twin] != self.origins[index]:
-                raise ValueError(
-                    f"{self.name_of(twin)} and {self.name_of(index)} differ, but would be the same "
-                    f"pattern once {' and '.join(self.changes)}; keep more of their detail, "
-                    "or remove one"
-                )
+        if self.origins and (merged := first_merged(self.origins, _groups(self.values))):
+            raise ValueError(
+                f"{' and '.join(map(self.name_of, merged))} differ, but would be the same pattern "
+                f"once {' and '.join(self.changes)}; keep more of their detail, or remove one"
+            )
         return self
 
 

@@ -14,6 +14,7 @@ from hamtorch.io.columns import Columns, value_columns
 from hamtorch.io.options import AmbiguityError, Options
 from hamtorch.io.rows import SUMMARY_LABEL, RowLayout, pattern_rows
 from hamtorch.io.source import PatternFile
+from hamtorch.patterns.frames import column_order
 
 _SHAPE_REMEDY = "give shape=({}, {}) if each block is a pattern, or shape={} if each line is"
 _PATTERN_NAME = re.compile(r"(?i)(pat(tern)?|sample|image|img|memory|example)[\W_]?\d+")
@@ -37,7 +38,9 @@ def patterns_in(cells: Cells, options: Options, drawn: bool = False) -> PatternF
     order = None if columns.digit_strings else _order(columns.headings, options.headings)
     numbers = numbers if order is None else numbers[:, order]
     distinct = len(set(columns.headings)) == numbers.shape[1]
-    named = distinct and not _series(columns.headings)
+    headings = columns.headings if order is None else [columns.headings[index] for index in order]
+    # pandas heads unnamed columns with their numbers.
+    named = distinct and headings != [str(index) for index in range(len(headings))]
     height = _grid_height(cells, rows, numbers.shape[1], options, drawn, labelled=bool(names))
     if height > 1:
         numbers = numbers.reshape(-1, height, numbers.shape[1])
@@ -55,7 +58,7 @@ def patterns_in(cells: Cells, options: Options, drawn: bool = False) -> PatternF
         names,
         (*unused[:1], *rows.left_out, *unused[1:], *columns.left_out),
         () if order is None else ("columns put in the order of their headings",),
-        headings=tuple(columns.headings) if named else None,
+        headings=tuple(headings) if named else None,
         column_names=tuple(columns.headings) if distinct else None,
     )
 
@@ -126,12 +129,10 @@ def _series(headings: list[str]) -> list[int] | None:
 
 def _order(headings: list[str], expected: tuple[str, ...] | None) -> list[int] | None:
     """The columns in the order of the `expected` headings, or of a series; None if they are so."""
-    indices = {heading.lower(): index for index, heading in enumerate(expected or ())}
-    keys = [indices.get(heading.lower(), -1) for heading in headings]
-    keys = keys if indices and -1 not in keys else _series(headings) or []
-    if len(set(keys)) < len(keys) or keys == sorted(keys):
-        return None
-    return sorted(range(len(keys)), key=keys.__getitem__)
+    order = column_order(headings, expected) if expected else None
+    if order is None and (numbers := _series(headings)) and len(set(numbers)) == len(numbers):
+        order = sorted(range(len(numbers)), key=numbers.__getitem__)
+    return None if order is None or order == sorted(order) else order
 
 
 def _numbers(cells: Cells, rows: RowLayout, columns: Columns, gaps: bool) -> np.ndarray:

@@ -1,20 +1,25 @@
 """What a memory is to hold: the new patterns, after those that it keeps from `start`."""
 
+import re
 from collections.abc import Iterable, Sequence
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from hamtorch.maths.row_index import RowIndex
 from hamtorch.memories.registry import kind_of
 from hamtorch.nn.base import Memory
 from hamtorch.patterns.coercion import Values, as_list, as_patterns, as_targets
 from hamtorch.patterns.datasets import is_shuffled, load_all
+from hamtorch.patterns.frames import is_frame
 from hamtorch.patterns.levels import MAX_LEVELS, Levels, distinct_values
 from hamtorch.patterns.precision import survives
+from hamtorch.patterns.quantizing import first_merged
+from hamtorch.storing.request import StorageError
 from hamtorch.support.checks import check_integer
 
 Patterns = Values | Dataset | DataLoader
@@ -57,21 +62,44 @@ def kept_indices(start: Memory | None, forget: Any) -> tuple[int, ...]:
         return ()
     if not isinstance(start, Memory):
         raise ValueError(f"start must be a memory, got {type(start).__name__}")
-    count, names = len(start.patterns), start.names or ()
+    count = len(start.patterns)
     if count == 0:
         raise ValueError(
             "start does not know its patterns, so they would be lost; compact files leave them "
             "out. Store all the patterns anew, or start from a dense memory"
         )
+    indices_by_name: dict[str, list[int]] = {}
+    for index, name in enumerate(start.names or ()):
+        indices_by_name.setdefault(name, []).append(index)
     dropped = set()
     for item in [] if forget is None else as_list(forget):
-        if not isinstance(item, str):
-            dropped.add(check_integer("each index in forget", item, -count, count - 1) % count)
-        elif item in names:
-            dropped.update(index for index, name in enumerate(names) if name == item)
-        else:
-            raise ValueError(f"forget names {item!r}, but start has no pattern of that name")
+        dropped.update(_indices_meant(item, indices_by_name, count))
     return tuple(index for index in range(count) if index not in dropped)
+
+
+def _indices_meant(item: Any, indices_by_name: dict[str, list[int]], count: int) -> list[int]:
+    """The patterns that one item of `forget` means: a name, "index:N", or a number for either."""
+    if isinstance(item, str):
+        if item in indices_by_name:
+            return indices_by_name[item]
+        if not re.fullmatch(r"index:-?\d+", item):
+            raise ValueError(
+                f"forget= has {item!r}, but start has no pattern of that name; give a name, or "
+                'such as "index:0"'
+            )
+        item = int(item.removeprefix("index:"))
+    elif isinstance(item, Integral) and not isinstance(item, bool):
+        # Names are kept as text, so labels that were floats end in ".0".
+        name = str(item) if str(item) in indices_by_name else f"{item}.0"
+        named, index = indices_by_name.get(name), int(item)
+        if named and (not -count <= index < count or named == [index % count]):
+            return named
+        if named:
+            raise ValueError(
+                f'forget= has {item}, which is both a name and an index; give "{name}" for the '
+                f'name, or "index:{item}" for the pattern at that index'
+            )
+    return [check_integer("each index in forget=", item, -count, count - 1) % count]
 
 
 def forgotten_patterns(start: Memory | None, kept: Sequence[int]) -> dict[int, Tensor]:
@@ -97,6 +125,8 @@ def contents_of(
     if patterns is None and not (targets is None and names is None):
         raise ValueError("targets= and names= belong to new patterns, and none were given")
     old = _kept_contents(start, list(kept))
+    if patterns is not None and is_frame(patterns):
+        patterns = start._as_tensor(cast(Values, patterns), "patterns")
     is_empty = isinstance(patterns, list | Tensor | np.ndarray) and len(patterns) == 0
     if patterns is None or is_empty:
         if not kept:
@@ -131,6 +161,31 @@ def on_levels(
     if len(values) > 2 and values.cpu().double().abs().max() >= 2**53:
         return PatternsOnLevels(patterns, None, rounds_probes=False)
     return PatternsOnLevels(patterns, Levels.for_neurons(values), rounds_probes=False)
+
+
+def check_not_merged(contents: Contents, rounded: PatternsOnLevels) -> None:
+    """Raise if rounding has made one pattern of two that have different names or targets.
+
+    Others may merge, as each still comes back as what it was rounded to.
+    """
+    names, targets = contents.names, contents.targets
+    if not rounded.rounds_probes or rounded.levels is None or (names is None and targets is None):
+        return
+
+    def groups(values: Tensor) -> list[int]:
+        return RowIndex(values.reshape(len(values), -1)).groups.tolist()
+
+    # Patterns that were equal all along go by the first one's label: rounding did not merge those.
+    labels = zip(*filter(None, [names, None if targets is None else groups(targets)]), strict=True)
+    first_labels: dict[int, object] = {}
+    origins = list(map(first_labels.setdefault, groups(contents.patterns), labels))
+    if merged := first_merged(origins, groups(rounded.patterns)):
+        first, second = (f"pattern {at}" if names is None else repr(names[at]) for at in merged)
+        raise StorageError(
+            f"{first} and {second} differ, but would be the same pattern once rounded to "
+            f"{len(rounded.levels)} levels; give more levels=, remove one, or ask for best effort",
+            merged[1:],
+        )
 
 
 def _new_contents(patterns: Patterns, targets: Values | None, names: Iterable | None) -> Contents:

@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
 from hamtorch.evaluation import measure_recall
 from hamtorch.memories.contents import contents_of, on_levels
 from hamtorch.memories.kind_choice import WHY_HIDDEN, why_visible_neurons_would_fail
@@ -62,12 +60,12 @@ def smallest_fan_in(
         >>> ham.smallest_fan_in(patterns, recall=0.99, noise=1 / 8, hidden=True).fan_in
         3
     """
-    patterns = as_patterns(patterns)
+    count, size = as_patterns(patterns).flatten(1).shape
     expected = StoreOptions(noise=noise, damage=options.get("damage"))
     store_with = _storer("fan_in", patterns, expected, seed, options)
-    fan_ins = list(range(1, patterns[0].numel() + 1))
+    fan_ins = list(range(1, size + 1))
     # The search first tries about half as many inputs as there are patterns.
-    return Sized(*_search(fan_ins, len(patterns) // 2, store_with, recall, expected, seed))
+    return Sized(*_search(fan_ins, count // 2, store_with, recall, expected, seed))
 
 
 def fewest_connections(
@@ -97,8 +95,8 @@ def fewest_connections(
         >>> ham.fewest_connections(patterns, recall=0.99, noise=1 / 8, hidden=True).connections
         14
     """
-    patterns, targets = as_patterns(patterns), options.get("targets")
-    count, size = len(patterns), patterns[0].numel()
+    count, size = as_patterns(patterns).flatten(1).shape
+    targets = options.get("targets")
     outputs = size if targets is None else as_tensor(targets, "targets").numel() // count
     expected = StoreOptions(noise=noise, damage=options.get("damage"))
     store_with = _storer("connections", patterns, expected, seed, options)
@@ -112,7 +110,7 @@ def fewest_connections(
 
 
 def _storer(
-    budget_name: str, patterns: Tensor, expected: StoreOptions, seed: int, options: dict[str, Any]
+    budget_name: str, patterns: Values, expected: StoreOptions, seed: int, options: dict[str, Any]
 ) -> Callable[[int], Memory]:
     """`store`, as a function of its argument `budget_name`.
 

@@ -7,6 +7,7 @@ import torch
 
 from hamtorch.memories.contents import (
     Patterns,
+    check_not_merged,
     contents_of,
     forgotten_patterns,
     kept_indices,
@@ -18,6 +19,7 @@ from hamtorch.memories.registry import kind_of
 from hamtorch.nn.base import Memory
 from hamtorch.patterns.coercion import Values
 from hamtorch.patterns.damage import Damage, damaged
+from hamtorch.patterns.frames import HEADINGS, headings_of
 from hamtorch.storing.options import StoreOptions
 from hamtorch.storing.request import StoreRequest, as_stages
 from hamtorch.storing.wiring import Wiring
@@ -64,10 +66,11 @@ def store(
 
     Args:
         patterns: Shape (count, ...), of any real values; or a `Dataset` or `DataLoader` of them.
+            A data frame's headings are kept, and later frames are matched by them.
         fan_in: The most inputs a neuron may have. By default a visible neuron has all, and a
             hidden one as many as it needs; or as many as `start` was given.
         noise: The share of positions that probes are expected to have wrong; by default 0.05,
-            or what `start` was trained for.
+            or what `start` was trained for. Trials change at least one position, unless it is 0.
         seed: Fixes the result.
         targets: A label or a pattern for each of `patterns`, which it is to recall instead.
         hidden: Whether to use hidden neurons; by default as above, or as `start` does.
@@ -81,9 +84,11 @@ def store(
             neurons always use 1 bit for two levels, and 8 for more.
         levels: The values that a position can take; by default, those of the data. A count rounds
             the data to that many even levels, and the memory then rounds probes to them too.
+            Patterns that have different names or targets must still differ once rounded.
         names: A name for each pattern, which is saved with the memory.
         start: A memory to add `patterns` to, after its own. It is not changed.
-        forget: The indices or names of those of `start`'s patterns to leave out.
+        forget: The indices or names of those of `start`'s patterns to leave out. A number that is
+            both is refused: give "2" for the name, or "index:2".
         stages: The stages that train a memory without hidden neurons, from `hamtorch.stages` or
             your own. By default it tries several lists, the quickest first.
         best_effort: Return the memory even if it does not recall some patterns.
@@ -104,10 +109,13 @@ def store(
         [0, 1, 2]
     """
     # What the memory is to hold.
+    headings = headings_of(patterns, "patterns")
     kept = kept_indices(start, forget)
     contents = contents_of(patterns, targets, names, start, kept)
     contents = contents.to(local_device(contents.patterns.device if device is None else device))
     on_grid = on_levels(contents.patterns, levels, start, forgets=forget is not None)
+    if not best_effort:
+        check_not_merged(contents, on_grid)
 
     # Its kind, if the arguments settle that, and its options.
     limited = any(limit is not None for limit in (fan_in, connections, wiring, bits, stages))
@@ -140,6 +148,8 @@ def store(
     memory.names = contents.names
     memory.rounds_probes = on_grid.rounds_probes
     memory.settings |= _other_settings(start)
+    if headings:
+        memory.settings.setdefault(HEADINGS, headings)
     if request.folder is not None:
         # Only logging needs TensorBoard, which is slow to import.
         from hamtorch.memories.reports import log_memory

@@ -1,4 +1,6 @@
-"""Integer levels for continuous data."""
+"""Integer levels for continuous data, and what rounding merges."""
+
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -39,3 +41,18 @@ def quantize(values: Values, levels: int, *, like: Values | None = None) -> Tens
     low, high = (data if like is None else as_patterns(like, "like").to(data)).aminmax()
     fractions = (data - low) / (high - low).where(high > low, 1)
     return (fractions * top).round().clamp(0, top).long()
+
+
+def first_merged(origins: Sequence[object], groups: Sequence[int]) -> tuple[int, int] | None:
+    """The indices of the first two patterns that a change has made one, if there are any.
+
+    Args:
+        origins: For each pattern, a value that is equal only for those that were alike before.
+        groups: For each pattern, a number that is equal only for those that are alike now.
+    """
+    first: dict[int, int] = {}
+    for index, group in enumerate(groups):
+        twin = first.setdefault(group, index)
+        if origins[twin] != origins[index]:
+            return twin, index
+    return None

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 import hamtorch as ham
 from hamtorch.maths.separability import is_unlearnable
 from hamtorch.maths.solver import NeuronProblem
+from hamtorch.memories import kind_choice
 from hamtorch.patterns.levels import Levels
 
 both_kinds = pytest.mark.parametrize("hidden", [False, True])
@@ -204,3 +205,62 @@ def test_a_warm_start_follows_an_edited_fan_in(edited, generator):
     start.settings["fan_in"] = edited
     memory = ham.store(start=start, forget=[0])
     assert memory.settings["fan_in"] == edited and memory.layer.fan_ins().max() <= edited
+
+
+def test_a_short_table_comes_back_from_any_one_wrong_value(generator):
+    table = torch.randint(16, (6, 10), generator=generator)
+    probes = table[:, None, None].repeat(1, 10, 16, 1)
+    for column in range(10):
+        probes[:, column, :, column] = torch.arange(16)
+    assert (ham.store(table).recall(probes).state == table[:, None, None]).all()
+
+
+@pytest.mark.parametrize(
+    ("size", "hidden_recall", "kind"),
+    [(10, 1, "hidden"), (10, 0.97, "associative"), (11, 1, "associative")],
+)
+def test_on_short_rows_a_near_miss_gives_way_to_better(size, hidden_recall, kind, monkeypatch):
+    recalls = {"associative": 0.97, "hidden": hidden_recall}
+    monkeypatch.setattr(kind_choice, "_trial_recall", lambda memory, _: recalls[memory.kind])
+    assert ham.store([[0] * size, [1] * size]).kind == kind
+
+
+def test_any_noise_changes_a_position():
+    assert [ham.StoreOptions(noise=noise).flips(10) for noise in (0, 0.01, 0.2)] == [0, 1, 2]
+    patterns = torch.eye(4)
+    for share, changes in {0: 0, 0.01: 1}.items():
+        probes = ham.corrupt(patterns, damage=ham.damage.changed(share))
+        assert (probes != patterns).sum(1).tolist() == [changes] * 4
+    # One input cannot outvote its own error, and two tie.
+    assert ham.smallest_fan_in([[0] * 8, [1] * 8], recall=0.99, hidden=True).fan_in > 1
+
+
+def test_rounding_merges_no_names_or_targets():
+    rows = [[0, 9, 1], [9, 0, 9], [1, 9, 0]]
+
+    def store(patterns=rows, **options):
+        return ham.store(patterns, levels=2, hidden=True, **options)
+
+    with pytest.raises(ham.StorageError, match="'a' and 'c' differ, but would be the same"):
+        store(names=[*"abc"])
+    with pytest.raises(ham.StorageError, match="pattern 0 and pattern 2 differ"):
+        store(targets=[1, 2, 3])
+    with pytest.raises(ham.StorageError, match="'a' and 'c' differ"):
+        ham.store(rows[2:], names=["c"], start=store(rows[:2], names=[*"ab"]))
+    for harmless in (
+        store(),
+        store(names=[*"aba"], targets=[1, 2, 1]),
+        store([*rows[:2], rows[0]], names=[*"abc"]),
+        store(names=[*"abc"], best_effort=True),
+    ):
+        assert harmless.count == 3
+
+
+def test_a_number_to_forget_is_the_one_meant_or_is_refused(patterns):
+    start = ham.store(patterns[:5], names=[1, 2, 3, 3, 5], hidden=True)
+    with pytest.raises(ValueError, match=r'give "2" for the name, or "index:2"'):
+        ham.store(start=start, forget=[2])
+    for item, left in {"2": "1335", "index:2": "1235", 5: "1233", 0: "2335"}.items():
+        assert ham.store(start=start, forget=[item]).names == tuple(left)
+    counted = ham.store(patterns[:3], names=range(3), hidden=True)
+    assert ham.store(start=counted, forget=1).names == ("0", "2")

@@ -1,0 +1,100 @@
+"""Data frames are matched by their headings, and keep their values."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import hamtorch as ham
+from hamtorch.patterns.coercion import as_tensor
+
+both_kinds = pytest.mark.parametrize("hidden", [False, True])
+
+
+@pytest.fixture
+def frame(generator):
+    bits = ham.random_patterns(4, 24, (0, 1), generator=generator).long()
+    return pd.DataFrame(bits.numpy(), columns=[f"px{index}" for index in range(24)])
+
+
+def backwards(frame):
+    return frame[frame.columns[::-1]]
+
+
+@both_kinds
+def test_columns_go_by_their_headings(hidden, frame):
+    memory, values = ham.store(frame, hidden=hidden), torch.tensor(frame.to_numpy())
+    turned = backwards(frame)
+    assert memory.settings["headings"] == list(frame.columns)
+    assert torch.equal(memory.recall(turned).state, values)
+    assert torch.equal(memory(turned.rename(columns=str.upper)), values.float())
+    assert torch.equal(memory.recall(turned.iloc[2]).state, values[2])
+    assert torch.equal(memory.trajectory(turned.iloc[2]), values[2:3])
+    assert torch.equal(memory.overlaps(turned, turned), memory.overlaps(values))
+    assert ham.measure_recall(memory, patterns=turned).mean == 1
+    gaps = turned.astype("Int64").assign(px0=pd.array([None] * 4, "Int64"))
+    assert torch.equal(memory.recall(gaps, known=gaps.notna()).state.long(), values)
+
+
+def test_every_way_to_build_a_memory_keeps_the_headings(frame):
+    grown = ham.store(backwards(frame)[2:], start=ham.store(frame[:2], hidden=True))
+    assert grown.patterns.tolist() == frame.to_numpy().tolist()
+    for memory in (
+        grown,
+        ham.AssociativeMemory.from_patterns(frame),
+        ham.smallest_fan_in(frame, noise=0, hidden=True).memory,
+    ):
+        assert memory.settings["headings"] == list(frame.columns)
+
+
+def test_python_and_the_command_read_each_others_headings(frame, command):
+    frame.to_csv("p.csv", index=False)
+    assert command("store p.csv --hidden --out m")[0] == 0
+    assert ham.load("m").settings["headings"] == list(frame.columns)
+    ham.save(ham.store(backwards(frame), hidden=True), "turned")
+    probes = ham.read_patterns("p.csv", like=ham.load("turned")).values
+    assert probes.tolist() == backwards(frame).to_numpy().tolist()
+
+
+def test_default_labels_are_no_headings(frame):
+    plain = pd.DataFrame(frame.to_numpy())
+    assert "headings" not in ham.store(plain, hidden=True).settings
+    assert ham.store(frame, hidden=True).overlaps(plain).diagonal().tolist() == [1] * 4
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda frame: frame.drop(columns="px3"), r"\(missing: 'px3'\)"),
+        (lambda frame: frame.assign(town="Oslo"), r"\(extra: 'town'\)"),
+        (lambda frame: frame.iloc[0].rename({"px3": "x"}), "missing: 'px3'; extra: 'x'"),
+        (lambda frame: frame.rename(columns={"px3": "px4"}), "repeats of 'px4'"),
+        (lambda frame: frame.assign(px3="a").iloc[0], "got 'a' at 'px3'"),
+    ],
+)
+def test_a_column_that_does_not_fit_is_named(change, cause, frame):
+    with pytest.raises(ValueError, match=cause):
+        ham.AssociativeMemory.from_patterns(frame).recall(change(frame))
+
+
+@pytest.mark.parametrize(
+    "column",
+    [["a", "b"], pd.Categorical(["a", "b"]), pd.date_range("2020", periods=2), [2**53 + 1, 0]],
+)
+def test_a_column_that_is_not_numbers_is_named(column):
+    with pytest.raises(ValueError, match="column 'odd' of patterns"):
+        ham.store(pd.DataFrame({"age": [20.5, 30], "odd": column}))
+
+
+def test_mixed_and_nullable_columns_keep_their_values():
+    columns = {
+        "member": [True, False],
+        "income": [16_777_217, 3],
+        "height": [1.83, 1.6],
+        "vote": pd.array([None, True], "boolean"),
+        "age": pd.array([7, None], "Int64"),
+    }
+    frame = pd.DataFrame(columns)
+    expected = np.array([[1, 16_777_217, 1.83, np.nan, 7], [0, 3, 1.6, 1, np.nan]])
+    np.testing.assert_array_equal(as_tensor(frame, "rows"), expected)
+    np.testing.assert_array_equal(as_tensor(frame.iloc[1], "row"), expected[1])
