@@ -91,10 +91,16 @@ def _run(args: argparse.Namespace, argv: list[str]) -> int:
     with processes.distributed():
         report = args.run(args)
         if processes.is_main():
-            _print_result(
-                json.dumps(report.data, indent=2, allow_nan=False) if args.json else report.text
-            )
+            _print_result(_as_json(report.data) if args.json else report.text)
     return 0
+
+
+def _as_json(data: dict[str, Any]) -> str:
+    """`data` with a line for each key. `indent=` would turn off json's fast encoder."""
+    lines = [
+        f"  {json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in data.items()
+    ]
+    return "{\n" + ",\n".join(lines) + "\n}"
 
 
 def _print_result(text: str) -> None:

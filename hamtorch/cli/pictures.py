@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from hamtorch.cli.verdicts import Verdict
+from hamtorch.cli.verdicts import Verdicts
 from hamtorch.io.images import read_pictures, sheet_bytes
 from hamtorch.io.options import Options
 from hamtorch.io.scales import PICTURES, PictureScale, span_of
@@ -62,14 +62,10 @@ def recalled_sheet(
     probes: PatternFile,
     known: Tensor | None,
     states: Tensor,
-    verdicts: Sequence[Verdict],
+    verdicts: Verdicts,
 ) -> bytes:
     """The `probes` as given, over their results. If not all fit, the marked ones come first."""
-    count = len(verdicts)
-    marked = [index for index, verdict in enumerate(verdicts) if verdict.mark]
-    others = [index for index, verdict in enumerate(verdicts) if not verdict.mark]
-    marked = marked[: max(MAX_TILES // 2, MAX_TILES - len(others))]
-    shown = sorted([*marked, *others][:MAX_TILES])
+    shown, title = verdicts.selection(MAX_TILES)
     span = _span(memory, states if memory.autoassociative else probes.values)
     rows = {
         "probe": [
@@ -87,9 +83,6 @@ def recalled_sheet(
         _output(memory, states[index], span, verdicts[index].caption, bool(verdicts[index].mark))
         for index in shown
     ]
-    title = f"All {count:,} probes" if count == len(shown) else f"{len(shown)} of {count:,} probes"
-    if marked and count > len(shown):
-        title += f", with {len(marked)} of the marked ones"
     return sheet_bytes(labelled_sheet(f"{title}, and what each recalled", rows))
 
 

@@ -15,9 +15,12 @@ from hamtorch.support.tables import format_table
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from hamtorch.cli.verdicts import Verdict
+    from hamtorch.cli.verdicts import Verdicts
     from hamtorch.io.results import Results
     from hamtorch.io.source import PatternFile
+
+# The most probes that the text lists. `--json` has them all.
+_MAX_LISTED = 1000
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -41,7 +44,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Report:
     from hamtorch.cli.pictures import recalled_sheet
-    from hamtorch.cli.verdicts import verdicts_of
+    from hamtorch.cli.verdicts import MARKS, Verdicts
     from hamtorch.io.results import Results
     from hamtorch.support.checks import check_integer, check_number
     from hamtorch.support.processes import local_device
@@ -64,39 +67,37 @@ def run(args: Namespace) -> Report:
         temperature=args.temperature,
         generator=seeded(check_integer("seed", args.seed), "recall"),
     )
-    verdicts = verdicts_of(memory, probes, known, result, source.names, args.max_distance)
+    verdicts = Verdicts(memory, result, source.names, args.max_distance)
     states = result.state.cpu()
     memory = memory.cpu()
     contents = results.contents(states)
     contents[sheet] = recalled_sheet(memory, source, known, states, verdicts)
     _write(contents, results)
 
-    data = {
-        "input": source.facts(),
-        "probes": len(probes),
-        "converged": result.converged.tolist(),
-        "steps": result.steps.tolist(),
-        "marks": [verdict.mark for verdict in verdicts],
-        "out": args.out,
-        "sheet": str(sheet),
-    }
+    if args.json:
+        data = {
+            "input": source.facts(),
+            "probes": len(probes),
+            "converged": result.converged.tolist(),
+            "steps": result.steps.tolist(),
+            "marks": verdicts.mark_list(),
+            "out": args.out,
+            "sheet": str(sheet),
+        }
+        return Report(data | verdicts.answer_lists() if memory.count else data, "")
+
     totals: list[list[object]] = [
         ["converged", int(result.converged.sum())],
         ["mean steps", f"{result.steps.cpu().double().mean():.1f}"],
     ]
     if memory.count:
-        data["patterns"] = [verdict.pattern for verdict in verdicts]
-        data["names"] = [verdict.name for verdict in verdicts]
-        data["distances"] = [verdict.distance for verdict in verdicts]
-        matched = sum(verdict.pattern is not None for verdict in verdicts)
-        totals.append(["on a stored pattern", matched])
-    for mark in ("doubtful", "spurious", "unsettled"):
-        marked = sum(verdict.mark == mark for verdict in verdicts)
-        if marked:
+        totals.append(["on a stored pattern", (verdicts.patterns >= 0).sum()])
+    for index, mark in enumerate(MARKS):
+        if mark and (marked := (verdicts.marks == index).sum()):
             totals.append([mark, marked])
     totals += [["results", args.out], ["sheet", sheet]]
     tables = [_listing(verdicts, states), format_table(["probes", str(len(probes))], totals)]
-    return Report(data, "\n\n".join([source.summary(), *tables]))
+    return Report({}, "\n\n".join([source.summary(), *tables]))
 
 
 def _rounded(source: PatternFile, memory: ham.Memory, asked: bool) -> Tensor:
@@ -167,9 +168,10 @@ def _write(contents: dict[Path, bytes], results: Results) -> None:
         raise
 
 
-def _listing(verdicts: list[Verdict], states: Tensor) -> str:
+def _listing(verdicts: Verdicts, states: Tensor) -> str:
     from hamtorch.io.source import printable
 
+    shown, title = verdicts.selection(_MAX_LISTED)
     header = ["probe", "pattern", "distance", ""]
     rows = [
         [
@@ -178,10 +180,11 @@ def _listing(verdicts: list[Verdict], states: Tensor) -> str:
             "-" if verdict.distance is None else f"{verdict.distance:.3f}",
             verdict.mark or "",
         ]
-        for verdict in verdicts
+        for verdict in map(verdicts.__getitem__, shown)
     ]
     if states[0].numel() == 1:
         header.insert(2, "value")
-        for row, value in zip(rows, states.flatten().tolist(), strict=True):
+        for row, value in zip(rows, states.flatten()[shown].tolist(), strict=True):
             row.insert(2, f"{value:.8g}")
-    return format_table(header, rows)
+    table = format_table(header, rows)
+    return table if len(shown) == len(verdicts) else f"{table}\n{title}; --json lists them all"

@@ -14,6 +14,7 @@ from torch import Tensor
 from hamtorch.io.images import picture_bytes
 from hamtorch.io.scales import PictureScale
 from hamtorch.io.source import PatternFile, TextStyle
+from hamtorch.maths.row_index import RowIndex
 from hamtorch.nn.base import Memory
 from hamtorch.support.files import bytes_of
 
@@ -123,6 +124,9 @@ class Results:
         return style if same or (suffix, style.delimiter) == (".csv", ";") else TextStyle(usual)
 
     def _text(self, values: np.ndarray, style: TextStyle) -> bytes:
+        # Many probes come to few patterns, and formatting numbers is slow, so each is done once.
+        distinct = RowIndex(torch.from_numpy(values).reshape(len(values), -1))
+        values = values[distinct.first.numpy()]
         levels, delimiter = self.memory.levels, style.delimiter
         drawn = bool(style.symbols) and levels is not None and len(levels) == 2
         if levels is not None and drawn:
@@ -131,9 +135,12 @@ class Results:
         if not delimiter and not (is_integer and values.min() >= 0 and values.max() <= 9):
             delimiter = " "
         grids = style.grids and values.ndim == 3
-        blocks = values if grids else values.reshape(1, len(values), -1)
         save = partial(np.savetxt, fmt="%d" if is_integer else "%s", delimiter=delimiter)
-        data = b"\n".join(bytes_of(partial(save, X=block)) for block in blocks)
+        if grids:
+            texts = [bytes_of(partial(save, X=grid)) for grid in values]
+        else:
+            texts = bytes_of(partial(save, X=values.reshape(len(values), -1))).splitlines(True)
+        data = (b"\n" if grids else b"").join([texts[index] for index in distinct.groups.tolist()])
         return (
             data.decode().translate(str.maketrans("01", style.symbols)).encode() if drawn else data
         )

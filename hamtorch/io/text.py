@@ -103,10 +103,12 @@ class _Content(NamedTuple):
 def _content(numbered: list[tuple[int, str]]) -> _Content:
     content, broken, rest = _Content([], [], [], {}), False, iter(numbered)
     for number, line in rest:
-        if _BLANK.fullmatch(line):
+        # Most lines start with a digit, which spares them both patterns.
+        is_row = line[:1].isdecimal()
+        if not is_row and _BLANK.fullmatch(line):
             broken = True
             continue
-        if _COMMENT.match(line) and not ERROR_CELL.match(line.lstrip()):
+        if not is_row and _COMMENT.match(line) and not ERROR_CELL.match(line.lstrip()):
             content.comments[number] = line
             # Words divide blocks, but a row that was commented out does not.
             broken = broken or any(map(str.isalpha, line))

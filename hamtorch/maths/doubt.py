@@ -15,7 +15,7 @@ _MIN_SUPPORT = 0.65
 # These bound the time and memory of judging a probe, whatever the size of the memory.
 _RIVALS = 3
 _SAMPLE_SIZE = 4096
-_BATCH_VALUES = 2**20
+_BATCH_VALUES = 2**18
 
 
 def doubtful(
@@ -81,23 +81,29 @@ def _support(
     rivals = ((rivals - low) / span).float()
 
     def scaled(rows: Tensor) -> Tensor:
-        return ((rows[:, positions].double() - low) / span).float().nan_to_num()
+        if len(positions) < rows.shape[1]:
+            rows = rows[:, positions]
+        return (rows - low).div_(span).float().nan_to_num_()
 
     seen = None if known is None else known[:, positions]
     for batch in (reached >= 0).nonzero()[:, 0].split(_BATCH_VALUES // max(rivals.shape)):
-        answer = scaled(patterns[reached[batch]])
-        probe = scaled(probes[batch])
+        answer = scaled(patterns.index_select(0, reached[batch]))
+        probe = scaled(probes.index_select(0, batch))
         mask = torch.ones_like(probe) if seen is None else seen[batch].float()
         squares = rivals.square().sum(1) if seen is None else mask @ rivals.square().T
         # Squared distances to the rivals, less the probe's own squared norm.
         distances = squares - 2 * (probe * mask) @ rivals.T
         distances.masked_fill_(groups[reached[batch], None] == groups[pool], torch.inf)
         nearest = distances.topk(min(_RIVALS, len(pool)), largest=False)
-        for distance, rival in zip(nearest.values.T, nearest.indices.T, strict=True):
-            weights = ((answer - rivals[rival]).abs() / FULL_ERROR).clamp_max(1).square()
-            agrees = (probe - answer).abs() <= (probe - rivals[rival]).abs()
-            share = (weights * mask * agrees).sum(1) / (weights * mask).sum(1).clamp_min(1e-30)
-            compared = distance.isfinite() & weights.any(1)
+        errors = (probe - answer).abs_()
+        for distance, index in zip(nearest.values.T, nearest.indices.T, strict=True):
+            rival = rivals.index_select(0, index)
+            weights = (answer - rival).abs_().div_(FULL_ERROR).clamp_max_(1).square_()
+            compared = distance.isfinite() & (weights.sum(1) > 0)
+            weights *= mask
+            # Compared in place, which keeps the dtype and is quicker than a boolean mask.
+            agrees = rival.sub_(probe).abs_().ge_(errors)
+            share = agrees.mul_(weights).sum(1) / weights.sum(1).clamp_min(1e-30)
             support[batch] = torch.minimum(support[batch], share.where(compared, 1))
     return support
 

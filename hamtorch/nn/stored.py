@@ -283,9 +283,13 @@ class StoredPairs(_View):
 
 def _find_patterns(states: Tensor, level_values: Tensor, stored_fingerprints: Tensor) -> Tensor:
     """For each of `states` (rows, size), the first pattern that has its fingerprint, or -1."""
-    indices = torch.bucketize(states.contiguous(), level_values[:-1])
     # A threshold of the user's own may give other values than its levels.
-    on_levels = (level_values[indices] == states).all(1)
+    if len(level_values) == 2:
+        indices = states == level_values[1]
+        on_levels = (indices | (states == level_values[0])).all(1)
+    else:
+        indices = torch.bucketize(states.contiguous(), level_values[:-1])
+        on_levels = (level_values[indices] == states).all(1)
     pattern = RowIndex(stored_fingerprints.unsqueeze(1)).find(
         fingerprints(indices).unsqueeze(1), missing=-1
     )

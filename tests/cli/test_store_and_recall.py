@@ -263,7 +263,10 @@ def test_a_temperature_is_seeded(letters, run):
         ("store probes.csv --out n --size 4", "--size, --grey and --depth are for pictures"),
         ("store probes.csv --out n --targets two.npy", "2 targets, for 3 patterns"),
         ("store close.npy --out n --levels 2", "would be the same pattern once rounded"),
-        ("store --start m --forget Q --out n", "no pattern is named 'Q'"),
+        (
+            "store --start m --forget Q --out n",
+            "--forget has 'Q', but start has no pattern of that name",
+        ),
         ("store --out n", "give a file"),
     ],
 )
@@ -285,3 +288,30 @@ def test_a_search_on_many_greys_gets_hidden_neurons(fewest, command, generator, 
         Image.fromarray(pixels.numpy()).save(tmp_path / "photos" / f"{index}.png")
     status, output, _ = command(f"store photos --recall 0.9 --fewest {fewest} --out m")
     assert status == 0 and "with hidden neurons, because the values have" in output
+
+
+def test_a_long_listing_is_cut_and_the_json_is_whole(letters, command, run):
+    np.save("many.npy", np.vstack([np.tile(BITS, (400, 1)), 1 - BITS[:1]]))
+    lines = command("recall m many.npy --out o.csv")[1].splitlines()
+    end = lines.index("1,000 of 1,201 probes, with 1 of the marked ones; --json lists them all")
+    assert lines[end - 1].split() == ["1200", "-", "-", "spurious"] and end == 1003
+    assert np.array_equal(np.loadtxt("o.csv", delimiter=","), np.load("many.npy"))
+    assert run("recall m many.npy --out all.npy")["names"] == [*"TLX" * 400, None]
+
+
+def test_a_poor_memory_says_so_and_its_advice_works(command, run):
+    blocks = np.random.default_rng(0).integers(0, 2, (4, 4, 4), "u1").repeat(3, 1).repeat(3, 2)
+    save_all("scans", dict(zip("abcd", 255 * blocks, strict=True)), ".jpg", quality=95)
+    code, out, _ = command("store scans --fan-in 20 --out m")
+    assert (
+        code == 0 and "corrects almost nothing" in out and "--levels 2" in out and "--hidden" in out
+    )
+    for number, advice in enumerate(["--fan-in 20 --levels 2", "--hidden"]):
+        stored = run(f"store scans {advice} --out m{number}")
+        assert stored["recall"] > 0.95 and stored["warning"] is None
+
+
+def test_a_short_table_is_measured_with_a_wrong_value(run):
+    np.savetxt("p.csv", np.random.default_rng(0).integers(0, 99, (6, 10)), "%d", ",")
+    stored = run("store p.csv --out m")
+    assert (stored["flips"], stored["recall"]) == (1, 1)

@@ -172,6 +172,7 @@ def test_a_result_owns_its_data(change, keyed, size, generator):
     # A wrong position that is known stays wrong, unless the memory only gives values.
     assert results[1].pattern.tolist() == ([0, 1, 2] if keyed else [-1] * 3)
     assert results[1].distance.tolist() == pytest.approx([1 / (size - 1) if keyed else 1] * 3)
+    assert [result.doubtful.tolist() for result in results] == [[False] * 3, [not keyed] * 3]
 
 
 @pytest.mark.parametrize("kind", ["patterns", "pairs", "hidden"])
@@ -209,6 +210,8 @@ def test_a_result_is_named_inside_a_compiled_function(kind, generator):
     torch.compiler.reset()
     pattern = torch.compile(lambda probes: memory.recall(probes).pattern + 1, backend="aot_eager")
     distance = torch.compile(lambda result: result.distance + 1, backend="aot_eager")
+    doubtful = torch.compile(lambda probes: ~memory.recall(probes).doubtful, backend="aot_eager")
+    assert doubtful(patterns).all()
     assert pattern(patterns).tolist() == [1, 2, 3]
     assert distance(memory.recall(patterns)).tolist() == [1, 1, 1]
 
@@ -363,3 +366,68 @@ def test_a_picture_memory_exports_for_flat_batches_of_any_size(generator):
     shapes = ({0: torch.export.Dim("batch")},)
     program = torch.export.export(memory, (patterns,), dynamic_shapes=shapes).module()
     assert torch.equal(program(patterns.repeat(2, 1)), patterns.repeat(2, 1))
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+def test_a_probe_between_two_patterns_is_doubtful_and_a_farther_copy_is_not(keyed, monkeypatch):
+    patterns = torch.ones(2, 100)
+    patterns[1, :20] = -1
+    probes = patterns[[0, 0, 0]]
+    probes[0, :8] = probes[1, 80:] = probes[2, 60:] = -1
+    layer = ham.HebbianLayer.from_weight(torch.ones(100, 100))
+    memory = ham.AssociativeMemory(layer, patterns=patterns, targets=patterns if keyed else None)
+    result = memory.recall(probes[None], widen=False)
+    with monkeypatch.context() as patch:
+        # Naming must not pay for the judgement.
+        patch.setattr("hamtorch.nn.stored.doubtful", None)
+        assert result.pattern.tolist() == [[0, 0, 0]]
+    for copied in (pickle.loads(pickle.dumps(result)), tree_map(torch.clone, result), result):
+        assert copied.doubtful.tolist() == [[True, False, True]]
+
+
+def test_a_memory_without_patterns_doubts_only_the_far_and_the_unsettled():
+    probes = torch.ones(2, 10)
+    probes[0, :1] = probes[1, :4] = -1
+    assert memory_of(torch.ones(10, 10)).recall(probes).doubtful.tolist() == [False, True]
+    cycle = memory_of([[0, 1], [1, 0]]).recall([[1, -1], [1, 1]], max_steps=2)
+    assert cycle.doubtful.tolist() == [True, False]
+
+
+def test_a_result_built_without_doubtful_derives_it():
+    steps, converged = torch.ones(4), torch.tensor([True, False, True, True])
+    details = torch.tensor([0, 0, -1, 0]), torch.tensor([0.1, 0.1, 0.1, 0.4])
+    assert ham.Recall(steps, steps, converged).doubtful.tolist() == [False, True, False, False]
+    for result in (
+        ham.Recall(steps, steps, converged, *details),
+        ham.Recall.of(steps, steps, converged, lambda: details),
+    ):
+        assert result.doubtful.tolist() == [False, True, True, True]
+
+
+def test_no_overlap_passes_that_of_a_pattern_with_itself(digits, generator):
+    overlaps = ham.AssociativeMemory.from_patterns(digits[:200]).overlaps(digits[:200])
+    assert overlaps.diagonal().tolist() == [1] * 200
+    assert overlaps.fill_diagonal_(0).abs().max() < 1
+    signs = ham.random_patterns(3, 16, generator=generator)
+    states = signs * (torch.arange(16) < 10)
+    memory = ham.AssociativeMemory.from_patterns(signs)
+    assert torch.equal(memory.overlaps(states), states @ signs.T / 16)
+
+
+def test_a_trajectory_with_targets_plays_the_sequence(generator):
+    frames = ham.random_patterns(4, 100, generator=generator).view(4, 10, 10)
+
+    def memory(keys, targets):
+        layer = ham.HebbianLayer.from_patterns(keys.flatten(1), targets=targets.flatten(1))
+        return ham.AssociativeMemory(layer, shape=(10, 10), patterns=keys, targets=targets)
+
+    line, ring = memory(frames[:-1], frames[1:]), memory(frames, frames.roll(-1, 0))
+    assert torch.equal(line.trajectory(frames[0]), frames)
+    assert torch.equal(ring.trajectory(frames[0], 7), frames.repeat(2, 1, 1))
+    assert torch.equal(memory(frames, frames[[1, 2, 3, 3]]).trajectory(frames[0]), frames)
+    known = torch.arange(100).view(10, 10) < 70
+    played = line.trajectory(frames[0].masked_fill(~known, torch.nan), known=known)
+    assert played.isfinite().all() and torch.equal(played[1:], frames[1:])
+    assert ham.plots.trajectory(line, played).axes[-1].get_ylabel() == "overlap"
+    with pytest.raises(ValueError, match="maps 100 values to 10,"):
+        memory(frames, frames[:, 0]).trajectory(frames[0])
