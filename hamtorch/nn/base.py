@@ -7,14 +7,16 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from hamtorch.maths.metrics import check_metric
 from hamtorch.maths.row_index import RowIndex
 from hamtorch.nn.module import ExactModule
-from hamtorch.nn.probes import flatten
+from hamtorch.nn.probes import as_rows, flatten, known_rows
 from hamtorch.nn.result import Recall
 from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
 from hamtorch.patterns.frames import HEADINGS
 from hamtorch.patterns.levels import Levels
 from hamtorch.sparse.connections import Connections
+from hamtorch.sparse.lookup import lookup
 from hamtorch.support.checks import check_integer
 
 
@@ -159,6 +161,62 @@ class Memory(ExactModule):
         """
         raise NotImplementedError(f"{type(self).__name__} must define recall")
 
+    def nearest(
+        self, probes: Values, k: int = 1, known: Values | None = None, *, metric: str | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Find the `k` patterns that are nearest to each probe, best first.
+
+        Under a metric the answer is exact, however the memory is pruned. Ties go to the lower
+        index; under "cosine" and "correlation", first to the lower Euclidean distance.
+
+        Args:
+            probes: Of any finite values. A data frame is matched by its headings.
+            k: How many patterns to give, up to `count`.
+            known: Boolean, in the shape of the probes or of one pattern. Only positions marked
+                True are compared, and the others may hold NaN.
+            metric: "euclidean", "manhattan", "cosine" or "correlation" (1 less the similarity),
+                or "mismatch" (the share of positions that differ). By default a hidden memory
+                uses its own metric or rule, and other kinds use "manhattan".
+
+        Returns:
+            The patterns' indices, and their distances: float64 for float64 probes, and otherwise
+            float32. A probe with no known position gets -1 and infinity.
+
+        Shape:
+            `probes`: (*, size) or (*, *shape). Both results: (*, k).
+
+        Raises:
+            ValueError: If `k` is more than `count`, a known position is not finite, or the memory
+                does not know its patterns.
+
+        Example:
+            >>> import hamtorch as ham
+            >>> memory = ham.store([[0.0, 0.0], [3.0, 4.0], [6.0, 8.0]], hidden=True)
+            >>> pattern, distance = memory.nearest([9.0, 12.0], k=2, metric="euclidean")
+            >>> pattern.tolist(), distance.tolist()
+            ([2, 1], [5.0, 10.0])
+        """
+        patterns = self.patterns
+        count = patterns.shape[0]
+        if count == 0:
+            raise ValueError("this memory does not know its patterns, so none is nearest")
+        k = check_integer("k", k, 1)
+        if k > count:
+            raise ValueError(f"k must be at most the number of patterns, {count}, got {k}")
+        if metric is not None:
+            check_metric(metric)
+        tensor = self._as_tensor(probes, "probes").detach().to(patterns.device)
+        flat = flatten(tensor, self.shape, "probes")
+        mask = known_rows(known, flat, self.shape)
+        pattern, distance = self._nearest(self._prepare_rows(as_rows(flat), mask), mask, k, metric)
+        distance = distance.to(torch.promote_types(tensor.dtype, torch.float32))
+        if mask is not None:
+            is_blank = ~mask.any(1, keepdim=True)
+            pattern = pattern.masked_fill(is_blank, -1)
+            distance = distance.masked_fill(is_blank, torch.inf)
+        shape = (*flat.shape[:-1], k)
+        return pattern.reshape(shape), distance.reshape(shape)
+
     def trajectory(
         self,
         probe: Values,
@@ -262,6 +320,27 @@ class Memory(ExactModule):
         if isinstance(values, Tensor):
             return as_tensor(values, name)
         return as_tensor(values, name, self.settings.get(HEADINGS))
+
+    def _prepare_rows(self, rows: Tensor, mask: Tensor | None) -> Tensor:
+        """`rows`, checked to be finite where known, and rounded if the memory rounds probes."""
+        # The sum is a quick first test. It can also overflow, and then nothing is found below.
+        if rows.is_floating_point() and not math.isfinite(rows.sum()):
+            not_finite = ~rows.isfinite()
+            refused = (not_finite if mask is None else not_finite & mask).nonzero()
+            if len(refused):
+                raise ValueError(
+                    f"probes must be finite, got NaN or infinity at {refused[0].tolist()}; "
+                    "mark missing values with known="
+                )
+            rows = rows.masked_fill(not_finite, 0)
+        levels = self.levels if self.rounds_probes else None
+        return rows if levels is None else levels.nearest(rows)
+
+    def _nearest(
+        self, rows: Tensor, known: Tensor | None, k: int, metric: str | None
+    ) -> tuple[Tensor, Tensor]:
+        """`nearest` for checked `rows` and `known` (rows, size). Both results are (rows, k)."""
+        return lookup(rows, known, self.patterns.flatten(1), metric or "manhattan", k)
 
     @torch.no_grad()
     def _play_sequence(
