@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from hamtorch.maths import metrics
+from hamtorch.sparse import kernels
 from hamtorch.sparse.dispatch import define_operator, is_traced
 
-# The plain definition compares about this many pairs of values at a time.
+# Temporaries hold about this many values.
 _BLOCK_VALUES = 2**22
 # A trace must serve every batch size, so it cuts its blocks for this one.
 _TRACED_BATCH_SIZE = 16
@@ -47,7 +48,21 @@ def _lookup_cpu(
         raise ValueError(f"patterns must have shape (count, {size}), got {tuple(patterns.shape)}")
     if not 1 <= k <= patterns.shape[0]:
         raise ValueError(f"k must be from 1 to {len(patterns)}, got {k}")
-    return _plain_lookup(probes, known, patterns, metric, k)
+
+    rows = probes.shape[0]
+    if rows == 0:
+        return _lookup_fake(probes, known, patterns, metric, k)
+    probes, patterns = metrics.comparable(probes, patterns, metric)
+    chunk_rows = max(1, _BLOCK_VALUES // max(size, k))
+    if rows <= chunk_rows:
+        return kernels.lookup.lookup(probes, known, patterns, metric, k)
+    indices, distances = _lookup_fake(probes, known, patterns, metric, k)
+    for start in range(0, rows, chunk_rows):
+        chunk = slice(start, start + chunk_rows)
+        mask = None if known is None else known[chunk]
+        results = kernels.lookup.lookup(probes[chunk], mask, patterns, metric, k)
+        indices[chunk], distances[chunk] = results
+    return indices, distances
 
 
 def _lookup_fake(
