@@ -53,7 +53,8 @@ def _lookup_cpu(
     if rows == 0:
         return _lookup_fake(probes, known, patterns, metric, k)
     probes, patterns = metrics.comparable(probes, patterns, metric)
-    chunk_rows = max(1, _BLOCK_VALUES // max(size, k))
+    # For each probe, the kernel keeps its values, and k results of 4 fields on each thread.
+    chunk_rows = max(1, _BLOCK_VALUES // (size + 4 * k * torch.get_num_threads()))
     if rows <= chunk_rows:
         return kernels.lookup.lookup(probes, known, patterns, metric, k)
     indices, distances = _lookup_fake(probes, known, patterns, metric, k)

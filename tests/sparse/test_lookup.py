@@ -78,12 +78,13 @@ def test_results_are_scipys(metric, data, masks):
 
 @every_metric
 def test_any_two_dtypes(metric):
-    dtypes = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()
+    dtypes = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.long]
+    dtypes += [torch.float16, torch.bfloat16, torch.float32, torch.float64]
     values = torch.randint(4, (30, 50))
     for probe_dtype in dtypes:
         for pattern_dtype in dtypes:
-            probes = values[:5].to(getattr(torch, probe_dtype))
-            patterns = values[3:].to(getattr(torch, pattern_dtype))
+            probes = values[:5].to(probe_dtype)
+            patterns = values[3:].to(pattern_dtype)
             expected = scipy_distances(probes, None, patterns, metric)
             assert_nearest(lookup(probes, None, patterns, metric, 2), expected)
 
@@ -121,9 +122,9 @@ def test_ties_go_to_the_lower_index(search, metric, k):
 @every_path
 @pytest.mark.parametrize("metric", ANGULAR)
 def test_multiples_go_by_euclidean_distance(search, metric):
-    patterns = normal(11) * torch.tensor([[3], [1], [0.7], [2], [1]], dtype=torch.float64)
+    patterns = normal(11) * torch.tensor([[3], [1], [0.7], [2.1], [1]], dtype=torch.float64)
     indices, _ = search(patterns[:4], None, patterns, metric, 3)
-    assert indices.tolist() == [[0, 3, 1], [1, 4, 2], [2, 1, 4], [3, indices[3, 1], indices[3, 2]]]
+    assert indices.tolist() == [[0, 3, 1], [1, 4, 2], [2, 1, 4], [3, 0, 1]]
 
 
 @every_path

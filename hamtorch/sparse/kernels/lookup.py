@@ -19,7 +19,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 from torch import Tensor
 
-from hamtorch.maths.metrics import METRICS, TIE_STEPS
+from hamtorch.maths.metrics import ANGULAR, METRICS, TIE_STEPS
 from hamtorch.sparse.dispatch import as_array
 from hamtorch.sparse.kernels.threads import (
     jit,
@@ -33,9 +33,9 @@ from hamtorch.sparse.kernels.vectors import INT32, INT64, Emitter
 _METRIC_IDS = {name: number for number, name in enumerate(METRICS)}
 _EUCLIDEAN = _METRIC_IDS["euclidean"]
 _MANHATTAN = _METRIC_IDS["manhattan"]
-_COSINE = _METRIC_IDS["cosine"]
 _CORRELATION = _METRIC_IDS["correlation"]
 _MISMATCH = _METRIC_IDS["mismatch"]
+_ANGULAR = tuple(_METRIC_IDS[name] for name in ANGULAR)
 
 # A tile of probes meets a group of patterns at once. Their sums take 8 of AVX2's 16 registers.
 _TILE = 16
@@ -57,7 +57,9 @@ _NO_MASK = np.empty((0, 0), np.bool_)
 _NO_TILES = np.empty((0, 0, _TILE, 2), np.int16)
 _NO_FILTER = (_NO_TILES, _NO_TILES, np.empty(0), 0.0, 0.0, 1)
 
-_reduction = partial(jit, _nrt=False, fastmath={"reassoc", "contract"})
+# On short rows, passing the arrays would take longer than the arithmetic.
+_inline = partial(jit, _nrt=False, forceinline=True)
+_reduction = partial(_inline, fastmath={"reassoc", "contract"})
 
 
 def lookup(
@@ -89,13 +91,13 @@ def lookup(
 def _build_filter(probes: np.ndarray, known: np.ndarray, patterns: tuple, metric: int) -> tuple:
     """Tiles of the embedded `probes`' codes and of `known`, the grid, and the patterns' stride."""
     # With a mask for each probe, a pattern has no one direction to code.
-    if metric in (_COSINE, _CORRELATION) and not (known == known[:1]).all():
+    if metric in _ANGULAR and not (known == known[:1]).all():
         return _NO_FILTER
     rows, size = probes.shape
     pattern_bytes, dtype_id = patterns
     count = len(pattern_bytes)
     sample = pattern_bytes[:: max(1, count // _SAMPLE)].copy()
-    sample_known = known[:1] if metric in (_COSINE, _CORRELATION) else _NO_MASK
+    sample_known = known[:1] if metric in _ANGULAR else _NO_MASK
     sample = _embed_rows((sample, dtype_id), sample_known.repeat(len(sample), 0), metric, size)
     # A median and a quantile, so that a few outliers do not coarsen the grid.
     centre = np.sort(sample, 0)[len(sample) // 2]
@@ -227,7 +229,7 @@ def _rescale(values: np.ndarray) -> tuple[float, float]:
     return _moments(values)[1], scale
 
 
-@jit_without_allocation
+@_inline
 def _shift(values: np.ndarray, known: np.ndarray, row: int, offset: float) -> None:
     """Take `offset` from the values that known[row] marks, or from all, and zero the others."""
     if len(known):
@@ -238,14 +240,14 @@ def _shift(values: np.ndarray, known: np.ndarray, row: int, offset: float) -> No
             values[j] -= offset
 
 
-@jit_without_allocation
+@_inline
 def _embed(
     vectors: tuple, index: int, known: np.ndarray, row: int, metric: int, out: np.ndarray
 ) -> bool:
     """Embed vectors[index] under the mask known[row], if any. Say whether it has no direction."""
     read_values(vectors[0][index], vectors[1], 0, out)
     _shift(out, known, row, 0.0)
-    if metric != _COSINE and metric != _CORRELATION:
+    if metric not in _ANGULAR:
         return False
     squares = _rescale(out)[0]
     if metric == _CORRELATION:
@@ -284,7 +286,7 @@ def _encode(rows: np.ndarray, centre: np.ndarray, gain: float, top: float, out: 
             out[row, j] = np.int32(code if code < top else top)
 
 
-@jit_without_allocation
+@_inline
 def _euclidean(probe: np.ndarray, pattern: np.ndarray) -> float:
     """Their distance, at any magnitude. It may overwrite `pattern`."""
     squares = _sum_costs(probe, pattern, np.int64(_EUCLIDEAN))
@@ -335,7 +337,7 @@ def _push(heap: np.ndarray, result: tuple[float, float, float, float]) -> None:
         heap[slot, field] = result[field]
 
 
-@jit_without_allocation
+@_inline
 def _measure(
     probes: tuple,
     embedded: np.ndarray,
@@ -351,12 +353,12 @@ def _measure(
     probe = embedded[row]
     pattern = buffers[0]
     is_zero = _embed(patterns, index, known, row, metric, pattern)
-    distance = (
-        _euclidean(probe, pattern) if metric == _EUCLIDEAN else _sum_costs(probe, pattern, metric)
-    )
+    if metric == _EUCLIDEAN:
+        distance = _euclidean(probe, pattern)
+    else:
+        distance = _sum_costs(probe, pattern, metric)
     key = distance
-    is_angular = metric == _COSINE or metric == _CORRELATION
-    if is_angular:
+    if metric in _ANGULAR:
         distance /= 2
         # Only a distance near 1/2 can be that of a zero vector from a unit one.
         if abs(distance - 0.5) < 1e-6 and (is_zero or _moments(probe)[1] == 0):
@@ -365,7 +367,7 @@ def _measure(
     if key > heap[0, _KEY]:
         return
     tie_break = 0.0
-    if is_angular:
+    if metric in _ANGULAR:
         _embed(probes, row, known, row, np.int64(_EUCLIDEAN), buffers[1])
         _embed(patterns, index, known, row, np.int64(_EUCLIDEAN), pattern)
         tie_break = _euclidean(buffers[1], pattern)
@@ -387,6 +389,7 @@ def _search(
     code_filter: tuple,
     best: np.ndarray,
 ) -> None:
+    """Fill best[part] (rows, k, 4) with a heap for each probe, from this part of the patterns."""
     tiles, weights, centre, gain, top, stride = code_filter
     rows, size = embedded.shape
     count = len(patterns[0])
@@ -403,9 +406,10 @@ def _search(
     block_size = _GROUP * max(1, _BLOCK_VALUES // (_GROUP * size))
     codes = np.zeros((min(block_size, count + _GROUP), 2 * pairs), np.int16)
     limits = np.empty((len(tiles), _TILE), np.int32)
+    # No score passes in the lanes that pad the last tile.
     for row in range(limits.size):
         limits[row // _TILE, row % _TILE] = _MAX_SCORE if row < rows else -1
-    shared_known = known if metric == _COSINE or metric == _CORRELATION else known[:0]
+    shared_known = known if metric in _ANGULAR else known[:0]
     for block_start in range(start, stop, block_size):
         length = min(block_size, stop - block_start)
         for slot in range(length):
