@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hamtorch.maths.matching import Coding
-from hamtorch.memories.hidden.positions import choose_positions
 from hamtorch.sparse import matching
 from hamtorch.sparse.matching import HiddenLayer
+from hamtorch.sparse.positions import choose_positions
 
 OPS = torch.ops.hamtorch
 

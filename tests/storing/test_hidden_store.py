@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import hamtorch as ham
-from hamtorch.memories.hidden import positions
+from hamtorch.sparse import positions
 
 
 def recalled(memory, probes, patterns):

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from hamtorch.maths.matching import capped_costs
+from hamtorch.maths.ranges import coding_of
 from hamtorch.maths.row_index import RowIndex
-from hamtorch.memories.hidden.positions import choose_positions, codes_of
-from hamtorch.memories.hidden.ranges import coding_of
 from hamtorch.nn.hidden import HiddenMemory, check_device, readout_connections
 from hamtorch.patterns.damage import draw_probes
 from hamtorch.sparse.matching import HiddenLayer
+from hamtorch.sparse.positions import choose_positions, codes_of
 from hamtorch.storing.request import StorageError, StoreRequest
 from hamtorch.storing.wiring import Wiring
 from hamtorch.support.checks import check_fits
