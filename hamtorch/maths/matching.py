@@ -1,4 +1,4 @@
-"""The rule by which hidden neurons compete, in plain torch. The CPU kernels must agree with it.
+"""The pruned search, in which hidden neurons compete. The CPU kernels must agree with it.
 
 It is a nearest-neighbour search in two stages, a cheap filter and an exact re-ranking:
 
@@ -6,7 +6,7 @@ It is a nearest-neighbour search in two stages, a cheap filter and an exact re-r
 2. A neuron's score is the truncated L1 distance on its own inputs, the sum of
    min(|code - expected|, cap): `scores`.
 3. The lowest scores make the shortlist: `shortlist`.
-4. The shortlisted patterns are compared with the probe at every position: `nearest`.
+4. The shortlisted patterns are compared with the probe at every position: `check`.
 
 Every sum is of integers, so no order of summing decides a result. Ties go to the lower index.
 """
@@ -18,20 +18,22 @@ from torch import Tensor
 
 from hamtorch.patterns.precision import field_dtype
 
-_BYTE_TOP = 255
+BYTE_TOP = 255
+# Patterns of these dtypes can be their own codes.
+CODE_DTYPES = (torch.uint8, torch.bool)
 # With the codes 0 to 255, an error counts in full from here. A lower cap recalls less under
 # Gaussian noise, and a higher one recalls less when a region is covered.
 _BYTE_CAP = 72
 # The share of the range from which an error counts in full.
-FULL_ERROR = _BYTE_CAP / _BYTE_TOP
-# `nearest` counts errors in these fractions of a code, to tell close continuous patterns apart.
+FULL_ERROR = _BYTE_CAP / BYTE_TOP
+# `check` counts errors in these fractions of a code, to tell close continuous patterns apart.
 STEPS_PER_CODE = 256
 # A value is flat if it ends a run of FLAT_RUN equal values. Covered regions are flat, and would
-# elect the blankest pattern, so `nearest` counts other values DETAIL_WEIGHT times as much.
+# elect the blankest pattern, so `check` counts other values DETAIL_WEIGHT times as much.
 FLAT_RUN = 5
 DETAIL_WEIGHT = 8
 # The values in one temporary tensor: 32 MB in float64.
-_BLOCK_VALUES = 2**22
+BLOCK_VALUES = 2**22
 # The softmax's inverse temperature. A neuron that is wrong on a tenth more of its inputs gets
 # exp(-1.2), or about a third, of the weight.
 _INVERSE_TEMPERATURE = 12
@@ -53,12 +55,17 @@ class Coding(NamedTuple):
     @staticmethod
     def top_for(two_levels: bool) -> int:
         """The highest code."""
-        return 1 if two_levels else _BYTE_TOP
+        return 1 if two_levels else BYTE_TOP
 
     @property
     def cap(self) -> int:
         """The most that one position can cost, in codes."""
         return min(self.top, _BYTE_CAP)
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether every value from 0 to `top` is its own code."""
+        return bool((self.low == 0).all() and (self.gain == 1).all())
 
     def at(self, positions: Tensor, size: int) -> "Coding":
         """The coding of values that were gathered at these `positions`, out of `size`."""
@@ -81,18 +88,6 @@ class Coding(NamedTuple):
         """The code nearest to each weight, as uint8. NaN gives 0."""
         codes = ((weight.float() + 1) * (self.top / 2)).round()
         return torch.where(codes > 0, codes, 0).clamp(0, self.top).to(torch.uint8)
-
-
-class Match(NamedTuple):
-    """The outcome of a search.
-
-    Attributes:
-        winner: The neuron that wins each probe, (rows,).
-        errors: The sum of its pattern's capped errors, in `STEPS_PER_CODE` to a code, (rows,).
-    """
-
-    winner: Tensor
-    errors: Tensor
 
 
 def capped_costs(codes: Tensor, expected: Tensor, cap: int) -> Tensor:
@@ -140,7 +135,7 @@ def shortlist(
     count, fan_in = map(int, sources.shape)
     codes = coding.encode(probes)
     expected = coding.rounded(weight.detach())
-    block_size = max(1, _BLOCK_VALUES // (batch_size * fan_in))
+    block_size = max(1, BLOCK_VALUES // (batch_size * fan_in))
     best = codes.new_empty(0)
     for start in range(0, count, block_size):
         stop = min(start + block_size, count)
@@ -156,14 +151,14 @@ def shortlist(
     return best % count
 
 
-def nearest(
+def check(
     probes: Tensor,
     known: Tensor | None,
     patterns: Tensor,
     candidates: Tensor,
     coding: Coding,
     batch_size: int,
-) -> Match:
+) -> tuple[Tensor, Tensor]:
     """Of each probe's `candidates`, the one whose pattern is nearest on the known positions.
 
     The error at a position is ceil(STEPS_PER_CODE × min(|probe - pattern| × gain, 2 × cap)), and
@@ -173,18 +168,19 @@ def nearest(
     Shape:
         `probes` and `known`: (rows, size). `patterns`: (count, size).
         `candidates`: (rows, length), or (1, length) if all probes share them.
+        Outputs: the winner, and the unweighted sum of its errors, each up to cap. Both (rows,).
     """
     count, size = map(int, patterns.shape)
     dtype = field_dtype(probes.device)
     values = probes.to(dtype).unsqueeze(1)
     weights = torch.full_like(values, DETAIL_WEIGHT, dtype=torch.long)
     if known is None and coding.top > 1 and size >= FLAT_RUN:
-        later_weights = torch.where(_ends_flat_run(values), 1, DETAIL_WEIGHT)
+        later_weights = torch.where(ends_flat_run(values), 1, DETAIL_WEIGHT)
         weights = torch.cat([weights[..., : FLAT_RUN - 1], later_weights], -1)
 
     capped_sums = []
     weighted_sums = []
-    for block in candidates.split(max(1, _BLOCK_VALUES // (batch_size * size)), 1):
+    for block in candidates.split(max(1, BLOCK_VALUES // (batch_size * size)), 1):
         gaps = (values - patterns[block].to(dtype)).abs()
         if known is not None:
             gaps = torch.where(known.unsqueeze(1), gaps, 0)
@@ -196,10 +192,10 @@ def nearest(
     keys = torch.cat(weighted_sums, 1) * count + candidates
     best = keys.argmin(1, keepdim=True)
     winner = keys.gather(1, best)[:, 0] % count
-    return Match(winner, torch.cat(capped_sums, 1).gather(1, best)[:, 0])
+    return winner, torch.cat(capped_sums, 1).gather(1, best)[:, 0]
 
 
-def _ends_flat_run(values: Tensor) -> Tensor:
+def ends_flat_run(values: Tensor) -> Tensor:
     """For `values` (*, size), whether each from the FLAT_RUN-th on ends a run of equal ones."""
     ends = values[..., FLAT_RUN - 1 :]
     length = int(ends.shape[-1])

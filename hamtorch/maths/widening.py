@@ -1,0 +1,144 @@
+"""The fuller search, for probes on which the pruned neurons single no pattern out.
+
+Two full lookups nominate a few patterns each, and the nominee that describes the probe in the
+fewest bits wins. That is minimum description length, which needs no list of damages.
+
+Everything here works on the integer codes of `maths/matching.py`, and the CPU kernels must agree.
+"""
+
+import torch
+from torch import Tensor
+
+from hamtorch.maths.matching import BLOCK_VALUES, BYTE_TOP, FLAT_RUN, ends_flat_run
+
+# Each lookup nominates this many. More change hardly an answer, but these serve as rivals too.
+NOMINEES = 4
+# The table of (pattern's bin, probe's bin) has this many bins a side: some hundreds of positions
+# must fill it.
+BINS = 16
+# In the mean error, a flat position weighs this much. That is too little for a covered region to
+# matter, and enough to tell patterns apart where a probe is nearly all flat.
+FLAT_WEIGHT = 1 / 32
+# The mean error and the variance that rounding to bytes leaves by itself.
+ROUNDING_ERROR, ROUNDING_VARIANCE = 1 / 2, 1 / 12
+# Description lengths are rounded to these fractions of a bit, so that the last digit of a
+# logarithm decides no tie.
+STEPS_PER_BIT = 1024
+
+
+def detail(codes: Tensor, known: Tensor | None) -> Tensor:
+    """The positions of `codes` (rows, size) that are no cover: those `known`, or not flat."""
+    if known is not None:
+        return known
+    everywhere = torch.ones_like(codes, dtype=torch.bool)
+    if codes.shape[1] < FLAT_RUN:
+        return everywhere
+    return torch.cat([everywhere[:, : FLAT_RUN - 1], ~ends_flat_run(codes)], 1)
+
+
+def filled(codes: Tensor, known: Tensor | None) -> Tensor:
+    """`codes` (rows, size) with each row's mean, rounded down, at its unknown positions."""
+    if known is None:
+        return codes
+    means = (codes * known).sum(1, keepdim=True) // known.sum(1, keepdim=True).clamp_min(1)
+    return torch.where(known, codes, means.to(codes.dtype))
+
+
+def lowest(values: Tensor, k: int) -> Tensor:
+    """The indices of the `k` lowest `values` (rows, count), in order. Ties go to the first."""
+    # `topk` leaves the order of ties open, and ONNX has no form for a stable sort.
+    values = values.clamp_max(torch.finfo(values.dtype).max)
+    indices = []
+    for _ in range(k):
+        indices.append(values.argmin(1, keepdim=True))
+        values = values.scatter(1, indices[-1], torch.inf)
+    return torch.cat(indices, 1)
+
+
+def nominate(codes: Tensor, mask: Tensor, patterns: Tensor, k: int, batch_size: int) -> Tensor:
+    """The `k` nearest patterns by Manhattan distance within `mask`, then the `k` most correlated.
+
+    The first lookup withstands replaced and covered positions, and the second dense noise and
+    changes of brightness or contrast. Patterns are compared in blocks that suit `batch_size`.
+
+    Shape:
+        `codes` and `mask`: (rows, size). `patterns`: (count, size). Output: (rows, 2 × k).
+    """
+    size = int(patterns.shape[1])
+    probes = codes.double()
+    distances = []
+    correlations = []
+    for block in patterns.split(max(1, BLOCK_VALUES // (batch_size * size))):
+        errors = (codes.int().unsqueeze(1) - block.int()).abs()
+        distances.append((errors * mask.unsqueeze(1)).sum(-1).double())
+        values = block.double()
+        sums = values.sum(1)
+        covariances = size * (probes @ values.T) - probes.sum(1, keepdim=True) * sums
+        variances = size * values.square().sum(1) - sums * sums
+        # The probe's own deviation is the same for all patterns.
+        correlations.append(covariances * (1 / variances.clamp_min(1).sqrt()))
+    return torch.cat(
+        [lowest(torch.cat(distances, 1), k), lowest(-torch.cat(correlations, 1), k)], 1
+    )
+
+
+def description_lengths(
+    codes: Tensor, known: Tensor | None, mask: Tensor, patterns: Tensor, nominees: Tensor, top: int
+) -> Tensor:
+    """The bits that each nominee needs to describe its probe; 0 if the two are equal.
+
+    It is the sum of three descriptions, each of which fits its own parameters to the pair. Each
+    alone favours some wrong patterns, and the three seldom favour the same one.
+
+    - Errors of any size, as Laplace noise: n × log₂(1 + mean error / ROUNDING_ERROR). Positions
+      outside `mask` have `FLAT_WEIGHT`.
+    - A rising straight line with Gaussian noise: n / 2 × log₂(1 + variance / ROUNDING_VARIANCE),
+      for the variance that a least-squares line from pattern to probe leaves.
+    - Any map of values with any noise: n × the conditional entropy of the probe's bin given the
+      pattern's, within `mask`. This is the maximum mutual information decoder.
+
+    Shape:
+        `codes`, `known` and `mask`: (rows, size). `patterns`: (count, size).
+        `nominees` and the output: (rows, length).
+    """
+    # Two levels count as black and white.
+    scale = BYTE_TOP // top
+    probes = codes.double() * scale
+    seen = torch.ones_like(probes) if known is None else known.double()
+    weights = torch.where(mask, 1.0, FLAT_WEIGHT * seen)
+    total_weight = weights.sum(1)
+    count = seen.sum(1)
+
+    lengths = []
+    for column in nominees.unbind(1):
+        nominee = patterns[column].double() * scale
+        mean_error = (weights * (probes - nominee).abs()).sum(1) / total_weight.clamp_min(1)
+        shared = covariance(probes, nominee, seen).clamp_min(0)
+        explained = shared * (shared / covariance(nominee, nominee, seen).clamp_min(1))
+        unexplained = (covariance(probes, probes, seen) - explained).clamp_min(0)
+        variance = unexplained / (count * count).clamp_min(1)
+        lengths.append(
+            total_weight * (1 + mean_error / ROUNDING_ERROR).log2()
+            + count / 2 * (1 + variance / ROUNDING_VARIANCE).log2()
+            + _conditional_entropy(probes, nominee, mask)
+        )
+    return (torch.stack(lengths, 1) * STEPS_PER_BIT).round() / STEPS_PER_BIT
+
+
+def covariance(first: Tensor, second: Tensor, mask: Tensor) -> Tensor:
+    """n² × the covariance (*,) of rows (*, size) at the n positions of `mask`. It is an integer."""
+    first = first * mask
+    return mask.sum(-1) * (first * second).sum(-1) - first.sum(-1) * (second * mask).sum(-1)
+
+
+def _conditional_entropy(probes: Tensor, patterns: Tensor, mask: Tensor) -> Tensor:
+    """Σ count × log₂(row's count / count), over each pair's table of bins: (rows,)."""
+    width = (BYTE_TOP + 1) // BINS
+    cells = patterns.long() // width * BINS + probes.long() // width
+    table = probes.new_zeros(probes.shape[0], BINS * BINS).scatter_add(1, cells, mask.double())
+    row_counts = table.view(-1, BINS, BINS).sum(2)
+
+    def count_bits(counts: Tensor) -> Tensor:
+        return (counts * counts.clamp_min(1).log2()).sum(1)
+
+    return count_bits(row_counts) - count_bits(table)
