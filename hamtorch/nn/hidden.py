@@ -1,48 +1,33 @@
 """A memory with one hidden neuron for each pattern."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from hamtorch.maths.matching import STEPS_PER_CODE, Coding, Match
+from hamtorch.maths.matching import Coding
+from hamtorch.maths.metrics import check_metric
 from hamtorch.nn.base import ConnectionGraph, Memory
-from hamtorch.nn.probes import flatten, known_rows
+from hamtorch.nn.hidden_state import (
+    METRIC_CHOICES,
+    STATE_DTYPES,
+    check_state,
+    derived_tensors,
+    upgrade,
+)
+from hamtorch.nn.probes import as_rows, flatten, known_rows
 from hamtorch.nn.result import Recall
-from hamtorch.patterns.coercion import Values, as_tensor
+from hamtorch.patterns.coercion import Values
 from hamtorch.patterns.levels import Levels, midpoints
 from hamtorch.patterns.precision import field_dtype, holding_dtype, survives
 from hamtorch.sparse.connections import Connections
 from hamtorch.sparse.matching import HiddenLayer
+from hamtorch.sparse.search import Search
 from hamtorch.support.checks import check_integer
 from hamtorch.support.seeds import drawing_device
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_VALUE_DTYPES = (
-    torch.bool,
-    torch.uint8,
-    torch.int8,
-    torch.int16,
-    torch.int32,
-    torch.long,
-    *_FLOATS,
-)
-# Each tensor of a hidden memory's state, and the dtypes that it may have.
-_STATE_DTYPES = {
-    "weight": _FLOATS,
-    "sources": (torch.int32, torch.long),
-    "stored_patterns": _VALUE_DTYPES,
-    "stored_targets": _VALUE_DTYPES,
-    "low": _FLOATS,
-    "gain": _FLOATS,
-    "level_values": _FLOATS,
-    "shortlist_length": (torch.int32, torch.long),
-}
-# The names that these buffers have in state dicts and pickles of earlier releases.
-_RENAMED = {"held": "stored_patterns", "readout": "stored_targets", "checked": "shortlist_length"}
 _WIDE_UNSIGNED = {"uint16": torch.uint16, "uint32": torch.uint32, "uint64": torch.uint64}
 # `mode` sorts a copy of its input, with int64 indices, so it gets this many values at a time.
 _MODE_BLOCK_VALUES = 2**22
@@ -52,8 +37,9 @@ class HiddenMemory(Memory):
     """Recalls any number of patterns, of any values, through one hidden neuron for each.
 
     A neuron reads `fan_in` positions of its own, and scores how far the probe is from its weights
-    there. The best few are checked on all positions, and the winner drives the output through
-    its readout, which holds its pattern or target. `maths/matching.py` gives the exact rule.
+    there. The best one answers if the probe sides with it against the next few. Otherwise the
+    search widens to all patterns, and the one that describes the probe in the fewest bits wins.
+    Patterns of up to 32 values are matched as records. docs/hidden.md gives the rules.
 
     `store(..., hidden=True)` builds one. The constructor gives a memory of one blank pattern,
     which can load any state dict of its size. A state whose tensors do not fit one another is
@@ -91,6 +77,10 @@ class HiddenMemory(Memory):
     gain: Tensor
     level_values: Tensor
     shortlist_length: Tensor
+    metric_index: Tensor
+    widens: Tensor
+    pattern_codes: Tensor
+    record_fields: Tensor
 
     def __init__(
         self, shape: int | Sequence[int], *, device: torch.device | str | None = None
@@ -107,11 +97,16 @@ class HiddenMemory(Memory):
             # Empty for continuous data. Its dtype is the narrowest that `forward` may give.
             "level_values": torch.zeros(0, dtype=torch.float32, device=device),
             "shortlist_length": torch.ones((), dtype=torch.long, device=device),
+            "metric_index": torch.zeros((), dtype=torch.long, device=device),
+            "widens": torch.ones((), dtype=torch.bool, device=device),
         }
         for name, buffer in buffers.items():
             self.register_buffer(name, buffer)
-        # A trace needs the length as a number, and a state dict needs it as a tensor.
+        self._derive_tensors()
+        # A trace needs the options as Python's values, and a state dict needs them as tensors.
         self._shortlist = 1
+        self._metric: str | None = None
+        self._widen = True
 
     @classmethod
     def from_sources(
@@ -158,8 +153,10 @@ class HiddenMemory(Memory):
             "shortlist_length": torch.tensor(
                 check_integer("shortlist", shortlist, 1), device="cpu"
             ),
+            "metric_index": memory.metric_index,
+            "widens": memory.widens,
         }
-        _check_state(state, memory.size)
+        check_state(state, memory.size)
         if coding.top != Coding.top_for(len(level_values) == 2):
             raise ValueError(
                 f"coding.top must be 1 for two levels, and otherwise 255; got {coding.top} for "
@@ -177,12 +174,14 @@ class HiddenMemory(Memory):
         memory.level_values = level_values.to(output_dtype, copy=True)
         memory.weight = nn.Parameter(memory.prior_weight if weight is None else weight.to(device))
         memory.shortlist = shortlist
+        memory._derive_tensors()
         return memory
 
     def reset_parameters(self) -> None:
         """Put the weights back to the patterns' own values."""
         with torch.no_grad():
             self.weight.copy_(self.prior_weight)
+        self._derive_tensors()
 
     @property
     def prior_weight(self) -> Tensor:
@@ -195,8 +194,9 @@ class HiddenMemory(Memory):
     @property
     def coding(self) -> Coding:
         """How the values of a probe become the integer codes that neurons read."""
-        two_levels = int(self.level_values.shape[0]) == 2
-        return Coding(self.low, self.gain, Coding.top_for(two_levels))
+        buffers: Any = self._buffers
+        two_levels = int(buffers["level_values"].shape[0]) == 2
+        return Coding(buffers["low"], buffers["gain"], Coding.top_for(two_levels))
 
     @property
     def codes(self) -> Tensor:
@@ -214,9 +214,29 @@ class HiddenMemory(Memory):
         self.shortlist_length = torch.full_like(self.shortlist_length, self._shortlist)
 
     @property
+    def metric(self) -> str | None:
+        """The measure by which the nearest pattern wins, or None for the default. It can be set."""
+        return self._metric
+
+    @metric.setter
+    def metric(self, name: str | None) -> None:
+        self._metric = None if name is None else check_metric(name)
+        self.metric_index = torch.full_like(self.metric_index, METRIC_CHOICES.index(name))
+
+    @property
+    def widen(self) -> bool:
+        """Whether the search goes past the pruned neurons, in `forward` too. It can be set."""
+        return self._widen
+
+    @widen.setter
+    def widen(self, widen: bool) -> None:
+        self._widen = bool(widen)
+        self.widens = torch.full_like(self.widens, self._widen)
+
+    @property
     def hidden_layer(self) -> HiddenLayer:
         """The neurons, as plain tensors."""
-        return HiddenLayer(self.sources, self.weight, self.stored_patterns.flatten(1), self.coding)
+        return self._search().layer
 
     @property
     def levels(self) -> Levels | None:
@@ -225,7 +245,7 @@ class HiddenMemory(Memory):
 
     @property
     def autoassociative(self) -> bool:
-        return self.stored_targets is None
+        return self._buffers["stored_targets"] is None
 
     @property
     def count(self) -> int:
@@ -266,7 +286,7 @@ class HiddenMemory(Memory):
 
     @property
     def reads(self) -> int:
-        """The values compared for one probe. A full lookup compares count × size."""
+        """The values that the pruned search compares for a probe, of a lookup's count × size."""
         scored = self.input_connections if self.shortlist < self.count else 0
         return scored + self.shortlist * self.size
 
@@ -282,7 +302,7 @@ class HiddenMemory(Memory):
         Shape:
             Input: (*, size) or (*, *shape). Output: the same, or (*, *output_shape) with targets.
         """
-        probes = as_tensor(probes, "probes")
+        probes = self._as_tensor(probes, "probes")
         flat = flatten(probes, self.shape, "probes")
         rows = flat.reshape(-1, self.size)
         search_rows = rows.detach()
@@ -291,17 +311,16 @@ class HiddenMemory(Memory):
             finite = search_rows.isfinite().all(1, keepdim=True)
             search_rows = search_rows.nan_to_num(0, 0, 0)
 
-        layer = self.hidden_layer
+        search = self._search()
         outputs = self.outputs.reshape(self.count, -1)
-        winner = layer.match(search_rows, None, self.shortlist).winner
+        winner = search.match(search_rows, None, self._widen).winner
         dtype = torch.promote_types(probes.dtype, self.level_values.dtype)
         output = outputs.index_select(0, winner).to(dtype)
-        output = layer.with_soft_gradient(output, rows, outputs)
+        output = search.layer.with_soft_gradient(output, rows, outputs)
         if finite is not None:
             output = output.where(finite, torch.nan)
         return output.reshape(self._result_shape(probes, flat))
 
-    @torch.no_grad()
     def recall(
         self,
         probes: Values,
@@ -311,6 +330,7 @@ class HiddenMemory(Memory):
         asynchronous: bool = False,
         temperature: float = 0,
         generator: torch.Generator | None = None,
+        widen: bool | None = None,
     ) -> Recall:
         """The pattern or target of the neuron that wins each probe. That takes one step.
 
@@ -325,6 +345,8 @@ class HiddenMemory(Memory):
             asynchronous: Changes nothing, as the winner is chosen before any position moves.
             temperature: Must be 0.
             generator: Not used.
+            widen: False gives the answer of the pruned neurons alone, as on a chip, whatever the
+                `metric`. By default it is the memory's own `widen`, which starts as True.
 
         Returns:
             A `Recall`, whose `state` has the dtype of the stored patterns or targets.
@@ -342,26 +364,34 @@ class HiddenMemory(Memory):
                 f"a hidden memory always takes the best neuron, so it has no temperature=, got "
                 f"{temperature!r}; store with hidden=False to study noisy dynamics"
             )
-        layer = self.hidden_layer
-        tensor = as_tensor(probes, "probes").detach().to(layer.patterns.device)
+        search = self._search()
+        tensor = self._as_tensor(probes, "probes")
+        if tensor.requires_grad or tensor.device != search.codes.device:
+            tensor = tensor.detach().to(search.codes.device)
         flat = flatten(tensor, self.shape, "probes")
-        mask = known_rows(known, flat, self.shape)
-        rows = self._prepare_rows(flat.reshape(-1, self.size), mask)
+        mask = known_rows(
+            None if known is None else self._as_tensor(known, "known"), flat, self.shape
+        )
+        rows = self._prepare_rows(as_rows(flat), mask)
 
-        match = layer.match(rows, mask, self.shortlist)
-        state = self.outputs.index_select(0, match.winner)
+        pattern, distance, doubtful = search.match(
+            rows, mask, self._widen if widen is None else widen
+        )
+        state = search.outputs.index_select(0, pattern)
+        converged = torch.ones_like(doubtful)
         if not self.autoassociative:
-            changed = torch.ones_like(match.winner, dtype=torch.bool)
+            changed = converged
         elif mask is None:
-            changed = match.errors > 0
+            changed = distance.bool()
         else:
             state = _clamp_known(state.flatten(1), rows, mask)
             changed = ((state != rows) & ~mask).any(1)
+        if mask is not None:
+            pattern = pattern.masked_fill(~mask.any(1), -1)
 
         batch = flat.shape[:-1]
         state = _restore_unsigned(state, probes).reshape(self._result_shape(tensor, flat))
-        pattern, distance = _identify(match, mask, layer.coding, self.size)
-        per_probe = [changed.long(), torch.ones_like(changed), pattern, distance]
+        per_probe = [changed.long(), converged, pattern, distance, doubtful]
         if len(batch) != 1:
             per_probe = [values.view(batch) for values in per_probe]
         return Recall(state, *per_probe)
@@ -379,6 +409,8 @@ class HiddenMemory(Memory):
     ) -> Tensor:
         """The states that one probe passes through: itself, and then its pattern.
 
+        With targets of the keys' size, it plays the sequence in which each value is the next key.
+
         Args:
             probe: One pattern, of any finite values.
             max_steps: At least 1; no probe needs more.
@@ -395,12 +427,12 @@ class HiddenMemory(Memory):
             `probe`: (size,) or `shape`. Output: (states, *shape).
 
         Raises:
-            ValueError: If the memory maps keys to values, or `probe` is not one pattern.
+            ValueError: If the targets have another size, or `probe` is not one pattern.
         """
         if not self.autoassociative:
-            raise ValueError("a memory of keys and values has no trajectory; call recall")
+            return self._play_sequence(probe, max_steps, known, temperature=temperature)
         device = self.stored_patterns.device
-        probe = as_tensor(probe, "probe").detach().to(device)
+        probe = self._as_tensor(probe, "probe").detach().to(device)
         if probe.numel() != self.size:
             raise ValueError(f"probe must be one pattern of {self.shape}, got {tuple(probe.shape)}")
         end = self.recall(probe, max_steps, known, temperature=temperature).state.flatten()
@@ -437,25 +469,49 @@ class HiddenMemory(Memory):
             "readout_connections": self.readout_connections,
             "shortlist": self.shortlist,
             "reads": self.reads,
+            "metric": self.metric,
         }
 
     def extra_repr(self) -> str:
-        return f"shape={self.shape}, count={self.count}, fan_in={self.fan_in}"
+        metric = "" if self.metric is None else f", metric={self.metric!r}"
+        return f"shape={self.shape}, count={self.count}, fan_in={self.fan_in}{metric}"
 
-    def _prepare_rows(self, rows: Tensor, mask: Tensor | None) -> Tensor:
-        """`rows`, checked to be finite where known, and rounded if the memory rounds probes."""
-        # The sum is a quick first test. It can also overflow, and then nothing is found below.
-        if rows.is_floating_point() and not math.isfinite(rows.sum()):
-            not_finite = ~rows.isfinite()
-            refused = (not_finite if mask is None else not_finite & mask).nonzero()
-            if len(refused):
-                raise ValueError(
-                    f"probes must be finite, got NaN or infinity at {refused[0].tolist()}; "
-                    "mark missing values with known="
-                )
-            rows = rows.masked_fill(not_finite, 0)
-        levels = self.levels if self.rounds_probes else None
-        return rows if levels is None else levels.nearest(rows)
+    def _search(self) -> Search:
+        # `nn.Module.__getattr__` is slow enough to show in the recall of one probe.
+        buffers: Any = self._buffers
+        patterns = buffers["stored_patterns"]
+        targets = buffers["stored_targets"]
+        codes = buffers["pattern_codes"]
+        fields = buffers["record_fields"]
+        rows = patterns.flatten(1)
+        return Search(
+            layer=HiddenLayer(buffers["sources"], self.weight, rows, self.coding),
+            codes=codes if codes.ndim == 2 else rows,
+            outputs=patterns if targets is None else targets,
+            fields=fields if fields.ndim == 2 else None,
+            shortlist=self._shortlist,
+            metric=self._metric,
+        )
+
+    def _nearest(
+        self, rows: Tensor, known: Tensor | None, k: int, metric: str | None
+    ) -> tuple[Tensor, Tensor]:
+        metric = metric or self._metric
+        if metric is None:
+            return self._search().nearest(rows, known, k)
+        return super()._nearest(rows, known, k, metric)
+
+    def _derive_tensors(self) -> None:
+        """Bring what follows from the patterns and their ranges up to date."""
+        for name, tensor in derived_tensors(self._buffers).items():
+            self.register_buffer(name, tensor)
+
+    def _read_options(self) -> None:
+        """Take the options from their buffers, which have just been loaded."""
+        if not self.shortlist_length.is_meta:
+            self._shortlist = int(self.shortlist_length)
+            self._metric = METRIC_CHOICES[int(self.metric_index)]
+            self._widen = bool(self.widens)
 
     def _result_shape(self, probes: Tensor, flat: Tensor) -> Sequence[int]:
         return probes.shape if self.autoassociative else (*flat.shape[:-1], *self.output_shape)
@@ -479,6 +535,12 @@ class HiddenMemory(Memory):
             self.gain.fill_(1)
         elif name == "shortlist_length":
             self.shortlist_length.fill_(self._shortlist)
+        elif name == "metric_index":
+            self.metric_index.fill_(METRIC_CHOICES.index(self._metric))
+        elif name == "widens":
+            self.widens.fill_(self._widen)
+        elif name == "record_fields":
+            self.record_fields.fill_(1)
         else:
             super()._reset_buffer(name)
 
@@ -492,28 +554,36 @@ class HiddenMemory(Memory):
         unexpected_keys: list[str],
         errors: list[str],
     ) -> None:
-        _upgrade(state, prefix)
+        upgrade(state, prefix)
         # What `state` lacks stays, so it must fit what comes.
-        merged = {name: state.get(prefix + name, getattr(self, name)) for name in _STATE_DTYPES}
+        merged = {name: state.get(prefix + name, getattr(self, name)) for name in STATE_DTYPES}
         try:
-            _check_state(merged, self.size)
+            check_state(merged, self.size)
         except ValueError as error:
             # torch raises these whether or not the load is strict.
             where = f" at {prefix.removesuffix('.')!r}" if prefix else ""
             errors.append(f"the hidden memory{where} cannot take this state: {error}")
             return
+        # These are in a state for loaders that copy tensors straight in. Here they are not trusted.
+        if any(prefix + name in state for name in STATE_DTYPES):
+            state.update(
+                {prefix + name: tensor for name, tensor in derived_tensors(merged).items()}
+            )
         self._resize_for_load(["weight", *self._buffers], state, prefix)
         super()._load_from_state_dict(
             state, prefix, metadata, strict, missing_keys, unexpected_keys, errors
         )
         self.shape = tuple(self.stored_patterns.shape[1:])
         self.output_shape = tuple(self.outputs.shape[1:])
-        if not self.shortlist_length.is_meta:
-            self._shortlist = int(self.shortlist_length)
+        self._read_options()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        _upgrade(state["_buffers"], "")
+        upgrade(state["_buffers"], "")
         super().__setstate__(state)
+        if "pattern_codes" not in self._buffers:
+            self._metric = None
+            self._widen = True
+            self._derive_tensors()
 
 
 def check_device(device: torch.device) -> None:
@@ -530,99 +600,6 @@ def readout_connections(outputs: Tensor) -> int:
     rows = outputs.reshape(len(outputs), -1)
     blocks = rows.split(max(1, _MODE_BLOCK_VALUES // len(rows)), 1)
     return sum(int((block != block.mode(0).values).sum()) for block in blocks)
-
-
-def _check_state(state: Mapping[str, Any], size: int) -> None:
-    """Raise unless `state` is that of a memory of this `size`. Files and state dicts pass here.
-
-    `state` has every key of `_STATE_DTYPES`. Its weight and targets may be None.
-    """
-    for name, dtypes in _STATE_DTYPES.items():
-        tensor = state[name]
-        if tensor is None and name in ("weight", "stored_targets"):
-            continue
-        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
-            raise ValueError(f"{name} must be a dense tensor, got {type(tensor).__name__}")
-        if tensor.dtype not in dtypes:
-            raise ValueError(f"{name} cannot have dtype {tensor.dtype}")
-    _check_shapes(state, size)
-    _check_values(state, size)
-
-
-def _check_shapes(state: Mapping[str, Any], size: int) -> None:
-    shapes = {name: tuple(tensor.shape) for name, tensor in state.items() if tensor is not None}
-    sources = shapes["sources"]
-    if len(sources) != 2 or 0 in sources:
-        raise ValueError(f"sources must have shape (count, fan_in) and not be empty, got {sources}")
-    count = sources[0]
-
-    patterns = shapes["stored_patterns"]
-    if len(patterns) < 2 or math.prod(patterns[1:]) != size:
-        raise ValueError(f"size mismatch: patterns must have {size} values each, got {patterns}")
-    if patterns[0] != count:
-        raise ValueError(f"{count} rows of sources need as many patterns, got {patterns[0]}")
-    targets = shapes.get("stored_targets", patterns)
-    if targets[:1] != (count,) or 0 in targets:
-        raise ValueError(f"{count} patterns need as many targets, got shape {targets}")
-    if shapes.get("weight", sources) != sources:
-        raise ValueError(f"weights must be shaped as sources, {sources}, got {shapes['weight']}")
-    if shapes["low"] != shapes["gain"] or shapes["low"] not in ((1,), (size,)):
-        raise ValueError(
-            f"the ranges, low and gain, must both have shape (1,) or ({size},), got "
-            f"{shapes['low']} and {shapes['gain']}"
-        )
-    levels = shapes["level_values"]
-    if len(levels) != 1 or levels == (1,):
-        raise ValueError(f"levels must be a list of none, or of at least 2, got shape {levels}")
-    if shapes["shortlist_length"] != ():
-        raise ValueError(f"shortlist must be one number, got shape {shapes['shortlist_length']}")
-
-
-def _check_values(state: Mapping[str, Any], size: int) -> None:
-    count = len(state["sources"])
-    # For each tensor: what it must be, and which of its values are so.
-    rules: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
-        "sources": (f"positions below {size}", lambda sources: (sources >= 0) & (sources < size)),
-        "stored_patterns": ("finite", torch.isfinite),
-        "low": ("finite", torch.isfinite),
-        "gain": ("finite and positive", lambda gain: gain.isfinite() & (gain > 0)),
-        "level_values": ("finite and ascending", _is_ascending),
-        "shortlist_length": (f"from 1 to {count}", lambda length: (length > 0) & (length <= count)),
-    }
-    for name, (requirement, is_valid) in rules.items():
-        if not state[name].is_meta and not is_valid(state[name]).all():
-            raise ValueError(f"{name} must be {requirement}")
-
-
-def _is_ascending(values: Tensor) -> Tensor:
-    return values.isfinite().all() & (values[1:] > values[:-1]).all()
-
-
-def _upgrade(tensors: dict[str, Any], prefix: str) -> None:
-    """Bring a state dict of an earlier release, or a pickle's buffers, up to date, in place."""
-    if not any(prefix + old_name in tensors for old_name in _RENAMED):
-        return
-    for old_name, name in _RENAMED.items():
-        if prefix + old_name in tensors and prefix + name not in tensors:
-            tensors[prefix + name] = tensors.pop(prefix + old_name)
-    # A blank memory, of one neuron with one input, had zeros for these.
-    sources = tensors.get(prefix + "sources")
-    if isinstance(sources, Tensor) and sources.shape == (1, 1):
-        for key in (prefix + "gain", prefix + "shortlist_length"):
-            if isinstance(tensors.get(key), Tensor):
-                tensors[key] = tensors[key].masked_fill(tensors[key] == 0, 1)
-
-
-def _identify(
-    match: Match, mask: Tensor | None, coding: Coding, size: int
-) -> tuple[Tensor, Tensor]:
-    """Each probe's pattern and distance. A probe with no known position reaches none."""
-    full_error = STEPS_PER_CODE * coding.cap
-    if mask is None:
-        return match.winner, match.errors / (full_error * size)
-    known_counts = mask.sum(1)
-    distance = (match.errors / (full_error * known_counts)).nan_to_num(1)
-    return match.winner.masked_fill(known_counts == 0, -1), distance
 
 
 def _clamp_known(states: Tensor, probes: Tensor, known: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from hamtorch.maths.doubt import doubtful
 from hamtorch.maths.matching import FULL_ERROR
 from hamtorch.maths.row_index import RowIndex, fingerprints
 from hamtorch.nn.base import Memory
@@ -21,6 +20,7 @@ from hamtorch.nn.result import Recall
 from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.coercion import Values, as_tensor
 from hamtorch.patterns.levels import Levels, midpoints
+from hamtorch.sparse.doubt import doubtful
 
 # Probes are compared with keys so many values at a time, which bounds each temporary at 16 MiB.
 _MAX_COMPARED_VALUES = 2**22
@@ -130,7 +130,7 @@ class StoredPatterns(_View):
                 indices,
                 reached,
                 distance.flatten(),
-                level_count=len(level_values),
+                Levels(level_values, midpoints(level_values)),
             )
             # Reaching no pattern shows in the distance, if the memory knows any.
             unsettled = ~torch.from_numpy(at_rest).to(reached.device) & (reached < 0)
@@ -232,10 +232,9 @@ class StoredPairs(_View):
             pattern, distance = _find_keys(rows, mask, values, keys, targets.reshape(len(keys), -1))
             return pattern.view(batch), distance.view(batch)
 
-        key_levels = self._buffers["key_levels"]
+        key_levels = self.levels
 
         def judge(pattern: Tensor, distance: Tensor) -> Tensor:
-            level_count = None if key_levels is None else len(key_levels)
             marks = doubtful(
                 rows,
                 mask,
@@ -243,7 +242,7 @@ class StoredPairs(_View):
                 targets,
                 pattern.flatten(),
                 distance.flatten(),
-                level_count=level_count,
+                key_levels,
             )
             return marks.view(batch)
 

@@ -15,6 +15,8 @@ from torch.autograd import forward_ad
 KERNEL_DTYPES = (torch.float32, torch.float64)
 # Smaller tensors gain a few microseconds at most, which does not repay loading numba.
 _MIN_KERNEL_ELEMENTS = 2**11
+# A trace must serve every batch size, so plain definitions cut their blocks for this one.
+_TRACED_BATCH_SIZE = 16
 
 _LIBRARY = torch.library.Library("hamtorch", "FRAGMENT")
 PLAIN_DEFINITIONS: dict[Any, Callable] = {}
@@ -111,6 +113,28 @@ def is_traced() -> bool:
         or torch._C._len_torch_dispatch_stack() > 0
         or forward_ad._current_level >= 0
     )
+
+
+def batch_size(rows: Tensor) -> int:
+    """The number of `rows` for which a plain definition should size its temporaries."""
+    return _TRACED_BATCH_SIZE if is_traced() else max(1, len(rows))
+
+
+def check_rows(probes: Tensor, known: Tensor | None, patterns: Tensor) -> None:
+    """Refuse shapes that would take a search's kernel out of bounds."""
+    if probes.ndim != 2 or probes.shape[1] == 0:
+        raise ValueError(f"probes must have shape (rows, size), got {tuple(probes.shape)}")
+    if known is not None and (known.dtype != torch.bool or known.shape != probes.shape):
+        raise ValueError("known must be boolean, and shaped as the probes")
+    size = probes.shape[1]
+    if patterns.ndim != 2 or patterns.shape[1] != size:
+        raise ValueError(f"patterns must have shape (count, {size}), got {tuple(patterns.shape)}")
+
+
+def check_k(k: int, patterns: Tensor) -> None:
+    """Refuse a search for more results than there are `patterns`, or for none."""
+    if not 1 <= k <= patterns.shape[0]:
+        raise ValueError(f"k must be from 1 to {len(patterns)}, got {k}")
 
 
 def can_call_kernel(*tensors: Tensor | None) -> bool:

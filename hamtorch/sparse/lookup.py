@@ -4,13 +4,9 @@ import torch
 from torch import Tensor
 
 from hamtorch.maths import metrics
+from hamtorch.maths.matching import BLOCK_VALUES
 from hamtorch.sparse import kernels
-from hamtorch.sparse.dispatch import define_operator, is_traced
-
-# Temporaries hold about this many values.
-_BLOCK_VALUES = 2**22
-# A trace must serve every batch size, so it cuts its blocks for this one.
-_TRACED_BATCH_SIZE = 16
+from hamtorch.sparse.dispatch import batch_size, check_k, check_rows, define_operator
 
 
 def lookup(
@@ -30,8 +26,7 @@ def lookup(
 def _plain_lookup(
     probes: Tensor, known: Tensor | None, patterns: Tensor, metric: str, k: int
 ) -> tuple[Tensor, Tensor]:
-    rows = _TRACED_BATCH_SIZE if is_traced() else max(1, len(probes))
-    block_size = max(1, _BLOCK_VALUES // (rows * int(patterns.shape[1])))
+    block_size = max(1, BLOCK_VALUES // (batch_size(probes) * int(patterns.shape[1])))
     return metrics.nearest(probes, known, patterns, metric, k, block_size)
 
 
@@ -39,22 +34,15 @@ def _lookup_cpu(
     probes: Tensor, known: Tensor | None, patterns: Tensor, metric: str, k: int
 ) -> tuple[Tensor, Tensor]:
     metrics.check_metric(metric)
-    if probes.ndim != 2 or probes.shape[1] == 0:
-        raise ValueError(f"probes must have shape (rows, size), got {tuple(probes.shape)}")
-    size = probes.shape[1]
-    if known is not None and (known.dtype != torch.bool or known.shape != probes.shape):
-        raise ValueError("known must be boolean, and shaped as the probes")
-    if patterns.ndim != 2 or patterns.shape[1] != size:
-        raise ValueError(f"patterns must have shape (count, {size}), got {tuple(patterns.shape)}")
-    if not 1 <= k <= patterns.shape[0]:
-        raise ValueError(f"k must be from 1 to {len(patterns)}, got {k}")
+    check_rows(probes, known, patterns)
+    check_k(k, patterns)
 
-    rows = probes.shape[0]
+    rows, size = probes.shape
     if rows == 0:
         return _lookup_fake(probes, known, patterns, metric, k)
     probes, patterns = metrics.comparable(probes, patterns, metric)
     # For each probe, the kernel keeps its values, and k results of 4 fields on each thread.
-    chunk_rows = max(1, _BLOCK_VALUES // (size + 4 * k * torch.get_num_threads()))
+    chunk_rows = max(1, BLOCK_VALUES // (size + 4 * k * torch.get_num_threads()))
     if rows <= chunk_rows:
         return kernels.lookup.lookup(probes, known, patterns, metric, k)
     indices, distances = _lookup_fake(probes, known, patterns, metric, k)

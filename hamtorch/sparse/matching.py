@@ -1,33 +1,26 @@
-"""Finds the hidden neuron that wins each probe.
+"""The pruned search of `maths/matching.py`, as operators in `torch.ops.hamtorch`.
 
-`torch.ops.hamtorch.shortlist` and `nearest` run the two stages of `maths/matching.py` on the CPU
-kernels. `HiddenLayer` calls them.
+`shortlist` and `check` are its two stages. `screen` lists the best neurons and says whether the
+first is clear of the rest, in one call, as it is all that most probes need.
 """
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from hamtorch.maths import matching
-from hamtorch.maths.matching import Coding, Match
+from hamtorch.maths import doubt, matching
+from hamtorch.maths.matching import Coding
 from hamtorch.sparse import kernels
 from hamtorch.sparse.dispatch import (
+    batch_size,
+    check_rows,
     define_operator,
-    is_traced,
     needs_gradient,
     runs_operator,
 )
 
-# Probes are matched in chunks of at most this many values and rows, which bounds the temporaries.
-_CHUNK_VALUES = 2**25
-_CHUNK_ROWS = 4096
-# A trace must serve every batch size, so the plain definitions cut their blocks for this one.
-_TRACED_BATCH_SIZE = 16
-# A mask leaves each neuron fewer inputs to score, so at least this many neurons are checked.
-_MASKED_SHORTLIST = 16
-# With fewer known inputs to a neuron, on average, scores say too little, and all are checked.
-_MIN_KNOWN_INPUTS = 16
 # With this many positions for each input, the scores cost too little to compile a kernel for.
 _LONG_PATTERN = 32
 # Gradients flow through a soft choice among this many of the best neurons. Each costs a pass over
@@ -50,25 +43,28 @@ class HiddenLayer(NamedTuple):
     patterns: Tensor
     coding: Coding
 
-    def match(self, probes: Tensor, known: Tensor | None, length: int) -> Match:
+    def match(self, probes: Tensor, known: Tensor | None, length: int) -> Tensor:
         """The winner for each of `probes` (rows, size), out of a shortlist of this `length`.
 
         Only the positions that `known` (rows, size) marks are compared, if it is given.
         """
-        if self.patterns.shape[0] != self.sources.shape[0]:
-            raise ValueError(
-                f"there must be one pattern for each row of sources, got {self.patterns.shape[0]} "
-                f"for {self.sources.shape[0]}"
-            )
-        if is_traced():
-            return self._search(probes, known, length)
-        rows, size = probes.shape
-        chunk_rows = min(max(1, _CHUNK_VALUES // size), _CHUNK_ROWS)
-        if rows > chunk_rows:
-            return self._match_in_chunks(probes, known, length, chunk_rows)
-        if known is None:
-            return self._search(probes, None, length)
-        return self._match_known(probes, known, length)
+        return self.check(probes, known, self.shortlist(probes, known, length))[0]
+
+    def check(
+        self, probes: Tensor, known: Tensor | None, candidates: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The nearest of `candidates` (rows or 1, length), and its errors. Both are (rows,)."""
+        return check(probes, known, self.patterns, candidates, *self.coding)
+
+    def screen(
+        self, probes: Tensor, known: Tensor | None, codes: Tensor, length: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The `length` neurons of lowest score, the first one's errors, and whether it is clear.
+
+        `codes` are those of the patterns. The results are (rows, length), (rows,) and (rows,).
+        """
+        sources, weight, patterns, coding = self
+        return _screen(probes, known, sources, weight.detach(), patterns, codes, *coding, length)
 
     def shortlist(self, probes: Tensor, known: Tensor | None, length: int) -> Tensor:
         """The `length` neurons of lowest score (rows, length); or all (1, count), if no more."""
@@ -97,33 +93,6 @@ class HiddenLayer(NamedTuple):
         )
         return output - (soft.detach() - soft).to(output.dtype)
 
-    def _match_in_chunks(
-        self, probes: Tensor, known: Tensor | None, length: int, chunk_rows: int
-    ) -> Match:
-        matches = []
-        for start in range(0, len(probes), chunk_rows):
-            chunk = slice(start, start + chunk_rows)
-            mask = None if known is None else known[chunk]
-            matches.append(self.match(probes[chunk], mask, length))
-        winner = torch.cat([match.winner for match in matches])
-        return Match(winner, torch.cat([match.errors for match in matches]))
-
-    def _match_known(self, probes: Tensor, known: Tensor, length: int) -> Match:
-        """`match` with a longer shortlist, or with every neuron for probes that show little."""
-        count, fan_in = self.sources.shape
-        shows_little = known.sum(1) * fan_in < _MIN_KNOWN_INPUTS * probes.shape[1]
-        groups = [(shows_little, count), (~shows_little, max(length, _MASKED_SHORTLIST))]
-        results = probes.new_empty((2, len(probes)), dtype=torch.long)
-        for selected, group_length in groups:
-            if selected.any():
-                match = self._search(probes[selected], known[selected], group_length)
-                results[:, selected] = torch.stack(match)
-        return Match(winner=results[0], errors=results[1])
-
-    def _search(self, probes: Tensor, known: Tensor | None, length: int) -> Match:
-        candidates = self.shortlist(probes, known, length)
-        return Match(*_nearest(probes, known, self.patterns, candidates, *self.coding))
-
 
 def plain_shortlist(
     probes: Tensor,
@@ -139,7 +108,7 @@ def plain_shortlist(
     coding = Coding(low, gain, top)
     if int(sources.numel()) < int(probes.shape[1]):
         probes, known, sources, coding = _gather_inputs(probes, known, sources, coding)
-    return matching.shortlist(probes, known, sources, weight, coding, length, _batch_size(probes))
+    return matching.shortlist(probes, known, sources, weight, coding, length, batch_size(probes))
 
 
 def _shortlist_cpu(
@@ -153,7 +122,21 @@ def _shortlist_cpu(
     length: int,
 ) -> Tensor:
     coding = Coding(low, gain, top)
-    _check_probes(probes, known, coding)
+    check_rows(probes, known, probes)
+    _check_coding(coding, probes.shape[1])
+    return torch.from_numpy(_rank_on_cpu(probes, None, known, sources, weight, coding, length))
+
+
+def _rank_on_cpu(
+    probes: Tensor,
+    codes: np.ndarray | None,
+    known: Tensor | None,
+    sources: Tensor,
+    weight: Tensor,
+    coding: Coding,
+    length: int,
+) -> np.ndarray:
+    """The shortlist for checked `probes`, whose `codes` may be at hand."""
     if sources.ndim != 2 or sources.dtype not in (torch.int32, torch.long) or not sources.numel():
         raise ValueError("sources must be int32 or int64 of shape (count, fan_in), and not empty")
     if weight.shape != sources.shape:
@@ -169,11 +152,14 @@ def _shortlist_cpu(
         if lowest < 0 or highest >= size:
             raise ValueError(f"sources must be positions below {size}")
     if size >= _LONG_PATTERN * inputs:
-        return plain_shortlist(probes, known, sources, weight, low, gain, top, length)
+        return plain_shortlist(probes, known, sources, weight, *coding, length).numpy()
     if inputs < size:
         probes, known, sources, coding = _gather_inputs(probes, known, sources, coding)
-
-    return kernels.matching.shortlist(probes, known, sources, weight, coding, length)
+        codes = None
+    if codes is None:
+        codes = kernels.matching.encode(probes, coding)
+    rows, size = probes.shape
+    return kernels.matching.shortlist(codes, rows, size, known, sources, weight, coding, length)
 
 
 def _shortlist_fake(
@@ -198,7 +184,7 @@ _shortlist = define_operator(
 )
 
 
-def plain_nearest(
+def plain_check(
     probes: Tensor,
     known: Tensor | None,
     patterns: Tensor,
@@ -207,13 +193,12 @@ def plain_nearest(
     gain: Tensor,
     top: int,
 ) -> tuple[Tensor, Tensor]:
-    """The winner and errors of `maths.matching.nearest`, with the coding as three arguments."""
+    """The winner and errors of `maths.matching.check`, with the coding as three arguments."""
     coding = Coding(low, gain, top)
-    match = matching.nearest(probes, known, patterns, candidates, coding, _batch_size(probes))
-    return match.winner, match.errors
+    return matching.check(probes, known, patterns, candidates, coding, batch_size(probes))
 
 
-def _nearest_cpu(
+def _check_cpu(
     probes: Tensor,
     known: Tensor | None,
     patterns: Tensor,
@@ -223,10 +208,9 @@ def _nearest_cpu(
     top: int,
 ) -> tuple[Tensor, Tensor]:
     coding = Coding(low, gain, top)
-    _check_probes(probes, known, coding)
-    rows, size = probes.shape
-    if patterns.ndim != 2 or patterns.shape[1] != size:
-        raise ValueError(f"patterns must have shape (count, {size}), got {tuple(patterns.shape)}")
+    check_rows(probes, known, patterns)
+    _check_coding(coding, probes.shape[1])
+    rows = len(probes)
     shape = candidates.shape
     if (
         candidates.dtype != torch.long
@@ -237,10 +221,10 @@ def _nearest_cpu(
         raise ValueError(
             f"candidates must be int64 of shape ({rows} or 1, length), with length > 0"
         )
-    return kernels.matching.nearest(probes, known, patterns, candidates, coding)
+    return kernels.matching.check(probes, known, patterns, candidates.numpy(), coding)
 
 
-def _nearest_fake(
+def _check_fake(
     probes: Tensor,
     known: Tensor | None,
     patterns: Tensor,
@@ -253,24 +237,91 @@ def _nearest_fake(
     return winner, torch.empty_like(winner)
 
 
-_nearest = define_operator(
-    "nearest(Tensor probes, Tensor? known, Tensor patterns, Tensor candidates, Tensor low, "
+check = define_operator(
+    "check(Tensor probes, Tensor? known, Tensor patterns, Tensor candidates, Tensor low, "
     "Tensor gain, int top) -> (Tensor, Tensor)",
-    plain=plain_nearest,
-    cpu=_nearest_cpu,
-    fake=_nearest_fake,
+    plain=plain_check,
+    cpu=_check_cpu,
+    fake=_check_fake,
 )
 
 
-def _check_probes(probes: Tensor, known: Tensor | None, coding: Coding) -> None:
-    """Refuse what would take a kernel out of the bounds of the probes, the mask or the ranges."""
-    if probes.ndim != 2 or probes.shape[1] == 0:
-        raise ValueError(f"probes must have shape (rows, size), got {tuple(probes.shape)}")
-    if known is not None and (known.dtype != torch.bool or known.shape != probes.shape):
-        raise ValueError("known must be boolean, and shaped as the probes")
-    range_shapes = ((1,), probes.shape[1:])
+def plain_screen(
+    probes: Tensor,
+    known: Tensor | None,
+    sources: Tensor,
+    weight: Tensor,
+    patterns: Tensor,
+    codes: Tensor,
+    low: Tensor,
+    gain: Tensor,
+    top: int,
+    length: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`HiddenLayer.screen`. A neuron is clear if it has `CLEAR_SUPPORT` against all on the list."""
+    listed = plain_shortlist(probes, known, sources, weight, low, gain, top, length)
+    _, errors = plain_check(probes, known, patterns, listed[:, :1], low, gain, top)
+    probe_codes = Coding(low, gain, top).encode(probes)
+    supports = doubt.support(probe_codes, known, codes, listed[:, 0], listed)
+    return listed, errors, (supports[:, 1:] >= doubt.CLEAR_SUPPORT).flatten(1).all(1)
+
+
+def _screen_cpu(
+    probes: Tensor,
+    known: Tensor | None,
+    sources: Tensor,
+    weight: Tensor,
+    patterns: Tensor,
+    codes: Tensor,
+    low: Tensor,
+    gain: Tensor,
+    top: int,
+    length: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    coding = Coding(low, gain, top)
+    check_rows(probes, known, patterns)
+    _check_coding(coding, probes.shape[1])
+    if patterns.shape[0] != sources.shape[0]:
+        raise ValueError(f"patterns must be one for each of {len(sources)} rows of sources")
+    if codes.dtype not in matching.CODE_DTYPES or codes.shape != patterns.shape:
+        raise ValueError("codes must be uint8 or bool, and shaped as the patterns")
+    probe_codes = kernels.matching.encode(probes, coding)
+    listed = _rank_on_cpu(probes, probe_codes, known, sources, weight, coding, length)
+    _, errors = kernels.matching.check(probes, known, patterns, listed[:, :1], coding)
+    is_clear = kernels.widening.is_clear(probe_codes, known, codes, listed)
+    return torch.from_numpy(listed), errors, is_clear
+
+
+def _screen_fake(
+    probes: Tensor,
+    known: Tensor | None,
+    sources: Tensor,
+    weight: Tensor,
+    patterns: Tensor,
+    codes: Tensor,
+    low: Tensor,
+    gain: Tensor,
+    top: int,
+    length: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    errors = probes.new_empty(probes.shape[0], dtype=torch.long)
+    listed = errors.new_empty((probes.shape[0], length))
+    return listed, errors, torch.empty_like(errors, dtype=torch.bool)
+
+
+_screen = define_operator(
+    "screen(Tensor probes, Tensor? known, Tensor sources, Tensor weight, Tensor patterns, "
+    "Tensor codes, Tensor low, Tensor gain, int top, int length) -> (Tensor, Tensor, Tensor)",
+    plain=plain_screen,
+    cpu=_screen_cpu,
+    fake=_screen_fake,
+)
+
+
+def _check_coding(coding: Coding, size: int) -> None:
+    range_shapes = ((1,), (size,))
     if coding.low.shape not in range_shapes or coding.gain.shape not in range_shapes:
-        raise ValueError(f"low and gain must have shape (1,) or ({probes.shape[1]},)")
+        raise ValueError(f"low and gain must have shape (1,) or ({size},)")
     if not 1 <= coding.top <= 255:
         raise ValueError(f"top must be from 1 to 255, got {coding.top}")
 
@@ -283,7 +334,3 @@ def _gather_inputs(
     new_sources = torch.arange(positions.shape[0], device=probes.device).view(sources.shape)
     new_known = None if known is None else known[:, positions]
     return probes[:, positions], new_known, new_sources, coding.at(positions, int(probes.shape[1]))
-
-
-def _batch_size(probes: Tensor) -> int:
-    return _TRACED_BATCH_SIZE if is_traced() else max(1, len(probes))

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from hamtorch.maths.metrics import check_metric
 from hamtorch.nn.base import Memory
 from hamtorch.patterns.damage import OWN, Damage, flip_count, name_of, parse
 from hamtorch.sparse.connections import Connections
@@ -25,6 +26,7 @@ class StoreOptions:
         wiring: Further limits on what may connect.
         noise: The share of positions that probes are expected to have wrong.
         damage: A function `(patterns, generator) -> probes`, to expect in place of `noise`.
+        metric: The measure by which the nearest pattern is to win.
 
     Example:
         >>> import hamtorch as ham
@@ -40,12 +42,15 @@ class StoreOptions:
     wiring: Wiring = field(default_factory=Wiring)
     noise: float = 0.05
     damage: Damage | None = None
+    metric: str | None = None
 
     def __post_init__(self) -> None:
         if check_number("noise", self.noise) >= 0.5:
             raise ValueError(f"noise must be a share below 0.5, got {self.noise!r}")
         if not isinstance(self.wiring, Wiring):
             raise ValueError(f"wiring must be a hamtorch.Wiring, got {type(self.wiring).__name__}")
+        if self.metric is not None:
+            check_metric(self.metric)
         if self.bits is not None:
             code_range(self.bits)
         # NumPy's numbers become Python's, which JSON can hold.
@@ -69,11 +74,13 @@ class StoreOptions:
         if "damage" in settings:
             damage = _unsaved_damage if settings["damage"] == OWN else parse(settings["damage"])
         noise = settings.get("noise", cls.noise)
-        return replace(cls.limits_of(memory), noise=noise, damage=damage)
+        return replace(
+            cls.limits_of(memory), noise=noise, damage=damage, metric=settings.get("metric")
+        )
 
     @classmethod
     def limits_of(cls, memory: Memory) -> Self:
-        """`of`, but with the default noise and no damage."""
+        """`of`, but with the default noise, and no damage or metric."""
         settings = memory.settings
         return cls(
             fan_in=settings.get("fan_in"),
@@ -91,6 +98,7 @@ class StoreOptions:
             **self.wiring.settings(),
             "noise": self.noise,
             "damage": None if self.damage is None else name_of(self.damage),
+            "metric": self.metric,
         }
         return {name: value for name, value in settings.items() if value is not None}
 

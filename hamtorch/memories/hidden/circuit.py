@@ -263,8 +263,7 @@ class WinnerTakeAllCircuit(Circuit):
         integer_keys = not self.keys.is_floating_point() or torch.equal(
             self.keys, self.keys.round()
         )
-        identity_coding = (self.coding.low == 0).all() and (self.coding.gain == 1).all()
-        if integer_keys and identity_coding and self.probe_dtype == torch.float32:
+        if integer_keys and self.coding.is_identity and self.probe_dtype == torch.float32:
             return torch.float32
         return torch.float64
 

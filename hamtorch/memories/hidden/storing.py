@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hamtorch.maths.matching import capped_costs
+from hamtorch.maths.metrics import METRICS
 from hamtorch.maths.ranges import coding_of
 from hamtorch.maths.row_index import RowIndex
 from hamtorch.nn.hidden import HiddenMemory, check_device, readout_connections
@@ -19,12 +20,9 @@ from hamtorch.support.checks import check_fits
 from hamtorch.support.seeds import seeded
 from hamtorch.support.tables import describe
 
-# The shortlist is the shortest of `_SHORTLISTS` that misses the right neuron for at most
-# `_MAX_UNLISTED_SHARE` of noisy probes. Each further neuron costs a comparison at every position.
-_SHORTLISTS, _MAX_UNLISTED_SHARE = (8, 12, 16, 24, 32, 48, 64), 0.003
-# Those probes' noise is this share of the range, or of the data's own deviation if that is less, so
-# that it does not drown their contrast. A few patterns are enough to measure the deviation.
-_NOISE_OF_RANGE, _NOISE_OF_DEVIATION, _DEVIATION_SAMPLE = 0.2, 0.7, 256
+# The neurons that are checked on all positions. Each costs a pass over the probe, and a probe that
+# needs more is better served by the fuller search.
+_SHORTLIST = 8
 # The fan-in starts below a sixteenth of the size, so that recall reads that much less than a full
 # lookup; but with enough inputs to outvote noise, and no more than long patterns have needed.
 _MIN_FIRST_FAN_IN, _MAX_FIRST_FAN_IN = 32, 256
@@ -34,6 +32,8 @@ _MAX_FAN_IN = 4096
 _MAX_AVOIDABLE_SHARE = 0.002
 # A trial has enough probes to measure those shares, unless they would hold more values than this.
 _TRIAL_PROBES, _TRIAL_VALUES = 3000, 2**23
+# A metric is slower than the default rule and fits fewer damages, so it must gain this share.
+_MIN_METRIC_GAIN = 0.005
 # Full lookups are slow, so only this many of the lost probes get one.
 _FULL_LOOKUPS = 64
 # Beside the patterns, building holds their byte codes in a few layouts.
@@ -55,6 +55,11 @@ def store(request: StoreRequest[HiddenMemory]) -> HiddenMemory:
     lost = builder.verify(memory)
     if len(lost) and not request.best_effort:
         raise StorageError(_why_lost(memory, lost), lost.tolist())
+    memory.metric = request.options.metric
+    if memory.metric is None and request.options.damage is not None:
+        memory.metric = builder.best_metric(memory)
+    if request.start is not None:
+        memory.widen = request.start.widen
     return memory.to(request.patterns.device)
 
 
@@ -96,18 +101,31 @@ class _Builder:
         return min((options.connections - readout) // self.count, options.fan_in or self.size)
 
     def build_with_enough_inputs(self) -> HiddenMemory:
-        """The first memory, as the fan-in doubles, that recalls about as well as a full lookup."""
+        """Double the fan-in until the pruned search about equals a full one, or gains no more."""
         if self.request.start is None:
             fan_in = max((self.size - 1) // 16, _MIN_FIRST_FAN_IN)
             fan_in = min(fan_in, _MAX_FIRST_FAN_IN, self.size)
         else:
             fan_in = self.request.start.fan_in
+        if fan_in >= min(self.size, _MAX_FAN_IN):
+            return self.build(fan_in)
+        probes, owners = self._draw_trial("fan-in")
+        tolerated = _MAX_AVOIDABLE_SHARE * len(owners)
+        best, fewest_misses = None, math.inf
         while True:
             memory = self.build(fan_in)
+            if len(self.verify(memory)) == 0:
+                missed = self._pruned_misses(memory, probes, owners)
+                if best is not None and len(missed) >= fewest_misses:
+                    return best
+                best, fewest_misses = memory, len(missed)
+                if fewest_misses <= tolerated:
+                    return memory
+                share = self._avoidable_share(memory, probes[missed], owners[missed])
+                if fewest_misses * share <= tolerated:
+                    return memory
             if fan_in >= min(self.size, _MAX_FAN_IN):
-                return memory
-            if len(self.verify(memory)) == 0 and self._matches_full_lookup(memory):
-                return memory
+                return best or memory
             fan_in = min(2 * fan_in, self.size)
 
     def build(self, fan_in: int) -> HiddenMemory:
@@ -128,76 +146,69 @@ class _Builder:
             self.patterns, sources, self.coding, targets=self.targets, levels=self.levels
         )
         # Two levels need no check, which keeps the circuit to counters and a minimum.
-        memory.shortlist = 1 if self.has_two_levels else self._shortlist_length(memory)
+        memory.shortlist = 1 if self.has_two_levels else _SHORTLIST
         if start is not None:
             learnt = (start.weight - start.prior_weight.to(start.weight))[kept].cpu()
             memory.weight[reused] += learnt[reused[: len(kept)]]
         return memory
 
     def verify(self, memory: HiddenMemory) -> Tensor:
-        """The indices of the patterns that do not recall their output.
+        """The indices of the patterns for which the pruned search does not give their output.
 
         If some are lost and patterns share their codes, it first lengthens `memory.shortlist`.
         """
-        lost = self._misses(memory, self.rows, torch.arange(self.count, device="cpu"))
+        lost = self._pruned_misses(memory, self.rows, torch.arange(self.count, device="cpu"))
         if len(lost) == 0 or self.has_two_levels:
             return lost
         most_alike = int(RowIndex(torch.from_numpy(self.codes)).counts.max())
-        length = min(most_alike + _SHORTLISTS[0], self.count)
+        length = min(most_alike + _SHORTLIST, self.count)
         if most_alike == 1 or memory.shortlist >= length:
             return lost
         memory.shortlist = length
-        return lost[self._misses(memory, self.rows[lost], lost)]
+        return lost[self._pruned_misses(memory, self.rows[lost], lost)]
 
-    def _matches_full_lookup(self, memory: HiddenMemory) -> bool:
-        """Whether `memory` recalls damaged probes about as well as a full lookup would."""
-        options, generator = self.request.options, seeded(self.request.seed, "fan-in")
-        owners = self._draw_trial_patterns(generator)
+    def best_metric(self, memory: HiddenMemory) -> str | None:
+        """The metric that best recalls the expected damage; None unless one beats the default."""
+        probes, owners = self._draw_trial("metric")
+
+        def misses(metric: str | None) -> int:
+            search = memory._search()._replace(metric=metric)
+            return len(self._misses(memory, search.match(probes, None, True).winner, owners))
+
+        to_beat = misses(None) - _MIN_METRIC_GAIN * len(owners)
+        if to_beat <= 0:
+            return None
+        counts = {metric: misses(metric) for metric in METRICS}
+        best = min(counts, key=counts.__getitem__)
+        return best if counts[best] < to_beat else None
+
+    def _avoidable_share(self, memory: HiddenMemory, probes: Tensor, owners: Tensor) -> float:
+        """Of these missed probes, about the share that a check of every pattern would recall."""
+        probes, owners = probes[:_FULL_LOOKUPS], owners[:_FULL_LOOKUPS]
+        return 1 - len(self._pruned_misses(memory, probes, owners, self.count)) / len(owners)
+
+    def _draw_trial(self, purpose: str) -> tuple[Tensor, Tensor]:
+        """Probes with the expected damage, and the index of the pattern behind each."""
+        options, generator = self.request.options, seeded(self.request.seed, purpose)
+        count = max(min(_TRIAL_PROBES, _TRIAL_VALUES // self.size), 1)
+        order = torch.randperm(self.count, generator=generator, device="cpu")
+        owners = order.repeat(math.ceil(count / self.count))[:count]
         flips = math.ceil(options.noise * self.size)
         # Hidden neurons take any values, so what a damage returns is not rounded.
         levels = self.levels if options.damage is None else None
-        probes = draw_probes(self.patterns[owners], flips, options.damage, levels, generator)
-        misses = self._misses(memory, probes, owners)
-        tolerated = _MAX_AVOIDABLE_SHARE * len(owners)
-        if len(misses) <= tolerated:
-            return True
-        sample = misses[:_FULL_LOOKUPS]
-        unavoidable = self._misses(memory, probes[sample], owners[sample], shortlist=self.count)
-        return len(misses) * (1 - len(unavoidable) / len(sample)) <= tolerated
+        return draw_probes(self.patterns[owners], flips, options.damage, levels, generator), owners
 
-    def _draw_trial_patterns(self, generator: torch.Generator) -> Tensor:
-        """The index of the pattern behind each of a trial's probes."""
-        probes = max(min(_TRIAL_PROBES, _TRIAL_VALUES // self.size), 1)
-        order = torch.randperm(self.count, generator=generator, device="cpu")
-        return order.repeat(math.ceil(probes / self.count))[:probes]
-
-    def _shortlist_length(self, memory: HiddenMemory) -> int:
-        """Longer where patterns crowd, as patches of sky do, and noise shuffles their scores."""
-        # A shortlist of more than a quarter of the patterns would save little.
-        lengths = [length for length in _SHORTLISTS if 4 * length <= self.count]
-        if len(lengths) < 2:
-            return _SHORTLISTS[0]
-        generator = seeded(self.request.seed, "shortlist")
-        owners = self._draw_trial_patterns(generator)
-        contrast = float(self.codes[owners[:_DEVIATION_SAMPLE]].std())
-        deviation = min(_NOISE_OF_DEVIATION * contrast, _NOISE_OF_RANGE * self.coding.top)
-        noise = torch.randn(len(owners), self.size, generator=generator, device="cpu")
-        probes = self.rows[owners] + noise * deviation / self.coding.gain
-        ranked = memory.hidden_layer.shortlist(probes, None, lengths[-1])
-        unlisted_shares = ((ranked == owners.unsqueeze(1)).cumsum(1) == 0).float().mean(0)
-        for length in lengths:
-            if unlisted_shares[length - 1] <= _MAX_UNLISTED_SHARE:
-                return length
-        return lengths[-1]
-
-    def _misses(
-        self, memory: HiddenMemory, probes: Tensor, owners: Tensor, shortlist: int | None = None
-    ) -> Tensor:
-        """The indices of the `probes` that do not give the output of their `owners`."""
-        winners = memory.hidden_layer.match(probes, None, shortlist or memory.shortlist).winner
+    def _misses(self, memory: HiddenMemory, winners: Tensor, owners: Tensor) -> Tensor:
+        """The indices of the `winners` that do not give the output of their `owners`."""
         strayed = (winners != owners).nonzero()[:, 0]
         outputs = memory.outputs.reshape(self.count, -1)
         return strayed[(outputs[winners[strayed]] != outputs[owners[strayed]]).any(1)]
+
+    def _pruned_misses(
+        self, memory: HiddenMemory, probes: Tensor, owners: Tensor, shortlist: int | None = None
+    ) -> Tensor:
+        winners = memory.hidden_layer.match(probes, None, shortlist or memory.shortlist)
+        return self._misses(memory, winners, owners)
 
     def _confused_by_new_patterns(self, sources: Tensor) -> np.ndarray:
         """Which of the first neurons, with these `sources`, read too little of a later pattern."""
@@ -215,7 +226,7 @@ class _Builder:
         expected = codes[:old_count].gather(1, sources.long())
         weight = self.coding.weights(expected)
         layer = HiddenLayer(sources, weight, self.rows[:old_count], self.coding)
-        rivals = _SHORTLISTS[0]
+        rivals = _SHORTLIST
         batch_size = max(1, _TRIAL_VALUES // max(self.size, rivals * fan_in))
         for first in range(old_count, self.count, batch_size):
             batch = slice(first, first + batch_size)
@@ -230,7 +241,7 @@ class _Builder:
 
 def _why_lost(memory: HiddenMemory, lost: Tensor) -> str:
     rows, first = memory.patterns.flatten(1), int(lost[0])
-    winner = int(memory.hidden_layer.match(rows[first : first + 1], None, memory.shortlist).winner)
+    winner = int(memory.hidden_layer.match(rows[first : first + 1], None, memory.shortlist))
     if torch.equal(rows[first], rows[winner]):
         advice = f"keys {winner} and {first} are equal but their targets differ, so drop one"
     elif torch.equal(rows[first].double(), rows[winner].double()):

@@ -1,6 +1,5 @@
 """The loops behind a hidden memory. They give exactly what `maths/matching.py` gives.
 
-Values of every dtype travel as raw bytes with a `dtype_id`, so that each loop is compiled once.
 The operators in `sparse/matching.py` check shapes, and the loops here check indices.
 """
 
@@ -10,13 +9,13 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
 from hamtorch.maths.matching import DETAIL_WEIGHT, FLAT_RUN, STEPS_PER_CODE, Coding
-from hamtorch.sparse.dispatch import as_array
+from hamtorch.sparse.dispatch import as_array, cast
 from hamtorch.sparse.kernels.integers import padded_width
 from hamtorch.sparse.kernels.matching_vectors import (
     SCORE_BITS,
+    score_bit_tile,
     score_masked_tile,
     score_tile,
-    update_winners,
 )
 from hamtorch.sparse.kernels.threads import (
     aligned_bytes,
@@ -27,23 +26,18 @@ from hamtorch.sparse.kernels.threads import (
     tile_range,
 )
 from hamtorch.sparse.kernels.tiles import load_tile, new_tile
+from hamtorch.sparse.kernels.values import DTYPE_IDS, as_bytes, read_values
 from hamtorch.sparse.kernels.vectors import BLOCK, BYTE_LANES
 
-# The branches of `_read_values`. Other dtypes fit in float32, and are converted to it.
-_DTYPE_IDS = {
-    torch.bool: 0,
-    torch.uint8: 0,
-    torch.int16: 1,
-    torch.int32: 2,
-    torch.int64: 3,
-    torch.float32: 4,
-    torch.float64: 5,
-}
 # Long patterns are read this many values at a time. They then stay in the fastest cache, and
 # their weighted errors sum in 32 bits.
 _CHUNK = 1024
 # The probes in a tile, at one bit each.
 _BIT_LANES = 8 * BYTE_LANES
+# Up to this many probes are scored one by one, as a tile takes as long however few it holds.
+_FEW_PROBES = 3
+# Those are scored on about this many connections at a time, which stay in the fastest cache.
+_CONNECTION_BLOCK = 2048
 _NO_MASK = np.empty((0, 0), np.uint8)
 
 
@@ -52,7 +46,7 @@ def encode(probes: Tensor, coding: Coding, threaded: bool = True) -> np.ndarray:
     rows, size = probes.shape
     low = _per_position(coding.low, size)
     gain = _per_position(coding.gain, size)
-    probe_bytes, dtype_id = _as_bytes(probes)
+    probe_bytes, dtype_id = as_bytes(probes)
     codes = _empty_tiles(rows, size)
     work = rows * size if threaded else 0
     _encode(work, probe_bytes, dtype_id, low, gain, float(coding.top), codes)
@@ -60,72 +54,64 @@ def encode(probes: Tensor, coding: Coding, threaded: bool = True) -> np.ndarray:
 
 
 def shortlist(
-    probes: Tensor,
+    codes: np.ndarray,
+    rows: int,
+    size: int,
     known: Tensor | None,
     sources: Tensor,
     weight: Tensor,
     coding: Coding,
     length: int,
-) -> Tensor:
-    """The `length` neurons of lowest score for each probe, best first: (rows, length)."""
-    rows, size = probes.shape
+) -> np.ndarray:
+    """The `length` neurons of lowest score, best first, for `encode`d probes (rows, size)."""
     count, fan_in = sources.shape
     # Read as unsigned, a negative source is too large, so that one comparison checks both ends.
     positions = np.ascontiguousarray(sources.numpy(), np.int32).view(np.uint32)
-    expected = np.empty((count, fan_in), np.uint8)
-    weights = as_array(weight.float()).ravel()
-    if _round_weights(weights, positions.ravel(), coding.top, expected.ravel()) >= size:
-        raise ValueError(f"sources must be positions below {size}")
-
-    codes = encode(probes, coding)
-    caps = _NO_MASK
-    if known is not None:
-        caps = _empty_tiles(rows, size)
-        np.multiply(known.numpy(), np.uint8(coding.cap), out=caps[:rows, :size])
-    # Each thread keeps the best of its own neurons.
-    scores = np.full((torch.get_num_threads(), rows, length), np.inf, np.float32)
-    neurons = np.zeros(scores.shape, np.int64)
+    weights = as_array(cast(weight, torch.float32))
+    scores, neurons = new_lists(rows, length, np.float32)
     work = rows * count * fan_in
-    if coding.top == 1 and length == 1 and known is None and fan_in < 2**SCORE_BITS - 1:
-        _rank_bits(work, codes, positions, -expected, count.bit_length(), scores, neurons)
+    if rows <= _FEW_PROBES and known is None:
+        _rank_few(work, codes, size, positions, weights, coding.top, coding.cap, scores, neurons)
     else:
-        _rank_bytes(work, codes, caps, positions, expected, coding.cap, scores, neurons)
-    _merge_parts(scores, neurons)
-    return torch.from_numpy(neurons[0])
+        expected = np.empty((count, fan_in), np.uint8)
+        _round_weights(weights.ravel(), positions.ravel(), size, coding.top, expected.ravel())
+        caps = _NO_MASK
+        if known is not None:
+            caps = _empty_tiles(rows, size)
+            np.multiply(known.numpy(), np.uint8(coding.cap), out=caps[:rows, :size])
+        if coding.top == 1 and known is None and fan_in < 2**SCORE_BITS - 1:
+            _rank_bits(work, codes, positions, -expected, scores, neurons)
+        else:
+            _rank_bytes(work, codes, caps, positions, expected, coding.cap, scores, neurons)
+    merge_parts(scores, neurons)
+    return neurons[0]
 
 
-def nearest(
-    probes: Tensor, known: Tensor | None, patterns: Tensor, candidates: Tensor, coding: Coding
+def check(
+    probes: Tensor, known: Tensor | None, patterns: Tensor, candidates: np.ndarray, coding: Coding
 ) -> tuple[Tensor, Tensor]:
     """Of each probe's `candidates` (rows or 1, length), the nearest (rows,), and its errors."""
-    if patterns.dtype not in _DTYPE_IDS:
+    if patterns.dtype not in DTYPE_IDS:
         # Convert only the candidates. They stay in order, so ties fall as before.
-        neurons, candidates = candidates.unique(return_inverse=True)
+        neurons, inverse = torch.from_numpy(candidates).unique(return_inverse=True)
         converted = patterns.index_select(0, neurons).float()
-        winner, error_sums = nearest(probes, known, converted, candidates, coding)
+        winner, error_sums = check(probes, known, converted, inverse.numpy(), coding)
         return neurons[winner], error_sums
     rows, size = probes.shape
     winners = np.empty(rows, np.int64)
     errors = np.empty(rows, np.int64)
     _compare(
         rows * size * candidates.shape[1],
-        *_as_bytes(probes),
+        *as_bytes(probes),
         _NO_MASK if known is None else as_array(known).view(np.uint8),
-        *_as_bytes(patterns),
-        as_array(candidates),
+        *as_bytes(patterns),
+        np.ascontiguousarray(candidates),
         _per_position(coding.gain, size),
         float(coding.cap),
         winners,
         errors,
     )
     return torch.from_numpy(winners), torch.from_numpy(errors)
-
-
-def _as_bytes(rows: Tensor) -> tuple[np.ndarray, int]:
-    """The bytes of each of `rows`, and the `dtype_id` with which to read them."""
-    if rows.dtype not in _DTYPE_IDS:
-        rows = rows.float()
-    return as_array(rows).view(np.uint8), _DTYPE_IDS[rows.dtype]
 
 
 def _per_position(values: Tensor, size: int) -> np.ndarray:
@@ -138,29 +124,6 @@ def _per_position(values: Tensor, size: int) -> np.ndarray:
 def _empty_tiles(rows: int, size: int) -> np.ndarray:
     """Entire blocks of padded rows, which `load_tile` moves fastest."""
     return np.empty((-(-rows // BLOCK) * BLOCK, padded_width(size)), np.uint8)
-
-
-@jit_without_allocation
-def _copy(values: np.ndarray, out: np.ndarray) -> None:
-    for j in range(len(out)):
-        out[j] = values[j]
-
-
-@jit_without_allocation
-def _read_values(row_bytes: np.ndarray, dtype_id: int, start: int, out: np.ndarray) -> None:
-    """Fill `out` with a row's values from `start` on."""
-    if dtype_id == 0:
-        _copy(row_bytes[start:], out)
-    elif dtype_id == 1:
-        _copy(row_bytes.view(np.int16)[start:], out)
-    elif dtype_id == 2:
-        _copy(row_bytes.view(np.int32)[start:], out)
-    elif dtype_id == 3:
-        _copy(row_bytes.view(np.int64)[start:], out)
-    elif dtype_id == 4:
-        _copy(row_bytes.view(np.float32)[start:], out)
-    else:
-        _copy(row_bytes.view(np.float64)[start:], out)
 
 
 @parallel_kernel
@@ -179,7 +142,7 @@ def _encode(
     for row in range(*thread_range(len(probes), part, parts)):
         for start in range(0, size, _CHUNK):
             values = buffer[: size - start]
-            _read_values(probes[row], dtype_id, start, values)
+            read_values(probes[row], dtype_id, start, values)
             lows = low[start:]
             gains = gain[start:]
             out = codes[row, start:]
@@ -189,9 +152,11 @@ def _encode(
                 out[j] = np.int32(code if code < top else top)
 
 
-@jit
-def _round_weights(weight: np.ndarray, sources: np.ndarray, top: int, out: np.ndarray) -> int:
-    """Fill `out` with the weights' codes, as `Coding.rounded` does; return the highest source."""
+@jit_without_allocation
+def _round_weights(
+    weight: np.ndarray, sources: np.ndarray, size: int, top: int, out: np.ndarray
+) -> None:
+    """Fill `out` with the weights' codes, as `Coding.rounded` does, and check their sources."""
     zero = np.float32(0)
     half_top = np.float32(top / 2)
     top_code = np.float32(top)
@@ -201,7 +166,31 @@ def _round_weights(weight: np.ndarray, sources: np.ndarray, top: int, out: np.nd
         code = code if code > zero else zero
         out[k] = np.int32(code if code < top_code else top_code)
         highest_source = max(highest_source, sources[k])
-    return highest_source  # type: ignore[return-value]
+    if highest_source >= size:
+        raise ValueError("sources must be positions below the size of a pattern")
+
+
+@jit_without_allocation
+def capped_cost(first: np.uint8, second: np.uint8, cap: np.uint8) -> np.uint8:
+    """min(|first - second|, cap), in bytes throughout, so that it vectorises."""
+    return min(np.uint8(max(first, second) - min(first, second)), cap)
+
+
+def new_lists(rows: int, length: int, dtype: type) -> tuple[np.ndarray, np.ndarray]:
+    """Empty scores and items (threads, rows, length), in which each thread keeps its own best."""
+    scores = np.empty((torch.get_num_threads(), rows, length), dtype)
+    scores.fill(np.inf)
+    return scores, np.zeros(scores.shape, np.int64)
+
+
+@jit_without_allocation
+def own_lists(
+    scores: np.ndarray, items: np.ndarray, part: int, parts: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """This part's share of `new_lists`."""
+    if parts > len(scores):
+        raise RuntimeError("torch's number of threads changed during a search")
+    return scores[part], items[part]
 
 
 @jit_without_allocation
@@ -240,12 +229,9 @@ def _rank_bytes(
     A tile holds 64 probes side by side, and each neuron scores them all at once. `caps` is shaped
     as `codes`, with `cap` at known positions and 0 elsewhere; or it is empty, for no mask.
     """
-    if parts > len(scores):
-        raise RuntimeError("torch's number of threads changed during a search")
+    best_scores, best_neurons = own_lists(scores, neurons, part, parts)
     count, fan_in = sources.shape
-    rows = scores.shape[1]
-    best_scores = scores[part]
-    best_neurons = neurons[part]
+    rows = len(best_scores)
     tiles = -(-rows // BYTE_LANES)
     tile = new_tile(codes, codes.shape[1], BYTE_LANES)
     cap_tile = new_tile(caps, caps.shape[1], BYTE_LANES)
@@ -281,31 +267,78 @@ def _rank_bytes(
 
 
 @parallel_kernel
+def _rank_few(
+    part: int,
+    parts: int,
+    codes: np.ndarray,
+    size: int,
+    sources: np.ndarray,
+    weight: np.ndarray,
+    top: int,
+    cap: int,
+    scores: np.ndarray,
+    neurons: np.ndarray,
+) -> None:
+    """`_rank_bytes` without tiles or a mask, straight from the weights."""
+    best_scores, best_neurons = own_lists(scores, neurons, part, parts)
+    count, fan_in = sources.shape
+    block = max(1, _CONNECTION_BLOCK // fan_in)
+    expected = np.empty(block * fan_in, np.uint8)
+    costs = np.empty(block * fan_in, np.uint8)
+    byte_cap = np.uint8(cap)
+    start, stop = thread_range(count, part, parts)
+    for first in range(start, stop, block):
+        last = min(first + block, stop)
+        positions = sources[first:last].reshape(-1)
+        _round_weights(
+            weight[first:last].reshape(-1), positions, size, top, expected[: len(positions)]
+        )
+        for row in range(len(best_scores)):
+            probe = codes[row]
+            for k in range(len(positions)):
+                costs[k] = probe[positions[k]]
+            for k in range(len(positions)):
+                costs[k] = capped_cost(costs[k], expected[k], byte_cap)
+            bound = best_scores[row, -1]
+            for slot in range(last - first):
+                inputs = costs[slot * fan_in :]
+                score = np.int32(0)
+                for k in range(fan_in):
+                    score = np.int32(score + inputs[k])
+                if score < bound:
+                    bound = insert_sorted(
+                        best_scores, best_neurons, row, np.float32(score), first + slot
+                    )
+
+
+@parallel_kernel
 def _rank_bits(
     part: int,
     parts: int,
     codes: np.ndarray,
     sources: np.ndarray,
     expected_bits: np.ndarray,
-    index_bits: int,
     scores: np.ndarray,
     neurons: np.ndarray,
 ) -> None:
-    """`_rank_bytes` for two levels and one winner, by bit slicing.
+    """`_rank_bytes` for two levels, by bit slicing.
 
     Bit b of a tile's lane holds probe 64 × b + lane. `expected_bits` is 255 where an input expects
     1, and otherwise 0.
     """
-    if parts > len(scores):
-        raise RuntimeError("torch's number of threads changed during a search")
+    best_scores, best_neurons = own_lists(scores, neurons, part, parts)
     count, fan_in = sources.shape
-    rows = scores.shape[1]
+    rows = len(best_scores)
     width = codes.shape[1]
     tiles = -(-rows // _BIT_LANES)
     tile = new_tile(codes, width, BYTE_LANES)
-    # The bit planes of each probe's lowest score so far, and then those of its neuron.
-    planes = SCORE_BITS + index_bits
-    best = aligned_bytes(planes * BYTE_LANES)
+    # The bit planes of the score that each probe's list ends with, and of one neuron's scores.
+    bounds = aligned_bytes(SCORE_BITS * BYTE_LANES)
+    planes = aligned_bytes((SCORE_BITS + 1) * BYTE_LANES)
+    bound_words = bounds.view(np.uint64)
+    plane_words = planes.view(np.uint64)
+    words = BYTE_LANES // 8
+    one = np.uint64(1)
     packed = np.empty((min(len(codes), BYTE_LANES), width), np.uint8)
     for tile_index in range(tiles):
         first_neuron, end_neuron = tile_range(tiles, count, part, parts, tile_index)
@@ -314,29 +347,46 @@ def _rank_bits(
         first_row = tile_index * _BIT_LANES
         probes = min(_BIT_LANES, rows - first_row)
         packed[:] = 0
+        # No score is below the bound of a bit past the last probe.
+        bounds[:] = 0
         for probe in range(probes):
             bit, lane = divmod(probe, BYTE_LANES)
             flag = np.uint8(1 << bit)
             for j in range(width):
                 packed[lane, j] |= flag if codes[first_row + probe, j] else np.uint8(0)
+            for plane in range(SCORE_BITS):
+                bounds[plane * BYTE_LANES + lane] |= flag
         load_tile(packed, 0, 0, width, tile)
 
-        best[:] = 255
         for neuron in range(first_neuron, end_neuron):
             start = neuron * fan_in
-            update_winners(tile, sources, expected_bits, start, start + fan_in, neuron, best)
-
-        for probe in range(probes):
-            bit, lane = divmod(probe, BYTE_LANES)
-            key = 0
-            for plane in range(planes):
-                key |= (int(best[plane * BYTE_LANES + lane]) >> bit & 1) << plane
-            scores[part, first_row + probe, 0] = key % 2**SCORE_BITS
-            neurons[part, first_row + probe, 0] = key >> SCORE_BITS
+            if not score_bit_tile(
+                tile, sources, expected_bits, start, start + fan_in, bounds, planes
+            ):
+                continue
+            for word in range(words):
+                improved = plane_words[SCORE_BITS * words + word]
+                while improved:
+                    shift = np.uint64(trailing_zeros(improved))
+                    improved &= improved - one
+                    score = np.uint64(0)
+                    for plane in range(SCORE_BITS):
+                        score |= (plane_words[plane * words + word] >> shift & one) << np.uint64(
+                            plane
+                        )
+                    byte, bit = divmod(np.int64(shift), 8)
+                    row = first_row + bit * BYTE_LANES + 8 * word + byte
+                    last = insert_sorted(best_scores, best_neurons, row, np.float32(score), neuron)
+                    bound = np.uint64(min(last, 2**SCORE_BITS - 1))
+                    for plane in range(SCORE_BITS):
+                        others = bound_words[plane * words + word] & ~(one << shift)
+                        bound_words[plane * words + word] = (
+                            others | (bound >> np.uint64(plane) & one) << shift
+                        )
 
 
 @jit
-def _merge_parts(scores: np.ndarray, neurons: np.ndarray) -> None:
+def merge_parts(scores: np.ndarray, neurons: np.ndarray) -> None:
     """Merge each part's lists into the first part's. Later parts have later neurons."""
     parts, rows, length = scores.shape
     best_scores = scores[0]
@@ -364,7 +414,7 @@ def _compare(
     winners: np.ndarray,
     errors: np.ndarray,
 ) -> None:
-    """Fill `winners` and `errors` (rows,) as `maths.matching.nearest` does."""
+    """Fill `winners` and `errors` (rows,) as `maths.matching.check` does."""
     first_row, end_row = thread_range(len(probes), part, parts)
     for row in range(first_row, end_row):
         for neuron in candidates[row % len(candidates)]:
@@ -392,8 +442,9 @@ def _compare(
             gains = gain[start : start + _CHUNK]
             probe = probe_buffer[overlap : overlap + len(gains)]
             pattern = pattern_buffer[: len(gains)]
-            _copy(probe_buffer[_CHUNK:], probe_buffer[:overlap])
-            _read_values(probes[row], probe_dtype_id, start, probe)
+            for j in range(overlap):
+                probe_buffer[j] = probe_buffer[_CHUNK + j]
+            read_values(probes[row], probe_dtype_id, start, probe)
             if discounts_flat:
                 for j in range(len(gains)):
                     is_flat = True
@@ -401,7 +452,7 @@ def _compare(
                         is_flat &= probe[j] == probe_buffer[j + offset]
                     weights[j] = 1 if is_flat else DETAIL_WEIGHT
             for slot in range(length):
-                _read_values(patterns[neurons[slot]], pattern_dtype_id, start, pattern)
+                read_values(patterns[neurons[slot]], pattern_dtype_id, start, pattern)
                 if len(known):
                     mask = known[row, start:]
                     for j in range(len(gains)):

@@ -21,10 +21,6 @@ _MAX_TERMS = 256
 SCORE_BITS = 9
 
 
-def _minimum(builder: Any, first: Any, second: Any) -> Any:
-    return builder.select(builder.icmp_unsigned("<", first, second), first, second)
-
-
 def _maximum(builder: Any, first: Any, second: Any) -> Any:
     return builder.select(builder.icmp_unsigned(">", first, second), first, second)
 
@@ -47,7 +43,7 @@ def _sum_bytes(code: Emitter, start: Any, stop: Any, terms: Any, count: int) -> 
     interleaved = [lane + side for lane in range(_PAIRS.count) for side in (0, _PAIRS.count)]
     totals = [cgutils.alloca_once_value(builder, _SUMS(None)) for _ in range(count)]
     with cgutils.for_range_slice(builder, start, stop, INT64(_MAX_TERMS)) as (block_start, _):
-        block_stop = _minimum(builder, builder.add(block_start, INT64(_MAX_TERMS)), stop)
+        block_stop = code.minimum(builder.add(block_start, INT64(_MAX_TERMS)), stop)
         sums = code.fold(block_start, block_stop, [_PAIRS(None)] * (2 * count), add_terms)
         for total, both, upper in zip(totals, sums[::2], sums[1::2], strict=True):
             lower = builder.sub(both, builder.shl(upper, _EIGHTS))
@@ -65,11 +61,11 @@ def _scoring_intrinsic(masked: bool) -> Any:
         def terms(connection: Any) -> list[Any]:
             inputs = code.tile_row(tile, sources, connection, _BYTES)
             wanted = code.splat(code.item(expected, connection), BYTE_LANES)
-            gaps = builder.sub(_maximum(builder, inputs, wanted), _minimum(builder, inputs, wanted))
+            gaps = builder.sub(_maximum(builder, inputs, wanted), code.minimum(inputs, wanted))
             if not masked:
-                return [_minimum(builder, gaps, uniform_caps)]
+                return [code.minimum(gaps, uniform_caps)]
             caps = code.tile_row(cap_tile, sources, connection, _BYTES)
-            return [_minimum(builder, gaps, caps), caps]
+            return [code.minimum(gaps, caps), caps]
 
         sums = _sum_bytes(code, start, stop, terms, 2 if masked else 1)
         scores = builder.sitofp(sums[0], _SCORES)
@@ -110,20 +106,19 @@ score_masked_tile = _scoring_intrinsic(masked=True)
 
 
 @intrinsic
-def update_winners(
-    _: Any, tile: Any, sources: Any, expected: Any, start: Any, stop: Any, neuron: Any, best: Any
+def score_bit_tile(
+    _: Any, tile: Any, sources: Any, expected: Any, start: Any, stop: Any, bounds: Any, out: Any
 ) -> Any:
-    """Let one two-level neuron replace the best so far, for 512 probes of one bit each.
+    """Score one two-level neuron for 512 probes of one bit each: a bit-sliced Hamming distance.
 
-    This is a bit-sliced Hamming distance and running argmin: each row of `best` is one bit plane,
-    first of the lowest score and then of the neuron that has it. `expected` is 255 where an input
-    expects 1, and otherwise 0.
+    Each row of `bounds` and of `out` is one bit plane of the scores. A further row of `out` marks
+    the scores that are below their bound, and the result says whether there are any. `expected` is
+    255 where an input expects 1, and otherwise 0.
     """
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         code = Emitter(context, builder, signature, arguments)
-        tile, sources, expected, start, stop, neuron, best = code.arguments
-        best_bytes = context.make_array(signature.args[-1])(context, builder, arguments[-1]).nitems
+        tile, sources, expected, start, stop, bounds, out = code.arguments
 
         def mismatches(connection: Any) -> Any:
             inputs = code.tile_row(tile, sources, connection, _BYTES)
@@ -141,25 +136,17 @@ def update_winners(
         score = code.fold(INT64(0), groups, score, partial(add_group, power=3))
         score = code.fold(builder.shl(groups, INT64(3)), fan_in, score, partial(add_group, power=0))
 
-        def select_bits(condition: Any, chosen: Any, other: Any) -> Any:
-            return builder.xor(other, builder.and_(condition, builder.xor(other, chosen)))
-
         # The highest plane in which two numbers differ says which is lower.
         is_lower = _BYTES(None)
         for plane, bits in enumerate(score):
-            best_bits = code.load(code.row_at(best, INT64(plane), _BYTES))
-            is_lower = select_bits(builder.xor(bits, best_bits), best_bits, is_lower)
+            bound_bits = code.load(code.row_at(bounds, INT64(plane), _BYTES))
+            differs = builder.xor(bits, bound_bits)
+            is_lower = builder.xor(
+                is_lower, builder.and_(differs, builder.xor(is_lower, bound_bits))
+            )
+        for plane, bits in enumerate([*score, is_lower]):
+            code.store(bits, code.row_at(out, INT64(plane), _BYTES))
+        marks = builder.bitcast(is_lower, ir.IntType(8 * BYTE_LANES))
+        return builder.icmp_unsigned("!=", marks, marks.type(0))
 
-        def replace_where_lower(plane: Any, bits: Any) -> None:
-            row = code.row_at(best, plane, _BYTES)
-            code.store(select_bits(is_lower, bits, code.load(row)), row)
-
-        for plane, bits in enumerate(score):
-            replace_where_lower(INT64(plane), bits)
-        plane_count = builder.udiv(best_bytes, INT64(BYTE_LANES))
-        with cgutils.for_range(builder, plane_count, start=INT64(SCORE_BITS)) as loop:
-            shifted = builder.lshr(neuron, builder.sub(loop.index, INT64(SCORE_BITS)))
-            byte = builder.sext(builder.trunc(shifted, ir.IntType(1)), _BYTES.element)
-            replace_where_lower(loop.index, code.splat(byte, BYTE_LANES))
-
-    return types.void(tile, sources, expected, start, stop, neuron, best), emit
+    return types.boolean(tile, sources, expected, start, stop, bounds, out), emit

@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 from hamtorch.sparse.kernels.codes import THRESHOLD, VALUE, level_index
 from hamtorch.sparse.kernels.lists import is_byte
 from hamtorch.sparse.kernels.threads import jit, parallel_kernel, thread_range
-from hamtorch.sparse.kernels.vectors import INT8, Emitter
+from hamtorch.sparse.kernels.vectors import INT8, Emitter, popcount
 
 # The rows of `measure_rows`, which has a column for each neuron: the sum of |weight|, the number
 # of connections, whether a pruned weight is not zero, and whether int8 does not hold some weight.
@@ -54,14 +54,6 @@ def _nonzero_bits(_: Any, array: Any, start: Any) -> Any:
     return types.uint64(array, types.uint64), emit
 
 
-@intrinsic
-def _count_bits(_: Any, word: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return builder.ctpop(arguments[0])
-
-    return types.int64(types.uint64), emit
-
-
 @parallel_kernel
 def _count_rows(part: int, parts: int, mask: np.ndarray, fan_ins: np.ndarray) -> None:
     inputs = mask.shape[1]
@@ -69,7 +61,7 @@ def _count_rows(part: int, parts: int, mask: np.ndarray, fan_ins: np.ndarray) ->
     for neuron in range(*thread_range(len(mask), part, parts)):
         count = 0
         for j in range(0, tail, _WORD_BITS):
-            count += _count_bits(_nonzero_bits(mask, neuron * inputs + j))
+            count += popcount(_nonzero_bits(mask, neuron * inputs + j))
         for column in range(np.uint64(tail), np.uint64(inputs)):
             count += int(mask[neuron, column] != 0)
         fan_ins[neuron] = count
@@ -95,7 +87,7 @@ def list_connections(
         start = np.uint64(0)
         while k < stop and start + word <= inputs:
             bits = _nonzero_bits(mask, np.uint64(neuron) * inputs + start)
-            if _count_bits(bits) == _WORD_BITS and k + word <= stop:
+            if popcount(bits) == _WORD_BITS and k + word <= stop:
                 for j in range(word):
                     sources[k + j] = start + j
                 for j in range(word):

@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from hamtorch.sparse.kernels.matching import insert_sorted
+from hamtorch.sparse.kernels.matching import capped_cost, insert_sorted
 from hamtorch.sparse.kernels.threads import jit_without_allocation, parallel_kernel, thread_range
 
 # A step looks at this many of the nearest rivals. Each costs a pass over all the positions.
@@ -29,11 +29,6 @@ _CROWDED_REGION = 16
 _EXCLUDED = 2**30
 # Margins are scanned in blocks of this many, whose minimum vectorises and mostly rules them out.
 _SCAN_BLOCK = 64
-
-
-@jit_without_allocation
-def _cost(first: np.uint8, second: np.uint8, cap: np.uint8) -> np.uint8:
-    return min(np.uint8(max(first, second) - min(first, second)), cap)
 
 
 @jit_without_allocation
@@ -134,7 +129,7 @@ def select_positions(
                 rival_pattern = rows[rival]
                 distance = np.int32(0)
                 for j in range(size):
-                    cost = np.int32(_cost(pattern[j], rival_pattern[j], byte_cap))
+                    cost = np.int32(capped_cost(pattern[j], rival_pattern[j], byte_cap))
                     gains[j] += weight * np.float32(cost)
                     distance = np.int32(distance + cost)
                 if distance == margin:
@@ -161,7 +156,7 @@ def select_positions(
             column = columns[position]
             code = pattern[position]
             for j in range(count):
-                margins[j] += _cost(code, column[j], byte_cap)
+                margins[j] += capped_cost(code, column[j], byte_cap)
             _update_rivals(margins, rival_margins, rivals)
         twins[index, 0] = twin
         twins[index, 1] = rival_margins[0, 0]

@@ -78,6 +78,10 @@ class Emitter:
         one = self.builder.insert_element(ir.VectorType(value.type, 1)(None), value, INT32(0))
         return self.shuffle(one, one, [0] * lanes)
 
+    def minimum(self, first: Any, second: Any) -> Any:
+        """The lower of two unsigned integers, or of each lane."""
+        return self.builder.select(self.builder.icmp_unsigned("<", first, second), first, second)
+
     def call(self, name: str, result_type: Any, *arguments: Any) -> Any:
         """Call LLVM's intrinsic of this `name`."""
         signature = ir.FunctionType(result_type, [argument.type for argument in arguments])
@@ -130,6 +134,16 @@ class Emitter:
     def tile_row(self, tile: Any, sources: Any, connection: Any, vector_type: Any) -> Any:
         """The inputs that one connection reads, for every probe of the tile."""
         return self.load(self.tile_pointer(tile, sources, connection, vector_type))
+
+
+@intrinsic
+def popcount(_: Any, word: Any) -> Any:
+    """The number of bits that are set in `word`."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.ctpop(arguments[0])
+
+    return types.int64(types.uint64), emit
 
 
 @intrinsic

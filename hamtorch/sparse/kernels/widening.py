@@ -1,0 +1,345 @@
+"""The loops of the fuller search. They give what `maths/widening.py` and `maths/doubt.py` give.
+
+Rows are contiguous bytes, and masks come from `padded_masks`. The operators check shapes, and the
+functions here check indices.
+"""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hamtorch.maths.doubt import CLEAR_SUPPORT, EXTRA_POSITIONS, MIN_CORRELATION
+from hamtorch.maths.matching import BYTE_TOP
+from hamtorch.maths.widening import (
+    BINS,
+    FLAT_WEIGHT,
+    ROUNDING_ERROR,
+    ROUNDING_VARIANCE,
+    STEPS_PER_BIT,
+)
+from hamtorch.sparse.dispatch import as_array
+from hamtorch.sparse.kernels.matching import insert_sorted, merge_parts, new_lists, own_lists
+from hamtorch.sparse.kernels.threads import (
+    jit_without_allocation,
+    parallel_kernel,
+    thread_range,
+)
+from hamtorch.sparse.kernels.vectors import popcount
+from hamtorch.sparse.kernels.widening_vectors import (
+    GROUP,
+    WIDTH,
+    compare_group,
+    compare_rows,
+    padded_masks,
+    read_bits,
+)
+
+# All probes pass over a block of this many patterns, which meanwhile stays in the cache.
+_BLOCK = 32
+_BIN_WIDTH = (BYTE_TOP + 1) // BINS
+
+
+def nominate(codes: Tensor, mask: Tensor, patterns: Tensor, top: int, k: int) -> Tensor:
+    """`maths.widening.nominate`, for rows of at least `WIDTH`."""
+    rows, size = codes.shape
+    # Each probe has two lists, one for each lookup.
+    scores, nominees = new_lists(2 * rows, k, np.float64)
+    everywhere = _masks(None, size)[0]
+    arrays = as_array(codes), _masks(mask, size), everywhere, as_array(patterns).view(np.uint8)
+    _scan(rows * patterns.numel() // WIDTH, *arrays, top == 1, scores, nominees)
+    merge_parts(scores, nominees)
+    return torch.from_numpy(nominees[0].reshape(rows, 2 * k))
+
+
+def description_lengths(
+    codes: Tensor, known: Tensor | None, mask: Tensor, patterns: Tensor, nominees: Tensor, top: int
+) -> Tensor:
+    """`maths.widening.description_lengths`, for rows of at least `WIDTH`."""
+    size = codes.shape[1]
+    lengths = np.empty(nominees.shape)
+    masks = _masks(known, size), _masks(mask, size), as_array(mask).view(np.uint8)
+    arrays = (
+        as_array(codes),
+        *masks,
+        as_array(patterns).view(np.uint8),
+        _checked(nominees, patterns),
+    )
+    _describe(lengths.size * size, *arrays, BYTE_TOP // top, lengths)
+    return torch.from_numpy(lengths)
+
+
+def support(
+    codes: Tensor, mask: Tensor | None, patterns: Tensor, answer: Tensor, rivals: Tensor
+) -> Tensor:
+    """`maths.doubt.support`."""
+    candidates = _checked(torch.cat([answer.unsqueeze(1), rivals], 1), patterns)
+    supports = _supports(as_array(codes), mask, patterns, candidates, -np.inf)
+    return torch.from_numpy(supports)
+
+
+def is_clear(
+    codes: np.ndarray, known: Tensor | None, patterns: Tensor, listed: np.ndarray
+) -> Tensor:
+    """Whether the first of each row of `listed` has `CLEAR_SUPPORT` against all the others.
+
+    `codes` may be padded past the patterns' size, and `listed` must hold valid indices.
+    """
+    supports = _supports(codes[: len(listed)], known, patterns, listed, CLEAR_SUPPORT)
+    # A row ends at its first support that falls short, which is written last.
+    return torch.from_numpy((supports[:, -1:, 1] >= CLEAR_SUPPORT).all(1))
+
+
+def _supports(
+    codes: np.ndarray, mask: Tensor | None, patterns: Tensor, candidates: np.ndarray, bar: float
+) -> np.ndarray:
+    rows, length = candidates.shape
+    stored = as_array(patterns).view(np.uint8)
+    size = stored.shape[1]
+    if size < WIDTH:
+        # Only the candidates are padded, however many patterns there are.
+        padding = (0, 0), (0, WIDTH - size)
+        stored = np.pad(stored[candidates.ravel()], padding)
+        candidates = np.arange(candidates.size).reshape(rows, length)
+        codes = np.pad(codes[:, :size], padding)
+        mask = torch.ones(1, size, dtype=torch.bool, device="cpu") if mask is None else mask
+        mask = torch.nn.functional.pad(mask, padding[1])
+    supports = np.empty((rows, length - 1, 2))
+    masks = _masks(mask, size)
+    _support(candidates.size * size, codes, masks, stored, candidates, bar, supports)
+    return supports
+
+
+def _checked(indices: Tensor, patterns: Tensor) -> np.ndarray:
+    array = as_array(indices)
+    if array.size and not 0 <= array.min() <= array.max() < len(patterns):
+        raise ValueError("candidates must be indices of patterns")
+    return array
+
+
+def _masks(mask: Tensor | None, size: int) -> np.ndarray:
+    """`mask` as the loops read it; for None, one row that marks all `size` positions."""
+    return _everywhere(size) if mask is None else padded_masks(mask.numpy())
+
+
+@lru_cache(maxsize=4)
+def _everywhere(size: int) -> np.ndarray:
+    return padded_masks(np.ones((1, size), bool))
+
+
+@jit_without_allocation
+def _covariance(count: int, first_sum: int, second_sum: int, product_sum: int) -> float:
+    return float(count) * float(product_sum) - float(first_sum) * float(second_sum)
+
+
+@jit_without_allocation
+def _correlation(covariance: float, first_variance: float, second_variance: float) -> float:
+    return covariance / np.sqrt(max(first_variance * second_variance, 1.0))
+
+
+@jit_without_allocation
+def _count(mask: np.ndarray) -> int:
+    return compare_rows(mask, mask, mask, len(mask))[2] // 255
+
+
+@jit_without_allocation
+def _pack(row: np.ndarray, mask: np.ndarray, words: np.ndarray) -> None:
+    """Fill `words` with one bit for each position of `row` that is in `mask` and is not 0."""
+    for word in range(len(words)):
+        start = 2 * WIDTH * word
+        bits = np.uint64(read_bits(row, mask, start, len(row)))
+        if start + WIDTH < len(mask):
+            bits |= np.uint64(read_bits(row, mask, start + WIDTH, len(row))) << np.uint64(WIDTH)
+        words[word] = bits
+
+
+@parallel_kernel
+def _scan(
+    part: int,
+    parts: int,
+    codes: np.ndarray,
+    masks: np.ndarray,
+    everywhere: np.ndarray,
+    patterns: np.ndarray,
+    two_levels: bool,
+    scores: np.ndarray,
+    nominees: np.ndarray,
+) -> None:
+    """Fill this part's lists (2 × rows, k) with the best of its patterns, by each lookup in turn.
+
+    Two levels are compared as bits, which are packed as they are read.
+    """
+    best_scores, best = own_lists(scores, nominees, part, parts)
+    rows, size = codes.shape
+    words = -(-len(everywhere) // (2 * WIDTH)) if two_levels else 0
+    probe_sums = np.empty(rows, np.int64)
+    probe_bits = np.empty((rows, words), np.uint64)
+    mask_bits = np.empty((rows, words), np.uint64)
+    for row in range(rows):
+        probe_sums[row] = compare_rows(codes[row], codes[row], everywhere, size)[2]
+        _pack(codes[row], everywhere, probe_bits[row])
+        _pack(masks[row], masks[row], mask_bits[row])
+
+    block_bits = np.empty((words, _BLOCK), np.uint64)
+    distances = np.empty(_BLOCK, np.int64)
+    products = np.empty(_BLOCK, np.int64)
+    sums = np.empty(_BLOCK, np.int64)
+    inverse_deviations = np.empty(_BLOCK)
+    start, stop = thread_range(len(patterns), part, parts)
+    for first in range(start, stop, _BLOCK):
+        length = min(_BLOCK, stop - first)
+        for slot in range(length):
+            pattern = patterns[first + slot]
+            if two_levels:
+                _pack(pattern, everywhere, block_bits[:, slot])
+                total = 0
+                for word in range(words):
+                    total += popcount(block_bits[word, slot])
+                squares = total
+            else:
+                _, _, total, squares = compare_rows(pattern, pattern, everywhere, size)
+            sums[slot] = total
+            variance = _covariance(size, total, total, squares)
+            inverse_deviations[slot] = 1 / np.sqrt(max(variance, 1.0))
+
+        for row in range(rows):
+            if two_levels:
+                distances[:] = 0
+                products[:] = 0
+                for word in range(words):
+                    bits = probe_bits[row, word]
+                    keep = mask_bits[row, word]
+                    for slot in range(_BLOCK):
+                        distances[slot] += popcount((bits ^ block_bits[word, slot]) & keep)
+                        products[slot] += popcount(bits & block_bits[word, slot])
+            else:
+                for slot in range(0, length, GROUP):
+                    group = compare_group(
+                        codes[row], masks[row], everywhere, patterns, first + slot, stop - 1, size
+                    )
+                    for member in range(GROUP):
+                        distances[slot + member] = group[2 * member]
+                        products[slot + member] = group[2 * member + 1]
+
+            distance_bound = best_scores[2 * row, -1]
+            correlation_bound = best_scores[2 * row + 1, -1]
+            for slot in range(length):
+                distance = float(distances[slot])
+                if distance < distance_bound:
+                    distance_bound = insert_sorted(
+                        best_scores, best, 2 * row, distance, first + slot
+                    )
+                covariance = _covariance(size, probe_sums[row], sums[slot], products[slot])
+                score = -covariance * inverse_deviations[slot]
+                if score < correlation_bound:
+                    correlation_bound = insert_sorted(
+                        best_scores, best, 2 * row + 1, score, first + slot
+                    )
+
+
+@jit_without_allocation
+def _count_bits(count: int) -> float:
+    return count * np.log2(count) if count > 1 else 0.0
+
+
+@parallel_kernel
+def _describe(
+    part: int,
+    parts: int,
+    codes: np.ndarray,
+    known_masks: np.ndarray,
+    masks: np.ndarray,
+    flags: np.ndarray,
+    patterns: np.ndarray,
+    nominees: np.ndarray,
+    scale: int,
+    lengths: np.ndarray,
+) -> None:
+    """Fill `lengths`, shaped as `nominees`. `flags` is `masks` as 0 or 1, without padding."""
+    size = patterns.shape[1]
+    table = np.empty(BINS * BINS, np.int64)
+    cells = np.empty(size, np.uint8)
+    for pair in range(*thread_range(nominees.size, part, parts)):
+        row, slot = divmod(pair, nominees.shape[1])
+        probe = codes[row]
+        pattern = patterns[nominees[row, slot]]
+        known = known_masks[row % len(known_masks)]
+        count = _count(known)
+        _, _, probe_sum, probe_squares = compare_rows(probe, probe, known, size)
+        errors, products, pattern_sum, pattern_squares = compare_rows(probe, pattern, known, size)
+
+        detail_errors = compare_rows(probe, pattern, masks[row], size)[0]
+        detail_count = _count(masks[row])
+        weight = detail_count + FLAT_WEIGHT * (count - detail_count)
+        error = scale * (detail_errors + FLAT_WEIGHT * (errors - detail_errors)) / max(weight, 1.0)
+        bits = weight * np.log2(1 + error / ROUNDING_ERROR)
+
+        shared = max(_covariance(count, probe_sum, pattern_sum, products), 0.0)
+        spread = _covariance(count, pattern_sum, pattern_sum, pattern_squares)
+        explained = shared * (shared / max(spread, 1.0))
+        unexplained = max(_covariance(count, probe_sum, probe_sum, probe_squares) - explained, 0.0)
+        variance = scale * scale * unexplained / max(count * count, 1)
+        bits += count / 2 * np.log2(1 + variance / ROUNDING_VARIANCE)
+
+        for j in range(size):
+            pattern_bin = np.uint8(pattern[j] * scale) // _BIN_WIDTH
+            cells[j] = pattern_bin * BINS + np.uint8(probe[j] * scale) // _BIN_WIDTH
+        table[:] = 0
+        counted = flags[row]
+        for j in range(size):
+            table[cells[j]] += counted[j]
+        for first_cell in range(0, BINS * BINS, BINS):
+            row_count = 0
+            for cell in range(first_cell, first_cell + BINS):
+                row_count += table[cell]
+                bits -= _count_bits(table[cell])
+            bits += _count_bits(row_count)
+        lengths[row, slot] = np.rint(bits * STEPS_PER_BIT) / STEPS_PER_BIT
+
+
+@parallel_kernel
+def _support(
+    part: int,
+    parts: int,
+    codes: np.ndarray,
+    masks: np.ndarray,
+    patterns: np.ndarray,
+    candidates: np.ndarray,
+    bar: float,
+    supports: np.ndarray,
+) -> None:
+    """Fill `supports` (rows, length - 1, 2), for each row's first candidate against the others.
+
+    A row stops at the first support below `bar`, which is then also its last entry.
+    """
+    size = patterns.shape[1]
+    for row in range(*thread_range(len(candidates), part, parts)):
+        probe = codes[row]
+        answer = patterns[candidates[row, 0]]
+        mask = masks[row % len(masks)]
+        count = _count(mask)
+        slack = EXTRA_POSITIONS / max(count, 1)
+        _, _, probe_sum, squares = compare_rows(probe, probe, mask, size)
+        probe_variance = _covariance(count, probe_sum, probe_sum, squares)
+        distance, products, answer_sum, squares = compare_rows(probe, answer, mask, size)
+        answer_variance = _covariance(count, answer_sum, answer_sum, squares)
+        covariance = _covariance(count, probe_sum, answer_sum, products)
+        correlation = _correlation(covariance, probe_variance, answer_variance)
+
+        for slot in range(supports.shape[1]):
+            rival = patterns[candidates[row, slot + 1]]
+            rival_distance, products, rival_sum, squares = compare_rows(probe, rival, mask, size)
+            rival_variance = _covariance(count, rival_sum, rival_sum, squares)
+            covariance = _covariance(count, probe_sum, rival_sum, products)
+            lead = correlation - _correlation(covariance, probe_variance, rival_variance)
+            separation, products, _, _ = compare_rows(answer, rival, mask, size)
+            covariance = _covariance(count, answer_sum, rival_sum, products)
+            likeness = _correlation(covariance, answer_variance, rival_variance)
+            by_distance = (rival_distance - distance) / max(separation, 1)
+            by_correlation = lead / (max(correlation, MIN_CORRELATION) * (1 - likeness) + slack)
+            supports[row, slot, 0] = by_distance
+            supports[row, slot, 1] = by_correlation
+            if min(by_distance, by_correlation) < bar:
+                supports[row, -1, 1] = min(by_distance, by_correlation)
+                break
