@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,6 +47,7 @@ def measure_recall(
     probes: int = 1000,
     max_steps: int = 50,
     seed: int = 0,
+    widen: bool | None = None,
 ) -> Share:
     """The share of damaged probes that settle exactly on their pattern, with its 95% interval.
 
@@ -59,6 +61,7 @@ def measure_recall(
         probes: The least number of probes. Every pattern gets as many as the others.
         max_steps: The steps of recall; 1 gives the `one_step` measure.
         seed: Fixes the probes.
+        widen: As for `recall`: False measures a hidden memory's pruned neurons alone.
 
     Returns:
         A named tuple of the share, `mean`, and its Wilson `interval`, (low, high).
@@ -79,9 +82,11 @@ def measure_recall(
     expected = _expected_outputs(memory, rows, targets)
     is_sampled = bool(flips) or damage is not None
     repeats = math.ceil(check_integer("probes", probes, 1) / len(rows)) if is_sampled else 1
+    # A user's own kind need not take `widen`.
+    options: dict[str, Any] = {} if widen is None else {"widen": widen}
     hits = 0
     for batch in probe_batches(memory, rows, flips, damage, repeats, seed):
-        result = memory.recall(batch, max_steps)
+        result = memory.recall(batch, max_steps, **options)
         correct = exact(result.state.reshape(-1, *expected.shape), expected).flatten()
         if max_steps != 1:
             # A cycle may pass through the pattern just as the steps run out.

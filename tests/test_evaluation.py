@@ -17,3 +17,19 @@ def test_damage_sees_the_datas_shape_and_is_rounded_to_the_levels(generator):
     assert ham.measure_recall(memory, damage=lambda each, _: -each).mean == 0
     with pytest.raises(ValueError, match="only one of"):
         ham.measure_recall(memory, flips=1, damage=ham.damage.square(3))
+
+
+def test_widen_false_measures_the_pruned_neurons_alone():
+    # One input cannot outvote its own error, which 1 probe in 40 has.
+    memory = ham.store([[0] * 40, [1] * 40], hidden=True, fan_in=1)
+    assert ham.measure_recall(memory, flips=1).mean == 1
+    assert 0.95 < ham.measure_recall(memory, flips=1, widen=False).mean < 0.995
+
+
+def test_a_recall_that_takes_no_widen_is_measured():
+    class Plain(ham.AssociativeMemory):
+        def recall(self, probes, max_steps=50):
+            return super().recall(probes, max_steps)
+
+    layer = ham.HebbianLayer.from_weight([[0.0, -1], [-1, 0]])
+    assert ham.measure_recall(Plain(layer, patterns=[[1, -1]])).mean == 1

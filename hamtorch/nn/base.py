@@ -1,7 +1,7 @@
 """What every kind of memory offers. Callers use this interface, and never ask for the kind."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -54,6 +54,8 @@ class Memory(ExactModule):
         settings: What `store` was asked for and a warm start keeps, such as `fan_in`, with any
             entries of your own. Its values are tensors, or anything that JSON can hold. A saved
             file holds them; a `state_dict` does not.
+        widen: Whether `recall` searches past the pruned neurons. Of the built-in kinds, only a
+            hidden memory can.
 
     Example:
         >>> import hamtorch as ham
@@ -63,6 +65,7 @@ class Memory(ExactModule):
     """
 
     kind: ClassVar[str]
+    widen: bool = False
 
     def __init__(self, shape: Sequence[int], output_shape: Sequence[int] | None = None) -> None:
         super().__init__()
@@ -124,7 +127,8 @@ class Memory(ExactModule):
     def stored(self) -> Tensor | None:
         """Whether each of `patterns` really comes back, unchanged or as its target: (count,).
 
-        It is None if the memory does not know its patterns.
+        It asks `recall`, and so follows `widen`. It is None if the memory does not know its
+        patterns.
         """
         patterns, targets = self.patterns, self.targets
         if len(patterns) == 0:
@@ -142,7 +146,7 @@ class Memory(ExactModule):
         asynchronous: bool = False,
         temperature: float = 0,
         generator: torch.Generator | None = None,
-        widen: bool = True,
+        widen: bool | None = None,
     ) -> Recall:
         """Restore each probe, and say which pattern it reached.
 
@@ -154,7 +158,8 @@ class Memory(ExactModule):
             asynchronous: Whether to update one neuron at a time.
             temperature: How random the updates are.
             generator: The source of that randomness; torch's default if None.
-            widen: Whether a kind that searches its patterns may look past its pruned neurons.
+            widen: Whether a kind that searches its patterns may look past its pruned neurons; by
+                default the memory's own `widen`.
 
         Returns:
             A `Recall`, with an entry for each probe.
@@ -168,6 +173,10 @@ class Memory(ExactModule):
 
         Under a metric the answer is exact, however the memory is pruned. Ties go to the lower
         index; under "cosine" and "correlation", first to the lower Euclidean distance.
+
+        Under a hidden memory's default rule, the distance is the length of the probe's description
+        given the pattern, in bits per known position, and 0 for an equal pattern. Every probe gets
+        the full search, whatever `widen` is.
 
         Args:
             probes: Of any finite values. A data frame is matched by its headings.
@@ -207,6 +216,8 @@ class Memory(ExactModule):
             check_metric(metric)
         tensor = self._as_tensor(probes, "probes").detach().to(patterns.device)
         flat = flatten(tensor, self.shape, "probes")
+        if known is not None:
+            known = self._as_tensor(known, "known")
         mask = known_rows(known, flat, self.shape)
         pattern, distance = self._nearest(self._prepare_rows(as_rows(flat), mask), mask, k, metric)
         distance = distance.to(torch.promote_types(tensor.dtype, torch.float32))
@@ -216,6 +227,27 @@ class Memory(ExactModule):
             distance = distance.masked_fill(is_blank, torch.inf)
         shape = (*flat.shape[:-1], k)
         return pattern.reshape(shape), distance.reshape(shape)
+
+    def add(
+        self,
+        patterns: Values,
+        targets: Values | None = None,
+        names: Iterable[object] | None = None,
+    ) -> None:
+        """Add patterns in place. Of the built-in kinds, only a hidden memory can.
+
+        Args:
+            patterns: Shape (count, size) or (count, *shape).
+            targets: What each is to recall, if the memory has `targets`.
+            names: A name for each.
+
+        Raises:
+            ValueError: If this kind has to be stored anew to take more patterns.
+        """
+        raise ValueError(
+            f"{type(self).__name__} cannot add patterns in place; call "
+            "store(patterns, start=memory) for a new memory, or store with hidden=True"
+        )
 
     def trajectory(
         self,

@@ -221,7 +221,7 @@ class AssociativeMemory(Memory):
         asynchronous: bool = False,
         temperature: float = 0,
         generator: torch.Generator | None = None,
-        widen: bool = True,
+        widen: bool | None = None,
     ) -> Recall:
         """Update each probe until it stops changing.
 
