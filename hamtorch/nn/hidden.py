@@ -1,6 +1,6 @@
 """A memory with one hidden neuron for each pattern."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from typing import Any, Self
 
@@ -10,11 +10,14 @@ from torch import Tensor, nn
 from hamtorch.maths.matching import Coding
 from hamtorch.maths.metrics import check_metric
 from hamtorch.nn.base import ConnectionGraph, Memory
+from hamtorch.nn.hidden_adding import add_patterns
 from hamtorch.nn.hidden_state import (
     METRIC_CHOICES,
     STATE_DTYPES,
     check_state,
     derived_tensors,
+    is_blank,
+    readout_connections,
     upgrade,
 )
 from hamtorch.nn.probes import as_rows, flatten, known_rows
@@ -26,11 +29,10 @@ from hamtorch.sparse.connections import Connections
 from hamtorch.sparse.matching import HiddenLayer
 from hamtorch.sparse.search import Search
 from hamtorch.support.checks import check_integer
+from hamtorch.support.growing import release
 from hamtorch.support.seeds import drawing_device
 
 _WIDE_UNSIGNED = {"uint16": torch.uint16, "uint32": torch.uint32, "uint64": torch.uint64}
-# `mode` sorts a copy of its input, with int64 indices, so it gets this many values at a time.
-_MODE_BLOCK_VALUES = 2**22
 
 
 class HiddenMemory(Memory):
@@ -41,9 +43,9 @@ class HiddenMemory(Memory):
     search widens to all patterns, and the one that describes the probe in the fewest bits wins.
     Patterns of up to 32 values are matched as records. docs/hidden.md gives the rules.
 
-    `store(..., hidden=True)` builds one. The constructor gives a memory of one blank pattern,
-    which can load any state dict of its size. A state whose tensors do not fit one another is
-    refused, also with `strict=False`, and the memory stays as it was.
+    `store(..., hidden=True)` builds one. The constructor gives a blank memory, whose one pattern
+    of zeros gives way to what you `add`, or to any state dict of its size. A state whose tensors do
+    not fit one another is refused, also with `strict=False`, and the memory stays as it was.
 
     Args:
         shape: The shape of one pattern, or its size.
@@ -177,6 +179,51 @@ class HiddenMemory(Memory):
         memory._derive_tensors()
         return memory
 
+    @torch._disable_dynamo
+    def add(
+        self,
+        patterns: Values,
+        targets: Values | float | None = None,
+        names: Iterable[object] | object | None = None,
+    ) -> Self:
+        """Store more patterns in place, after the others, and verify that they are recalled.
+
+        Most calls choose positions only for the new neurons and for those that they confuse, which
+        start again untrained. Once the count has doubled, or the data has left its ranges, a call
+        fits the memory afresh, which takes as long as `store`. Trained neurons then stay.
+
+        `weight` stays the same parameter, with more rows, so an optimiser that has state for it
+        refuses its next step: make a new one.
+
+        Args:
+            patterns: One pattern or key, or a batch of them. They are copied, and the memory's
+                dtype widens if they need it. A data frame or series is matched by its headings.
+            targets: What each is to recall. A memory of keys needs them; a blank one takes them.
+            names: A name for each. Patterns without one go by their indices.
+
+        Returns:
+            The memory itself.
+
+        Shape:
+            `patterns`: (size,) or `shape`; or (count, size) or (count, *shape).
+            `targets`: `output_shape`, or (count, *output_shape).
+
+        Raises:
+            ValueError: If the arguments do not fit the memory, a pattern would not be recalled, or
+                a budget of `connections` cannot be kept. The memory then stays as it was.
+
+        Example:
+            >>> import hamtorch as ham
+            >>> memory = ham.HiddenMemory(3).add([[0.5, 1.25, -3.0], [2.0, 0.0, 7.5]])
+            >>> memory.add([4.0, 4.0, 1.0], names="new").count
+            3
+            >>> memory.names[memory.recall([4.0, 3.9, 1.0]).pattern]
+            'new'
+        """
+        add_patterns(self, self._search(), patterns, targets, names)
+        self._read_options()
+        return self
+
     def reset_parameters(self) -> None:
         """Put the weights back to the patterns' own values."""
         with torch.no_grad():
@@ -250,6 +297,11 @@ class HiddenMemory(Memory):
     @property
     def count(self) -> int:
         return len(self.sources)
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it holds only the constructor's pattern of zeros, which adding replaces."""
+        return is_blank(self._buffers)
 
     @property
     def patterns(self) -> Tensor:
@@ -569,6 +621,8 @@ class HiddenMemory(Memory):
             state.update(
                 {prefix + name: tensor for name, tensor in derived_tensors(merged).items()}
             )
+        # Loading writes in place, which must not reach a state dict from before an `add`.
+        self._buffers.update({name: release(buffer) for name, buffer in self._buffers.items()})
         self._resize_for_load(["weight", *self._buffers], state, prefix)
         super()._load_from_state_dict(
             state, prefix, metadata, strict, missing_keys, unexpected_keys, errors
@@ -593,13 +647,6 @@ def check_device(device: torch.device) -> None:
             "hidden neurons need float64, which Apple's GPUs lack; keep this memory on the CPU, "
             'with device="cpu"'
         )
-
-
-def readout_connections(outputs: Tensor) -> int:
-    """How many entries of `outputs` (count, ...) differ from their position's commonest value."""
-    rows = outputs.reshape(len(outputs), -1)
-    blocks = rows.split(max(1, _MODE_BLOCK_VALUES // len(rows)), 1)
-    return sum(int((block != block.mode(0).values).sum()) for block in blocks)
 
 
 def _clamp_known(states: Tensor, probes: Tensor, known: Tensor) -> Tensor:

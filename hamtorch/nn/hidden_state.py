@@ -38,6 +38,8 @@ STATE_DTYPES = {
 }
 # The names that these buffers have in state dicts and pickles of earlier releases.
 _RENAMED = {"held": "stored_patterns", "readout": "stored_targets", "checked": "shortlist_length"}
+# `mode` sorts a copy of its input, with int64 indices, so it gets this many values at a time.
+_MODE_BLOCK_VALUES = 2**22
 
 
 def derived_tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -58,6 +60,21 @@ def derived_tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:
         blocks = rows.split(max(1, BLOCK_VALUES // 16 // rows.shape[1]))
         codes = torch.cat([coding.encode(block) for block in blocks])
     return {"pattern_codes": codes, "record_fields": fields}
+
+
+def is_blank(state: Mapping[str, Any]) -> bool:
+    """Whether `state` is a constructor's. A pattern of zeros that was stored has two levels."""
+    patterns = state["stored_patterns"]
+    if state["sources"].shape != (1, 1) or len(state["level_values"]):
+        return False
+    return state["stored_targets"] is None and (patterns.is_meta or not patterns.any())
+
+
+def readout_connections(outputs: Tensor) -> int:
+    """How many entries of `outputs` (count, ...) differ from their position's commonest value."""
+    rows = outputs.reshape(len(outputs), -1)
+    blocks = rows.split(max(1, _MODE_BLOCK_VALUES // len(rows)), 1)
+    return sum(int((block != block.mode(0).values).sum()) for block in blocks)
 
 
 def check_state(state: Mapping[str, Any], size: int) -> None:
