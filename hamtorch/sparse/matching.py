@@ -157,7 +157,7 @@ def _rank_on_cpu(
         probes, known, sources, coding = _gather_inputs(probes, known, sources, coding)
         codes = None
     if codes is None:
-        codes = kernels.matching.encode(probes, coding)
+        codes, _ = kernels.matching.encode(probes, coding)
     rows, size = probes.shape
     return kernels.matching.shortlist(codes, rows, size, known, sources, weight, coding, length)
 
@@ -285,10 +285,14 @@ def _screen_cpu(
         raise ValueError(f"patterns must be one for each of {len(sources)} rows of sources")
     if codes.dtype not in matching.CODE_DTYPES or codes.shape != patterns.shape:
         raise ValueError("codes must be uint8 or bool, and shaped as the patterns")
-    probe_codes = kernels.matching.encode(probes, coding)
+    probe_codes, is_exact = kernels.matching.encode(probes, coding)
     listed = _rank_on_cpu(probes, probe_codes, known, sources, weight, coding, length)
-    _, errors = kernels.matching.check(probes, known, patterns, listed[:, :1], coding)
-    is_clear = kernels.widening.is_clear(probe_codes, known, codes, listed)
+    # Patterns have exact codes if they have two levels, or are their own.
+    if is_exact and known is None and (top == 1 or codes is patterns):
+        errors = kernels.matching.code_errors(probe_codes, codes, listed[:, 0].copy(), coding.cap)
+    else:
+        _, errors = kernels.matching.check(probes, known, patterns, listed[:, :1], coding)
+    is_clear = kernels.widening.is_clear(probe_codes, known, codes, listed, top)
     return torch.from_numpy(listed), errors, is_clear
 
 

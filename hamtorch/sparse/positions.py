@@ -35,7 +35,7 @@ def codes_of(rows: Tensor, coding: Coding) -> np.ndarray:
     """`coding.encode(rows)`, without a float64 copy of them."""
     from hamtorch.sparse.kernels.matching import encode
 
-    return encode(rows, coding, threaded=False)[: len(rows), : rows.shape[1]]
+    return encode(rows, coding, threaded=False)[0][: len(rows), : rows.shape[1]]
 
 
 def choose_positions(

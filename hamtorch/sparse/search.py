@@ -20,7 +20,7 @@ from hamtorch.sparse.matching import HiddenLayer, check
 from hamtorch.sparse.ranking import nominate_records, rank
 
 # Probes are searched in chunks of at most this many values and rows, which bounds the temporaries.
-_CHUNK_VALUES = 2**25
+_CHUNK_VALUES = 2**22
 _CHUNK_ROWS = 4096
 # The best neuron must be clear of the others among at least this many. With fewer, a probe that
 # was never stored often is.
@@ -187,8 +187,10 @@ def _distance(errors: Tensor, known: Tensor | None, coding: Coding, size: int) -
 def _competes(outputs: Tensor, winner: Tensor, rivals: Tensor) -> Tensor:
     """Whether each of `rivals` (rows, length) gives another output than its `winner` (rows,)."""
     outputs = outputs.reshape(outputs.shape[0], -1)
-    answers = outputs[winner]
-    return torch.stack([(outputs[column] != answers).any(1) for column in rivals.unbind(1)], 1)
+    others = outputs.index_select(0, rivals.flatten()).view(*rivals.shape, outputs.shape[1])
+    differs = others != outputs.index_select(0, winner).unsqueeze(1)
+    # This is several times as fast as `any`.
+    return differs.byte().amax(2).bool()
 
 
 def _repeats(nominees: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from hamtorch.sparse.dispatch import as_array, cast
 from hamtorch.sparse.kernels.integers import padded_width
 from hamtorch.sparse.kernels.matching_vectors import (
     SCORE_BITS,
+    SIGN_BIT,
     score_bit_tile,
     score_masked_tile,
     score_tile,
@@ -28,6 +29,7 @@ from hamtorch.sparse.kernels.threads import (
 from hamtorch.sparse.kernels.tiles import load_tile, new_tile
 from hamtorch.sparse.kernels.values import DTYPE_IDS, as_bytes, read_values
 from hamtorch.sparse.kernels.vectors import BLOCK, BYTE_LANES
+from hamtorch.sparse.kernels.widening_vectors import WIDTH, compare_rows
 
 # Long patterns are read this many values at a time. They then stay in the fastest cache, and
 # their weighted errors sum in 32 bits.
@@ -38,19 +40,31 @@ _BIT_LANES = 8 * BYTE_LANES
 _FEW_PROBES = 3
 # Those are scored on about this many connections at a time, which stay in the fastest cache.
 _CONNECTION_BLOCK = 2048
+_BYTE_ID = DTYPE_IDS[torch.uint8]
 _NO_MASK = np.empty((0, 0), np.uint8)
 
 
-def encode(probes: Tensor, coding: Coding, threaded: bool = True) -> np.ndarray:
-    """`coding.encode(probes)`, in the corner of an array that is padded with any bytes."""
+def encode(probes: Tensor, coding: Coding, threaded: bool = True) -> tuple[np.ndarray, bool]:
+    """`coding.encode(probes)`, in the corner of an array that is padded with any bytes.
+
+    It also says whether the codes are exact: whether no value was rounded or clamped.
+    """
     rows, size = probes.shape
     low = _per_position(coding.low, size)
     gain = _per_position(coding.gain, size)
-    probe_bytes, dtype_id = as_bytes(probes)
     codes = _empty_tiles(rows, size)
+    is_exact = np.array([True])
     work = rows * size if threaded else 0
-    _encode(work, probe_bytes, dtype_id, low, gain, float(coding.top), codes)
-    return codes
+    _encode(work, *as_bytes(probes), low, gain, float(coding.top), codes, is_exact)
+    return codes, is_exact[0]
+
+
+def code_errors(codes: np.ndarray, patterns: Tensor, winners: np.ndarray, cap: int) -> Tensor:
+    """The errors of `check`, for exact `encode`d probes and the exact codes of their patterns."""
+    errors = np.empty(len(winners), np.int64)
+    pattern_codes = as_array(patterns).view(np.uint8)
+    _sum_costs(len(winners) * codes.shape[1], codes, pattern_codes, winners, cap, errors)
+    return torch.from_numpy(errors)
 
 
 def shortlist(
@@ -82,7 +96,9 @@ def shortlist(
         if coding.top == 1 and known is None and fan_in < 2**SCORE_BITS - 1:
             _rank_bits(work, codes, positions, -expected, scores, neurons)
         else:
-            _rank_bytes(work, codes, caps, positions, expected, coding.cap, scores, neurons)
+            _rank_bytes(
+                work, codes, caps, positions, expected ^ SIGN_BIT, coding.cap, scores, neurons
+            )
     merge_parts(scores, neurons)
     return neurons[0]
 
@@ -116,14 +132,21 @@ def check(
 
 def _per_position(values: Tensor, size: int) -> np.ndarray:
     """`values` (1,) or (size,) as float64 of shape (size,)."""
-    if values.dtype != torch.float64:
-        values = values.double()
-    return np.full(size, as_array(values), np.float64)
+    array = as_array(cast(values, torch.float64))
+    return array if len(array) == size else array.repeat(size)
 
 
 def _empty_tiles(rows: int, size: int) -> np.ndarray:
     """Entire blocks of padded rows, which `load_tile` moves fastest."""
     return np.empty((-(-rows // BLOCK) * BLOCK, padded_width(size)), np.uint8)
+
+
+@jit_without_allocation
+def _all_equal(values: np.ndarray, value: float) -> bool:
+    others = 0
+    for j in range(len(values)):
+        others += values[j] != value
+    return others == 0
 
 
 @parallel_kernel
@@ -136,20 +159,54 @@ def _encode(
     gain: np.ndarray,
     top: float,
     codes: np.ndarray,
+    is_exact: np.ndarray,
 ) -> None:
     size = len(low)
     buffer = np.empty(_CHUNK)
+    are_codes = dtype_id == _BYTE_ID and _all_equal(low, 0.0) and _all_equal(gain, 1.0)
     for row in range(*thread_range(len(probes), part, parts)):
-        for start in range(0, size, _CHUNK):
-            values = buffer[: size - start]
-            read_values(probes[row], dtype_id, start, values)
-            lows = low[start:]
-            gains = gain[start:]
-            out = codes[row, start:]
-            for j in range(len(values)):
-                code = np.ceil((values[j] - lows[j]) * gains[j] - 0.5)
-                code = code if code > 0.0 else 0.0
-                out[j] = np.int32(code if code < top else top)
+        differs = False
+        if are_codes:
+            for j in range(size):
+                codes[row, j] = min(probes[row, j], np.uint8(top))
+                differs |= probes[row, j] > np.uint8(top)
+        else:
+            for start in range(0, size, _CHUNK):
+                values = buffer[: size - start]
+                read_values(probes[row], dtype_id, start, values)
+                lows = low[start:]
+                gains = gain[start:]
+                out = codes[row, start:]
+                for j in range(len(values)):
+                    scaled = (values[j] - lows[j]) * gains[j]
+                    code = np.ceil(scaled - 0.5)
+                    code = code if code > 0.0 else 0.0
+                    code = code if code < top else top
+                    out[j] = np.int32(code)
+                    differs |= code != scaled
+        if differs and is_exact[0]:
+            is_exact[0] = False
+
+
+@parallel_kernel
+def _sum_costs(
+    part: int,
+    parts: int,
+    codes: np.ndarray,
+    patterns: np.ndarray,
+    winners: np.ndarray,
+    cap: int,
+    errors: np.ndarray,
+) -> None:
+    for row in range(*thread_range(len(winners), part, parts)):
+        errors[row] = 0
+        for start in range(0, patterns.shape[1], _CHUNK):
+            probe = codes[row, start:]
+            pattern = patterns[winners[row], start : start + _CHUNK]
+            total = np.int32(0)
+            for j in range(len(pattern)):
+                total = np.int32(total + capped_cost(probe[j], pattern[j], np.uint8(cap)))
+            errors[row] += STEPS_PER_CODE * total
 
 
 @jit_without_allocation
@@ -158,13 +215,19 @@ def _round_weights(
 ) -> None:
     """Fill `out` with the weights' codes, as `Coding.rounded` does, and check their sources."""
     zero = np.float32(0)
-    half_top = np.float32(top / 2)
-    top_code = np.float32(top)
+    one = np.float32(1)
+    if top == 1:
+        for k in range(len(out)):
+            out[k] = weight[k] + one > one
+    else:
+        half_top = np.float32(top / 2)
+        top_code = np.float32(top)
+        for k in range(len(out)):
+            code = np.rint((weight[k] + one) * half_top)
+            code = code if code > zero else zero
+            out[k] = np.int32(code if code < top_code else top_code)
     highest_source = np.uint32(0)
-    for k in range(len(out)):
-        code = np.rint((weight[k] + np.float32(1)) * half_top)
-        code = code if code > zero else zero
-        out[k] = np.int32(code if code < top_code else top_code)
+    for k in range(len(sources)):
         highest_source = max(highest_source, sources[k])
     if highest_source >= size:
         raise ValueError("sources must be positions below the size of a pattern")
@@ -212,6 +275,22 @@ def insert_sorted(
     return scores[row, last]
 
 
+@jit_without_allocation
+def insert_block(
+    scores: np.ndarray, items: np.ndarray, row: int, block: np.ndarray, first: int, length: int
+) -> None:
+    """`insert_sorted` for all of `block[:length]` that belong in the row, as items `first` on."""
+    bound = scores[row, -1]
+    # This vectorises, and most blocks have none.
+    better = 0
+    for slot in range(length):
+        better += block[slot] < bound
+    if better:
+        for slot in range(length):
+            if block[slot] < bound:
+                bound = insert_sorted(scores, items, row, block[slot], first + slot)
+
+
 @parallel_kernel
 def _rank_bytes(
     part: int,
@@ -228,6 +307,7 @@ def _rank_bytes(
 
     A tile holds 64 probes side by side, and each neuron scores them all at once. `caps` is shaped
     as `codes`, with `cap` at known positions and 0 elsewhere; or it is empty, for no mask.
+    `expected` has its `SIGN_BIT` flipped.
     """
     best_scores, best_neurons = own_lists(scores, neurons, part, parts)
     count, fan_in = sources.shape
@@ -244,6 +324,9 @@ def _rank_bytes(
         first_row = tile_index * BYTE_LANES
         load_tile(codes, first_row, 0, len(tile), tile)
         load_tile(caps, first_row, 0, len(cap_tile), cap_tile)
+        for position in range(len(tile)):
+            for lane in range(BYTE_LANES):
+                tile[position, lane] ^= np.uint8(SIGN_BIT)
         for lane in range(BYTE_LANES):
             # No score beats that of a lane past the last probe.
             to_beat[lane] = np.inf if first_row + lane < rows else -np.inf
@@ -284,7 +367,10 @@ def _rank_few(
     count, fan_in = sources.shape
     block = max(1, _CONNECTION_BLOCK // fan_in)
     expected = np.empty(block * fan_in, np.uint8)
-    costs = np.empty(block * fan_in, np.uint8)
+    # A neuron's costs are summed in entire vectors, of which a mask keeps its own part.
+    own = np.zeros(-(-fan_in // WIDTH) * WIDTH, np.uint8)
+    own[:fan_in] = 255
+    costs = np.empty(block * fan_in + WIDTH, np.uint8)
     byte_cap = np.uint8(cap)
     start, stop = thread_range(count, part, parts)
     for first in range(start, stop, block):
@@ -302,9 +388,7 @@ def _rank_few(
             bound = best_scores[row, -1]
             for slot in range(last - first):
                 inputs = costs[slot * fan_in :]
-                score = np.int32(0)
-                for k in range(fan_in):
-                    score = np.int32(score + inputs[k])
+                score = compare_rows(inputs, inputs, own, len(own))[2]
                 if score < bound:
                     bound = insert_sorted(
                         best_scores, best_neurons, row, np.float32(score), first + slot
@@ -422,7 +506,7 @@ def _compare(
                 raise ValueError("candidates must be indices of patterns")
 
     length = candidates.shape[1]
-    discounts_flat = len(known) == 0 and cap > 1
+    discounts_flat = len(known) == 0 and cap > 1 and length > 1
     full_error = np.int32(cap * STEPS_PER_CODE)
     # A chunk of a probe follows the last values of the chunk before, which its first runs need.
     overlap = FLAT_RUN - 1

@@ -1,6 +1,6 @@
 """One hidden neuron's scores for a tile of probes, in LLVM's portable vector types."""
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
@@ -17,26 +17,27 @@ _PAIRS = ir.VectorType(ir.IntType(16), BYTE_LANES // 2)
 _EIGHTS = _PAIRS([8] * _PAIRS.count)
 # This many bytes cannot overflow 16 bits.
 _MAX_TERMS = 256
+# This many capped costs cannot overflow a byte.
+_GROUP = 3
+# Flipping this makes a byte signed and keeps its order, so that a gap takes fewer instructions.
+SIGN_BIT = 128
 # The bits of a two-level score. A neuron with more inputs than they can count is scored in bytes.
 SCORE_BITS = 9
-
-
-def _maximum(builder: Any, first: Any, second: Any) -> Any:
-    return builder.select(builder.icmp_unsigned(">", first, second), first, second)
 
 
 def _sum_bytes(code: Emitter, start: Any, stop: Any, terms: Any, count: int) -> list[Any]:
     """Emit `count` sums over k from `start` to `stop`, of the byte vectors in `terms(k)`.
 
-    Widening each term would be slow. So two neighbouring bytes are summed as one 16-bit number,
-    and the upper one also alone, from which the sum of the lower one follows.
+    Widening each term would be slow. So a few are added as bytes. Then two neighbouring bytes are
+    summed as one 16-bit number, and the upper one also alone, from which the lower
+    one's sum follows.
     """
     builder = code.builder
 
-    def add_terms(sums: list[Any], k: Any) -> list[Any]:
+    def add_terms(sums: list[Any], first: Any, group: int) -> list[Any]:
         addends = []
-        for term in terms(k):
-            pairs = builder.bitcast(term, _PAIRS)
+        for parts in zip(*(terms(builder.add(first, INT64(k))) for k in range(group)), strict=True):
+            pairs = builder.bitcast(reduce(builder.add, parts), _PAIRS)
             addends += [pairs, builder.lshr(pairs, _EIGHTS)]
         return [builder.add(total, addend) for total, addend in zip(sums, addends, strict=True)]
 
@@ -44,7 +45,16 @@ def _sum_bytes(code: Emitter, start: Any, stop: Any, terms: Any, count: int) -> 
     totals = [cgutils.alloca_once_value(builder, _SUMS(None)) for _ in range(count)]
     with cgutils.for_range_slice(builder, start, stop, INT64(_MAX_TERMS)) as (block_start, _):
         block_stop = code.minimum(builder.add(block_start, INT64(_MAX_TERMS)), stop)
-        sums = code.fold(block_start, block_stop, [_PAIRS(None)] * (2 * count), add_terms)
+        groups = builder.udiv(builder.sub(block_stop, block_start), INT64(_GROUP))
+
+        def group_start(group: Any) -> Any:
+            return builder.add(block_start, builder.mul(group, INT64(_GROUP)))
+
+        sums = [_PAIRS(None)] * (2 * count)
+        sums = code.fold(
+            INT64(0), groups, sums, lambda sums, group: add_terms(sums, group_start(group), _GROUP)
+        )
+        sums = code.fold(group_start(groups), block_stop, sums, partial(add_terms, group=1))
         for total, both, upper in zip(totals, sums[::2], sums[1::2], strict=True):
             lower = builder.sub(both, builder.shl(upper, _EIGHTS))
             block_sums = builder.zext(code.shuffle(lower, upper, interleaved), _SUMS)
@@ -61,7 +71,9 @@ def _scoring_intrinsic(masked: bool) -> Any:
         def terms(connection: Any) -> list[Any]:
             inputs = code.tile_row(tile, sources, connection, _BYTES)
             wanted = code.splat(code.item(expected, connection), BYTE_LANES)
-            gaps = builder.sub(_maximum(builder, inputs, wanted), code.minimum(inputs, wanted))
+            # A gap saturates at 127, which is past any cap.
+            gaps = code.call(f"llvm.ssub.sat.v{BYTE_LANES}i8", _BYTES, inputs, wanted)
+            gaps = code.call(f"llvm.abs.v{BYTE_LANES}i8", _BYTES, gaps, ir.IntType(1)(0))
             if not masked:
                 return [code.minimum(gaps, uniform_caps)]
             caps = code.tile_row(cap_tile, sources, connection, _BYTES)
@@ -94,7 +106,8 @@ def _scoring_intrinsic(masked: bool) -> Any:
         """Write `maths.matching.scores` of the inputs `start` to `stop` to `out` (64,).
 
         Returns one bit for each score that is below its entry of `to_beat`. `cap_tile`, which only
-        the masked form reads, holds the cap at known positions and 0 elsewhere.
+        the masked form reads, holds the cap at known positions and 0 elsewhere. `tile` and
+        `expected` have their `SIGN_BIT` flipped.
         """
         return types.uint64(tile, cap_tile, sources, expected, start, stop, cap, to_beat, out), emit
 
@@ -129,12 +142,14 @@ def score_bit_tile(
             rows = (mismatches(builder.add(first, INT64(k))) for k in range(2**power))
             return code.count_into(planes, rows, power)
 
-        # Count the mismatches eight inputs at a time, and then the rest one by one.
+        # Count the mismatches in groups of 16 inputs, then of 4, and then the rest one by one.
         fan_in = builder.sub(stop, start)
-        groups = builder.lshr(fan_in, INT64(3))
         score = [_BYTES(None)] * SCORE_BITS
-        score = code.fold(INT64(0), groups, score, partial(add_group, power=3))
-        score = code.fold(builder.shl(groups, INT64(3)), fan_in, score, partial(add_group, power=0))
+        counted = INT64(0)
+        for power in (4, 2, 0):
+            first, last = (builder.lshr(inputs, INT64(power)) for inputs in (counted, fan_in))
+            score = code.fold(first, last, score, partial(add_group, power=power))
+            counted = builder.shl(last, INT64(power))
 
         # The highest plane in which two numbers differ says which is lower.
         is_lower = _BYTES(None)

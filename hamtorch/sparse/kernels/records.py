@@ -6,7 +6,7 @@ from torch import Tensor
 
 from hamtorch.maths.records import EXACT_CHANCE, Fields
 from hamtorch.sparse.dispatch import as_array
-from hamtorch.sparse.kernels.matching import insert_sorted, merge_parts, new_lists, own_lists
+from hamtorch.sparse.kernels.matching import insert_block, merge_parts, new_lists, own_lists
 from hamtorch.sparse.kernels.threads import parallel_kernel, thread_range
 
 # All probes pass over a block of this many patterns, which lie side by side in the fastest cache.
@@ -75,8 +75,7 @@ def _scan(
                     squares[slot] += (gap * gain) * (gap * gain)
 
             for slot in range(length):
-                if -chances[slot] < best_scores[2 * row, -1]:
-                    insert_sorted(best_scores, best, 2 * row, -chances[slot], first + slot)
-                square = min(squares[slot], largest)
-                if square < best_scores[2 * row + 1, -1]:
-                    insert_sorted(best_scores, best, 2 * row + 1, square, first + slot)
+                chances[slot] = -chances[slot]
+                squares[slot] = min(squares[slot], largest)
+            insert_block(best_scores, best, 2 * row, chances, first, length)
+            insert_block(best_scores, best, 2 * row + 1, squares, first, length)

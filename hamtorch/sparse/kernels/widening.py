@@ -4,7 +4,7 @@ Rows are contiguous bytes, and masks come from `padded_masks`. The operators che
 functions here check indices.
 """
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -20,8 +20,9 @@ from hamtorch.maths.widening import (
     STEPS_PER_BIT,
 )
 from hamtorch.sparse.dispatch import as_array
-from hamtorch.sparse.kernels.matching import insert_sorted, merge_parts, new_lists, own_lists
+from hamtorch.sparse.kernels.matching import insert_block, merge_parts, new_lists, own_lists
 from hamtorch.sparse.kernels.threads import (
+    jit,
     jit_without_allocation,
     parallel_kernel,
     thread_range,
@@ -75,24 +76,29 @@ def support(
 ) -> Tensor:
     """`maths.doubt.support`."""
     candidates = _checked(torch.cat([answer.unsqueeze(1), rivals], 1), patterns)
-    supports = _supports(as_array(codes), mask, patterns, candidates, -np.inf)
+    supports = _supports(as_array(codes), mask, patterns, candidates, False, -np.inf)
     return torch.from_numpy(supports)
 
 
 def is_clear(
-    codes: np.ndarray, known: Tensor | None, patterns: Tensor, listed: np.ndarray
+    codes: np.ndarray, known: Tensor | None, patterns: Tensor, listed: np.ndarray, top: int
 ) -> Tensor:
     """Whether the first of each row of `listed` has `CLEAR_SUPPORT` against all the others.
 
     `codes` may be padded past the patterns' size, and `listed` must hold valid indices.
     """
-    supports = _supports(codes[: len(listed)], known, patterns, listed, CLEAR_SUPPORT)
+    supports = _supports(codes[: len(listed)], known, patterns, listed, top == 1, CLEAR_SUPPORT)
     # A row ends at its first support that falls short, which is written last.
     return torch.from_numpy((supports[:, -1:, 1] >= CLEAR_SUPPORT).all(1))
 
 
 def _supports(
-    codes: np.ndarray, mask: Tensor | None, patterns: Tensor, candidates: np.ndarray, bar: float
+    codes: np.ndarray,
+    mask: Tensor | None,
+    patterns: Tensor,
+    candidates: np.ndarray,
+    two_levels: bool,
+    bar: float,
 ) -> np.ndarray:
     rows, length = candidates.shape
     stored = as_array(patterns).view(np.uint8)
@@ -107,7 +113,7 @@ def _supports(
         mask = torch.nn.functional.pad(mask, padding[1])
     supports = np.empty((rows, length - 1, 2))
     masks = _masks(mask, size)
-    _support(candidates.size * size, codes, masks, stored, candidates, bar, supports)
+    _support(candidates.size * size, codes, masks, stored, candidates, two_levels, bar, supports)
     return supports
 
 
@@ -136,6 +142,22 @@ def _covariance(count: int, first_sum: int, second_sum: int, product_sum: int) -
 @jit_without_allocation
 def _correlation(covariance: float, first_variance: float, second_variance: float) -> float:
     return covariance / np.sqrt(max(first_variance * second_variance, 1.0))
+
+
+@partial(jit, _nrt=False, forceinline=True)
+def _compare(
+    first: np.ndarray,
+    second: np.ndarray,
+    first_sum: int,
+    mask: np.ndarray,
+    size: int,
+    two_levels: bool,
+) -> tuple[int, int, int, int]:
+    """`compare_rows`. For two levels the products follow from the sums, and are never computed."""
+    if not two_levels:
+        return compare_rows(first, second, mask, size)
+    distance, _, second_sum, _ = compare_rows(first, second, mask, size)
+    return distance, (first_sum + second_sum - distance) // 2, second_sum, second_sum
 
 
 @jit_without_allocation
@@ -182,10 +204,12 @@ def _scan(
         _pack(masks[row], masks[row], mask_bits[row])
 
     block_bits = np.empty((words, _BLOCK), np.uint64)
-    distances = np.empty(_BLOCK, np.int64)
-    products = np.empty(_BLOCK, np.int64)
-    sums = np.empty(_BLOCK, np.int64)
+    bit_counts = np.empty(_BLOCK, np.int64)
+    sums = np.empty(_BLOCK)
     inverse_deviations = np.empty(_BLOCK)
+    distances = np.empty(_BLOCK)
+    products = np.empty(_BLOCK)
+    correlations = np.empty(_BLOCK)
     start, stop = thread_range(len(patterns), part, parts)
     for first in range(start, stop, _BLOCK):
         length = min(_BLOCK, stop - first)
@@ -205,14 +229,20 @@ def _scan(
 
         for row in range(rows):
             if two_levels:
-                distances[:] = 0
-                products[:] = 0
+                # Both counts go in one word, whose halves they cannot overflow.
+                for slot in range(_BLOCK):
+                    bit_counts[slot] = 0
                 for word in range(words):
                     bits = probe_bits[row, word]
                     keep = mask_bits[row, word]
                     for slot in range(_BLOCK):
-                        distances[slot] += popcount((bits ^ block_bits[word, slot]) & keep)
-                        products[slot] += popcount(bits & block_bits[word, slot])
+                        other = block_bits[word, slot]
+                        bit_counts[slot] += popcount((bits ^ other) & keep) + (
+                            popcount(bits & other) << 32
+                        )
+                for slot in range(_BLOCK):
+                    distances[slot] = np.int32(bit_counts[slot])
+                    products[slot] = np.int32(bit_counts[slot] >> 32)
             else:
                 for slot in range(0, length, GROUP):
                     group = compare_group(
@@ -222,20 +252,12 @@ def _scan(
                         distances[slot + member] = group[2 * member]
                         products[slot + member] = group[2 * member + 1]
 
-            distance_bound = best_scores[2 * row, -1]
-            correlation_bound = best_scores[2 * row + 1, -1]
-            for slot in range(length):
-                distance = float(distances[slot])
-                if distance < distance_bound:
-                    distance_bound = insert_sorted(
-                        best_scores, best, 2 * row, distance, first + slot
-                    )
-                covariance = _covariance(size, probe_sums[row], sums[slot], products[slot])
-                score = -covariance * inverse_deviations[slot]
-                if score < correlation_bound:
-                    correlation_bound = insert_sorted(
-                        best_scores, best, 2 * row + 1, score, first + slot
-                    )
+            probe_sum = probe_sums[row]
+            for slot in range(_BLOCK):
+                covariance = _covariance(size, probe_sum, sums[slot], products[slot])
+                correlations[slot] = -covariance * inverse_deviations[slot]
+            insert_block(best_scores, best, 2 * row, distances, first, length)
+            insert_block(best_scores, best, 2 * row + 1, correlations, first, length)
 
 
 @jit_without_allocation
@@ -306,6 +328,7 @@ def _support(
     masks: np.ndarray,
     patterns: np.ndarray,
     candidates: np.ndarray,
+    two_levels: bool,
     bar: float,
     supports: np.ndarray,
 ) -> None:
@@ -320,20 +343,24 @@ def _support(
         mask = masks[row % len(masks)]
         count = _count(mask)
         slack = EXTRA_POSITIONS / max(count, 1)
-        _, _, probe_sum, squares = compare_rows(probe, probe, mask, size)
+        _, _, probe_sum, squares = _compare(probe, probe, 0, mask, size, two_levels)
         probe_variance = _covariance(count, probe_sum, probe_sum, squares)
-        distance, products, answer_sum, squares = compare_rows(probe, answer, mask, size)
+        distance, products, answer_sum, squares = _compare(
+            probe, answer, probe_sum, mask, size, two_levels
+        )
         answer_variance = _covariance(count, answer_sum, answer_sum, squares)
         covariance = _covariance(count, probe_sum, answer_sum, products)
         correlation = _correlation(covariance, probe_variance, answer_variance)
 
         for slot in range(supports.shape[1]):
             rival = patterns[candidates[row, slot + 1]]
-            rival_distance, products, rival_sum, squares = compare_rows(probe, rival, mask, size)
+            rival_distance, products, rival_sum, squares = _compare(
+                probe, rival, probe_sum, mask, size, two_levels
+            )
             rival_variance = _covariance(count, rival_sum, rival_sum, squares)
             covariance = _covariance(count, probe_sum, rival_sum, products)
             lead = correlation - _correlation(covariance, probe_variance, rival_variance)
-            separation, products, _, _ = compare_rows(answer, rival, mask, size)
+            separation, products, _, _ = _compare(answer, rival, answer_sum, mask, size, two_levels)
             covariance = _covariance(count, answer_sum, rival_sum, products)
             likeness = _correlation(covariance, answer_variance, rival_variance)
             by_distance = (rival_distance - distance) / max(separation, 1)

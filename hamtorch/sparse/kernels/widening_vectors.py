@@ -42,6 +42,14 @@ def padded_masks(masks: np.ndarray) -> np.ndarray:
 
 
 class _RowEmitter(Emitter):
+    def __init__(self, *site: Any) -> None:
+        super().__init__(*site)
+        # LLVM cannot see through this. If it knew that products fit in 16 bits, it would multiply
+        # them in those and then widen them, which takes twice as long.
+        identity = ir.FunctionType(INT32, [INT32])
+        zero = self.builder.asm(identity, "", "=r,0", [INT32(0)], side_effect=False)
+        self.hidden_zero = self.splat(self.builder.trunc(zero, _PAIRS.element), _PAIRS.count)
+
     def read(self, array: Any, start: Any) -> Any:
         return self.load(self.vector_at(array, start, _BYTES))
 
@@ -59,11 +67,14 @@ class _RowEmitter(Emitter):
         builder = self.builder
         sums = []
         for pick, operand in ((builder.and_, 255), (builder.lshr, 8)):
-            factors = []
-            for row in (first, second):
-                picked = pick(builder.bitcast(row, _PAIRS), _PAIRS([operand] * _PAIRS.count))
-                factors.append(builder.sext(picked, _WIDE_PAIRS))
-            products = builder.mul(*factors)
+            left, right = (
+                pick(builder.bitcast(row, _PAIRS), _PAIRS([operand] * _PAIRS.count))
+                for row in (first, second)
+            )
+            left = builder.add(left, self.hidden_zero)
+            products = builder.mul(
+                builder.sext(left, _WIDE_PAIRS), builder.sext(right, _WIDE_PAIRS)
+            )
             even = self.shuffle(products, products, list(range(0, _PAIRS.count, 2)))
             odd = self.shuffle(products, products, list(range(1, _PAIRS.count, 2)))
             sums.append(builder.add(even, odd))
@@ -106,11 +117,11 @@ def compare_rows(_: Any, first: Any, second: Any, mask: Any, size: Any) -> Any:
             return [
                 code.gaps(left, right),
                 code.products(left, right),
-                code.products(right, _BYTES([1] * WIDTH)),
+                code.gaps(right, code.builder.bitcast(code.hidden_zero, _BYTES)),
                 code.products(right, right),
             ]
 
-        return code.sum_terms(size, [_WIDE_BYTES, *[_PRODUCTS] * 3], terms)
+        return code.sum_terms(size, [_WIDE_BYTES, _PRODUCTS] * 2, terms)
 
     return types.UniTuple(types.int64, 4)(first, second, mask, size), emit
 
