@@ -1,5 +1,6 @@
 """What the release of format version 2 (commit 958ebf6) wrote still opens, with its own answers."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -26,12 +27,24 @@ def pickled():
 
 def assert_recalls_as_it_did(memory, name):
     expected = EXPECTED[name]
+    if name.startswith("hidden"):
+        assert memory.widen and memory.metric is None and memory.stored.all()
+        assert_recalls_as_a_new_memory(memory, expected["probes"])
+        # That release had only the pruned search.
+        memory = copy.deepcopy(memory)
+        memory.widen = False
     result = memory.recall(expected["probes"])
     assert torch.equal(result.state, expected["state"])
     assert torch.equal(result.pattern, expected["pattern"])
     torch.testing.assert_close(result.distance, expected["distance"])
     assert torch.equal(memory(expected["probes"]), expected["output"])
     assert memory.connections == expected["connections"]
+
+
+def assert_recalls_as_a_new_memory(memory, probes):
+    new = ham.store(memory.patterns, targets=memory.targets, hidden=True)
+    assert all(map(torch.equal, memory.nearest(probes, 2), new.nearest(probes, 2)))
+    assert torch.equal(memory.recall(probes).pattern, new.recall(probes).pattern)
 
 
 def assert_keeps_names_and_settings(memory, name):

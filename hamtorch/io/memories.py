@@ -18,7 +18,7 @@ from hamtorch.nn.base import Memory
 from hamtorch.nn.record import Record
 from hamtorch.support.files import StrPath, atomic_path, check_writable
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # A tensor among the settings is saved under its name, after this.
 _SETTING_PREFIX = "settings."
 

@@ -124,7 +124,7 @@ def test_bad_files_get_clear_errors(dense, tmp_path):
         whole[:20]: "truncated",
         b"": "truncated",
         whole[:-1] + bytes([whole[-1] ^ 1]): "checksum",
-        whole.replace(b'version\\": 2', b'version\\": 3'): "newer format 3",
+        whole.replace(b'version\\": 3', b'version\\": 4'): "newer format 4",
         whole.replace(b"[4, 6]", b"[4, 7]"): "damaged",
         safetensors.torch.save({"weight": torch.ones(2)}): "not a hamtorch memory",
     }
@@ -145,3 +145,12 @@ def test_an_interrupted_save_leaves_the_earlier_file(dense, tmp_path, monkeypatc
     with pytest.raises(KeyboardInterrupt):
         ham.save(dense.compact(), tmp_path / "m")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
+
+
+@pytest.mark.parametrize(("metric", "widen"), [(None, False), ("correlation", True)])
+def test_a_hidden_memory_keeps_its_rule(metric, widen, tmp_path):
+    memory = ham.store(torch.eye(3), hidden=True)
+    memory.metric, memory.widen = metric, widen
+    ham.save(memory, tmp_path / "m")
+    loaded = ham.load(tmp_path / "m")
+    assert (loaded.metric, loaded.widen) == (metric, widen)

@@ -29,7 +29,13 @@ def to_record(memory: HiddenMemory) -> Record:
         tensors["targets"] = memory.targets
     if not torch.equal(memory.weight, memory.prior_weight):
         tensors["weight"] = memory.weight.detach()
-    return Record({"shape": list(memory.shape), "shortlist": memory.shortlist}, tensors)
+    header = {
+        "shape": list(memory.shape),
+        "shortlist": memory.shortlist,
+        "metric": memory.metric,
+        "widen": memory.widen,
+    }
+    return Record(header, tensors)
 
 
 def from_record(record: Record) -> HiddenMemory:
@@ -44,7 +50,7 @@ def from_record(record: Record) -> HiddenMemory:
         sources = sources.int()
     shape = (len(sources), *header["shape"])
     level_values = tensors["levels"]
-    return HiddenMemory.from_sources(
+    memory = HiddenMemory.from_sources(
         _unpack_patterns(tensors, math.prod(shape)).view(shape),
         sources,
         Coding(tensors["low"], tensors["gain"], Coding.top_for(len(level_values) == 2)),
@@ -53,6 +59,10 @@ def from_record(record: Record) -> HiddenMemory:
         shortlist=header["shortlist"],
         weight=tensors.get("weight"),
     )
+    # Files of version 2 have neither, and get the defaults.
+    memory.metric = header.get("metric")
+    memory.widen = header.get("widen", True)
+    return memory
 
 
 def _pack_patterns(patterns: Tensor, levels: Levels | None) -> dict[str, Tensor]:
