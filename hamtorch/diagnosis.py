@@ -100,7 +100,8 @@ def attractors(
     """Sort the ends of recall by kind, and measure each pattern's basin radius.
 
     Args:
-        memory: Any memory whose patterns recall themselves.
+        memory: Any memory whose patterns recall themselves. For the basins of a hidden memory's
+            pruned neurons alone, set its `widen` to False.
         starts: How many states to start from, or the states themselves, (starts, *shape).
         flips: Start from the patterns with this many positions changed, not from random states.
             Every pattern gets as many starts as the others.

@@ -30,16 +30,19 @@ _MAX_VISIBLE_SIZE = 10_000
 # kind is tiny. There are so few ways to change one value that this many probes meet nearly all.
 _MAX_SHORT_SIZE = 10
 _SHORT_PROBES, _PROBES = 20_000, 1000
+# Declaring a damage must not cost 2 points. Above this share, less its sampling error, it cannot.
+_UNBEATABLE_RECALL = 0.99
 
 
 def required_kind(
-    name: str | None, hidden: bool | None, limited: bool, start: Memory | None
+    name: str | None, hidden: bool | None, metric: str | None, limited: bool, start: Memory | None
 ) -> MemoryKind | None:
     """The kind that the arguments of `store` call for, or None if a trial is to decide.
 
     Args:
         name: The argument `kind`.
         hidden: The argument of that name.
+        metric: The argument of that name.
         limited: Whether any limits or stages were given, which are for visible neurons by default.
         start: The memory to add to.
     """
@@ -51,6 +54,8 @@ def required_kind(
         return kind_named(name)
     if hidden is not None:
         return HIDDEN if hidden else ASSOCIATIVE
+    if metric is not None:
+        return HIDDEN
     if start is not None:
         kind = kind_of(start)
         if kind is not ASSOCIATIVE or _has_limits(cast(AssociativeMemory, start)):
@@ -62,9 +67,19 @@ def store_as(kind: MemoryKind, request: StoreRequest) -> Memory:
     """The memory of this `kind`, with the options that it was stored under in its `settings`."""
     if kind.store is None:
         raise ValueError(f"the kind {kind.name!r} was registered without store=")
+    metric = request.options.metric
+    if metric is not None and kind is ASSOCIATIVE:
+        raise ValueError(
+            "metric= needs hidden neurons, as visible ones do not search their patterns; leave it "
+            "out, or use hidden=True"
+        )
     if request.start is not None and kind_of(request.start) is not kind:
         request = replace(request, start=None)
     memory = kind.store(request) if kind.verifies else store_and_verify(kind.store, request)
+    if metric is not None and getattr(memory, "metric", None) != metric:
+        raise ValueError(
+            f"the kind {kind.name!r} takes no metric=, as its memory did not keep {metric!r}"
+        )
     memory.settings = request.options.to_settings() | memory.settings
     return memory
 
@@ -83,7 +98,7 @@ def store_by_trial(request: StoreRequest) -> Memory:
             reason = "visible neurons alone lose some patterns"
         else:
             recall = _trial_recall(visible, request)
-            if recall >= (1 if size <= _MAX_SHORT_SIZE else REQUIRED_RECALL):
+            if recall >= _sufficient_recall(request):
                 return visible
             # Rounded down, so that a near miss does not read as 100%.
             share = math.floor(1000 * recall) / 1000
@@ -97,6 +112,13 @@ def store_by_trial(request: StoreRequest) -> Memory:
         return visible
     memory.settings[WHY_HIDDEN] = reason
     return memory
+
+
+def _sufficient_recall(request: StoreRequest) -> float:
+    """The recall at which visible neurons are kept without a trial of hidden ones."""
+    if request.patterns[0].numel() <= _MAX_SHORT_SIZE:
+        return 1
+    return REQUIRED_RECALL if request.options.damage is None else _UNBEATABLE_RECALL
 
 
 def _trial_recall(memory: Memory, request: StoreRequest) -> float:

@@ -1,5 +1,7 @@
 """What TensorBoard shows of a stored memory."""
 
+from typing import Any
+
 from hamtorch.diagnosis import attractors
 from hamtorch.evaluation import measure_recall
 from hamtorch.nn.base import Memory
@@ -20,13 +22,16 @@ def log_memory(memory: Memory, request: StoreRequest) -> None:
     if request.folder is None or not is_main():
         return
     noise, damage = request.options.noise, request.options.damage
+    measures: dict[str, dict[str, Any]] = {"one_step": {"max_steps": 1}, "settled": {}}
+    if memory.widen:
+        measures["pruned"] = {"widen": False}
     with EventWriter(request.folder) as writer:
-        for measure, steps in (("one_step", 1), ("settled", 50)):
+        for measure, options in measures.items():
             for flips in flip_grid(memory.size, flip_count(noise, memory.size)):
-                recall = measure_recall(memory, flips=flips, probes=_PROBES, max_steps=steps)
+                recall = measure_recall(memory, flips=flips, probes=_PROBES, **options)
                 writer.add_scalar(f"generalization/{measure}", recall.mean, flips)
             if damage is not None:
-                recall = measure_recall(memory, damage=damage, probes=_PROBES, max_steps=steps)
+                recall = measure_recall(memory, damage=damage, probes=_PROBES, **options)
                 writer.add_scalar(f"damage/{measure}", recall.mean, 0)
         if not memory.autoassociative:
             return

@@ -9,6 +9,7 @@ from hamtorch.memories.contents import contents_of, on_levels
 from hamtorch.memories.kind_choice import WHY_HIDDEN, why_visible_neurons_would_fail
 from hamtorch.memories.store import store
 from hamtorch.nn.base import Memory
+from hamtorch.nn.hidden import HiddenMemory
 from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
 from hamtorch.storing.options import StoreOptions
 from hamtorch.storing.request import StorageError, StoreRequest
@@ -24,6 +25,7 @@ _EXPECTED_MISSES, _MIN_PROBES = 20, 2000
 _ARGUMENTS_THAT_SET_THE_KIND = (
     "hidden",
     "kind",
+    "metric",
     "start",
     "fan_in",
     "connections",
@@ -39,7 +41,8 @@ def smallest_fan_in(
     """Search for the least fan-in with which `store` reaches `recall`.
 
     A fan-in passes only if the lower end of its 95% interval does, so that the recall holds on
-    fresh probes. The search calls `store` about ten times.
+    fresh probes. The search calls `store` about ten times. For hidden neurons it measures the
+    pruned search, `widen=False`, as that is what goes on a chip.
 
     Args:
         patterns: Shape (count, ...).
@@ -74,7 +77,8 @@ def fewest_connections(
     """Search, to within 5%, for the least `connections=` with which `store` reaches `recall`.
 
     A budget passes only if the lower end of its 95% interval does, so that the recall holds on
-    fresh probes. The search calls `store` about ten times.
+    fresh probes. The search calls `store` about ten times. For hidden neurons it measures the
+    pruned search, `widen=False`, as that is what goes on a chip.
 
     Args:
         patterns: Shape (count, ...).
@@ -172,15 +176,18 @@ def _search(
             damage=expected.damage,
             probes=probes,
             seed=seed + 1,
+            # The budget is for a chip, which has only the pruned neurons.
+            widen=False if memory.widen else None,
         )
         if measured.interval[0] >= recall:
             # Each limit that passes is smaller than the last that did.
             best = limits[index], memory, measured
             return True
         if is_last:
+            or_hidden = "" if isinstance(memory, HiddenMemory) else ", or use hidden=True"
             raise ValueError(
                 f"recall is {measured.mean:.1%} even with every connection, short of {recall:.1%}; "
-                "store fewer patterns, expect less noise, or use hidden=True"
+                f"store fewer patterns or expect less noise{or_hidden}"
             )
         return False
 

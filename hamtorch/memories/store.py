@@ -13,6 +13,7 @@ from hamtorch.memories.contents import (
     kept_indices,
     on_levels,
 )
+from hamtorch.memories.hidden import CHOSEN_METRIC
 from hamtorch.memories.kind import MemoryKind
 from hamtorch.memories.kind_choice import WHY_HIDDEN, required_kind, store_as, store_by_trial
 from hamtorch.memories.registry import kind_of
@@ -44,6 +45,7 @@ def store(
     targets: Values | None = None,
     hidden: bool | None = None,
     kind: str | None = None,
+    metric: str | None = None,
     connections: int | None = None,
     wiring: Wiring | None = None,
     damage: Damage | None = None,
@@ -62,7 +64,7 @@ def store(
 
     With no `fan_in`, `connections`, `wiring`, `bits` or `stages`, the result is an
     `AssociativeMemory` where one recalls 95% of damaged probes, and otherwise a `HiddenMemory`.
-    With any of those it is an `AssociativeMemory`, unless `hidden=True`.
+    With any of those it is an `AssociativeMemory`, unless `hidden=True` or there is a `metric`.
 
     Args:
         patterns: Shape (count, ...), of any real values; or a `Dataset` or `DataLoader` of them.
@@ -76,9 +78,13 @@ def store(
         hidden: Whether to use hidden neurons; by default as above, or as `start` does.
         kind: In place of `hidden`, the name of any kind of memory, such as one that you gave to
             `register_kind`.
+        metric: Recall gives exactly the nearest pattern by this measure: "euclidean", "manhattan",
+            "cosine", "correlation" or "mismatch". It implies hidden neurons. By default it is that
+            of `start`, unless that was chosen for a `damage`.
         connections: The most connections that the whole memory may have.
         wiring: Further limits on what may connect, for a memory without hidden neurons.
-        damage: A function `(patterns, generator) -> probes`, to expect in place of `noise`.
+        damage: A function `(patterns, generator) -> probes`, to expect in place of `noise`. With
+            no `metric`, a hidden memory gets one if that recalls more of these probes.
         bits: Train for weights of 8, 4, 2 or 1 (±1) bits, and return a compact memory. Without
             it the memory is dense and trainable, or has the bits of a compact `start`. Hidden
             neurons always use 1 bit for two levels, and 8 for more.
@@ -119,11 +125,17 @@ def store(
 
     # Its kind, if the arguments settle that, and its options.
     limited = any(limit is not None for limit in (fan_in, connections, wiring, bits, stages))
-    memory_kind = required_kind(kind, hidden, limited, start)
+    memory_kind = required_kind(kind, hidden, metric, limited, start)
     if fan_in is not None:
         check_integer("fan_in", fan_in, 1, contents.patterns[0].numel())
     options = _inherited_options(start, memory_kind).updated(
-        fan_in=fan_in, connections=connections, bits=bits, wiring=wiring, noise=noise, damage=damage
+        fan_in=fan_in,
+        connections=connections,
+        bits=bits,
+        wiring=wiring,
+        noise=noise,
+        damage=damage,
+        metric=metric,
     )
     if options.damage is not None:
         # A faulty function should fail now, and not after the training.
@@ -159,7 +171,7 @@ def store(
 
 
 def _inherited_options(start: Memory | None, kind: MemoryKind | None) -> StoreOptions:
-    """The options that hold unless others are given. Limits do not pass between kinds."""
+    """The options that hold unless others are given. Only the damage passes between kinds."""
     if start is None:
         return StoreOptions()
     if kind is None or kind is kind_of(start):
@@ -170,5 +182,5 @@ def _inherited_options(start: Memory | None, kind: MemoryKind | None) -> StoreOp
 def _other_settings(start: Memory | None) -> dict[str, Any]:
     """The settings of `start` that `store` does not write afresh, such as a table's headings."""
     settings = {} if start is None else start.settings
-    written = StoreOptions.setting_names() | {WHY_HIDDEN}
+    written = StoreOptions.setting_names() | {WHY_HIDDEN, CHOSEN_METRIC}
     return {name: value for name, value in settings.items() if name not in written}

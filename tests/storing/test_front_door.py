@@ -1,6 +1,7 @@
 """What `store` does before either kind of memory is built, and its choice between them."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
@@ -9,6 +10,7 @@ import hamtorch as ham
 from hamtorch.maths.separability import is_unlearnable
 from hamtorch.maths.solver import NeuronProblem
 from hamtorch.memories import kind_choice
+from hamtorch.memories.hidden import storing
 from hamtorch.patterns.levels import Levels
 
 both_kinds = pytest.mark.parametrize("hidden", [False, True])
@@ -223,6 +225,79 @@ def test_on_short_rows_a_near_miss_gives_way_to_better(size, hidden_recall, kind
     recalls = {"associative": 0.97, "hidden": hidden_recall}
     monkeypatch.setattr(kind_choice, "_trial_recall", lambda memory, _: recalls[memory.kind])
     assert ham.store([[0] * size, [1] * size]).kind == kind
+
+
+@pytest.mark.parametrize(
+    ("visible", "hidden", "kind"),
+    [(0.96, 1, "hidden"), (0.96, 0.9, "associative"), (0.995, 1, "associative")],
+)
+def test_a_declared_damage_gets_the_better_kind(visible, hidden, kind, monkeypatch):
+    recalls = {"associative": visible, "hidden": hidden}
+    monkeypatch.setattr(kind_choice, "_trial_recall", lambda memory, _: recalls[memory.kind])
+    assert ham.store([[0] * 11, [1] * 11], damage=ham.damage.changed(0.1)).kind == kind
+
+
+@pytest.mark.parametrize("limit", [{}, {"fan_in": 5}, {"connections": 400}])
+def test_a_metric_implies_hidden_neurons(patterns, limit, generator):
+    memory = ham.store(patterns, metric="euclidean", **limit)
+    probes = torch.randn(50, 60, generator=generator)
+    assert torch.equal(memory.recall(probes).pattern, torch.cdist(probes, patterns).argmin(1))
+    assert memory.settings == {"metric": "euclidean", "noise": 0.05} | limit
+
+
+def test_a_metric_that_cannot_be_had_is_refused(patterns):
+    for visible in ({"hidden": False}, {"kind": "associative"}):
+        with pytest.raises(ValueError, match="metric= needs hidden neurons"):
+            ham.store(patterns, metric="cosine", **visible)
+    with pytest.raises(ValueError, match="metric must be one of 'euclidean'"):
+        ham.store(patterns, metric="l2")
+
+
+def test_a_warm_start_keeps_the_present_metric(patterns):
+    start = ham.store(patterns[:6], metric="cosine")
+    assert ham.store(patterns[6:], start=start).metric == "cosine"
+    assert ham.store(start=start, metric="mismatch").metric == "mismatch"
+    visible = ham.store(start=start, hidden=False)
+    assert "metric" not in visible.settings
+    assert ham.store(start=visible, metric="manhattan").metric == "manhattan"
+
+    blank = ham.HiddenMemory(60)
+    blank.load_state_dict(start.state_dict())
+    assert ham.store(start=blank).metric == "cosine"
+    for metric in ("manhattan", None):
+        start.metric = metric
+        assert ham.store(start=start).metric == metric
+
+
+def test_a_chosen_metric_is_chosen_afresh(patterns, monkeypatch, tmp_path):
+    choices = iter(["cosine", "euclidean"])
+    monkeypatch.setattr(storing._Builder, "best_metric", lambda *_: next(choices))
+    ham.save(ham.store(patterns, hidden=True, damage=ham.damage.gaussian(1)), tmp_path / "m")
+    start = ham.load(tmp_path / "m")
+    assert start.metric == start.settings["chosen_metric"] == "cosine"
+    assert ham.store(start=start).metric == "euclidean"
+    plain = ham.store(start=start, noise=0.1)
+    assert plain.metric is None and "chosen_metric" not in plain.settings
+    start.metric = "mismatch"
+    assert ham.store(start=start).metric == "mismatch"
+
+
+def test_sizing_and_logs_measure_the_pruned_search(events, tmp_path):
+    patterns = [[0] * 40, [1] * 40]
+    assert ham.smallest_fan_in(patterns, recall=0.99, metric="manhattan").fan_in == 3
+    ham.store(patterns, 1, hidden=True, damage=ham.damage.changed(0.2), logdir=tmp_path)
+    run = events(next(tmp_path.iterdir()))
+    assert run.Scalars("damage/settled")[0].value == 1
+    assert run.Scalars("damage/pruned")[0].value == pytest.approx(0.8, abs=0.1)
+
+
+def test_visible_neurons_say_how_to_add_and_match_known_by_heading():
+    frame = pd.DataFrame({"a": [1, -1], "b": [-1, 1], "c": [1, -1]})
+    memory = ham.store(frame, hidden=False)
+    with pytest.raises(ValueError, match=r"store\(patterns, start=memory\).*hidden=True"):
+        memory.add(frame)
+    known = pd.Series({"c": True, "b": False, "a": False})
+    assert memory.nearest([1, -1, -1], known=known)[0].tolist() == [1]
 
 
 def test_any_noise_changes_a_position():

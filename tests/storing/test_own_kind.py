@@ -71,6 +71,13 @@ def test_it_is_stored_saved_loaded_and_measured(patterns, tmp_path):
     assert torch.equal(ham.information.channel_matrix(memory)[:, :6], torch.eye(6).double())
 
 
+def test_a_metric_is_refused_unless_the_memory_keeps_it(patterns, monkeypatch):
+    with pytest.raises(ValueError, match="'cosine' takes no metric="):
+        ham.store(patterns, kind="cosine", metric="cosine")
+    monkeypatch.setattr(CosineMemory, "metric", "cosine", raising=False)
+    assert ham.store(patterns, kind="cosine", metric="cosine").settings["metric"] == "cosine"
+
+
 def test_a_warm_start_keeps_the_kind_or_moves_to_another(patterns):
     start = ham.store(patterns[:4], kind="cosine", fan_in=36, noise=0.1)
     grown = ham.store(patterns[4:], start=start, forget=[0])
