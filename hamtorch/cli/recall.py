@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import hamtorch as ham
 from hamtorch.cli.common import Report, add_device, add_overwrite, add_reading, add_seed, read_input
@@ -33,6 +33,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--gaps", action="store_true", help="take blank cells, NaN and ? as unknown")
     add("--round", action="store_true", help="move the probes' values to the nearest level")
     add("--max-distance", type=float, help="mark results from farther than this as doubtful")
+    add(
+        "--widen",
+        action=BooleanOptionalAction,
+        help="search past the pruned hidden neurons, which a chip cannot (default: as saved)",
+    )
     add("--max-steps", type=int, default=50, help="the most updates (default: 50)")
     add("--asynchronous", action="store_true", help="update one neuron at a time")
     add("--temperature", type=float, default=0, help="the noise in each update (default: 0)")
@@ -59,6 +64,8 @@ def run(args: Namespace) -> Report:
     results = Results(Path(args.out), source, memory)
     sheet = _checked_outputs(results, args)
 
+    # A user's own kind need not take `widen`.
+    options: dict[str, Any] = {} if args.widen is None else {"widen": args.widen}
     result = memory.to(local_device(args.device)).recall(
         probes,
         args.max_steps,
@@ -66,6 +73,7 @@ def run(args: Namespace) -> Report:
         asynchronous=args.asynchronous,
         temperature=args.temperature,
         generator=seeded(check_integer("seed", args.seed), "recall"),
+        **options,
     )
     verdicts = Verdicts(memory, result, source.names, args.max_distance)
     states = result.state.cpu()

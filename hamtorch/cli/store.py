@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -49,6 +50,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="use hidden neurons (default: if a memory without them would recall too little)",
     )
     add("--kind", help="in place of --hidden, the name of any registered kind of memory")
+    add(
+        "--metric",
+        help="recall exactly the nearest pattern, through hidden neurons: euclidean, manhattan, "
+        "cosine, correlation or mismatch",
+    )
     add("--noise", type=float, help="share of wrong positions (default: 0.05, or that of --start)")
     add("--damage", help="expect this instead: changed:0.1, square:12 or gaussian:0.2")
     add("--start", metavar="FILE", help="a memory file to add the patterns to")
@@ -83,6 +89,7 @@ def run(args: Namespace) -> Report:
     from hamtorch.io.companions import read_targets
     from hamtorch.io.scales import reading_settings
     from hamtorch.memories.contents import kept_indices
+    from hamtorch.memories.hidden import CHOSEN_METRIC
     from hamtorch.memories.kind_choice import WHY_HIDDEN
 
     start = None if args.start is None else ham.load(args.start)
@@ -116,12 +123,17 @@ def run(args: Namespace) -> Report:
     lines = [file.summary() for file in inputs.values()]
     if forgotten:
         lines.append(f"Forgot {len(forgotten):,} of the patterns in {args.start}")
-    if args.hidden is None and args.kind is None and start is None:
+    if args.hidden is None and args.kind is None and args.metric is None and start is None:
         why = data["why_hidden"] = memory.settings.get(WHY_HIDDEN)
         kind = f"with hidden neurons, because {why}" if why else "without hidden neurons"
         lines.append(f"Chose a memory {kind}")
+    data[CHOSEN_METRIC] = memory.settings.get(CHOSEN_METRIC)
+    if data[CHOSEN_METRIC]:
+        lines.append(
+            f"Chose the metric {data[CHOSEN_METRIC]}, which recalls most from {measured['damage']}"
+        )
     lines += ["", facts_table(facts, [*rows, ["sheet", sheet]])]
-    data["warning"] = _poor_recall_warning(memory, measured["recall"], source, args)
+    data["warning"] = _poor_recall_warning(memory, measured, source, args)
     if data["warning"]:
         lines += ["", f"Warning: {data['warning']}"]
     return Report(data, "\n".join(lines))
@@ -199,6 +211,7 @@ def _stored(
         "names": None if source is None else source.names,
         "hidden": args.hidden,
         "kind": args.kind,
+        "metric": args.metric,
         "wiring": _wiring(args, source, targets, start),
         "damage": None if args.damage is None else parse(args.damage),
         **({} if args.noise is None else {"noise": args.noise}),
@@ -264,31 +277,43 @@ def _wiring(
 
 
 def _poor_recall_warning(
-    memory: ham.Memory, recall: float, source: PatternFile | None, args: Namespace
+    memory: ham.Memory, measured: dict[str, Any], source: PatternFile | None, args: Namespace
 ) -> str | None:
     """What to say of a memory that recalls little, unless that is all that was asked for."""
     from hamtorch.storing.options import StoreOptions
 
+    options = StoreOptions.limits_of(memory)
+    larger_budgets = []
+    if memory.kind == ham.HiddenMemory.kind:
+        if options.fan_in not in (None, memory.size):
+            larger_budgets.append("a larger --fan-in")
+        if options.connections is not None:
+            larger_budgets.append("a larger --connections")
+    subject, recall = "this memory", measured["recall"]
+    if memory.widen and recall < _POOR_RECALL:
+        # The search has already made up for the pruning.
+        larger_budgets = []
+    elif memory.widen and larger_budgets:
+        subject, recall = "the pruned search, which a chip gets,", measured["pruned_recall"]
     if recall >= _POOR_RECALL or args.recall is not None:
         return None
-    options = StoreOptions.limits_of(memory)
+
     remedies = []
     if source is not None and not (args.levels or args.start) and _is_black_and_white(source):
         remedies.append("--levels 2, as these pictures are nearly black and white")
     if memory.kind == ham.AssociativeMemory.kind:
         without_limits = "" if options == StoreOptions() else ", with no budget or wiring"
         remedies.append(f"--hidden{without_limits}")
-    for option, limit in {"--fan-in": options.fan_in, "--connections": options.connections}.items():
-        is_whole_pattern = option == "--fan-in" and limit == memory.size
-        if limit is not None and not is_whole_pattern and memory.kind == ham.HiddenMemory.kind:
-            remedies.append(f"a larger {option}")
+    if args.metric is not None and measured["recall"] < _POOR_RECALL:
+        remedies.append("another --metric, or none")
+    remedies += larger_budgets
     advice = (
         f"Try {'; or '.join(remedies)}"
         if remedies
         else "Store fewer patterns, or expect less damage"
     )
     verdict = "corrects almost nothing" if recall < _NEGLIGIBLE_RECALL else "often fails"
-    return f"this memory {verdict}: it recalls {format_share(recall)} of damaged probes. {advice}"
+    return f"{subject} {verdict}: it recalls {format_share(recall)} of damaged probes. {advice}"
 
 
 def _is_black_and_white(source: PatternFile) -> bool:
@@ -318,9 +343,10 @@ def _measured(memory: ham.Memory, args: Namespace) -> tuple[dict[str, Any], list
     damage_name = None if damage is None else name_of(damage)
     probes = max(1, min(_PROBES, _PROBE_VALUES // memory.size))
     clean = ham.measure_recall(memory)
-    noisy = ham.measure_recall(
-        memory, flips=flips, damage=damage, probes=probes, seed=args.seed + 1
+    measure = partial(
+        ham.measure_recall, memory, flips=flips, damage=damage, probes=probes, seed=args.seed + 1
     )
+    noisy = measure()
     changed = "1 flip" if flips == 1 else f"{flips:,} flips"
     distinct = len(RowIndex(memory.pattern_rows()).first)
     data = {
@@ -332,8 +358,13 @@ def _measured(memory: ham.Memory, args: Namespace) -> tuple[dict[str, Any], list
         "recall": noisy.mean,
         "interval": noisy.interval,
     }
-    return data, [
+    rows: list[list[object]] = [
         ["distinct patterns", f"{distinct:,}"],
         ["clean recall", format_share(clean.mean)],
         [f"recall from {damage_name or changed}", format_share(*noisy)],
     ]
+    if memory.widen:
+        pruned = measure(widen=False)
+        data |= {"pruned_recall": pruned.mean, "pruned_interval": pruned.interval}
+        rows.append(["  by the pruned search, as on a chip", format_share(*pruned)])
+    return data, rows

@@ -9,6 +9,7 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 import hamtorch as ham
+from hamtorch.memories.hidden import storing
 
 LETTERS = {
     "T": "##### ..#.. ..#.. ..#.. ..#..",
@@ -309,6 +310,39 @@ def test_a_poor_memory_says_so_and_its_advice_works(command, run):
     for number, advice in enumerate(["--fan-in 20 --levels 2", "--hidden"]):
         stored = run(f"store scans {advice} --out m{number}")
         assert stored["recall"] > 0.95 and stored["warning"] is None
+
+
+def test_the_pruned_search_is_measured_and_recalled_apart(run):
+    patterns = np.array([[0] * 40, [1] * 40])
+    np.save("p.npy", patterns)
+    stored = run("store p.npy --hidden --fan-in 1 --noise 0.3 --out m")
+    assert stored["recall"] == 1 and stored["pruned_recall"] == pytest.approx(0.7, abs=0.07)
+    assert "a chip" in stored["warning"] and "a larger --fan-in" in stored["warning"]
+
+    memory = ham.load("m")
+    patterns[:, memory.sources.flatten()] ^= 1
+    np.save("probes.npy", patterns)
+    memory.widen = False
+    ham.save(memory, "chip")
+    assert [run(f"inspect {file}")["rule"] for file in ("m", "chip")] == [
+        "widened search",
+        "pruned search",
+    ]
+    answers = {"m": [0, 1], "m --no-widen": [1, 0], "chip": [1, 0], "chip --widen": [0, 1]}
+    for line, expected in answers.items():
+        assert run(f"recall {line} probes.npy --out o.npy --overwrite")["patterns"] == expected
+
+
+def test_a_metric_is_given_or_said_to_be_chosen(run, command, monkeypatch):
+    np.save("p.npy", BITS)
+    assert run("store p.npy --metric cosine --out m")["chosen_metric"] is None
+    facts = run("inspect m")
+    assert (facts["rule"], facts["metric"]) == ("metric", "cosine")
+    code, _, err = command("store p.npy --metric cosine --no-hidden --out n")
+    assert code == 1 and "--metric needs hidden neurons" in err
+    monkeypatch.setattr(storing._Builder, "best_metric", lambda *_: "euclidean")
+    _, out, _ = command("store p.npy --hidden --damage gaussian:0.5 --out n")
+    assert "Chose the metric euclidean, which recalls most from gaussian:0.5" in out
 
 
 def test_a_short_table_is_measured_with_a_wrong_value(run):
