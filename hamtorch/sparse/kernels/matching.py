@@ -29,7 +29,6 @@ from hamtorch.sparse.kernels.threads import (
 from hamtorch.sparse.kernels.tiles import load_tile, new_tile
 from hamtorch.sparse.kernels.values import DTYPE_IDS, as_bytes, read_values
 from hamtorch.sparse.kernels.vectors import BLOCK, BYTE_LANES
-from hamtorch.sparse.kernels.widening_vectors import WIDTH, compare_rows
 
 # Long patterns are read this many values at a time. They then stay in the fastest cache, and
 # their weighted errors sum in 32 bits.
@@ -38,8 +37,7 @@ _CHUNK = 1024
 _BIT_LANES = 8 * BYTE_LANES
 # Up to this many probes are scored one by one, as a tile takes as long however few it holds.
 _FEW_PROBES = 3
-# Those are scored on about this many connections at a time, which stay in the fastest cache.
-_CONNECTION_BLOCK = 2048
+_STRAY_SOURCE = "sources must be positions below the size of a pattern"
 _BYTE_ID = DTYPE_IDS[torch.uint8]
 _NO_MASK = np.empty((0, 0), np.uint8)
 
@@ -210,27 +208,27 @@ def _sum_costs(
 
 
 @jit_without_allocation
+def _weight_code(weight: np.float32, top: int) -> np.int32:
+    """`Coding.rounded`."""
+    shifted = weight + np.float32(1)
+    if top == 1:
+        return np.int32(shifted > np.float32(1))
+    code = np.rint(shifted * np.float32(top / 2))
+    code = code if code > np.float32(0) else np.float32(0)
+    return np.int32(code if code < np.float32(top) else np.float32(top))
+
+
+@jit_without_allocation
 def _round_weights(
     weight: np.ndarray, sources: np.ndarray, size: int, top: int, out: np.ndarray
 ) -> None:
-    """Fill `out` with the weights' codes, as `Coding.rounded` does, and check their sources."""
-    zero = np.float32(0)
-    one = np.float32(1)
-    if top == 1:
-        for k in range(len(out)):
-            out[k] = weight[k] + one > one
-    else:
-        half_top = np.float32(top / 2)
-        top_code = np.float32(top)
-        for k in range(len(out)):
-            code = np.rint((weight[k] + one) * half_top)
-            code = code if code > zero else zero
-            out[k] = np.int32(code if code < top_code else top_code)
+    """Fill `out` with the weights' codes, and check their sources."""
     highest_source = np.uint32(0)
-    for k in range(len(sources)):
+    for k in range(len(out)):
+        out[k] = _weight_code(weight[k], top)
         highest_source = max(highest_source, sources[k])
     if highest_source >= size:
-        raise ValueError("sources must be positions below the size of a pattern")
+        raise ValueError(_STRAY_SOURCE)
 
 
 @jit_without_allocation
@@ -364,35 +362,28 @@ def _rank_few(
 ) -> None:
     """`_rank_bytes` without tiles or a mask, straight from the weights."""
     best_scores, best_neurons = own_lists(scores, neurons, part, parts)
-    count, fan_in = sources.shape
-    block = max(1, _CONNECTION_BLOCK // fan_in)
-    expected = np.empty(block * fan_in, np.uint8)
-    # A neuron's costs are summed in entire vectors, of which a mask keeps its own part.
-    own = np.zeros(-(-fan_in // WIDTH) * WIDTH, np.uint8)
-    own[:fan_in] = 255
-    costs = np.empty(block * fan_in + WIDTH, np.uint8)
-    byte_cap = np.uint8(cap)
-    start, stop = thread_range(count, part, parts)
-    for first in range(start, stop, block):
-        last = min(first + block, stop)
-        positions = sources[first:last].reshape(-1)
-        _round_weights(
-            weight[first:last].reshape(-1), positions, size, top, expected[: len(positions)]
-        )
-        for row in range(len(best_scores)):
-            probe = codes[row]
+    last_position = np.uint32(size - 1)
+    highest_source = np.uint32(0)
+    # The loop vectorises best if all its numbers have 32 bits.
+    probe = np.empty(size, np.int32)
+    for row in range(len(best_scores)):
+        for j in range(size):
+            probe[j] = codes[row, j]
+        bound = np.float32(np.inf)
+        for neuron in range(*thread_range(len(sources), part, parts)):
+            positions = sources[neuron]
+            weights = weight[neuron]
+            score = np.int32(0)
             for k in range(len(positions)):
-                costs[k] = probe[positions[k]]
-            for k in range(len(positions)):
-                costs[k] = capped_cost(costs[k], expected[k], byte_cap)
-            bound = best_scores[row, -1]
-            for slot in range(last - first):
-                inputs = costs[slot * fan_in :]
-                score = compare_rows(inputs, inputs, own, len(own))[2]
-                if score < bound:
-                    bound = insert_sorted(
-                        best_scores, best_neurons, row, np.float32(score), first + slot
-                    )
+                highest_source = max(highest_source, positions[k])
+                gap = np.int32(
+                    probe[min(positions[k], last_position)] - _weight_code(weights[k], top)
+                )
+                score = np.int32(score + min(np.int32(abs(gap)), np.int32(cap)))
+            if score < bound:
+                bound = insert_sorted(best_scores, best_neurons, row, np.float32(score), neuron)
+    if highest_source > last_position:
+        raise ValueError(_STRAY_SOURCE)
 
 
 @parallel_kernel
