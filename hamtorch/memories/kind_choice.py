@@ -90,6 +90,10 @@ def store_by_trial(request: StoreRequest) -> Memory:
     size = request.patterns[0].numel()
     if reason is None and size > _MAX_VISIBLE_SIZE:
         reason = f"each pattern has {size:,} positions"
+    targets = request.targets
+    if reason is None and targets is not None and targets.ndim == 1 and len(targets.unique()) > 2:
+        # It can pass the trial, and still give a new probe a label between those of its neighbours.
+        reason = "one visible neuron would take the labels for amounts"
     visible, recall = None, 0.0
     if reason is None:
         try:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -231,15 +231,18 @@ class Memory(ExactModule):
     def add(
         self,
         patterns: Values,
-        targets: Values | None = None,
-        names: Iterable[object] | None = None,
-    ) -> None:
+        targets: Values | float | None = None,
+        names: Iterable[object] | object | None = None,
+    ) -> Self:
         """Add patterns in place. Of the built-in kinds, only a hidden memory can.
 
         Args:
             patterns: Shape (count, size) or (count, *shape).
             targets: What each is to recall, if the memory has `targets`.
             names: A name for each.
+
+        Returns:
+            The memory itself.
 
         Raises:
             ValueError: If this kind has to be stored anew to take more patterns.

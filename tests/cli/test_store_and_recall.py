@@ -9,7 +9,6 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 import hamtorch as ham
-from hamtorch.memories.hidden import storing
 
 LETTERS = {
     "T": "##### ..#.. ..#.. ..#.. ..#..",
@@ -340,7 +339,9 @@ def test_a_metric_is_given_or_said_to_be_chosen(run, command, monkeypatch):
     assert (facts["rule"], facts["metric"]) == ("metric", "cosine")
     code, _, err = command("store p.npy --metric cosine --no-hidden --out n")
     assert code == 1 and "--metric needs hidden neurons" in err
-    monkeypatch.setattr(storing._Builder, "best_metric", lambda *_: "euclidean")
+    chosen = ham.store(BITS, metric="euclidean", damage=ham.damage.gaussian(0.5))
+    chosen.settings["chosen_metric"] = chosen.settings.pop("metric")
+    monkeypatch.setattr(ham, "store", lambda *_, **__: chosen)
     _, out, _ = command("store p.npy --hidden --damage gaussian:0.5 --out n")
     assert "Chose the metric euclidean, which recalls most from gaussian:0.5" in out
 

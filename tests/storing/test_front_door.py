@@ -271,7 +271,15 @@ def test_a_warm_start_keeps_the_present_metric(patterns):
 
 def test_a_chosen_metric_is_chosen_afresh(patterns, monkeypatch, tmp_path):
     choices = iter(["cosine", "euclidean"])
-    monkeypatch.setattr(storing._Builder, "best_metric", lambda *_: next(choices))
+    build = storing.store
+
+    def choosing(request):
+        memory = build(request)
+        if request.options.damage and not request.options.metric:
+            memory.metric = next(choices)
+        return memory
+
+    monkeypatch.setattr(storing, "store", choosing)
     ham.save(ham.store(patterns, hidden=True, damage=ham.damage.gaussian(1)), tmp_path / "m")
     start = ham.load(tmp_path / "m")
     assert start.metric == start.settings["chosen_metric"] == "cosine"
@@ -298,6 +306,14 @@ def test_visible_neurons_say_how_to_add_and_match_known_by_heading():
         memory.add(frame)
     known = pd.Series({"c": True, "b": False, "a": False})
     assert memory.nearest([1, -1, -1], known=known)[0].tolist() == [1]
+
+
+def test_a_new_probe_gets_no_label_between_those_of_its_neighbours(generator):
+    keys = ham.random_patterns(3, 200, generator=generator)
+    blend = torch.cat([keys[0, :120], keys[2, 120:]])
+    assert ham.store(keys, targets=[0, 1, 2], hidden=False).recall(blend).state == 1
+    assert ham.store(keys, targets=[0, 1, 2]).recall(blend).state == 0
+    assert ham.store(keys, targets=[0, 1, 1]).kind == "associative"
 
 
 def test_any_noise_changes_a_position():
