@@ -4,10 +4,13 @@ No one distance could tell, as a noisy copy is often farther from its pattern th
 But a damaged copy sides with its pattern against every rival, and a stranger lies between them.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from hamtorch.maths.widening import covariance
+from hamtorch.maths.matching import Array
+from hamtorch.maths.widening import covariance, detail
 
 # An answer is clear if both measures give it this support: the probe is then about twice as far
 # along from each rival as it has left to go.
@@ -59,6 +62,37 @@ def support(
             torch.stack([by_distance, (correlation - rival_correlation) / expected_lead], 1)
         )
     return torch.stack(supports, 1)
+
+
+def is_supported(
+    codes: Array,
+    known: Array | None,
+    patterns: Array,
+    answer: Array,
+    rivals: Array,
+    competes: Array,
+    support: Callable[..., Array],
+) -> Array:
+    """Whether each answer is clear of its rivals, or one measure vouches for it on the `detail`.
+
+    Args:
+        codes: Those of the probes, (rows, size).
+        known: Which positions count, (rows, size), or None for all.
+        patterns: The codes of the patterns, (count, size).
+        answer: Each probe's pattern, (rows,).
+        rivals: Other patterns that are near the probe, (rows, length).
+        competes: Which of those would give another output, (rows, length).
+        support: The function above, or its kernel.
+
+    Returns:
+        Booleans, (rows,).
+    """
+    overall = in_detail = support(codes, known, patterns, answer, rivals)
+    if known is None:
+        in_detail = support(codes, detail(codes, None), patterns, answer, rivals)
+    ignored = ~competes[:, :, None]
+    is_clear = ((overall >= CLEAR_SUPPORT) | ignored).all(1).all(1)
+    return is_clear | ((in_detail >= SOLE_SUPPORT) | ignored).all(1).any(1)
 
 
 def is_far(distance: Tensor, two_levels: bool) -> Tensor:

@@ -11,12 +11,16 @@ It is a nearest-neighbour search in two stages, a cheap filter and an exact re-r
 Every sum is of integers, so no order of summing decides a result. Ties go to the lower index.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hamtorch.patterns.precision import field_dtype
+
+# Beside a kernel, small steps run on arrays, where each takes a fifth of the time.
+Array = TypeVar("Array", Tensor, np.ndarray)
 
 BYTE_TOP = 255
 # Patterns of these dtypes can be their own codes.
@@ -195,7 +199,7 @@ def check(
     return winner, torch.cat(capped_sums, 1).gather(1, best)[:, 0]
 
 
-def ends_flat_run(values: Tensor) -> Tensor:
+def ends_flat_run(values: Array) -> Array:
     """For `values` (*, size), whether each from the FLAT_RUN-th on ends a run of equal ones."""
     ends = values[..., FLAT_RUN - 1 :]
     length = int(ends.shape[-1])

@@ -9,7 +9,7 @@ Everything here works on the integer codes of `maths/matching.py`, and the CPU k
 import torch
 from torch import Tensor
 
-from hamtorch.maths.matching import BLOCK_VALUES, BYTE_TOP, FLAT_RUN, ends_flat_run
+from hamtorch.maths.matching import BLOCK_VALUES, BYTE_TOP, FLAT_RUN, Array, ends_flat_run
 
 # Each lookup nominates this many. More change hardly an answer, but these serve as rivals too.
 NOMINEES = 4
@@ -26,14 +26,14 @@ ROUNDING_ERROR, ROUNDING_VARIANCE = 1 / 2, 1 / 12
 STEPS_PER_BIT = 1024
 
 
-def detail(codes: Tensor, known: Tensor | None) -> Tensor:
+def detail(codes: Array, known: Array | None) -> Array:
     """The positions of `codes` (rows, size) that are no cover: those `known`, or not flat."""
     if known is not None:
         return known
-    everywhere = torch.ones_like(codes, dtype=torch.bool)
-    if codes.shape[1] < FLAT_RUN:
-        return everywhere
-    return torch.cat([everywhere[:, : FLAT_RUN - 1], ~ends_flat_run(codes)], 1)
+    mask = codes >= 0
+    if codes.shape[1] >= FLAT_RUN:
+        mask[:, FLAT_RUN - 1 :] = ~ends_flat_run(codes)
+    return mask
 
 
 def filled(codes: Tensor, known: Tensor | None) -> Tensor:

@@ -444,7 +444,9 @@ class HiddenMemory(Memory):
         batch = flat.shape[:-1]
         state = _restore_unsigned(state, probes).reshape(self._result_shape(tensor, flat))
         per_probe = [changed.long(), converged, pattern, distance, doubtful]
-        if len(batch) != 1:
+        if not batch:
+            per_probe = [values.squeeze_(0) for values in per_probe]
+        elif len(batch) > 1:
             per_probe = [values.view(batch) for values in per_probe]
         return Recall(state, *per_probe)
 

@@ -7,46 +7,13 @@ from hamtorch.maths import doubt
 from hamtorch.maths.matching import BLOCK_VALUES, CODE_DTYPES
 from hamtorch.maths.ranges import coding_of
 from hamtorch.maths.row_index import RowIndex
-from hamtorch.maths.widening import NOMINEES, detail
+from hamtorch.maths.widening import NOMINEES
 from hamtorch.patterns.levels import Levels
 from hamtorch.sparse import kernels
-from hamtorch.sparse.dispatch import check_rows, define_operator
+from hamtorch.sparse.dispatch import as_array, check_rows, define_operator
 
 # Fewer values than this take plain torch about a millisecond, which does not repay loading numba.
 _MIN_KERNEL_VALUES = 2**14
-
-
-def is_supported(
-    codes: Tensor,
-    known: Tensor | None,
-    patterns: Tensor,
-    answer: Tensor,
-    rivals: Tensor,
-    competes: Tensor,
-    *,
-    plain: bool = False,
-) -> Tensor:
-    """Whether each answer is clear of its rivals, or one measure vouches for it on the `detail`.
-
-    Args:
-        codes: Those of the probes, (rows, size).
-        known: Which positions count, (rows, size), or None for all.
-        patterns: The codes of the patterns, (count, size).
-        answer: Each probe's pattern, (rows,).
-        rivals: Other patterns that are near the probe, (rows, length).
-        competes: Which of those would give another output, (rows, length).
-        plain: Whether to do without the kernel.
-
-    Returns:
-        Booleans, (rows,).
-    """
-    support = doubt.support if plain else _support
-    overall = in_detail = support(codes, known, patterns, answer, rivals)
-    if known is None:
-        in_detail = support(codes, detail(codes, None), patterns, answer, rivals)
-    ignored = ~competes.unsqueeze(2)
-    is_clear = ((overall >= doubt.CLEAR_SUPPORT) | ignored).flatten(1).all(1)
-    return is_clear | ((in_detail >= doubt.SOLE_SUPPORT) | ignored).all(1).any(1)
 
 
 def doubtful(
@@ -89,7 +56,7 @@ def doubtful(
     values = pattern_codes.float()
     squares = values.square()
     groups = RowIndex(outputs.reshape(len(outputs), -1)).groups
-    is_small = probes.numel() < _MIN_KERNEL_VALUES
+    judge = plain_is_supported if probes.numel() < _MIN_KERNEL_VALUES else is_supported
 
     # Batches this small stay in the cache.
     batch_size = max(1, BLOCK_VALUES // 16 // max(patterns.shape))
@@ -102,8 +69,8 @@ def doubtful(
             distances = weights @ squares.T - 2 * (codes * weights) @ values.T
         distances.masked_fill_(groups[reached[rows], None] == groups, torch.inf)
         distances, rivals = distances.topk(min(NOMINEES, len(patterns)), largest=False)
-        marks[rows] = ~is_supported(
-            codes, seen, pattern_codes, reached[rows], rivals, distances.isfinite(), plain=is_small
+        marks[rows] = ~judge(
+            codes, seen, pattern_codes, reached[rows], rivals, distances.isfinite()
         )
     return marks.to(distance.device)
 
@@ -117,24 +84,46 @@ def check_codes(codes: Tensor, known: Tensor | None, patterns: Tensor, indices: 
         raise ValueError(f"rivals must be int64, of shape ({len(codes)}, length)")
 
 
-def _support_cpu(
-    codes: Tensor, mask: Tensor | None, patterns: Tensor, answer: Tensor, rivals: Tensor
+def plain_is_supported(
+    codes: Tensor,
+    known: Tensor | None,
+    patterns: Tensor,
+    answer: Tensor,
+    rivals: Tensor,
+    competes: Tensor,
 ) -> Tensor:
-    check_codes(codes, mask, patterns, rivals)
+    """`maths.doubt.is_supported`."""
+    return doubt.is_supported(codes, known, patterns, answer, rivals, competes, doubt.support)
+
+
+def _is_supported_cpu(
+    codes: Tensor,
+    known: Tensor | None,
+    patterns: Tensor,
+    answer: Tensor,
+    rivals: Tensor,
+    competes: Tensor,
+) -> Tensor:
+    check_codes(codes, known, patterns, rivals)
     if answer.dtype != torch.long or answer.shape != rivals.shape[:1]:
         raise ValueError(f"answer must be int64, of shape ({len(codes)},)")
-    return kernels.widening.support(codes, mask, patterns, answer, rivals)
+    if competes.dtype != torch.bool or competes.shape != rivals.shape:
+        raise ValueError("competes must be boolean, and shaped as the rivals")
+    mask = None if known is None else as_array(known)
+    arrays = as_array(patterns), as_array(answer), as_array(rivals), as_array(competes)
+    return torch.from_numpy(
+        doubt.is_supported(as_array(codes), mask, *arrays, kernels.widening.support)
+    )
 
 
-def _support_fake(
-    codes: Tensor, mask: Tensor | None, patterns: Tensor, answer: Tensor, rivals: Tensor
-) -> Tensor:
-    return codes.new_empty((*rivals.shape, 2), dtype=torch.float64)
+def _is_supported_fake(codes: Tensor, *_: object) -> Tensor:
+    return codes.new_empty(codes.shape[0], dtype=torch.bool)
 
 
-_support = define_operator(
-    "support(Tensor codes, Tensor? mask, Tensor patterns, Tensor answer, Tensor rivals) -> Tensor",
-    plain=doubt.support,
-    cpu=_support_cpu,
-    fake=_support_fake,
+is_supported = define_operator(
+    "is_supported(Tensor codes, Tensor? known, Tensor patterns, Tensor answer, Tensor rivals, "
+    "Tensor competes) -> Tensor",
+    plain=plain_is_supported,
+    cpu=_is_supported_cpu,
+    fake=_is_supported_fake,
 )

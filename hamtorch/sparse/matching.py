@@ -14,6 +14,7 @@ from hamtorch.maths import doubt, matching
 from hamtorch.maths.matching import Coding
 from hamtorch.sparse import kernels
 from hamtorch.sparse.dispatch import (
+    as_array,
     batch_size,
     check_rows,
     define_operator,
@@ -58,10 +59,10 @@ class HiddenLayer(NamedTuple):
 
     def screen(
         self, probes: Tensor, known: Tensor | None, codes: Tensor, length: int
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The `length` neurons of lowest score, the first one's errors, and whether it is clear.
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The `length` neurons of lowest score; the best; its errors; and whether it is clear.
 
-        `codes` are those of the patterns. The results are (rows, length), (rows,) and (rows,).
+        `codes` are those of the patterns. The first result is (rows, length), and the rest (rows,).
         """
         sources, weight, patterns, coding = self
         return _screen(probes, known, sources, weight.detach(), patterns, codes, *coding, length)
@@ -257,13 +258,18 @@ def plain_screen(
     gain: Tensor,
     top: int,
     length: int,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`HiddenLayer.screen`. A neuron is clear if it has `CLEAR_SUPPORT` against all on the list."""
     listed = plain_shortlist(probes, known, sources, weight, low, gain, top, length)
     _, errors = plain_check(probes, known, patterns, listed[:, :1], low, gain, top)
     probe_codes = Coding(low, gain, top).encode(probes)
     supports = doubt.support(probe_codes, known, codes, listed[:, 0], listed)
-    return listed, errors, (supports[:, 1:] >= doubt.CLEAR_SUPPORT).flatten(1).all(1)
+    return (
+        listed,
+        listed[:, 0].clone(),
+        errors,
+        (supports[:, 1:] >= doubt.CLEAR_SUPPORT).flatten(1).all(1),
+    )
 
 
 def _screen_cpu(
@@ -277,7 +283,7 @@ def _screen_cpu(
     gain: Tensor,
     top: int,
     length: int,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     coding = Coding(low, gain, top)
     check_rows(probes, known, patterns)
     _check_coding(coding, probes.shape[1])
@@ -287,13 +293,16 @@ def _screen_cpu(
         raise ValueError("codes must be uint8 or bool, and shaped as the patterns")
     probe_codes, is_exact = kernels.matching.encode(probes, coding)
     listed = _rank_on_cpu(probes, probe_codes, known, sources, weight, coding, length)
+    best = listed[:, 0].copy()
+    pattern_codes = as_array(codes)
     # Patterns have exact codes if they have two levels, or are their own.
     if is_exact and known is None and (top == 1 or codes is patterns):
-        errors = kernels.matching.code_errors(probe_codes, codes, listed[:, 0].copy(), coding.cap)
+        errors = kernels.matching.code_errors(probe_codes, pattern_codes, best, coding.cap)
     else:
         _, errors = kernels.matching.check(probes, known, patterns, listed[:, :1], coding)
-    is_clear = kernels.widening.is_clear(probe_codes, known, codes, listed, top)
-    return torch.from_numpy(listed), errors, is_clear
+    mask = None if known is None else known.numpy()
+    is_clear = kernels.widening.is_clear(probe_codes, mask, pattern_codes, listed, top)
+    return torch.from_numpy(listed), torch.from_numpy(best), errors, torch.from_numpy(is_clear)
 
 
 def _screen_fake(
@@ -307,15 +316,16 @@ def _screen_fake(
     gain: Tensor,
     top: int,
     length: int,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     errors = probes.new_empty(probes.shape[0], dtype=torch.long)
     listed = errors.new_empty((probes.shape[0], length))
-    return listed, errors, torch.empty_like(errors, dtype=torch.bool)
+    return listed, torch.empty_like(errors), errors, torch.empty_like(errors, dtype=torch.bool)
 
 
 _screen = define_operator(
     "screen(Tensor probes, Tensor? known, Tensor sources, Tensor weight, Tensor patterns, "
-    "Tensor codes, Tensor low, Tensor gain, int top, int length) -> (Tensor, Tensor, Tensor)",
+    "Tensor codes, Tensor low, Tensor gain, int top, int length) -> "
+    "(Tensor, Tensor, Tensor, Tensor)",
     plain=plain_screen,
     cpu=_screen_cpu,
     fake=_screen_fake,

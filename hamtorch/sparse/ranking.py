@@ -1,11 +1,12 @@
 """The full searches of `maths/widening.py` and `maths/records.py`, as operators."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hamtorch.maths import records, widening
 from hamtorch.sparse import kernels
-from hamtorch.sparse.dispatch import batch_size, check_k, check_rows, define_operator
+from hamtorch.sparse.dispatch import as_array, batch_size, check_k, check_rows, define_operator
 from hamtorch.sparse.doubt import check_codes
 
 
@@ -32,12 +33,13 @@ def _rank_cpu(
         raise ValueError(f"top must be 1 or 255, got {top}")
     if codes.shape[1] <= records.MAX_RECORD_SIZE:
         raise ValueError(f"codes must have more than {records.MAX_RECORD_SIZE} positions")
-    mask = widening.detail(codes, known)
-    found = kernels.widening.nominate(widening.filled(codes, known), mask, patterns, top, k)
-    nominees = torch.cat([rivals, found], 1)
-    return nominees, kernels.widening.description_lengths(
-        codes, known, mask, patterns, nominees, top
-    )
+    arrays = as_array(codes), None if known is None else as_array(known)
+    mask = widening.detail(*arrays)
+    stored = as_array(patterns)
+    found = kernels.widening.nominate(as_array(widening.filled(codes, known)), mask, stored, top, k)
+    nominees = np.hstack([rivals.numpy(), found])
+    lengths = kernels.widening.description_lengths(*arrays, mask, stored, nominees, top)
+    return torch.from_numpy(nominees), torch.from_numpy(lengths)
 
 
 def _rank_fake(

@@ -115,16 +115,16 @@ class Search(NamedTuple):
 
 def _pruned(search: Search, probes: Tensor, known: Tensor | None) -> Match:
     """The pruned neurons alone. An answer is doubtful wherever `_widened` would search on."""
-    listed, _, is_clear = _screen(search, probes, known)
+    listed, best, _, is_clear = _screen(search, probes, known)
     winner, errors = search.layer.check(probes, known, listed[:, : search.shortlist])
-    return _match(search, known, winner, errors, is_clear & (winner == listed[:, 0]))
+    return _match(search, known, winner, errors, is_clear & (winner == best))
 
 
 def _widened(search: Search, probes: Tensor, known: Tensor | None) -> Match:
     """The best neuron where it is clear of the rest, and otherwise the fuller search."""
-    listed, errors, is_clear = _screen(search, probes, known)
+    listed, best, errors, is_clear = _screen(search, probes, known)
     if not is_traced() and is_clear.all():
-        return _match(search, known, listed[:, 0], errors, is_clear)
+        return _match(search, known, best, errors, is_clear)
     layer = search.layer
     screened = listed[:, : search.shortlist], errors, is_clear
     stored = layer.patterns, search.codes, search.outputs
@@ -155,7 +155,7 @@ def _as_records(search: Search, probes: Tensor, known: Tensor | None) -> Match:
     return _match(search, known, winner, errors, ~(is_close.any(1) | is_far_off))
 
 
-def _screen(search: Search, probes: Tensor, known: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def _screen(search: Search, probes: Tensor, known: Tensor | None) -> tuple[Tensor, ...]:
     length = min(max(search.shortlist, MIN_LISTED), int(search.codes.shape[0]))
     return search.layer.screen(probes, known, search.codes, length)
 
@@ -187,10 +187,11 @@ def _distance(errors: Tensor, known: Tensor | None, coding: Coding, size: int) -
 def _competes(outputs: Tensor, winner: Tensor, rivals: Tensor) -> Tensor:
     """Whether each of `rivals` (rows, length) gives another output than its `winner` (rows,)."""
     outputs = outputs.reshape(outputs.shape[0], -1)
-    others = outputs.index_select(0, rivals.flatten()).view(*rivals.shape, outputs.shape[1])
-    differs = others != outputs.index_select(0, winner).unsqueeze(1)
-    # This is several times as fast as `any`.
-    return differs.byte().amax(2).bool()
+    candidates = torch.cat([winner.unsqueeze(1), rivals], 1)
+    rows = outputs.index_select(0, candidates.flatten()).view(*candidates.shape, outputs.shape[1])
+    # torch compares and reduces bytes many times as fast as booleans.
+    rows = rows.byte() if rows.dtype == torch.bool else rows
+    return (rows[:, 1:] != rows[:, :1]).byte().amax(2).bool()
 
 
 def _repeats(nominees: Tensor) -> Tensor:
@@ -244,10 +245,11 @@ def _search_all(
     coding: Coding,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The fuller search. The pruned answer is the first nominee, and so wins any tie."""
-    pruned, _ = check(probes, known, patterns, listed, *coding)
+    if listed.shape[1] > 1:
+        listed = check(probes, known, patterns, listed, *coding)[0].unsqueeze(1)
     probe_codes = coding.encode(probes)
     k = min(NOMINEES, int(codes.shape[0]))
-    nominees, lengths = rank(probe_codes, known, codes, pruned.unsqueeze(1), coding.top, k)
+    nominees, lengths = rank(probe_codes, known, codes, listed, coding.top, k)
     best = nominees.gather(1, lengths.argmin(1, keepdim=True))
     winner, errors = check(probes, known, patterns, best, *coding)
     is_sure = _is_sure(probe_codes, known, winner, errors, nominees, codes, outputs, coding)

@@ -57,11 +57,10 @@ def encode(probes: Tensor, coding: Coding, threaded: bool = True) -> tuple[np.nd
     return codes, is_exact[0]
 
 
-def code_errors(codes: np.ndarray, patterns: Tensor, winners: np.ndarray, cap: int) -> Tensor:
+def code_errors(codes: np.ndarray, patterns: np.ndarray, winners: np.ndarray, cap: int) -> Tensor:
     """The errors of `check`, for exact `encode`d probes and the exact codes of their patterns."""
     errors = np.empty(len(winners), np.int64)
-    pattern_codes = as_array(patterns).view(np.uint8)
-    _sum_costs(len(winners) * codes.shape[1], codes, pattern_codes, winners, cap, errors)
+    _sum_costs(len(winners) * codes.shape[1], codes, patterns.view(np.uint8), winners, cap, errors)
     return torch.from_numpy(errors)
 
 
@@ -131,7 +130,11 @@ def check(
 def _per_position(values: Tensor, size: int) -> np.ndarray:
     """`values` (1,) or (size,) as float64 of shape (size,)."""
     array = as_array(cast(values, torch.float64))
-    return array if len(array) == size else array.repeat(size)
+    if len(array) == size:
+        return array
+    expanded = np.empty(size)
+    expanded.fill(array[0])
+    return expanded
 
 
 def _empty_tiles(rows: int, size: int) -> np.ndarray:
@@ -451,7 +454,10 @@ def _rank_bits(
                         )
                     byte, bit = divmod(np.int64(shift), 8)
                     row = first_row + bit * BYTE_LANES + 8 * word + byte
+                    former = best_scores[row, -1]
                     last = insert_sorted(best_scores, best_neurons, row, np.float32(score), neuron)
+                    if last == former:
+                        continue
                     bound = np.uint64(min(last, 2**SCORE_BITS - 1))
                     for plane in range(SCORE_BITS):
                         others = bound_words[plane * words + word] & ~(one << shift)

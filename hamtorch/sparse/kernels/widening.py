@@ -7,8 +7,6 @@ functions here check indices.
 from functools import lru_cache, partial
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from hamtorch.maths.doubt import CLEAR_SUPPORT, EXTRA_POSITIONS, MIN_CORRELATION
 from hamtorch.maths.matching import BYTE_TOP
@@ -19,7 +17,6 @@ from hamtorch.maths.widening import (
     ROUNDING_VARIANCE,
     STEPS_PER_BIT,
 )
-from hamtorch.sparse.dispatch import as_array
 from hamtorch.sparse.kernels.matching import insert_block, merge_parts, new_lists, own_lists
 from hamtorch.sparse.kernels.threads import (
     jit,
@@ -42,96 +39,107 @@ _BLOCK = 32
 _BIN_WIDTH = (BYTE_TOP + 1) // BINS
 
 
-def nominate(codes: Tensor, mask: Tensor, patterns: Tensor, top: int, k: int) -> Tensor:
+def nominate(
+    codes: np.ndarray, mask: np.ndarray, patterns: np.ndarray, top: int, k: int
+) -> np.ndarray:
     """`maths.widening.nominate`, for rows of at least `WIDTH`."""
     rows, size = codes.shape
     # Each probe has two lists, one for each lookup.
     scores, nominees = new_lists(2 * rows, k, np.float64)
-    everywhere = _masks(None, size)[0]
-    arrays = as_array(codes), _masks(mask, size), everywhere, as_array(patterns).view(np.uint8)
-    _scan(rows * patterns.numel() // WIDTH, *arrays, top == 1, scores, nominees)
+    arrays = codes, padded_masks(mask), _everywhere(size)[0], patterns.view(np.uint8)
+    _scan(rows * patterns.size // WIDTH, *arrays, top == 1, scores, nominees)
     merge_parts(scores, nominees)
-    return torch.from_numpy(nominees[0].reshape(rows, 2 * k))
+    return nominees[0].reshape(rows, 2 * k)
 
 
 def description_lengths(
-    codes: Tensor, known: Tensor | None, mask: Tensor, patterns: Tensor, nominees: Tensor, top: int
-) -> Tensor:
+    codes: np.ndarray,
+    known: np.ndarray | None,
+    mask: np.ndarray,
+    patterns: np.ndarray,
+    nominees: np.ndarray,
+    top: int,
+) -> np.ndarray:
     """`maths.widening.description_lengths`, for rows of at least `WIDTH`."""
     size = codes.shape[1]
     lengths = np.empty(nominees.shape)
-    masks = _masks(known, size), _masks(mask, size), as_array(mask).view(np.uint8)
-    arrays = (
-        as_array(codes),
-        *masks,
-        as_array(patterns).view(np.uint8),
-        _checked(nominees, patterns),
-    )
-    _describe(lengths.size * size, *arrays, BYTE_TOP // top, lengths)
-    return torch.from_numpy(lengths)
+    masks = _masks(known, size), padded_masks(mask), mask.view(np.uint8)
+    _describe(lengths.size * size, codes, *masks, patterns.view(np.uint8), nominees, top, lengths)
+    return lengths
 
 
 def support(
-    codes: Tensor, mask: Tensor | None, patterns: Tensor, answer: Tensor, rivals: Tensor
-) -> Tensor:
+    codes: np.ndarray,
+    mask: np.ndarray | None,
+    patterns: np.ndarray,
+    answer: np.ndarray,
+    rivals: np.ndarray,
+) -> np.ndarray:
     """`maths.doubt.support`."""
-    candidates = _checked(torch.cat([answer.unsqueeze(1), rivals], 1), patterns)
-    supports = _supports(as_array(codes), mask, patterns, candidates, False, -np.inf)
-    return torch.from_numpy(supports)
+    return _supports(codes, mask, patterns, np.hstack([answer[:, None], rivals]), False, -np.inf)
 
 
 def is_clear(
-    codes: np.ndarray, known: Tensor | None, patterns: Tensor, listed: np.ndarray, top: int
-) -> Tensor:
+    codes: np.ndarray, known: np.ndarray | None, patterns: np.ndarray, listed: np.ndarray, top: int
+) -> np.ndarray:
     """Whether the first of each row of `listed` has `CLEAR_SUPPORT` against all the others.
 
-    `codes` may be padded past the patterns' size, and `listed` must hold valid indices.
+    `codes` may be padded past the last probe, and past the patterns' size.
     """
+    if listed.shape[1] == 1:
+        return np.ones(len(listed), bool)
     supports = _supports(codes[: len(listed)], known, patterns, listed, top == 1, CLEAR_SUPPORT)
     # A row ends at its first support that falls short, which is written last.
-    return torch.from_numpy((supports[:, -1:, 1] >= CLEAR_SUPPORT).all(1))
+    return supports[:, -1, 1] >= CLEAR_SUPPORT
 
 
 def _supports(
     codes: np.ndarray,
-    mask: Tensor | None,
-    patterns: Tensor,
+    mask: np.ndarray | None,
+    patterns: np.ndarray,
     candidates: np.ndarray,
     two_levels: bool,
     bar: float,
 ) -> np.ndarray:
     rows, length = candidates.shape
-    stored = as_array(patterns).view(np.uint8)
-    size = stored.shape[1]
+    size = patterns.shape[1]
     if size < WIDTH:
         # Only the candidates are padded, however many patterns there are.
-        padding = (0, 0), (0, WIDTH - size)
-        stored = np.pad(stored[candidates.ravel()], padding)
+        _check_indices(candidates, len(patterns))
+        mask = np.ones((1, size), bool) if mask is None else mask
+        codes, mask, patterns = map(
+            _padded_rows, (codes[:, :size], mask, patterns[candidates.ravel()])
+        )
         candidates = np.arange(candidates.size).reshape(rows, length)
-        codes = np.pad(codes[:, :size], padding)
-        mask = torch.ones(1, size, dtype=torch.bool, device="cpu") if mask is None else mask
-        mask = torch.nn.functional.pad(mask, padding[1])
     supports = np.empty((rows, length - 1, 2))
-    masks = _masks(mask, size)
-    _support(candidates.size * size, codes, masks, stored, candidates, two_levels, bar, supports)
+    arrays = codes, _masks(mask, size), patterns.view(np.uint8), candidates
+    _support(candidates.size * size, *arrays, two_levels, bar, supports)
     return supports
 
 
-def _checked(indices: Tensor, patterns: Tensor) -> np.ndarray:
-    array = as_array(indices)
-    if array.size and not 0 <= array.min() <= array.max() < len(patterns):
-        raise ValueError("candidates must be indices of patterns")
-    return array
+def _padded_rows(rows: np.ndarray) -> np.ndarray:
+    """Short `rows`, padded with zeros to `WIDTH`."""
+    padded = np.zeros((len(rows), WIDTH), rows.dtype)
+    padded[:, : rows.shape[1]] = rows
+    return padded
 
 
-def _masks(mask: Tensor | None, size: int) -> np.ndarray:
+def _masks(mask: np.ndarray | None, size: int) -> np.ndarray:
     """`mask` as the loops read it; for None, one row that marks all `size` positions."""
-    return _everywhere(size) if mask is None else padded_masks(mask.numpy())
+    return _everywhere(size) if mask is None else padded_masks(mask)
 
 
 @lru_cache(maxsize=4)
 def _everywhere(size: int) -> np.ndarray:
     return padded_masks(np.ones((1, size), bool))
+
+
+@jit_without_allocation
+def _check_indices(indices: np.ndarray, count: int) -> None:
+    for row in range(len(indices)):
+        for index in indices[row]:
+            if not 0 <= index < count:
+                raise ValueError("rivals and answers must be indices of patterns")
 
 
 @jit_without_allocation
@@ -265,6 +273,33 @@ def _count_bits(count: int) -> float:
     return count * np.log2(count) if count > 1 else 0.0
 
 
+@jit_without_allocation
+def _split_bits(count: int, part: int) -> float:
+    """The bits that say which `part` of `count` positions are of one kind."""
+    return _count_bits(count) - _count_bits(part) - _count_bits(count - part)
+
+
+@jit_without_allocation
+def _conditional_entropy(
+    probe: np.ndarray, pattern: np.ndarray, flags: np.ndarray, cells: np.ndarray, table: np.ndarray
+) -> float:
+    """That of `maths/widening.py`, where `flags` is 1. `cells` and `table` are scratch space."""
+    for j in range(len(cells)):
+        cells[j] = pattern[j] // _BIN_WIDTH * BINS + probe[j] // _BIN_WIDTH
+    for cell in range(len(table)):
+        table[cell] = 0
+    for j in range(len(cells)):
+        table[cells[j]] += flags[j]
+    bits = 0.0
+    for first_cell in range(0, BINS * BINS, BINS):
+        row_count = 0
+        for cell in range(first_cell, first_cell + BINS):
+            row_count += table[cell]
+            bits -= _count_bits(table[cell])
+        bits += _count_bits(row_count)
+    return bits
+
+
 @parallel_kernel
 def _describe(
     part: int,
@@ -275,11 +310,13 @@ def _describe(
     flags: np.ndarray,
     patterns: np.ndarray,
     nominees: np.ndarray,
-    scale: int,
+    top: int,
     lengths: np.ndarray,
 ) -> None:
     """Fill `lengths`, shaped as `nominees`. `flags` is `masks` as 0 or 1, without padding."""
     size = patterns.shape[1]
+    scale = BYTE_TOP // top
+    _check_indices(nominees, len(patterns))
     table = np.empty(BINS * BINS, np.int64)
     cells = np.empty(size, np.uint8)
     for pair in range(*thread_range(nominees.size, part, parts)):
@@ -291,7 +328,7 @@ def _describe(
         _, _, probe_sum, probe_squares = compare_rows(probe, probe, known, size)
         errors, products, pattern_sum, pattern_squares = compare_rows(probe, pattern, known, size)
 
-        detail_errors = compare_rows(probe, pattern, masks[row], size)[0]
+        detail_errors, both, detail_sum, _ = compare_rows(probe, pattern, masks[row], size)
         detail_count = _count(masks[row])
         weight = detail_count + FLAT_WEIGHT * (count - detail_count)
         error = scale * (detail_errors + FLAT_WEIGHT * (errors - detail_errors)) / max(weight, 1.0)
@@ -304,19 +341,14 @@ def _describe(
         variance = scale * scale * unexplained / max(count * count, 1)
         bits += count / 2 * np.log2(1 + variance / ROUNDING_VARIANCE)
 
-        for j in range(size):
-            pattern_bin = np.uint8(pattern[j] * scale) // _BIN_WIDTH
-            cells[j] = pattern_bin * BINS + np.uint8(probe[j] * scale) // _BIN_WIDTH
-        table[:] = 0
-        counted = flags[row]
-        for j in range(size):
-            table[cells[j]] += counted[j]
-        for first_cell in range(0, BINS * BINS, BINS):
-            row_count = 0
-            for cell in range(first_cell, first_cell + BINS):
-                row_count += table[cell]
-                bits -= _count_bits(table[cell])
-            bits += _count_bits(row_count)
+        if top == 1:
+            # The four cells of two levels follow from the sums.
+            only_probe = detail_errors - (detail_sum - both)
+            bits += _split_bits(detail_sum, both) + _split_bits(
+                detail_count - detail_sum, only_probe
+            )
+        else:
+            bits += _conditional_entropy(probe, pattern, flags[row], cells, table)
         lengths[row, slot] = np.rint(bits * STEPS_PER_BIT) / STEPS_PER_BIT
 
 
@@ -337,7 +369,9 @@ def _support(
     A row stops at the first support below `bar`, which is then also its last entry.
     """
     size = patterns.shape[1]
-    for row in range(*thread_range(len(candidates), part, parts)):
+    start, stop = thread_range(len(candidates), part, parts)
+    _check_indices(candidates[start:stop], len(patterns))
+    for row in range(start, stop):
         probe = codes[row]
         answer = patterns[candidates[row, 0]]
         mask = masks[row % len(masks)]
