@@ -9,6 +9,7 @@ is explained in two fixed ways, and the row under which it is likeliest wins:
 """
 
 import math
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,9 @@ MAX_RECORD_SIZE = 32
 EXACT_CHANCE, WRONG_CHANCE, ERROR_WIDTH = 0.6, 0.1, 0.015
 # An answer is trusted if it is 2 ** this times as likely as any rival.
 MIN_LEAD = 5
+# Description lengths are rounded to these fractions of a bit, so that the last digit of a logarithm
+# decides no tie. An exact field must still beat the closest miss.
+STEPS_PER_BIT = 2**30
 # A column of few values has an error at least this many steps wide, so that near beats far.
 _MIN_WIDTH = 0.25
 # Steps and ratios are kept within this factor of 1, so that nothing overflows.
@@ -78,10 +82,15 @@ def nominate(
     Shape:
         `probes` and `known`: (rows, size). `patterns`: (count, size). Output: (rows, 2 × k).
     """
-    blocks = patterns.split(max(1, BLOCK_VALUES // (batch_size * int(patterns.shape[1]))))
-    pairs = [_compare(probes, known, block, Fields(*fields.unbind())) for block in blocks]
-    chances, squares = (torch.cat(parts, 1) for parts in zip(*pairs, strict=True))
-    return torch.cat([lowest(-chances, k), lowest(squares, k)], 1)
+    columns = Fields(*fields.unbind())
+    chances = []
+    distances = []
+    for block in patterns.split(max(1, BLOCK_VALUES // (batch_size * int(patterns.shape[1])))):
+        field_chances, squares = _compare(probes, known, block, columns)
+        # Field by field, so that every engine rounds alike and finds the same ties.
+        chances.append(reduce(torch.mul, field_chances.unbind(2)))
+        distances.append(reduce(torch.add, squares.unbind(2)))
+    return torch.cat([lowest(-torch.cat(chances, 1), k), lowest(torch.cat(distances, 1), k)], 1)
 
 
 def description_lengths(
@@ -100,18 +109,18 @@ def description_lengths(
     seen = torch.ones_like(rows[:, 0]) if known is None else known.double()
     count = seen.sum(1, keepdim=True)
     # A value stands for all within its step, which adds the variance of rounding.
-    squares = squares + (seen * columns.step.square()).sum(1, keepdim=True) / 12
+    squares = squares.sum(2) + (seen * columns.step.square()).sum(1, keepdim=True) / 12
     variance = squares.clamp(_EXTREME**-2, _EXTREME**2) / count.clamp_min(1)
     log_volume = (seen * columns.step.log2()).sum(1, keepdim=True)
     as_point = log_volume - count / 2 * (2 * math.pi * math.e * variance).log2()
-    likelihoods = torch.logaddexp2(chances.log2(), as_point)
-    return likelihoods[:, :1] - likelihoods[:, 1:]
+    likelihoods = torch.logaddexp2(chances.log2().sum(2), as_point)
+    return ((likelihoods[:, :1] - likelihoods[:, 1:]) * STEPS_PER_BIT).round() / STEPS_PER_BIT
 
 
 def _compare(
     probes: Tensor, known: Tensor | None, patterns: Tensor, fields: Fields
 ) -> tuple[Tensor, Tensor]:
-    """Each pair's chance as a record, and its squared distance as a point. Both are (rows, count).
+    """Each field's chance in a record, and its squared error in a point: (rows, count, size).
 
     `patterns` is (count, size), or (rows, count, size).
     """
@@ -123,5 +132,4 @@ def _compare(
     if known is not None:
         chances = torch.where(known.unsqueeze(1), chances, 1)
         squares = torch.where(known.unsqueeze(1), squares, 0)
-    # A cumulative sum has a fixed order, so that every engine finds the same ties.
-    return chances.cumprod(-1)[..., -1], squares.cumsum(-1)[..., -1]
+    return chances, squares

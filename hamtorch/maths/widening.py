@@ -6,6 +6,7 @@ fewest bits wins. That is minimum description length, which needs no list of dam
 Everything here works on the integer codes of `maths/matching.py`, and the CPU kernels must agree.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,10 +31,12 @@ def detail(codes: Array, known: Array | None) -> Array:
     """The positions of `codes` (rows, size) that are no cover: those `known`, or not flat."""
     if known is not None:
         return known
-    mask = codes >= 0
-    if codes.shape[1] >= FLAT_RUN:
-        mask[:, FLAT_RUN - 1 :] = ~ends_flat_run(codes)
-    return mask
+    # No run is complete this early.
+    start = codes[:, : FLAT_RUN - 1] >= 0
+    if codes.shape[1] < FLAT_RUN:
+        return start
+    parts = [start, ~ends_flat_run(codes)]
+    return torch.cat(parts, 1) if isinstance(codes, Tensor) else np.hstack(parts)
 
 
 def filled(codes: Tensor, known: Tensor | None) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hamtorch.maths.matching import Coding
 from hamtorch.maths.metrics import check_metric
+from hamtorch.maths.records import fields_of
 from hamtorch.nn.base import ConnectionGraph, Memory
 from hamtorch.nn.hidden_adding import add_patterns
 from hamtorch.nn.hidden_state import (
@@ -593,8 +594,9 @@ class HiddenMemory(Memory):
             self.metric_index.fill_(METRIC_CHOICES.index(self._metric))
         elif name == "widens":
             self.widens.fill_(self._widen)
-        elif name == "record_fields":
-            self.record_fields.fill_(1)
+        elif name == "record_fields" and len(self.record_fields):
+            blank = self.record_fields.new_zeros(1, self.size)
+            self.record_fields.copy_(fields_of(blank, blank.new_ones(1)))
         else:
             super()._reset_buffer(name)
 

@@ -41,7 +41,7 @@ def test_a_neuron_reads_only_its_sources(generator):
     memory = ham.store(patterns, fan_in=12, hidden=True)
     probe = -patterns[0]
     probe[memory.sources[0].long()] *= -1
-    assert memory.recall(probe).pattern == 0
+    assert memory.recall(probe, widen=False).pattern == 0
 
 
 def test_distance_tells_damaged_from_never_stored(digits, generator):
@@ -107,6 +107,7 @@ def test_forward_is_exact_and_its_gradient_leads_to_another_pattern(generator):
 def test_weights_train_to_new_probes_and_are_saved(generator, tmp_path):
     patterns, probes = ham.random_patterns(10, 40, networks=2, generator=generator)
     memory = ham.store(patterns, fan_in=16, hidden=True)
+    memory.widen = False
     assert (memory(probes) == patterns).all(1).sum() < 5
     optimizer = torch.optim.Adam(memory.parameters(), 0.1)
     for _ in range(60):
@@ -320,7 +321,7 @@ def test_compile_and_export_keep_the_kernels_for_any_batch_size(labelled):
         (graphs[-1], False),
         (for_inference.graph, False),
     ):
-        assert operators_in(graph) == {"shortlist", "nearest"}
+        assert operators_in(graph) == {"screen", "widen"} | ({"shortlist"} if trains else set())
         assert any("softmax" in str(node.target) for node in graph.nodes) == trains
 
 

@@ -177,7 +177,7 @@ def test_batches_threads_and_autocast_change_no_bit(metric, monkeypatch):
                 results.append(lookup(*arguments))
     finally:
         torch.set_num_threads(threads)
-    monkeypatch.setattr(lookup_module, "_BLOCK_VALUES", 700)
+    monkeypatch.setattr(lookup_module, "BLOCK_VALUES", 700)
     results.append(lookup(*arguments))
     for result in results:
         torch.testing.assert_close(result, expected, rtol=0, atol=0)

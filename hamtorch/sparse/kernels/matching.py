@@ -14,8 +14,10 @@ from hamtorch.sparse.kernels.integers import padded_width
 from hamtorch.sparse.kernels.matching_vectors import (
     SCORE_BITS,
     SIGN_BIT,
+    SMALL_SCORE_BITS,
     score_bit_tile,
     score_masked_tile,
+    score_small_bit_tile,
     score_tile,
 )
 from hamtorch.sparse.kernels.threads import (
@@ -91,7 +93,7 @@ def shortlist(
             caps = _empty_tiles(rows, size)
             np.multiply(known.numpy(), np.uint8(coding.cap), out=caps[:rows, :size])
         if coding.top == 1 and known is None and fan_in < 2**SCORE_BITS - 1:
-            _rank_bits(work, codes, positions, -expected, scores, neurons)
+            _rank_bits(work, codes, positions, -expected.astype(np.int32), scores, neurons)
         else:
             _rank_bytes(
                 work, codes, caps, positions, expected ^ SIGN_BIT, coding.cap, scores, neurons
@@ -242,7 +244,7 @@ def capped_cost(first: np.uint8, second: np.uint8, cap: np.uint8) -> np.uint8:
 
 def new_lists(rows: int, length: int, dtype: type) -> tuple[np.ndarray, np.ndarray]:
     """Empty scores and items (threads, rows, length), in which each thread keeps its own best."""
-    scores = np.empty((torch.get_num_threads(), rows, length), dtype)
+    scores: np.ndarray = np.empty((torch.get_num_threads(), rows, length), dtype)
     scores.fill(np.inf)
     return scores, np.zeros(scores.shape, np.int64)
 
@@ -401,7 +403,7 @@ def _rank_bits(
 ) -> None:
     """`_rank_bytes` for two levels, by bit slicing.
 
-    Bit b of a tile's lane holds probe 64 × b + lane. `expected_bits` is 255 where an input expects
+    Bit b of a tile's lane holds probe 64 × b + lane. `expected_bits` is -1 where an input expects
     1, and otherwise 0.
     """
     best_scores, best_neurons = own_lists(scores, neurons, part, parts)
@@ -413,6 +415,7 @@ def _rank_bits(
     # The bit planes of the score that each probe's list ends with, and of one neuron's scores.
     bounds = aligned_bytes(SCORE_BITS * BYTE_LANES)
     planes = aligned_bytes((SCORE_BITS + 1) * BYTE_LANES)
+    planes[:] = 0
     bound_words = bounds.view(np.uint64)
     plane_words = planes.view(np.uint64)
     words = BYTE_LANES // 8
@@ -438,9 +441,14 @@ def _rank_bits(
 
         for neuron in range(first_neuron, end_neuron):
             start = neuron * fan_in
-            if not score_bit_tile(
-                tile, sources, expected_bits, start, start + fan_in, bounds, planes
-            ):
+            stop = start + fan_in
+            if fan_in < 2**SMALL_SCORE_BITS - 1:
+                improves = score_small_bit_tile(
+                    tile, sources, expected_bits, start, stop, bounds, planes
+                )
+            else:
+                improves = score_bit_tile(tile, sources, expected_bits, start, stop, bounds, planes)
+            if not improves:
                 continue
             for word in range(words):
                 improved = plane_words[SCORE_BITS * words + word]
@@ -452,8 +460,12 @@ def _rank_bits(
                         score |= (plane_words[plane * words + word] >> shift & one) << np.uint64(
                             plane
                         )
-                    byte, bit = divmod(np.int64(shift), 8)
-                    row = first_row + bit * BYTE_LANES + 8 * word + byte
+                    row = (
+                        first_row
+                        + np.int64(shift) % 8 * BYTE_LANES
+                        + 8 * word
+                        + np.int64(shift) // 8
+                    )
                     former = best_scores[row, -1]
                     last = insert_sorted(best_scores, best_neurons, row, np.float32(score), neuron)
                     if last == former:

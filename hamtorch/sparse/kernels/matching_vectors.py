@@ -23,6 +23,8 @@ _GROUP = 3
 SIGN_BIT = 128
 # The bits of a two-level score. A neuron with more inputs than they can count is scored in bytes.
 SCORE_BITS = 9
+# This many suit most neurons, and fit in AVX2's registers, which saves a third of the time.
+SMALL_SCORE_BITS = 6
 
 
 def _sum_bytes(code: Emitter, start: Any, stop: Any, terms: Any, count: int) -> list[Any]:
@@ -118,50 +120,58 @@ score_tile = _scoring_intrinsic(masked=False)
 score_masked_tile = _scoring_intrinsic(masked=True)
 
 
-@intrinsic
-def score_bit_tile(
-    _: Any, tile: Any, sources: Any, expected: Any, start: Any, stop: Any, bounds: Any, out: Any
-) -> Any:
-    """Score one two-level neuron for 512 probes of one bit each: a bit-sliced Hamming distance.
+def _bit_scoring_intrinsic(planes: int) -> Any:
+    @intrinsic
+    def score(
+        _: Any, tile: Any, sources: Any, expected: Any, start: Any, stop: Any, bounds: Any, out: Any
+    ) -> Any:
+        """Score one two-level neuron for 512 probes of one bit each: a bit-sliced Hamming distance.
 
-    Each row of `bounds` and of `out` is one bit plane of the scores. A further row of `out` marks
-    the scores that are below their bound, and the result says whether there are any. `expected` is
-    255 where an input expects 1, and otherwise 0.
-    """
+        Each row of `bounds` and of `out` is one bit plane of the scores. Row `SCORE_BITS` of `out`
+        marks the scores that are below their bound, and the result says whether there are any.
+        `expected` is int32: -1 where an input expects 1, and otherwise 0.
+        """
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        code = Emitter(context, builder, signature, arguments)
-        tile, sources, expected, start, stop, bounds, out = code.arguments
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            code = Emitter(context, builder, signature, arguments)
+            tile, sources, expected, start, stop, bounds, out = code.arguments
 
-        def mismatches(connection: Any) -> Any:
-            inputs = code.tile_row(tile, sources, connection, _BYTES)
-            return builder.xor(inputs, code.splat(code.item(expected, connection), BYTE_LANES))
+            def mismatches(connection: Any) -> Any:
+                inputs = code.tile_row(tile, sources, connection, _BYTES)
+                wanted = code.splat(code.item(expected, connection), BYTE_LANES // 4)
+                return builder.xor(inputs, builder.bitcast(wanted, _BYTES))
 
-        def add_group(planes: list[Any], group: Any, power: int) -> list[Any]:
-            first = builder.add(start, builder.shl(group, INT64(power)))
-            rows = (mismatches(builder.add(first, INT64(k))) for k in range(2**power))
-            return code.count_into(planes, rows, power)
+            def add_group(planes: list[Any], group: Any, power: int) -> list[Any]:
+                first = builder.add(start, builder.shl(group, INT64(power)))
+                rows = (mismatches(builder.add(first, INT64(k))) for k in range(2**power))
+                return code.count_into(planes, rows, power)
 
-        # Count the mismatches in groups of 16 inputs, then of 4, and then the rest one by one.
-        fan_in = builder.sub(stop, start)
-        score = [_BYTES(None)] * SCORE_BITS
-        counted = INT64(0)
-        for power in (4, 2, 0):
-            first, last = (builder.lshr(inputs, INT64(power)) for inputs in (counted, fan_in))
-            score = code.fold(first, last, score, partial(add_group, power=power))
-            counted = builder.shl(last, INT64(power))
+            # Count the mismatches in groups of 16 inputs, then of 4, and then the rest one by one.
+            fan_in = builder.sub(stop, start)
+            counts = [_BYTES(None)] * planes
+            counted = INT64(0)
+            for power in (4, 2, 0):
+                first, last = (builder.lshr(inputs, INT64(power)) for inputs in (counted, fan_in))
+                counts = code.fold(first, last, counts, partial(add_group, power=power))
+                counted = builder.shl(last, INT64(power))
 
-        # The highest plane in which two numbers differ says which is lower.
-        is_lower = _BYTES(None)
-        for plane, bits in enumerate(score):
-            bound_bits = code.load(code.row_at(bounds, INT64(plane), _BYTES))
-            differs = builder.xor(bits, bound_bits)
-            is_lower = builder.xor(
-                is_lower, builder.and_(differs, builder.xor(is_lower, bound_bits))
-            )
-        for plane, bits in enumerate([*score, is_lower]):
-            code.store(bits, code.row_at(out, INT64(plane), _BYTES))
-        marks = builder.bitcast(is_lower, ir.IntType(8 * BYTE_LANES))
-        return builder.icmp_unsigned("!=", marks, marks.type(0))
+            # The highest plane in which two numbers differ says which is lower.
+            is_lower = _BYTES(None)
+            for plane, bits in enumerate(counts):
+                bound_bits = code.load(code.row_at(bounds, INT64(plane), _BYTES))
+                differs = builder.xor(bits, bound_bits)
+                is_lower = builder.xor(
+                    is_lower, builder.and_(differs, builder.xor(is_lower, bound_bits))
+                )
+                code.store(bits, code.row_at(out, INT64(plane), _BYTES))
+            code.store(is_lower, code.row_at(out, INT64(SCORE_BITS), _BYTES))
+            marks = builder.bitcast(is_lower, ir.IntType(8 * BYTE_LANES))
+            return builder.icmp_unsigned("!=", marks, marks.type(0))
 
-    return types.boolean(tile, sources, expected, start, stop, bounds, out), emit
+        return types.boolean(tile, sources, expected, start, stop, bounds, out), emit
+
+    return score
+
+
+score_bit_tile = _bit_scoring_intrinsic(SCORE_BITS)
+score_small_bit_tile = _bit_scoring_intrinsic(SMALL_SCORE_BITS)
