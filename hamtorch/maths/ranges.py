@@ -53,6 +53,17 @@ def coding_of(patterns: Tensor, levels: Levels | None) -> Coding:
     return _coding_between(low.amin(0, keepdim=True), high.amax(0, keepdim=True), top)
 
 
+def exceeds_range(coding: Coding, rows: Tensor, share: float) -> bool:
+    """Whether any of `rows` (count, size) is outside its range by more than this `share` of it."""
+    scaled = coding.scaled(rows) / coding.top
+    return bool(((scaled < -share) | (scaled > 1 + share)).any())
+
+
+def range_ends(coding: Coding) -> Tensor:
+    """The values of the lowest and the highest code, (2, 1) or (2, size)."""
+    return torch.stack([coding.low, coding.low + coding.top / coding.gain])
+
+
 def _is_bytelike(patterns: Tensor) -> bool:
     """Whether values repeat as those of 8-bit data do, whatever it was divided by."""
     sample = patterns.flatten()[:: patterns.numel() // _SAMPLE_VALUES + 1]

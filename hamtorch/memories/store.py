@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from hamtorch.memories.contents import (
-    Patterns,
-    check_not_merged,
     contents_of,
     forgotten_patterns,
     kept_indices,
@@ -18,6 +16,7 @@ from hamtorch.memories.kind import MemoryKind
 from hamtorch.memories.kind_choice import WHY_HIDDEN, required_kind, store_as, store_by_trial
 from hamtorch.memories.registry import kind_of
 from hamtorch.nn.base import Memory
+from hamtorch.nn.contents import Patterns, check_not_merged
 from hamtorch.patterns.coercion import Values
 from hamtorch.patterns.damage import Damage, damaged
 from hamtorch.patterns.frames import HEADINGS, headings_of

@@ -180,7 +180,6 @@ class HiddenMemory(Memory):
         memory._derive_tensors()
         return memory
 
-    @torch._disable_dynamo
     def add(
         self,
         patterns: Values,

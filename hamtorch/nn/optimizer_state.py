@@ -93,6 +93,20 @@ def replace_data(parameter: Tensor, values: Tensor) -> None:
         _forget_shape(parameter, old_shape)
 
 
+def refuse_earlier_graphs(parameter: Tensor) -> None:
+    """Before `parameter` is resized, make a backward pass from any earlier loss raise.
+
+    Indexing saves no tensor whose version torch could check, so the gradient would silently have
+    the old shape.
+    """
+
+    def refuse(_: object) -> None:
+        raise RuntimeError("the weights were resized after this loss; call backward before add")
+
+    if parameter.requires_grad and not parameter.is_inference():
+        torch.autograd.graph.get_gradient_edge(parameter).node.register_prehook(refuse)
+
+
 def _forget_shape(parameter: Tensor, old_shape: torch.Size) -> None:
     """Make autograd accept the new shape of `parameter`, and optimisers refuse the old one.
 
@@ -105,8 +119,13 @@ def _forget_shape(parameter: Tensor, old_shape: torch.Size) -> None:
     parameter.grad = None
     parameter.data = values.new_empty(0, dtype=other_dtype)
     parameter.data = values
-    former_shapes = {*getattr(parameter, _FORMER_SHAPES, ()), tuple(old_shape)}
-    setattr(parameter, _FORMER_SHAPES, tuple(former_shapes - {tuple(values.shape)}))
+    # Updated in place, as a stream resizes a memory's weight with every pattern.
+    former_shapes = getattr(parameter, _FORMER_SHAPES, ())
+    if not isinstance(former_shapes, dict):
+        former_shapes = dict.fromkeys(former_shapes)
+        setattr(parameter, _FORMER_SHAPES, former_shapes)
+    former_shapes[tuple(old_shape)] = None
+    former_shapes.pop(tuple(values.shape), None)
     _guard_optimizers()
 
 
@@ -122,12 +141,14 @@ def _guard_optimizers() -> None:
 
 def _refuse_stale_state(optimizer: Optimizer, *_: Any) -> None:
     for parameter, state in optimizer.state.items():
-        for shape in getattr(parameter, _FORMER_SHAPES, ()):
-            if any(isinstance(value, Tensor) and value.shape == shape for value in state.values()):
+        former_shapes = getattr(parameter, _FORMER_SHAPES, ())
+        for value in state.values() if former_shapes else ():
+            if isinstance(value, Tensor) and tuple(value.shape) in former_shapes:
                 raise ValueError(
-                    f"this {type(optimizer).__name__} has state for {shape[0]:,} weights, but the "
-                    f"layer now has {len(parameter):,}; pass the optimiser to rewire or prune, and "
-                    "after loading a layer's state, load the optimiser's too or make a new one"
+                    f"this {type(optimizer).__name__} has state for {value.numel():,} weights, but "
+                    f"the layer now has {parameter.numel():,}; pass the optimiser to rewire or "
+                    "prune, make a new one after add, and after loading a layer's state, load the "
+                    "optimiser's too or make a new one"
                 )
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hamtorch.maths.matching import Coding
 from hamtorch.maths.row_index import RowIndex
+from hamtorch.sparse.lookup import lookup
 from hamtorch.support.processes import gather, shard
 from hamtorch.support.progress import progress_bar
 from hamtorch.support.seeds import seeded
@@ -29,6 +30,13 @@ _TWIN_SAFETY = 3
 # The operations that each thread does between updates of the progress bar, and so between
 # chances to interrupt.
 _BLOCK_WORK = 2**31
+# A neuron that is added alone is chosen against this many patterns from each of its scans.
+_NEAREST = 256
+# A scan reads all positions and a neuron about a sixteenth, so with fewer patterns than this for
+# each changed neuron it is quicker to try them all.
+_PATTERNS_PER_SCAN = 16
+# A changed neuron is checked against this many patterns.
+_SUSPECTS = 16
 
 
 def codes_of(rows: Tensor, coding: Coding) -> np.ndarray:
@@ -93,6 +101,47 @@ def choose_positions(
         ]
         sources = np.hstack([sources, extras])
     return torch.from_numpy(np.sort(sources, 1)[row_of_neuron].astype(np.int32))
+
+
+def choose_among_nearest(
+    codes: Tensor, shape: tuple[int, ...], fan_in: int, neurons: Tensor, seed: int
+) -> Tensor:
+    """`choose_positions` against only the patterns that matter, if the `neurons` are few.
+
+    This is constraint generation, in two rounds. The first takes the patterns that are nearest on
+    all positions, and the second adds those that are nearest on the positions just chosen.
+    """
+    count, size = codes.shape
+    if fan_in == size or _NEAREST * len(neurons) >= count:
+        return choose_positions(codes.numpy(), shape, fan_in, neurons.numpy(), seed, False)
+    rivals, sources = neurons, None
+    for _ in range(2):
+        nearest, _ = _nearest_on(codes, neurons, sources, _NEAREST)
+        rivals = torch.cat([rivals, nearest.flatten()]).unique()
+        indices = torch.searchsorted(rivals, neurons).numpy()
+        sources = choose_positions(codes[rivals].numpy(), shape, fan_in, indices, seed, False)
+    assert sources is not None
+    return sources
+
+
+def patterns_at_risk(codes: Tensor, neurons: Tensor, sources: Tensor) -> Tensor | None:
+    """The patterns that `neurons`, which now read `sources`, may win or lose; None if any."""
+    if _PATTERNS_PER_SCAN * len(neurons) >= len(codes):
+        return None
+    nearest, distances = _nearest_on(codes, neurons, sources, _SUSPECTS)
+    if (distances[:, -1] == 0).any():
+        return None
+    return torch.cat([neurons, nearest.flatten()]).unique()
+
+
+def _nearest_on(
+    codes: Tensor, neurons: Tensor, sources: Tensor | None, k: int
+) -> tuple[Tensor, Tensor]:
+    """The `k` patterns nearest to those of `neurons`, on their `sources` or on all positions."""
+    probes, known = codes[neurons], None
+    if sources is not None:
+        known = torch.zeros_like(probes, dtype=torch.bool).scatter_(1, sources.long(), True)
+    return lookup(probes, known, codes, "manhattan", k)
 
 
 def _search(

@@ -1,4 +1,4 @@
-"""What `store` hands to a kind of memory, and the error with which a kind refuses."""
+"""What `store` hands to a kind of memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,6 +10,7 @@ from torch import Tensor
 from hamtorch.nn.base import Memory
 from hamtorch.patterns.levels import Levels
 from hamtorch.storing.options import StoreOptions
+from hamtorch.support.errors import StorageError as StorageError
 
 if TYPE_CHECKING:
     # It imports Lightning, which takes seconds.
@@ -19,27 +20,6 @@ M = TypeVar("M", bound=Memory)
 
 # With `has_fallback`, a memory is kept only if it recalls this share. The manual promises it.
 REQUIRED_RECALL = 0.95
-
-
-class StorageError(ValueError):
-    """Raised by `store` when a memory would not recall some of its patterns.
-
-    Args:
-        message: What failed, and what to change.
-        patterns: The indices of the patterns that failed. They are kept as `patterns`.
-
-    Example:
-        >>> import hamtorch as ham
-        >>> try:
-        ...     ham.store([[0, 1], [0, 1]], targets=[3, 7], hidden=True)
-        ... except ham.StorageError as error:
-        ...     print(error.patterns)
-        (1,)
-    """
-
-    def __init__(self, message: str, patterns: Sequence[int] = ()) -> None:
-        super().__init__(message)
-        self.patterns = tuple(patterns)
 
 
 @dataclass(frozen=True, kw_only=True)
