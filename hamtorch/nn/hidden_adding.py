@@ -74,10 +74,12 @@ def _add(memory: Memory, search: Search, patterns: Any, targets: Any, names: Any
         addition = _Addition(memory, search, new, blank)
         state = addition.verified_state()
 
-    weight = state.pop("weight")
-    if weight.shape != search.layer.weight.shape:
-        refuse_earlier_graphs(search.layer.weight)
-    replace_data(search.layer.weight, weight)
+    weight, values = search.layer.weight, state.pop("weight")
+    if values.shape != weight.shape:
+        refuse_earlier_graphs(weight)
+    # A parameter that was made in inference mode can hold only such data.
+    with torch.inference_mode(weight.is_inference()):
+        replace_data(weight, values.clone() if weight.is_inference() else values)
     for name, buffer in state.items():
         setattr(memory, name, buffer)
     contents = addition.contents

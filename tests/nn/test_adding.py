@@ -206,7 +206,7 @@ def test_ranges_follow_a_drift_but_not_an_outlier(generator):
     gain = memory.gain
     assert memory.add(rows[100]).gain > gain / 2
     assert_holds(streamed(memory, rows[101:]), rows)
-    assert memory.coding.encode(rows[101:]).float().std() > 3
+    assert memory.coding.encode(rows[101:]).max() < 255
 
 
 def test_two_levels_become_many(generator):

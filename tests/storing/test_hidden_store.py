@@ -11,8 +11,14 @@ import hamtorch as ham
 from hamtorch.sparse import positions
 
 
-def recalled(memory, probes, patterns):
-    return float((memory.recall(probes).state == patterns).flatten(1).all(1).float().mean())
+def recalled(memory, probes, patterns, widen=None):
+    return float(
+        (memory.recall(probes, widen=widen).state == patterns).flatten(1).all(1).float().mean()
+    )
+
+
+def pruned_recall(memory, **damage):
+    return ham.measure_recall(memory, widen=False, **damage).mean
 
 
 @pytest.fixture(scope="module")
@@ -25,17 +31,17 @@ def photographs():
 def test_chosen_positions_beat_random_ones(digits, generator):
     memory = ham.store(digits[:1500], fan_in=12, hidden=True)
     memory.shortlist = 1
-    chosen = ham.measure_recall(memory, flips=6).mean
+    chosen = pruned_recall(memory, flips=6)
     memory.sources = torch.rand(1500, 64, generator=generator).argsort()[:, :12].int()
     memory.reset_parameters()
-    assert chosen > 0.85 and chosen > ham.measure_recall(memory, flips=6).mean + 0.3
+    assert chosen > 0.85 and chosen > pruned_recall(memory, flips=6) + 0.3
 
 
 def test_the_fan_in_grows_until_it_recalls_as_a_full_lookup_does(generator):
     patterns = ham.random_patterns(500, 256, generator=generator)
     calm, noisy = (ham.store(patterns, noise=noise, hidden=True) for noise in (0.02, 0.25))
     assert calm.fan_in == 32 < noisy.fan_in < 256
-    assert ham.measure_recall(noisy, flips=64).mean > 0.99 > ham.measure_recall(calm, flips=64).mean
+    assert pruned_recall(noisy, flips=64) > 0.99 > pruned_recall(calm, flips=64)
 
 
 def test_a_budget_of_connections_covers_inputs_and_readout(digits):
@@ -68,12 +74,16 @@ def test_photographs_come_back_with_no_options(photographs, generator):
         assert recalled(memory, covered, pictures) == 1
 
 
-def test_crowded_patterns_get_a_longer_shortlist(photographs):
+def test_the_default_search_recalls_crowded_patterns(photographs, generator):
     patches = photographs[:, :160, :320].unfold(1, 16, 16).unfold(2, 16, 16).flatten(0, 2)
-    memory, noise = ham.store(patches, fan_in=32, hidden=True), ham.damage.gaussian(0.05)
-    longer = ham.measure_recall(memory, damage=noise).mean
-    memory.shortlist = 8
-    assert longer > ham.measure_recall(memory, damage=noise).mean + 0.05
+    memory = ham.store(patches, fan_in=32, hidden=True)
+    probes = ham.damage.gaussian(0.05)(patches, generator)
+    nearest = torch.cdist(probes.flatten(1).double(), patches.flatten(1).double()).argmin(1)
+    by_lookup = float((patches[nearest] == patches).flatten(1).all(1).float().mean())
+    by_default = recalled(memory, probes, patches)
+    memory.widen = False
+    assert by_default > recalled(memory, probes, patches) + 0.05
+    assert by_default > by_lookup - 0.02
 
 
 @pytest.mark.parametrize(
@@ -91,7 +101,8 @@ def test_columns_of_very_different_scales(scales, generator):
     # Only the smaller columns say which pattern it is.
     largest = scales.argsort()[-2:]
     probes[:, largest] = patterns.roll(1, 0)[:, largest]
-    assert recalled(ham.store(patterns), probes, patterns) >= 0.995
+    memory = ham.store(patterns)
+    assert min(recalled(memory, probes, patterns, widen) for widen in (True, False)) >= 0.995
 
 
 def test_tight_clusters_of_continuous_patterns(generator):
@@ -108,7 +119,8 @@ def test_patterns_one_position_apart_survive_damage_elsewhere(levels, generator)
     patterns[30:] = patterns[:30]
     patterns[30:, 0] = (patterns[30:, 0] + 1) % len(levels)
     probes = torch.cat([patterns[:, :1], ham.corrupt(patterns[:, 1:], 30, generator=generator)], 1)
-    assert recalled(ham.store(patterns, fan_in=40, hidden=True), probes, patterns) == 1
+    memory = ham.store(patterns, fan_in=40, hidden=True)
+    assert recalled(memory, probes, patterns) == recalled(memory, probes, patterns, False) == 1
 
 
 @pytest.mark.parametrize("fan_in", [None, 1])
@@ -135,8 +147,11 @@ def test_too_few_inputs_and_clashing_keys_are_reported():
     with pytest.raises(ham.StorageError, match="raise fan_in above 3") as caught:
         ham.store(patterns, fan_in=3, hidden=True)
     partial = ham.store(patterns, fan_in=3, hidden=True, best_effort=True)
+    assert partial.stored.all()
+    partial.widen = False
     assert list(caught.value.patterns) == (~partial.stored).nonzero()[:, 0].tolist()
-    assert ham.store(patterns.repeat(2, 1), hidden=True).stored.all()
+    doubled = ham.store(patterns.repeat(2, 1), hidden=True)
+    assert torch.equal(doubled.recall(patterns, widen=False).state, patterns)
     with pytest.raises(ham.StorageError, match="keys 0 and 2 are equal but their targets differ"):
         ham.store([[0, 1], [1, 0], [0, 1]], targets=[5, 6, 7], hidden=True)
 
@@ -159,7 +174,7 @@ def test_adding_patterns_searches_only_for_them_and_for_those_they_confuse(gener
     patterns[-1, unread] *= -1
     grown = ham.store(patterns[200:], start=old, seed=1)
     assert (grown.sources[:200] != old.sources).any(1).nonzero().tolist() == [[9]]
-    assert torch.equal(grown.patterns, patterns) and grown.stored.all()
+    assert torch.equal(grown.patterns, patterns) and recalled(grown, patterns, patterns, False) == 1
     assert (old.count, grown.fan_in) == (200, 48)
 
 
