@@ -40,6 +40,8 @@ _BIT_LANES = 8 * BYTE_LANES
 # Up to this many probes are scored one by one, as a tile takes as long however few it holds.
 _FEW_PROBES = 3
 _STRAY_SOURCE = "sources must be positions below the size of a pattern"
+# From this many values of these dtypes on, two levels repay a loop for each dtype.
+_MANY_VALUES, _WIDE_DTYPES = 2**18, (torch.float32, torch.int64)
 _BYTE_ID = DTYPE_IDS[torch.uint8]
 _NO_MASK = np.empty((0, 0), np.uint8)
 
@@ -55,6 +57,15 @@ def encode(probes: Tensor, coding: Coding, threaded: bool = True) -> tuple[np.nd
     codes = _empty_tiles(rows, size)
     is_exact = np.array([True])
     work = rows * size if threaded else 0
+    if coding.top == 1 and work >= _MANY_VALUES and probes.dtype in _WIDE_DTYPES:
+        # Most probes of two levels hold just those, which can be told apart in their own dtype.
+        values = as_array(probes)
+        levels = np.array([low[0], low[0] + 1 / gain[0]]).astype(values.dtype)
+        if ((levels[:, None] - low) * gain == [[0], [1]]).all():
+            _encode_levels(work, values, *levels, codes, is_exact)
+            if is_exact[0]:
+                return codes, True
+            is_exact[0] = True
     _encode(work, *as_bytes(probes), low, gain, float(coding.top), codes, is_exact)
     return codes, is_exact[0]
 
@@ -189,6 +200,28 @@ def _encode(
                     differs |= code != scaled
         if differs and is_exact[0]:
             is_exact[0] = False
+
+
+@parallel_kernel
+def _encode_levels(
+    part: int,
+    parts: int,
+    probes: np.ndarray,
+    low: float,
+    high: float,
+    codes: np.ndarray,
+    is_exact: np.ndarray,
+) -> None:
+    for row in range(*thread_range(len(probes), part, parts)):
+        values = probes[row]
+        out = codes[row]
+        differs = False
+        for j in range(len(values)):
+            out[j] = values[j] == high
+            differs |= (values[j] != high) & (values[j] != low)
+        if differs:
+            is_exact[0] = False
+            return
 
 
 @parallel_kernel
