@@ -171,7 +171,7 @@ class _Addition:
         return self._state(builder, derived, layer, lost)
 
     def _refitted_state(self, neurons: OldNeurons) -> dict[str, Any]:
-        """`verified_state` with new ranges, and a new fan-in unless that would undo training."""
+        """`verified_state` with new ranges and shortlist, and a new fan-in unless it is trained."""
         count = len(self.patterns)
         builder, derived = self._builder(coding_of(self.patterns, self.levels), recode=True)
         fan_in = self._fan_in_limit(builder)
@@ -237,8 +237,6 @@ class _Addition:
                 derived["record_fields"] = fields_of(rows, coding.gain.double())
         codes = derived["pattern_codes"]
 
-        # A shortlist of every neuron may have been cut short by the count.
-        keeps_shortlist = coding.top == search.layer.coding.top and not self.blank
         damage = memory.settings.get("damage", OWN)
         builder = Builder(
             patterns=self.patterns,
@@ -249,10 +247,10 @@ class _Addition:
             noise=memory.settings.get("noise", _DEFAULT_NOISE),
             damage=None if damage == OWN else parse(damage),
         )
-        if keeps_shortlist and search.shortlist < self.old_count:
-            builder.shortlist = search.shortlist
-        elif keeps_shortlist:
-            builder.shortlist = max(builder.shortlist, search.shortlist)
+        if not recode:
+            # A shortlist of every neuron may have been cut short by the count.
+            least = builder.shortlist if search.shortlist == self.old_count else 1
+            builder.shortlist = max(search.shortlist, least)
         return builder, derived
 
     def _fan_in_limit(self, builder: Builder) -> int | None:

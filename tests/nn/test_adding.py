@@ -183,7 +183,7 @@ def test_only_new_and_confused_neurons_are_chosen_and_against_few(generator, mon
     monkeypatch.setattr(positions, "choose_positions", counted)
     memory.add(patterns[-1])
     assert (memory.sources[:-1] != before).any(1).nonzero().tolist() == [[9]]
-    assert max(rival_counts) < 750
+    assert rival_counts[0] < rival_counts[-1] < 750
     assert_holds(memory, patterns)
 
 
@@ -191,7 +191,10 @@ def test_a_stream_recalls_as_one_store_does(digits):
     patterns = digits[:300].flatten(1)
     stream = ham.HiddenMemory(64)
     stream.settings["fan_in"] = 12
-    stream, at_once = streamed(stream, patterns), ham.store(patterns, 12, hidden=True)
+    # The count has just doubled.
+    streamed(stream, patterns[:256])
+    assert torch.equal(stream.sources, ham.store(patterns[:256], 12, hidden=True).sources)
+    stream, at_once = streamed(stream, patterns[256:]), ham.store(patterns, 12, hidden=True)
     assert stream.fan_in == 12 and stream.stored.all()
     for widen in (True, False):
         shares = [ham.measure_recall(m, flips=6, widen=widen).mean for m in (stream, at_once)]
@@ -202,11 +205,13 @@ def test_ranges_follow_a_drift_but_not_an_outlier(generator):
     rows = torch.randn(140, 40, generator=generator)
     rows[100] *= 1e6
     rows[101:] += 50
-    memory = ham.store(rows[:100])
+    memory = ham.store(rows[:99])
     gain = memory.gain
+    memory.shortlist = 3
+    assert memory.add(rows[99]).shortlist == 3
     assert memory.add(rows[100]).gain > gain / 2
     assert_holds(streamed(memory, rows[101:]), rows)
-    assert memory.coding.encode(rows[101:]).max() < 255
+    assert memory.coding.encode(rows[101:]).max() < 255 and memory.shortlist == 8
 
 
 def test_two_levels_become_many(generator):
@@ -230,20 +235,21 @@ def test_records_are_recalled_with_a_wrong_field(generator):
 
 
 def test_the_fan_in_grows_when_it_must_unless_it_was_given():
-    patterns = torch.eye(70)
-    patterns[-1] = 0
-    free = ham.store(patterns[:-1], hidden=True, noise=0)
-    fixed = ham.store(patterns[:-1], fan_in=32, hidden=True)
+    # The neuron of zeros must read the 1 of every later pattern.
+    patterns = torch.cat([torch.zeros(1, 70), torch.eye(70)[:40]])
+    free = ham.store(patterns[:30], hidden=True, noise=0)
     assert free.fan_in == 32
-    assert_holds(free.add(patterns[-1]), patterns)
-    assert fixed.add(patterns[-1]).fan_in == 32 and fixed.stored.all()
+    for count in range(31, 42):
+        assert_holds(free.add(patterns[count - 1]), patterns[:count])
+    fixed = streamed(ham.store(patterns[:30], fan_in=32, hidden=True), patterns[30:])
+    assert (free.fan_in, fixed.fan_in) == (64, 32) and fixed.stored.all()
 
 
 def test_options_stay_and_a_budget_is_kept(digits):
     memory = ham.store(digits[:50], connections=3000, metric="cosine")
-    memory.widen, memory.shortlist = False, 3
+    memory.widen = False
     assert streamed(memory, digits[50:55]).connections <= 3000
-    assert (memory.metric, memory.widen, memory.shortlist) == ("cosine", False, 3)
+    assert (memory.metric, memory.widen) == ("cosine", False)
     with pytest.raises(ham.StorageError, match="connections=3000 is too few"):
         memory.add(digits[55:400])
     assert memory.count == 55
