@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint papers
+.PHONY: run test lint papers old-runtime
 
 run: .venv/installed
 	$(BIN)/hamtorch compare $(ARGS)
@@ -18,6 +18,13 @@ lint: .venv/installed-dev
 
 papers: .venv/installed
 	$(BIN)/python -m experiments.papers $(ARGS)
+
+# The tests also run exported files in this release, whose int64 reductions are wrong on x86.
+old-runtime: .venv/old-runtime/onnxruntime
+
+.venv/old-runtime/onnxruntime: | .venv/installed
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --no-compile \
+		--target .venv/old-runtime onnxruntime==1.21.0
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

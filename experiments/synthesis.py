@@ -64,10 +64,10 @@ def designs(digits: Tensor) -> Iterator[tuple[str, ham.Memory]]:
 
 
 def row_of(name: str, memory: ham.Memory, digits: Tensor, folder: Path) -> list[object]:
-    """Measure the recall of `memory`, pass its test bench, and synthesise it."""
+    """Measure the recall of the circuit of `memory`, pass its test bench, and synthesise it."""
     clean = digits.repeat(PROBES // len(digits), 1, 1)
     probes = ham.corrupt(clean, round(NOISE * memory.size), generator=seeded(1, "probes"))
-    state, steps, _ = memory.recall(probes)
+    state, steps, _ = memory.recall(probes, widen=False)
     right = (state == clean).flatten(1).all(1)
     module, bench, _ = ham.export_verilog(memory, folder)
     subprocess.run(["iverilog", "-g2005", "-o", folder / "memory.vvp", module, bench], check=True)

@@ -27,10 +27,12 @@ class OnnxStep(NamedTuple):
     Attributes:
         state: The next state, (batch, output size), in the circuit's `state_dtype`.
         pattern: The index of the pattern that the step found, (batch,); None if it finds none.
+        doubtful: Whether each probe fails to single that pattern out, (batch,); or None.
     """
 
     state: str
     pattern: str | None = None
+    doubtful: str | None = None
 
 
 class HardwareCost(NamedTuple):
@@ -96,6 +98,11 @@ class Circuit:
         if self.levels is None or not self.feeds_back:
             raise UnsupportedFormatError(f"a {type(self).__name__} lists no levels for its states")
         return self.levels.values
+
+    @property
+    def chip_note(self) -> str | None:
+        """What Verilog, NIR and CSV leave out of the memory's recall, as a sentence or two."""
+        return None
 
     def csv_tables(self) -> dict[str, Table]:
         """The tables of `export_csv`, by the stems of their files' names."""

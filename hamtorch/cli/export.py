@@ -41,6 +41,9 @@ def run(args: Namespace) -> Report:
     if Path(args.out).is_file():
         check_writable(args.out, overwrite=True, sources=[args.memory])
 
+    # This loads torch, which `--help` should not wait for.
+    from hamtorch.export.folding import circuit_of
+
     memory = ham.load(args.memory)
     export = getattr(ham, f"export_{args.format}")
     try:
@@ -49,5 +52,9 @@ def run(args: Namespace) -> Report:
         # What a format needs of a memory is set by options of `store`.
         raise ValueError(with_options(str(error), ("--bits", "--levels"))) from None
     paths = [str(written)] if isinstance(written, Path) else [str(path) for path in written]
-    text = "\n".join(f"wrote {path}" for path in paths)
-    return Report({"format": args.format, "exported": paths}, text)
+    lines = [f"wrote {path}" for path in paths]
+    data = {"format": args.format, "exported": paths}
+    if args.format != "onnx" and (note := circuit_of(memory).chip_note):
+        lines.append(note)
+        data["note"] = note
+    return Report(data, "\n".join(lines))

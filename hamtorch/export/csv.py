@@ -18,7 +18,10 @@ def export_csv(memory: Memory, folder: StrPath, *, overwrite: bool = False) -> l
     An associative memory gives `connections.csv`, `neurons.csv` and `levels.csv`. A neuron's output
     is levels[number of its thresholds below the sum of weight × input]. Biases and scales are
     folded into the thresholds. For few-bit weights and integer levels, every number is an integer
-    and the tables reproduce the memory exactly. `docs/export.md` lists a hidden memory's tables.
+    and the tables reproduce the memory exactly.
+
+    A hidden memory's tables hold its pruned search, `recall(widen=False)`, with no fuller search
+    and no metric, and `notes.txt` says so. `docs/export.md` lists them.
 
     Args:
         memory: Any but one with a quadratic layer.
@@ -46,6 +49,8 @@ def export_csv(memory: Memory, folder: StrPath, *, overwrite: bool = False) -> l
     if circuit.rounds_probes and circuit.levels is not None and not circuit.iterates:
         tables = tables | {"input_levels": {"level": circuit.levels.values}}
     texts = {f"{name}.csv": _table_text(table) for name, table in tables.items()}
+    if circuit.chip_note is not None:
+        texts["notes.txt"] = f"{circuit.chip_note}\n"
     return write_folder(folder, texts, overwrite)
 
 

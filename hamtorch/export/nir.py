@@ -21,6 +21,9 @@ def export_nir(memory: Memory, path: StrPath, *, dt: float = 1e-4, overwrite: bo
     A spike is the upper level. Give the probe's spikes in the first time step and none later; the
     output of time step t is then the state after t synchronous steps. Needs the package `nir`.
 
+    A hidden memory's graph holds its pruned search, `recall(widen=False)`, with no fuller search
+    and no metric. The graph's metadata says so, under "note".
+
     Args:
         memory: Of two levels, and not quadratic.
         path: The file to write.
@@ -65,6 +68,7 @@ def export_nir(memory: Memory, path: StrPath, *, dt: float = 1e-4, overwrite: bo
     if circuit.feeds_back:
         # The probe enters through the same weights as the state, so they are held only once.
         edges.append((f"lif{len(layers) - 1}", "affine0"))
-    graph = nir.NIRGraph(nodes, edges, metadata={"dt": dt})
+    notes = {} if circuit.chip_note is None else {"note": circuit.chip_note}
+    graph = nir.NIRGraph(nodes, edges, metadata={"dt": dt, **notes})
     write_files({path: bytes_of(lambda file: nir.write(file, graph))})
     return path

@@ -24,14 +24,14 @@ def export_onnx(
 ) -> Path:
     """Write the synchronous recall of a memory as one ONNX file. Needs the package `onnx`.
 
-    The input is `probes`, and the first output is `state`. A graph with a loop also gives `steps`
-    and `converged`, and a hidden memory gives `pattern`. The graph computes in float32 wherever
-    that is exact, and otherwise in float64.
+    The input is `probes`, and the first output is `state`. An associative memory's loop also gives
+    `steps` and `converged`. A hidden memory gives `pattern` and `doubtful`, by its whole rule: the
+    fuller search, records or its `metric`, or the pruned search alone if its `widen` is False.
 
     Args:
         memory: An associative or a hidden memory.
         path: The file to write.
-        max_steps: As for `recall`. With 1, the graph is one step and has no loop.
+        max_steps: As for `recall`. With 1, an associative memory's graph has no loop.
         overwrite: Whether to replace a file that exists.
 
     Returns:
@@ -70,8 +70,12 @@ def export_onnx(
         state, steps, converged = _settle(graph, rows, circuit, max_steps)
         other_outputs = {"steps": (steps, _INTEGERS), "converged": (converged, _FLAGS)}
     else:
-        state, pattern = circuit.onnx_step(graph, rows)
+        state, pattern, doubtful = circuit.onnx_step(graph, rows)
         other_outputs = {} if pattern is None else {"pattern": (pattern, _INTEGERS)}
+        if doubtful is not None:
+            is_finite = graph("Equal", zero_or_nan, graph.constant(0, circuit.probe_dtype))
+            not_finite = graph("Reshape", graph("Not", is_finite), graph.constant([-1]))
+            other_outputs["doubtful"] = graph("Or", doubtful, not_finite), _FLAGS
     if circuit.state_dtype.is_floating_point:
         state = graph("Sub", state, graph.cast(zero_or_nan, circuit.state_dtype))
     state = graph("Reshape", state, graph.constant([-1, *circuit.output_shape]))
@@ -98,7 +102,8 @@ def _settle(graph: Graph, rows: str, circuit: Circuit, max_steps: int) -> tuple[
     body.input("fixed", _FLAGS)
 
     def rows_equal(first: str, second: str) -> str:
-        distance = body("ReduceL1", body("Sub", first, second), axes=[1], keepdims=0)
+        gaps = body("Abs", body("Sub", first, second))
+        distance = body("ReduceSum", gaps, graph.constant([1]), keepdims=0)
         return body("Equal", distance, graph.constant(0, circuit.probe_dtype))
 
     next_state = circuit.onnx_step(body, state).state
@@ -107,8 +112,8 @@ def _settle(graph: Graph, rows: str, circuit: Circuit, max_steps: int) -> tuple[
     steps_left = body("Sub", limit, iteration)
     is_even = body("Equal", body("Mod", steps_left, graph.constant(2)), zero)
     is_finished = body("Or", is_fixed, body("And", is_even, rows_equal(next_state, previous)))
-    unfinished = body("ReduceSum", body.cast(body("Not", is_finished), torch.long), keepdims=0)
-    condition = body("Greater", unfinished, zero)
+    unfinished = body("ReduceSum", body.cast(body("Not", is_finished), torch.float32), keepdims=0)
+    condition = body("Greater", unfinished, graph.constant(0, torch.float32))
     next_steps = body("Add", steps, body.cast(body("Not", is_fixed), torch.long))
     body_outputs = {
         "still_going": (condition, _FLAG),

@@ -1,5 +1,6 @@
 """A memory as synthesisable Verilog-2005, with a test bench and a note."""
 
+import textwrap
 from pathlib import Path
 
 from torch import Tensor
@@ -107,7 +108,9 @@ def export_verilog(
 ) -> list[Path]:
     """Write a memory as `memory.v`, with its test bench `memory_tb.v` and `memory_readme.md`.
 
-    The module does one synchronous step on each clock edge, bit for bit as `recall` does.
+    The module does one synchronous step on each clock edge, bit for bit as `recall` does. For a
+    hidden memory that is the pruned search, `recall(widen=False)`, with no fuller search and no
+    metric. The module and its note say so.
 
     Args:
         memory: One with few-bit weights, or a hidden memory of two levels.
@@ -163,8 +166,13 @@ def export_verilog(
         levels=_format_levels(levels.values),
         output_levels=_format_levels(circuit.output_levels),
     )
+    module = _MODULE.format(**widths, control=control.format(**widths), logic=logic)
+    if circuit.chip_note is not None:
+        comment = textwrap.fill(circuit.chip_note, initial_indent="// ", subsequent_indent="// ")
+        module = f"{comment}\n{module}"
+        note += f"\n## What it holds\n\n{circuit.chip_note}\n"
     texts = {
-        "memory.v": _MODULE.format(**widths, control=control.format(**widths), logic=logic),
+        "memory.v": module,
         "memory_tb.v": bench_text(memory, circuit, levels, probes, max_steps),
         "memory_readme.md": note,
     }

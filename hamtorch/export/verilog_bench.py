@@ -1,5 +1,7 @@
 """The test bench, which holds probes and what the memory in Python makes of them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -85,11 +87,13 @@ def bench_text(
     else:
         probe_indices = _probe_indices(probes, circuit, levels)
     rows = levels.values[probe_indices].to(memory.patterns.device)
+    # A user's own kind need not take `widen`.
+    options: dict[str, Any] = {"widen": False} if memory.widen else {}
     if circuit.feeds_back:
-        states, steps, converged = memory.recall(rows, max_steps)
+        states, steps, converged = memory.recall(rows, max_steps, **options)
     else:
         # A rectangular memory without targets has no `recall`.
-        states = memory(rows) if memory.targets is None else memory.recall(rows).state
+        states = memory(rows) if memory.targets is None else memory.recall(rows, **options).state
         steps = torch.ones(len(rows), dtype=torch.long, device="cpu")
         converged = steps.bool()
     output_levels = circuit.output_levels

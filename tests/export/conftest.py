@@ -5,7 +5,9 @@ import importlib.util
 import os
 import shutil
 import subprocess
+import sys
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -31,6 +33,16 @@ def package():
         return importlib.import_module(name)
 
     return load
+
+
+@pytest.fixture
+def old_runtime(package):
+    """The folder in which `make old-runtime` puts an ONNX Runtime with faulty int64 reductions."""
+    package("onnx")
+    folder = Path(sys.prefix, "old-runtime")
+    if not (folder / "onnxruntime").is_dir():
+        missing("an old ONNX Runtime, from `make old-runtime`")
+    return folder
 
 
 def runner(program):
@@ -115,8 +127,19 @@ def greys(top=256, count=30):
     return torch.randint(top, (count, 5, 6), generator=seeded(), dtype=torch.uint8)
 
 
-def continuous(dtype=torch.float32):
-    return torch.randn(20, 12, generator=seeded(), dtype=dtype) * torch.logspace(-2, 2, 12)
+def continuous(dtype=torch.float32, size=12):
+    return torch.randn(20, size, generator=seeded(), dtype=dtype) * torch.logspace(-2, 2, size)
+
+
+def random_bytes(count, size):
+    return torch.randint(256, (count, size), generator=seeded(), dtype=torch.uint8)
+
+
+def small_digits(count=90):
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    return torch.from_numpy(digits.images[:count]).byte(), torch.from_numpy(digits.target[:count])
 
 
 Memory = ham.AssociativeMemory
@@ -152,6 +175,14 @@ MAKERS = {
     "hidden rounding": lambda: hidden(continuous(), levels=8),
     "continuous": lambda: hidden(continuous()),
     "continuous float64": lambda: hidden(continuous(torch.float64)),
+    "long bits": lambda: hidden(patterns_of(30, 70), 12),
+    "long bytes": lambda: hidden(random_bytes(25, 784), 78),
+    "long floats": lambda: hidden(continuous(size=40)),
+    "long float64": lambda: hidden(continuous(torch.float64, 40)),
+    "one long": lambda: hidden(random_bytes(1, 40)),
+    "three long": lambda: hidden(random_bytes(3, 40)),
+    "digits": lambda: hidden(small_digits()[0], 12),
+    "digit labels": lambda: hidden(small_digits()[0], 12, targets=small_digits()[1] + 2**60),
 }
 
 

@@ -7,7 +7,7 @@ from hamtorch.sparse.connections import Connections
 
 
 def tables_of(memory, folder, kind=float):
-    paths = ham.export_csv(memory, folder)
+    paths = [path for path in ham.export_csv(memory, folder) if path.suffix == ".csv"]
     return {path.stem: np.loadtxt(path, kind, delimiter=",", skiprows=1, ndmin=2) for path in paths}
 
 
@@ -77,7 +77,7 @@ def test_the_tables_alone_reproduce_a_hidden_memory(memory, probes_for, tmp_path
             costs = errors * np.where(flat, 1, 8)
             few = few[[costs.sum(1).argmin()]]
         states.append(outputs[few[0]].tolist())
-    assert states == memory.recall(probes).state.reshape(len(rows), -1).tolist()
+    assert states == memory.recall(probes, widen=False).state.reshape(len(rows), -1).tolist()
 
 
 def test_large_labels_keep_every_digit(named, tmp_path):

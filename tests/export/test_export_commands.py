@@ -46,6 +46,35 @@ def test_export_writes_each_format_and_replaces_nothing_unasked(form, memory, co
     assert command(f"export m --format {form} --out there --overwrite")[0] == 0
 
 
+@pytest.mark.parametrize(
+    ("form", "path"),
+    [
+        ("csv", "o/notes.txt"),
+        ("verilog", "o/memory.v"),
+        ("verilog", "o/memory_readme.md"),
+        ("nir", "o"),
+    ],
+)
+@pytest.mark.parametrize("metric", [None, "cosine"])
+def test_a_chip_says_what_it_leaves_out(form, path, metric, named, command, package, monkeypatch):
+    nir = package("nir") if form == "nir" else None
+    memory = named("hidden")
+    memory.metric = metric
+    monkeypatch.setattr(ham, "load", lambda _: memory)
+    _, out, _ = command(f"export m --format {form} --out o")
+    inside = nir.read(path).metadata["note"] if nir else Path(path).read_text()
+    for text in (out, inside.replace("\n//", "")):
+        assert "pruned search alone" in text
+        assert ("cosine metric" if metric else "fuller search") in text
+
+
+@pytest.mark.parametrize(("name", "form"), [("pictures", "verilog"), ("hidden", "onnx")])
+def test_an_export_of_the_whole_rule_has_no_note(name, form, named, command, package):
+    package("onnx")
+    ham.save(named(name), "m")
+    assert "note" not in json.loads(command(f"export m --format {form} --out o --json")[1])
+
+
 def test_the_bench_of_a_file_without_patterns_passes(named, command, icarus):
     ham.save(named("pictures"), "m")
     assert command("export m --format verilog --out chip --max-steps 9")[0] == 0

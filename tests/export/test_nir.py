@@ -31,7 +31,7 @@ def simulated(package, tmp_path):
 def test_snntorch_matches_recall_step_for_step(memory, probes_for, simulated):
     probes = probes_for(memory)
     for step, spikes in enumerate(simulated(memory, probes, 8), 1):
-        state = memory.recall(probes, step).state.flatten(1)
+        state = memory.recall(probes, step, widen=False).state.flatten(1)
         assert torch.equal(spikes, state == memory.levels.values[1])
     assert step == 8
 
@@ -39,13 +39,14 @@ def test_snntorch_matches_recall_step_for_step(memory, probes_for, simulated):
 @pytest.mark.parametrize("memory", ["rectangular", "hidden pairs"], indirect=True)
 def test_a_key_gives_the_spikes_of_its_value(memory, probes_for, simulated):
     probes = probes_for(memory)
-    assert torch.equal(next(simulated(memory, probes, 1)), memory(probes) > 0)
+    values = memory(probes) if memory.targets is None else memory.recall(probes, widen=False).state
+    assert torch.equal(next(simulated(memory, probes, 1)), values > 0)
 
 
 @pytest.mark.parametrize("memory", ["labels"], indirect=True)
 def test_with_other_values_the_winner_spikes(memory, probes_for, simulated):
     probes = probes_for(memory)
-    winners = memory.recall(probes).pattern[:, None] == torch.arange(6)
+    winners = memory.recall(probes, widen=False).pattern[:, None] == torch.arange(6)
     assert torch.equal(next(simulated(memory, probes, 1)), winners)
 
 

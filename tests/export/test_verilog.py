@@ -62,9 +62,10 @@ def test_icarus_matches_recall_at_every_step(memory, probes_for, icarus, tmp_pat
     probes, levels = probes_for(memory), memory.levels.values
     start = as_bits(probes, levels)
     seen = watch(icarus, tmp_path, memory, probes, len(start[0]))
-    assert seen[0] == [start, [f"{steps == 0:d}" for steps in memory.recall(probes).steps]]
+    step_counts = memory.recall(probes, widen=False).steps
+    assert seen[0] == [start, [f"{steps == 0:d}" for steps in step_counts]]
     for step in range(1, STEPS + 1):
-        state, _, converged = memory.recall(probes, step)
+        state, _, converged = memory.recall(probes, step, widen=False)
         assert seen[step] == [as_bits(state, levels), [f"{done:d}" for done in converged.tolist()]]
 
 
@@ -86,7 +87,7 @@ def test_the_hidden_probes_meet_ties(memory, probes_for):
 @pytest.mark.parametrize("memory", ["keys", "labels", "hidden pairs"], indirect=True)
 def test_a_key_gives_its_value_after_one_edge(memory, probes_for, icarus, tmp_path):
     probes = probes_for(memory)
-    values = as_bits(memory.recall(probes).state, memory.targets.unique())
+    values = as_bits(memory.recall(probes, widen=False).state, memory.targets.unique())
     seen = watch(icarus, tmp_path, memory, probes, len(values[0]))
     assert seen[0][1] == ["0"] * 200
     assert seen[1:] == [[values, ["1"] * 200]] * STEPS

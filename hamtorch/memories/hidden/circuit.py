@@ -1,8 +1,8 @@
 """A hidden memory as a winner-take-all circuit, and that circuit in each format."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from hamtorch.circuits.circuit import Circuit, HardwareCost, OnnxStep, Table, ports_of
 from hamtorch.circuits.counters import Counters, index_bits
 from hamtorch.circuits.onnx_graph import Graph
-from hamtorch.circuits.onnx_steps import FLOAT32_INTEGERS, bucketize, neuron_blocks, weighted_sums
+from hamtorch.circuits.onnx_tracing import Value
 from hamtorch.circuits.spiking import SpikingLayer, check_weight_count, weight_matrix
 from hamtorch.circuits.verilog_logic import (
     bit_range,
@@ -21,18 +21,18 @@ from hamtorch.circuits.verilog_logic import (
     sum_expressions,
     wrapped,
 )
-from hamtorch.maths.matching import DETAIL_WEIGHT, FLAT_RUN, STEPS_PER_CODE, Coding
+from hamtorch.maths.matching import Coding
+from hamtorch.memories.hidden import onnx
 from hamtorch.nn.hidden import HiddenMemory, readout_connections
-from hamtorch.patterns.levels import midpoints
-from hamtorch.sparse.connections import Connections
-
-# ONNX compares this many shortlisted keys at a time, which bounds its (batch, keys, size) values.
-_BLOCK_KEYS = 8
+from hamtorch.sparse.matching import HiddenLayer
+from hamtorch.sparse.search import Search
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class WinnerTakeAllCircuit(Circuit):
     """Hidden neurons, of which the winner gives its row of `readout`. See `maths/matching.py`.
+
+    That is the pruned search. Only ONNX goes on to the rest of `sparse/search.py`.
 
     Attributes:
         sources: The positions that each neuron reads, (neurons, fan_in).
@@ -41,6 +41,9 @@ class WinnerTakeAllCircuit(Circuit):
         shortlist: How many of the best neurons are compared with the probe at every position.
         keys: What they are compared by, (neurons, size).
         readout: (neurons, output_size).
+        widen: Whether the memory searches past these neurons.
+        metric: The measure by which it then finds the nearest pattern, or None.
+        fields: The keys' `records.fields_of`, if they are short enough to be records; or None.
     """
 
     sources: Tensor
@@ -49,6 +52,16 @@ class WinnerTakeAllCircuit(Circuit):
     shortlist: int
     keys: Tensor
     readout: Tensor
+    widen: bool
+    metric: str | None
+    fields: Tensor | None
+
+    @property
+    def chip_note(self) -> str:
+        note = "This export holds the pruned search alone, as in recall(widen=False)."
+        if self.metric is not None:
+            return f"{note} It leaves out the memory's {self.metric} metric."
+        return f"{note} It leaves out the fuller search." if self.widen else note
 
     @property
     def output_levels(self) -> Tensor:
@@ -84,7 +97,7 @@ class WinnerTakeAllCircuit(Circuit):
         pairs = math.comb(count, 2)
         advice = "store fewer patterns, or export it to Verilog"
         check_weight_count(pairs * (self.size + count), advice)
-        mismatches = self._mismatch_connections()
+        mismatches = onnx.mismatch_connections(self.sources, self.codes)
         weight = weight_matrix(mismatches, self.size)
         if count == 1:
             layers = [SpikingLayer(0 * weight, weight.new_full((1,), -0.5))]
@@ -106,20 +119,20 @@ class WinnerTakeAllCircuit(Circuit):
         return layers
 
     def onnx_step(self, graph: Graph, rows: str) -> OnnxStep:
-        # Among equals, ArgMin and TopK take the lower index.
-        if self.shortlist == 1:
-            winner = graph("ArgMin", self._onnx_scores(graph, rows), axis=1, keepdims=0)
-        else:
-            length = graph.constant([self.shortlist])
-            _, candidates = graph.node("TopK", 2, self._onnx_scores(graph, rows), length, largest=0)
-            winner = self._onnx_nearest(graph, rows, candidates)
-        state = graph("Gather", graph.constant(self.readout, self.state_dtype), winner)
-        return OnnxStep(state, winner)
+        readout = Value.table(graph, self.readout, self.state_dtype)
+        keys = readout if self.feeds_back else Value.table(graph, self.keys)
+        layer = HiddenLayer(self.sources, self.coding.weights(self.codes), keys, self.coding)
+        codes = self.coding.encode(keys)
+        search = Search(layer, codes, self.readout, self.fields, self.shortlist, self.metric)
+        probes = Value.of(graph, rows, self.keys.new_zeros(1, self.size, dtype=self.probe_dtype))
+        winner, doubtful = onnx.match(probes, search, self.widen)
+        state = cast(Value, readout[winner]).onnx_name(self.state_dtype)
+        return OnnxStep(state, winner.onnx_name(), doubtful.onnx_name())
 
     def verilog_step(self) -> list[str]:
         self._check_two_levels("Verilog")
         count = len(self.readout)
-        counters = Counters(self._mismatch_connections(), [0, 1])
+        counters = Counters(onnx.mismatch_connections(self.sources, self.codes), [0, 1])
         scores = [
             wrapped(f"wire {bit_range(width)}wrong{neuron} = {expression};")
             for neuron, (width, expression) in enumerate(sum_expressions(counters))
@@ -195,82 +208,11 @@ class WinnerTakeAllCircuit(Circuit):
         if self.shortlist != 1:
             raise ValueError(f"{form} needs memory.shortlist to be 1, got {self.shortlist}")
 
-    def _mismatch_connections(self) -> Connections:
-        """For two levels: weights of ±1 whose sum over codes, plus the bias, is each score."""
-        codes = self.codes.long()
-        mask = torch.ones_like(codes, dtype=torch.bool)
-        return Connections.from_rows(1 - 2 * codes, mask, bias=codes.sum(1), columns=self.sources)
-
-    def _onnx_scores(self, graph: Graph, rows: str) -> str:
-        """`maths.matching.scores`: each hidden neuron's, (batch, neurons)."""
-        coding = self.coding
-        count, fan_in = self.sources.shape
-        dtype = torch.float32 if fan_in * coding.cap < FLOAT32_INTEGERS else torch.float64
-        if self.levels is not None and coding.top == 1:
-            mismatches = self._mismatch_connections()
-            middle = midpoints(self.levels.values.double())[None]
-            bits = bucketize(
-                graph, rows, middle, self.probe_dtype, middle.new_tensor([0, 1]), dtype
-            )
-            sums = weighted_sums(graph, bits, self.size, mismatches, dtype)
-            return graph("Add", sums, graph.constant(mismatches.bias, dtype))
-
-        value_dtype = self._onnx_value_dtype()
-        low = graph.constant(coding.low, value_dtype)
-        gain = graph.constant(coding.gain, value_dtype)
-        half = graph.constant(0.5, value_dtype)
-        scaled = graph("Mul", graph("Sub", graph.cast(rows, value_dtype), low), gain)
-        codes = graph.cast(graph("Ceil", graph("Sub", scaled, half)), dtype)
-        zero = graph.constant(0, dtype)
-        top = graph.constant(coding.top, dtype)
-        cap = graph.constant(coding.cap, dtype)
-        columns = graph("Transpose", graph("Clip", codes, zero, top))
-
-        ones = graph.constant([1] * fan_in, dtype)
-        neurons = torch.arange(count, device="cpu")
-        block_scores = []
-        for block in neuron_blocks(neurons, torch.full_like(neurons, fan_in)):
-            inputs = graph("Gather", columns, graph.constant(self.sources[block]))
-            expected = graph.constant(self.codes[block, :, None], dtype)
-            gaps = graph("Abs", graph("Sub", inputs, expected))
-            block_scores.append(graph("MatMul", ones, graph("Clip", gaps, zero, cap)))
-        return graph("Transpose", graph("Concat", *block_scores, axis=0))
-
-    def _onnx_nearest(self, graph: Graph, rows: str, candidates: str) -> str:
-        """`maths.matching.nearest`: the winner (batch,) among `candidates` (batch, shortlist)."""
-        dtype = self._onnx_value_dtype()
-        values = graph("Unsqueeze", graph.cast(rows, dtype), graph.constant([1]))
-        weights = None
-        if self.coding.top > 1:
-            weights = _onnx_position_weights(graph, values, self.size, dtype)
-        errors_from = _onnx_error_function(graph, values, self.coding, dtype)
-        keys = graph.constant(self.keys, dtype)
-        block_sums = []
-        for start in range(0, self.shortlist, _BLOCK_KEYS):
-            block = graph.slice(candidates, 1, start, _BLOCK_KEYS)
-            errors = errors_from(graph("Gather", keys, block))
-            if weights is not None:
-                errors = graph("Mul", errors, weights)
-            errors = graph.cast(errors, torch.long)
-            block_sums.append(graph("ReduceSum", errors, graph.constant([2]), keepdims=0))
-        # One number holds the sum and the neuron, so that a tie goes to the lower index.
-        count = graph.constant(len(self.keys))
-        ranks = graph("Add", graph("Mul", graph("Concat", *block_sums, axis=1), count), candidates)
-        return graph("Mod", graph("ReduceMin", ranks, axes=[1], keepdims=0), count)
-
-    def _onnx_value_dtype(self) -> torch.dtype:
-        """float32 if the keys are their own codes, as bytes are; else float64, as in the memory."""
-        integer_keys = not self.keys.is_floating_point() or torch.equal(
-            self.keys, self.keys.round()
-        )
-        if integer_keys and self.coding.is_identity and self.probe_dtype == torch.float32:
-            return torch.float32
-        return torch.float64
-
 
 def to_circuit(memory: HiddenMemory) -> WinnerTakeAllCircuit:
     """The circuit of `memory`, with its weights rounded to codes."""
     low, gain, top = memory.coding
+    fields = memory._search().fields
     readout = memory.outputs.cpu().reshape(memory.count, -1)
     return WinnerTakeAllCircuit(
         **ports_of(memory, readout),
@@ -281,6 +223,9 @@ def to_circuit(memory: HiddenMemory) -> WinnerTakeAllCircuit:
         shortlist=memory.shortlist,
         keys=memory.patterns.cpu().flatten(1),
         readout=readout,
+        widen=memory.widen,
+        metric=memory.metric,
+        fields=None if fields is None else fields.cpu(),
     )
 
 
@@ -318,38 +263,3 @@ def _argmin_tree(count: int, score_bits: int) -> list[str]:
         remaining = winners + remaining[2 * len(winners) :]
     _, winner = remaining[0]
     return [*lines, f"  wire {bit_range(bits)}winner = {winner};"]
-
-
-def _onnx_error_function(
-    graph: Graph, values: str, coding: Coding, dtype: torch.dtype
-) -> Callable[[str], str]:
-    """A function from keys to their capped errors from `values`, in `STEPS_PER_CODE` to a code."""
-    zero = graph.constant(0, dtype)
-    cap = graph.constant(2 * STEPS_PER_CODE * coding.cap, dtype)
-    gain = graph.constant(STEPS_PER_CODE * coding.gain, dtype)
-    if dtype == torch.float64:
-
-        def errors(keys: str) -> str:
-            return graph("Ceil", graph("Mul", graph("Abs", graph("Sub", values, keys)), gain))
-    else:
-        # A value minus a key could round. The integers on either side of the value cannot.
-        above = graph("Ceil", graph("Mul", values, gain))
-        below = graph("Floor", graph("Mul", values, gain))
-
-        def errors(keys: str) -> str:
-            steps = graph("Mul", keys, gain)
-            return graph("Max", graph("Sub", above, steps), graph("Sub", steps, below))
-
-    return lambda keys: graph("Clip", errors(keys), zero, cap)
-
-
-def _onnx_position_weights(graph: Graph, values: str, size: int, dtype: torch.dtype) -> str:
-    """The weight of each of `values` (batch, 1, size): less if it ends a run of equal ones."""
-    pads = graph.constant([0, 0, FLAT_RUN - 1, 0, 0, 0])
-    padded = graph("Pad", values, pads, graph.constant(torch.nan, dtype))
-    is_flat = graph("Equal", values, graph.slice(padded, 2, 0, size))
-    for offset in range(1, FLAT_RUN - 1):
-        is_flat = graph(
-            "And", is_flat, graph("Equal", values, graph.slice(padded, 2, offset, size))
-        )
-    return graph("Where", is_flat, graph.constant(1, dtype), graph.constant(DETAIL_WEIGHT, dtype))
