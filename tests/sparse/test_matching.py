@@ -52,12 +52,16 @@ def random_layer(generator, count, size, fan_in, top, dtype=torch.float32):
     )
 
 
+def matched(layer, probes, known, length):
+    return torch.stack(layer.check(probes, known, layer.shortlist(probes, known, length)))
+
+
 def in_plain_torch(layer, *arguments):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(matching, "_shortlist", matching.plain_shortlist)
-        patch.setattr(matching, "_nearest", matching.plain_nearest)
-        patch.setattr("hamtorch.maths.matching._BLOCK_VALUES", 2**14)
-        return torch.stack(layer.match(*arguments))
+        patch.setattr(matching, "check", matching.plain_check)
+        patch.setattr("hamtorch.maths.matching.BLOCK_VALUES", 2**14)
+        return matched(layer, *arguments)
 
 
 @given(
@@ -77,7 +81,7 @@ def test_both_paths_follow_the_rule(count, size, fan_in, length, top, dtype):
     probes = torch.randint(-1, 8 if top > 1 else 4, (6, size), generator=generator) / 2
     probes[:3, size // 2 :] = 0
     expected = torch.tensor([reference_match(layer, probe, length) for probe in probes.tolist()]).T
-    assert torch.equal(torch.stack(layer.match(probes, None, length)), expected)
+    assert torch.equal(matched(layer, probes, None, length), expected)
     assert torch.equal(in_plain_torch(layer, probes, None, length), expected)
 
 
@@ -86,6 +90,8 @@ def test_both_paths_follow_the_rule(count, size, fan_in, length, top, dtype):
     ("rows", "count", "size", "fan_in", "top", "length"),
     [
         (700, 90, 70, 21, 1, 1),
+        (700, 90, 70, 62, 1, 4),
+        (530, 90, 100, 63, 1, 4),
         (1, 4000, 70, 19, 1, 1),
         (20, 30, 600, 600, 1, 1),
         (150, 90, 70, 40, 255, 8),
@@ -104,7 +110,7 @@ def test_threaded_kernels_match_plain_torch(
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     try:
-        found = torch.stack(layer.match(probes, known, length))
+        found = matched(layer, probes, known, length)
     finally:
         torch.set_num_threads(threads)
     assert torch.equal(found, in_plain_torch(layer, probes, known, length))
@@ -114,15 +120,16 @@ def test_a_long_pattern_follows_the_rule_too(generator):
     layer = random_layer(generator, 6, 1500, 5, 255)
     probes = torch.randint(4, (3, 1500), generator=generator)
     expected = torch.tensor([reference_match(layer, probe, 2) for probe in probes.tolist()]).T
-    assert torch.equal(torch.stack(layer.match(probes, None, 2)), expected)
+    assert torch.equal(matched(layer, probes, None, 2), expected)
 
 
 def test_sources_outside_the_pattern_are_refused(generator):
     layer = random_layer(generator, 5, 10, 4, 1)
     for stray in (10, -1):
         layer.sources[2, 1] = stray
-        with pytest.raises(ValueError, match="positions below 10"):
-            layer.match(layer.patterns, None, 1)
+        for probes in (layer.patterns, layer.patterns[:1]):
+            with pytest.raises(ValueError, match="positions below"):
+                layer.match(probes, None, 1)
 
 
 def operator_arguments(generator, top=255, masked=False, size=10):
@@ -135,7 +142,7 @@ def operator_arguments(generator, top=255, masked=False, size=10):
     candidates = torch.randint(20, (5, 3), generator=generator)
     return {
         "shortlist": search | neurons | {"length": 3},
-        "nearest": search | {"patterns": layer.patterns, "candidates": candidates},
+        "check": search | {"patterns": layer.patterns, "candidates": candidates},
     }
 
 
@@ -144,8 +151,8 @@ def operator_arguments(generator, top=255, masked=False, size=10):
     [
         ("shortlist", {}),
         ("shortlist", {"top": 1, "masked": True, "size": 100}),
-        ("nearest", {}),
-        ("nearest", {"top": 1, "masked": True}),
+        ("check", {}),
+        ("check", {"top": 1, "masked": True}),
     ],
 )
 def test_operators_pass_opcheck_and_equal_their_plain_definitions(name, options, generator):
@@ -168,14 +175,14 @@ def test_operators_pass_opcheck_and_equal_their_plain_definitions(name, options,
         ("shortlist", "length", lambda length: 0),
         ("shortlist", "length", lambda length: 21),
         ("shortlist", "top", lambda top: 256),
-        ("nearest", "patterns", lambda patterns: patterns[:, :3]),
-        ("nearest", "candidates", lambda candidates: candidates + 10),
-        ("nearest", "candidates", lambda candidates: candidates - 10),
-        ("nearest", "candidates", lambda candidates: candidates[:0]),
-        ("nearest", "candidates", lambda candidates: candidates[:, :0]),
-        ("nearest", "known", lambda known: known[:, :3]),
-        ("nearest", "gain", lambda gain: gain.repeat(2)),
-        ("nearest", "probes", lambda probes: probes[0]),
+        ("check", "patterns", lambda patterns: patterns[:, :3]),
+        ("check", "candidates", lambda candidates: candidates + 10),
+        ("check", "candidates", lambda candidates: candidates - 10),
+        ("check", "candidates", lambda candidates: candidates[:0]),
+        ("check", "candidates", lambda candidates: candidates[:, :0]),
+        ("check", "known", lambda known: known[:, :3]),
+        ("check", "gain", lambda gain: gain.repeat(2)),
+        ("check", "probes", lambda probes: probes[0]),
     ],
 )
 def test_operators_refuse_what_would_take_them_out_of_bounds(name, argument, spoil, generator):
@@ -183,16 +190,6 @@ def test_operators_refuse_what_would_take_them_out_of_bounds(name, argument, spo
     arguments[argument] = spoil(arguments[argument])
     with pytest.raises(ValueError, match=argument):
         getattr(OPS, name)(**arguments)
-
-
-def test_a_batch_in_chunks_gives_the_same(generator, monkeypatch):
-    layer = random_layer(generator, 30, 40, 20, 255)
-    probes = torch.randint(4, (7, 40), generator=generator)
-    for known in (None, torch.rand(7, 40, generator=generator) < 0.8):
-        expected = layer.match(probes, known, 3)
-        with monkeypatch.context() as patch:
-            patch.setattr(matching, "_CHUNK_ROWS", 3)
-            torch.testing.assert_close(layer.match(probes, known, 3), expected)
 
 
 def positions(codes, fan_in, shape=None):
