@@ -9,8 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hamtorch.maths.matching import Array
-from hamtorch.maths.widening import covariance, detail
+from hamtorch.maths.widening import Array, covariance, detail
 
 # An answer is clear if both measures give it this support: the probe is then about twice as far
 # along from each rival as it has left to go.

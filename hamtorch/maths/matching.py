@@ -11,16 +11,12 @@ It is a nearest-neighbour search in two stages, a cheap filter and an exact re-r
 Every sum is of integers, so no order of summing decides a result. Ties go to the lower index.
 """
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from hamtorch.patterns.precision import field_dtype
-
-# Beside a kernel, small steps run on arrays, where each takes a fifth of the time.
-Array = TypeVar("Array", Tensor, np.ndarray)
 
 BYTE_TOP = 255
 # Patterns of these dtypes can be their own codes.
@@ -179,7 +175,7 @@ def check(
     values = probes.to(dtype).unsqueeze(1)
     weights = torch.full_like(values, DETAIL_WEIGHT, dtype=torch.long)
     if known is None and coding.top > 1 and size >= FLAT_RUN:
-        later_weights = torch.where(ends_flat_run(values), 1, DETAIL_WEIGHT)
+        later_weights = torch.where(_ends_flat_run(values), 1, DETAIL_WEIGHT)
         weights = torch.cat([weights[..., : FLAT_RUN - 1], later_weights], -1)
 
     capped_sums = []
@@ -199,7 +195,7 @@ def check(
     return winner, torch.cat(capped_sums, 1).gather(1, best)[:, 0]
 
 
-def ends_flat_run(values: Array) -> Array:
+def _ends_flat_run(values: Tensor) -> Tensor:
     """For `values` (*, size), whether each from the FLAT_RUN-th on ends a run of equal ones."""
     ends = values[..., FLAT_RUN - 1 :]
     length = int(ends.shape[-1])

@@ -3,40 +3,67 @@
 Two full lookups nominate a few patterns each, and the nominee that describes the probe in the
 fewest bits wins. That is minimum description length, which needs no list of damages.
 
-Everything here works on the integer codes of `maths/matching.py`, and the CPU kernels must agree.
+`codes` are those of `maths/matching.py`. The CPU kernels must agree with all that is here.
 """
+
+import operator
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hamtorch.maths.matching import BLOCK_VALUES, BYTE_TOP, FLAT_RUN, Array, ends_flat_run
+from hamtorch.maths.matching import BLOCK_VALUES, BYTE_TOP
+
+# Beside a kernel, small steps run on arrays, where each takes a fifth of the time.
+Array = TypeVar("Array", Tensor, np.ndarray)
 
 # Each lookup nominates this many. More change hardly an answer, but these serve as rivals too.
 NOMINEES = 4
 # The table of (pattern's bin, probe's bin) has this many bins a side: some hundreds of positions
 # must fill it.
 BINS = 16
+# A region of one grey or one colour may be a cover, which says nothing of the pattern under it.
+# Its values repeat with the period of RGB. Shorter stretches than this are often chance.
+COVER_PERIOD, COVER_RUN = 3, 9
 # In the mean error, a flat position weighs this much. That is too little for a covered region to
 # matter, and enough to tell patterns apart where a probe is nearly all flat.
-FLAT_WEIGHT = 1 / 32
+FLAT_WEIGHT = 1 / 256
 # The mean error and the variance that rounding to bytes leaves by itself.
 ROUNDING_ERROR, ROUNDING_VARIANCE = 1 / 2, 1 / 12
+# What a value costs if it is not a copy.
+COPY_BITS = 8
 # Description lengths are rounded to these fractions of a bit, so that the last digit of a
 # logarithm decides no tie.
 STEPS_PER_BIT = 1024
 
 
 def detail(codes: Array, known: Array | None) -> Array:
-    """The positions of `codes` (rows, size) that are no cover: those `known`, or not flat."""
+    """The positions of `codes` (rows, size) that are no cover: those `known`, or else not flat.
+
+    A position is flat if it lies in a stretch of `COVER_RUN` that repeats with `COVER_PERIOD`.
+    """
     if known is not None:
         return known
-    # No run is complete this early.
-    start = codes[:, : FLAT_RUN - 1] >= 0
-    if codes.shape[1] < FLAT_RUN:
-        return start
-    parts = [start, ~ends_flat_run(codes)]
-    return torch.cat(parts, 1) if isinstance(codes, Tensor) else np.hstack(parts)
+    nowhere = codes[:, : COVER_RUN - 1] < 0
+    if codes.shape[1] < COVER_RUN:
+        return ~nowhere
+    repeats = codes[:, COVER_PERIOD:] == codes[:, :-COVER_PERIOD]
+    starts = _over_windows(operator.and_, repeats, COVER_RUN - COVER_PERIOD)
+    parts = [nowhere, starts, nowhere]
+    padded = torch.cat(parts, 1) if isinstance(codes, Tensor) else np.hstack(parts)
+    return ~_over_windows(operator.or_, padded, COVER_RUN)
+
+
+def _over_windows(combine: Callable, flags: Array, length: int) -> Array:
+    """`combine` over each window of this `length` in `flags` (rows, size), by doubling."""
+    reach = 1
+    while reach < length:
+        step = min(reach, length - reach)
+        flags = combine(flags[:, step:], flags[:, :-step])
+        reach += step
+    return flags
 
 
 def filled(codes: Tensor, known: Tensor | None) -> Tensor:
@@ -126,6 +153,34 @@ def description_lengths(
             + _conditional_entropy(probes, nominee, mask)
         )
     return (torch.stack(lengths, 1) * STEPS_PER_BIT).round() / STEPS_PER_BIT
+
+
+def copy_lengths(
+    probes: Tensor, codes: Tensor, mask: Tensor, patterns: Tensor, nominees: Tensor, top: int
+) -> Tensor:
+    """A fourth description, of a probe as a partial copy: 8 × (m² - copies²) / n bits.
+
+    Of the n positions of `mask`, m have a code short of either end of the range, where clipping
+    piles values up. A copy is one of those at which the two are exactly equal. It saves its byte,
+    but only in proportion to the share of copies, as a few come by chance.
+
+    Shape:
+        `probes`, their `codes` and `mask`: (rows, size). `patterns`: (count, size), as values.
+        `nominees` and the output: (rows, length).
+    """
+    inner = mask & (codes > 0) & (codes < top)
+    values = probes.double()
+    columns = [
+        ((patterns[column].double() == values) & inner).double().sum(1)
+        for column in nominees.unbind(1)
+    ]
+    copies = torch.stack(columns, 1)
+    most = inner.double().sum(1, keepdim=True)
+    return (
+        COPY_BITS
+        * (most * most - copies * copies)
+        / mask.double().sum(1, keepdim=True).clamp_min(1)
+    )
 
 
 def covariance(first: Tensor, second: Tensor, mask: Tensor) -> Tensor:

@@ -75,13 +75,10 @@ def doubtful(
     return marks.to(distance.device)
 
 
-def check_codes(codes: Tensor, known: Tensor | None, patterns: Tensor, indices: Tensor) -> None:
-    """Refuse what a kernel on codes cannot take. `indices` has a row for each probe."""
-    check_rows(codes, known, patterns)
-    if codes.dtype != torch.uint8 or patterns.dtype not in CODE_DTYPES:
-        raise ValueError("codes must be uint8, and patterns uint8 or bool")
-    if indices.dtype != torch.long or indices.ndim != 2 or len(indices) != len(codes):
-        raise ValueError(f"rivals must be int64, of shape ({len(codes)}, length)")
+def check_rivals(rivals: Tensor, probes: Tensor) -> None:
+    """Refuse `rivals` that are not a row of indices for each probe."""
+    if rivals.dtype != torch.long or rivals.ndim != 2 or len(rivals) != len(probes):
+        raise ValueError(f"rivals must be int64, of shape ({len(probes)}, length)")
 
 
 def plain_is_supported(
@@ -104,7 +101,10 @@ def _is_supported_cpu(
     rivals: Tensor,
     competes: Tensor,
 ) -> Tensor:
-    check_codes(codes, known, patterns, rivals)
+    check_rows(codes, known, patterns)
+    check_rivals(rivals, codes)
+    if codes.dtype != torch.uint8 or patterns.dtype not in CODE_DTYPES:
+        raise ValueError("codes must be uint8, and patterns uint8 or bool")
     if answer.dtype != torch.long or answer.shape != rivals.shape[:1]:
         raise ValueError(f"answer must be int64, of shape ({len(codes)},)")
     if competes.dtype != torch.bool or competes.shape != rivals.shape:

@@ -285,12 +285,9 @@ def _screen_cpu(
     length: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     coding = Coding(low, gain, top)
-    check_rows(probes, known, patterns)
-    _check_coding(coding, probes.shape[1])
+    check_coded(probes, known, patterns, codes, coding)
     if patterns.shape[0] != sources.shape[0]:
         raise ValueError(f"patterns must be one for each of {len(sources)} rows of sources")
-    if codes.dtype not in matching.CODE_DTYPES or codes.shape != patterns.shape:
-        raise ValueError("codes must be uint8 or bool, and shaped as the patterns")
     probe_codes, is_exact = kernels.matching.encode(probes, coding)
     listed = _rank_on_cpu(probes, probe_codes, known, sources, weight, coding, length)
     best = listed[:, 0].copy()
@@ -332,12 +329,22 @@ _screen = define_operator(
 )
 
 
+def check_coded(
+    probes: Tensor, known: Tensor | None, patterns: Tensor, codes: Tensor, coding: Coding
+) -> None:
+    """Refuse what would take a kernel that reads `patterns` and their `codes` out of bounds."""
+    check_rows(probes, known, patterns)
+    _check_coding(coding, probes.shape[1])
+    if codes.dtype not in matching.CODE_DTYPES or codes.shape != patterns.shape:
+        raise ValueError("codes must be uint8 or bool, and shaped as the patterns")
+
+
 def _check_coding(coding: Coding, size: int) -> None:
     range_shapes = ((1,), (size,))
     if coding.low.shape not in range_shapes or coding.gain.shape not in range_shapes:
         raise ValueError(f"low and gain must have shape (1,) or ({size},)")
-    if not 1 <= coding.top <= 255:
-        raise ValueError(f"top must be from 1 to 255, got {coding.top}")
+    if coding.top not in (1, matching.BYTE_TOP):
+        raise ValueError(f"top must be 1 or 255, got {coding.top}")
 
 
 def _gather_inputs(

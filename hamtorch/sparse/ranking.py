@@ -5,53 +5,88 @@ import torch
 from torch import Tensor
 
 from hamtorch.maths import records, widening
+from hamtorch.maths.matching import Coding
 from hamtorch.sparse import kernels
 from hamtorch.sparse.dispatch import as_array, batch_size, check_k, check_rows, define_operator
-from hamtorch.sparse.doubt import check_codes
+from hamtorch.sparse.doubt import check_rivals
+from hamtorch.sparse.matching import check_coded
 
 
 def plain_rank(
-    codes: Tensor, known: Tensor | None, patterns: Tensor, rivals: Tensor, top: int, k: int
-) -> tuple[Tensor, Tensor]:
-    """The nominees for each probe, and their description lengths. Both are (rows, m + 2 × k).
+    probes: Tensor,
+    known: Tensor | None,
+    patterns: Tensor,
+    codes: Tensor,
+    rivals: Tensor,
+    low: Tensor,
+    gain: Tensor,
+    top: int,
+    k: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The nominees for each probe, their description lengths, and the probes' codes.
 
-    The `rivals` (rows, m) come first, and then `k` from each lookup. A pattern may come twice.
-    `codes` (rows, size) are those of the probes, and `patterns` (count, size) are codes too.
+    The `rivals` (rows, m) come first, and then `k` from each lookup, so the first two results are
+    (rows, m + 2 × k). A pattern may come twice. `codes` are those of the `patterns`.
     """
-    mask = widening.detail(codes, known)
-    found = widening.nominate(widening.filled(codes, known), mask, patterns, k, batch_size(codes))
-    nominees = torch.cat([rivals, found], 1)
-    return nominees, widening.description_lengths(codes, known, mask, patterns, nominees, top)
+    probe_codes = Coding(low, gain, top).encode(probes)
+    mask = widening.detail(probe_codes, known)
+    filled = widening.filled(probe_codes, known)
+    nominees = torch.cat([rivals, widening.nominate(filled, mask, codes, k, batch_size(probes))], 1)
+    lengths = widening.description_lengths(probe_codes, known, mask, codes, nominees, top)
+    lengths = lengths + widening.copy_lengths(probes, probe_codes, mask, patterns, nominees, top)
+    return nominees, lengths, probe_codes
 
 
 def _rank_cpu(
-    codes: Tensor, known: Tensor | None, patterns: Tensor, rivals: Tensor, top: int, k: int
-) -> tuple[Tensor, Tensor]:
-    check_codes(codes, known, patterns, rivals)
+    probes: Tensor,
+    known: Tensor | None,
+    patterns: Tensor,
+    codes: Tensor,
+    rivals: Tensor,
+    low: Tensor,
+    gain: Tensor,
+    top: int,
+    k: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    coding = Coding(low, gain, top)
+    check_coded(probes, known, patterns, codes, coding)
+    check_rivals(rivals, probes)
     check_k(k, patterns)
-    if top not in (1, 255):
-        raise ValueError(f"top must be 1 or 255, got {top}")
-    if codes.shape[1] <= records.MAX_RECORD_SIZE:
-        raise ValueError(f"codes must have more than {records.MAX_RECORD_SIZE} positions")
-    arrays = as_array(codes), None if known is None else as_array(known)
-    mask = widening.detail(*arrays)
-    stored = as_array(patterns)
-    found = kernels.widening.nominate(as_array(widening.filled(codes, known)), mask, stored, top, k)
-    nominees = np.hstack([rivals.numpy(), found])
-    lengths = kernels.widening.description_lengths(*arrays, mask, stored, nominees, top)
-    return torch.from_numpy(nominees), torch.from_numpy(lengths)
+    rows, size = probes.shape
+    if size <= records.MAX_RECORD_SIZE:
+        raise ValueError(f"probes must have more than {records.MAX_RECORD_SIZE} positions")
+
+    probe_codes = kernels.matching.encode(probes, coding)[0][:rows, :size].copy()
+    seen = None if known is None else as_array(known)
+    mask = widening.detail(probe_codes, seen)
+    filled = as_array(widening.filled(torch.from_numpy(probe_codes), known))
+    stored = as_array(codes)
+    nominees = np.hstack([rivals.numpy(), kernels.widening.nominate(filled, mask, stored, top, k)])
+    lengths = kernels.widening.description_lengths(probe_codes, seen, mask, stored, nominees, top)
+    if top > 1:
+        lengths += kernels.widening.copy_lengths(probes, probe_codes, mask, patterns, nominees)
+    return torch.from_numpy(nominees), torch.from_numpy(lengths), torch.from_numpy(probe_codes)
 
 
 def _rank_fake(
-    codes: Tensor, known: Tensor | None, patterns: Tensor, rivals: Tensor, top: int, k: int
-) -> tuple[Tensor, Tensor]:
+    probes: Tensor,
+    known: Tensor | None,
+    patterns: Tensor,
+    codes: Tensor,
+    rivals: Tensor,
+    low: Tensor,
+    gain: Tensor,
+    top: int,
+    k: int,
+) -> tuple[Tensor, Tensor, Tensor]:
     nominees = rivals.new_empty((rivals.shape[0], rivals.shape[1] + 2 * k))
-    return nominees, torch.empty_like(nominees, dtype=torch.float64)
+    lengths = torch.empty_like(nominees, dtype=torch.float64)
+    return nominees, lengths, probes.new_empty(probes.shape, dtype=torch.uint8)
 
 
 rank = define_operator(
-    "rank(Tensor codes, Tensor? known, Tensor patterns, Tensor rivals, int top, int k) "
-    "-> (Tensor, Tensor)",
+    "rank(Tensor probes, Tensor? known, Tensor patterns, Tensor codes, Tensor rivals, Tensor low, "
+    "Tensor gain, int top, int k) -> (Tensor, Tensor, Tensor)",
     plain=plain_rank,
     cpu=_rank_cpu,
     fake=_rank_fake,

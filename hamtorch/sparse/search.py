@@ -91,7 +91,7 @@ class Search(NamedTuple):
         k = min(k, int(self.codes.shape[0]))
         if self.fields is None:
             pruned = layer.match(probes, known, self.shortlist).unsqueeze(1)
-            return rank(layer.coding.encode(probes), known, self.codes, pruned, layer.coding.top, k)
+            return rank(probes, known, layer.patterns, self.codes, pruned, *layer.coding, k)[:2]
         nominees = nominate_records(probes, known, layer.patterns, self.fields, k)
         return nominees, records.description_lengths(
             probes, known, layer.patterns, self.fields, nominees
@@ -247,9 +247,8 @@ def _search_all(
     """The fuller search. The pruned answer is the first nominee, and so wins any tie."""
     if listed.shape[1] > 1:
         listed = check(probes, known, patterns, listed, *coding)[0].unsqueeze(1)
-    probe_codes = coding.encode(probes)
     k = min(NOMINEES, int(codes.shape[0]))
-    nominees, lengths = rank(probe_codes, known, codes, listed, coding.top, k)
+    nominees, lengths, probe_codes = rank(probes, known, patterns, codes, listed, *coding, k)
     best = nominees.gather(1, lengths.argmin(1, keepdim=True))
     winner, errors = check(probes, known, patterns, best, *coding)
     is_sure = _is_sure(probe_codes, known, winner, errors, nominees, codes, outputs, coding)

@@ -38,8 +38,11 @@ def as_bytes(values):
         lambda x, noise: 255 * (x / 255) ** 0.6,
         lambda x, noise: x * (noise > 0),
         lambda x, noise: torch.where(torch.arange(24)[:, None] < 14, 255, x + 1),
+        lambda x, noise: torch.where(
+            torch.arange(24)[:, None] < 14, torch.tensor([200, 0, 40]), x + 3 * noise
+        ),
     ],
-    ids=["brighter", "dimmer", "gamma", "dropout", "white cover"],
+    ids=["brighter", "dimmer", "gamma", "dropout", "white cover", "red cover"],
 )
 def test_widening_recalls_what_the_pruned_neurons_lose(damage, tiles, generator):
     patterns, memory = tiles
@@ -78,6 +81,11 @@ def test_patterns_that_differ_only_in_brightness_or_a_blank_region_stay_apart(ge
     probes = patterns + 3 * torch.randn(5, 200, generator=generator) * (patterns > 0)
     probes[4, 7] = 90
     assert is_right(memory.recall(probes)).all()
+
+
+def test_exact_values_outweigh_replaced_ones_that_dwarf_the_patterns(generator):
+    patterns = torch.randn(900, 50, generator=generator) + torch.arange(900)[:, None] / 10
+    assert is_right(ham.store(patterns).recall(ham.damage.changed(0.3)(patterns, generator))).all()
 
 
 def test_new_digits_get_their_labels_as_from_a_euclidean_lookup():

@@ -18,7 +18,11 @@ OPS = torch.ops.hamtorch
 
 
 def not_flat(probe):
-    return np.array([j < 4 or len(set(probe[j - 4 : j + 1])) > 1 for j in range(len(probe))])
+    detail = np.ones(len(probe), bool)
+    for start in range(len(probe) - 8):
+        if (probe[start : start + 6] == probe[start + 3 : start + 9]).all():
+            detail[start : start + 9] = False
+    return detail
 
 
 def correlation(first, second):
@@ -26,15 +30,18 @@ def correlation(first, second):
 
 
 def reference_bits(probe, pattern, known):
-    """The three descriptions of docs/hidden.md, for bytes."""
+    """The four descriptions of docs/hidden.md, for bytes."""
     seen = np.ones(len(probe), bool) if known is None else known
     detail = not_flat(probe) if known is None else known
-    weights = np.where(detail, 1, seen / 32)
+    weights = np.where(detail, 1, seen / 256)
     laplace = weights.sum() * math.log2(1 + 2 * np.average(abs(probe - pattern), weights=weights))
     fit = max(correlation(probe[seen], pattern[seen]), 0)
     line = seen.sum() / 2 * math.log2(1 + 12 * probe[seen].var() * (1 - fit**2))
     table = np.histogram2d(pattern[detail], probe[detail], 16, [[0, 256]] * 2)[0]
-    return laplace + line + sum(row.sum() * entropy(row, base=2) for row in table if row.any())
+    mapped = sum(row.sum() * entropy(row, base=2) for row in table if row.any())
+    inner = detail & (probe > 0) & (probe < 255)
+    copied = 8 * (inner.sum() ** 2 - (probe == pattern)[inner].sum() ** 2) / detail.sum()
+    return laplace + line + mapped + copied
 
 
 def random_codes(generator, rows, size, top):
@@ -44,15 +51,23 @@ def random_codes(generator, rows, size, top):
     return values
 
 
+def ranked(codes, known, patterns, top, k):
+    """The kernel's nominees, after pattern 0, and their bits. The plain definition must agree."""
+    first = torch.zeros(len(codes), 1, dtype=torch.long)
+    arguments = codes, known, patterns, patterns, first, torch.zeros(1), torch.ones(1), top, k
+    result = OPS.rank(*arguments)
+    torch.testing.assert_close(result, decompositions()[OPS.rank.default](*arguments))
+    return result[:2]
+
+
 @given(st.integers(1, 70), st.integers(33, 140), st.sampled_from([1, 255]), st.booleans())
 def test_nominees_and_their_bits_follow_the_formulas(count, size, top, masked):
     generator = torch.Generator().manual_seed(count * size)
     patterns, codes = (random_codes(generator, rows, size, top) for rows in (count, 2))
     known = torch.rand(2, size, generator=generator) < 0.7 if masked else None
     k = min(3, count)
-    arguments = codes, known, patterns, torch.zeros(2, 1, dtype=torch.long), top, k
-    nominees, lengths = OPS.rank(*arguments)
-    torch.testing.assert_close((nominees, lengths), decompositions()[OPS.rank.default](*arguments))
+    codes[0, ::2] = patterns[0, ::2]
+    nominees, lengths = ranked(codes, known, patterns, top, k)
 
     stored = patterns.double().numpy()
     for row, probe in enumerate(codes.double().numpy()):
@@ -70,11 +85,9 @@ def test_nominees_and_their_bits_follow_the_formulas(count, size, top, masked):
 def test_sums_over_long_bright_patterns_do_not_overflow():
     patterns = torch.full((3, 70_001), 255, dtype=torch.uint8)
     patterns[0, ::2] = 0
-    patterns[1, ::3] = 9
-    arguments = patterns[1:2], None, patterns, torch.zeros(1, 0, dtype=torch.long), 255, 3
-    nominees, lengths = OPS.rank(*arguments)
-    assert nominees[0, [0, 3]].tolist() == [1, 1] and lengths[0, 0] == 0
-    torch.testing.assert_close((nominees, lengths), decompositions()[OPS.rank.default](*arguments))
+    patterns[1, ::4] = 9
+    nominees, lengths = ranked(patterns[1:2], None, patterns, 255, 3)
+    assert nominees[0, [1, 4]].tolist() == [1, 1] and lengths[0, 1] == 0
 
 
 def test_support_is_one_at_the_answer_and_zero_halfway():
@@ -188,7 +201,7 @@ def operator_arguments(generator):
     return {
         "screen": stored | neurons,
         "widen": stored | screened | {"outputs": memory.patterns},
-        "rank": on_codes | {"top": 255, "k": 2},
+        "rank": stored | {"rivals": indices, "k": 2},
         "is_supported": on_codes | {"answer": torch.arange(6), "competes": indices > 5},
         "nominate_records": rows | {"fields": fields, "k": 3},
     }
@@ -213,7 +226,7 @@ def test_operators_pass_opcheck_and_equal_their_plain_definitions(name, generato
         ("rank", "patterns", lambda patterns: patterns[:, :35]),
         ("rank", "rivals", lambda rivals: rivals + 20),
         ("rank", "rivals", lambda rivals: rivals[:2]),
-        ("rank", "codes", lambda codes: codes.long()),
+        ("rank", "codes", lambda codes: codes[:3]),
         ("rank", "k", lambda k: 21),
         ("rank", "top", lambda top: 0),
         ("is_supported", "answer", lambda answer: answer - 1),

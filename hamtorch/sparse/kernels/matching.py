@@ -29,7 +29,7 @@ from hamtorch.sparse.kernels.threads import (
     tile_range,
 )
 from hamtorch.sparse.kernels.tiles import load_tile, new_tile
-from hamtorch.sparse.kernels.values import DTYPE_IDS, as_bytes, read_values
+from hamtorch.sparse.kernels.values import DTYPE_IDS, as_bytes, read_values, readable_rows
 from hamtorch.sparse.kernels.vectors import BLOCK, BYTE_LANES
 
 # Long patterns are read this many values at a time. They then stay in the fastest cache, and
@@ -117,12 +117,7 @@ def check(
     probes: Tensor, known: Tensor | None, patterns: Tensor, candidates: np.ndarray, coding: Coding
 ) -> tuple[Tensor, Tensor]:
     """Of each probe's `candidates` (rows or 1, length), the nearest (rows,), and its errors."""
-    if patterns.dtype not in DTYPE_IDS:
-        # Convert only the candidates. They stay in order, so ties fall as before.
-        neurons, inverse = torch.from_numpy(candidates).unique(return_inverse=True)
-        converted = patterns.index_select(0, neurons).float()
-        winner, error_sums = check(probes, known, converted, inverse.numpy(), coding)
-        return neurons[winner], error_sums
+    patterns, slots = readable_rows(patterns, candidates)
     rows, size = probes.shape
     winners = np.empty(rows, np.int64)
     errors = np.empty(rows, np.int64)
@@ -131,12 +126,14 @@ def check(
         *as_bytes(probes),
         _NO_MASK if known is None else as_array(known).view(np.uint8),
         *as_bytes(patterns),
-        np.ascontiguousarray(candidates),
+        np.ascontiguousarray(slots),
         _per_position(coding.gain, size),
         float(coding.cap),
         winners,
         errors,
     )
+    if slots is not candidates:
+        winners = np.unique(candidates)[winners]
     return torch.from_numpy(winners), torch.from_numpy(errors)
 
 

@@ -26,6 +26,14 @@ def as_bytes(rows: Tensor) -> tuple[np.ndarray, int]:
     return as_array(rows).view(np.uint8), DTYPE_IDS[rows.dtype]
 
 
+def readable_rows(rows: Tensor, indices: np.ndarray) -> tuple[Tensor, np.ndarray]:
+    """`rows` and `indices` of them; but if they need converting, only those rows, in order."""
+    if rows.dtype in DTYPE_IDS:
+        return rows, indices
+    used, inverse = torch.from_numpy(indices).unique(return_inverse=True)
+    return rows.index_select(0, used).float(), inverse.numpy()
+
+
 @jit_without_allocation
 def _copy(values: np.ndarray, out: np.ndarray) -> None:
     for j in range(len(out)):

@@ -7,11 +7,13 @@ functions here check indices.
 from functools import lru_cache, partial
 
 import numpy as np
+from torch import Tensor
 
 from hamtorch.maths.doubt import CLEAR_SUPPORT, EXTRA_POSITIONS, MIN_CORRELATION
 from hamtorch.maths.matching import BYTE_TOP
 from hamtorch.maths.widening import (
     BINS,
+    COPY_BITS,
     FLAT_WEIGHT,
     ROUNDING_ERROR,
     ROUNDING_VARIANCE,
@@ -24,6 +26,7 @@ from hamtorch.sparse.kernels.threads import (
     parallel_kernel,
     thread_range,
 )
+from hamtorch.sparse.kernels.values import as_bytes, read_values, readable_rows
 from hamtorch.sparse.kernels.vectors import popcount
 from hamtorch.sparse.kernels.widening_vectors import (
     GROUP,
@@ -65,6 +68,17 @@ def description_lengths(
     lengths = np.empty(nominees.shape)
     masks = _masks(known, size), padded_masks(mask), mask.view(np.uint8)
     _describe(lengths.size * size, codes, *masks, patterns.view(np.uint8), nominees, top, lengths)
+    return lengths
+
+
+def copy_lengths(
+    probes: Tensor, codes: np.ndarray, mask: np.ndarray, patterns: Tensor, nominees: np.ndarray
+) -> np.ndarray:
+    """`maths.widening.copy_lengths`, for more than two levels."""
+    patterns, slots = readable_rows(patterns, nominees)
+    lengths = np.empty(nominees.shape)
+    arrays = *as_bytes(probes), codes, mask, *as_bytes(patterns), slots
+    _count_copies(lengths.size * codes.shape[1], *arrays, lengths)
     return lengths
 
 
@@ -350,6 +364,42 @@ def _describe(
         else:
             bits += _conditional_entropy(probe, pattern, flags[row], cells, table)
         lengths[row, slot] = np.rint(bits * STEPS_PER_BIT) / STEPS_PER_BIT
+
+
+@parallel_kernel
+def _count_copies(
+    part: int,
+    parts: int,
+    probes: np.ndarray,
+    probe_dtype_id: int,
+    codes: np.ndarray,
+    mask: np.ndarray,
+    patterns: np.ndarray,
+    pattern_dtype_id: int,
+    nominees: np.ndarray,
+    lengths: np.ndarray,
+) -> None:
+    size = codes.shape[1]
+    probe = np.empty(size)
+    pattern = np.empty(size)
+    start, stop = thread_range(len(probes), part, parts)
+    _check_indices(nominees[start:stop], len(patterns))
+    for row in range(start, stop):
+        read_values(probes[row], probe_dtype_id, 0, probe)
+        count = 0
+        most = 0
+        for j in range(size):
+            is_inner = mask[row, j] & (codes[row, j] > 0) & (codes[row, j] < BYTE_TOP)
+            count += mask[row, j]
+            most += is_inner
+            # NaN equals nothing.
+            probe[j] = probe[j] if is_inner else np.nan
+        for slot in range(nominees.shape[1]):
+            read_values(patterns[nominees[row, slot]], pattern_dtype_id, 0, pattern)
+            copies = 0
+            for j in range(size):
+                copies += probe[j] == pattern[j]
+            lengths[row, slot] = COPY_BITS * (most * most - copies * copies) / max(count, 1)
 
 
 @parallel_kernel
