@@ -38,15 +38,15 @@ def cosine(probes: Tensor, patterns: Tensor, known: Tensor | None) -> Tensor:
 
     It is computed as |x / |x| - y / |y||² / 2, which keeps its digits at small angles.
     """
-    probe_units, probe_is_zero = _unit(_masked(probes, known))
-    pattern_units, pattern_is_zero = _unit(_masked(patterns, known))
+    probe_units, probe_is_zero = unit_vectors(_masked(probes, known))
+    pattern_units, pattern_is_zero = unit_vectors(_masked(patterns, known))
     distances = (probe_units - pattern_units).square().sum(-1) / 2
     return distances.masked_fill(probe_is_zero ^ pattern_is_zero, 1)
 
 
 def correlation(probes: Tensor, patterns: Tensor, known: Tensor | None) -> Tensor:
     """1 - Pearson's r: the `cosine` distance of x - mean(x) from y - mean(y)."""
-    return cosine(_centred(probes, known), _centred(patterns, known), known)
+    return cosine(centred(probes, known), centred(patterns, known), known)
 
 
 def mismatch(probes: Tensor, patterns: Tensor, known: Tensor | None) -> Tensor:
@@ -107,17 +107,18 @@ def nearest(
             columns.append(euclidean(probes, block, known))
         if best:
             columns = [torch.cat(pair, 1) for pair in zip(best, columns, strict=True)]
-        order = _order(*columns[1:])[:, :k]
+        order = ranking(*columns[1:])[:, :k]
         best = [column.gather(1, order) for column in columns]
     return best[0], best[1]
 
 
-def _order(distances: Tensor, tie_breaks: Tensor | None = None) -> Tensor:
+def ranking(distances: Tensor, tie_breaks: Tensor | None = None) -> Tensor:
+    """The order of `distances` (rows, count); with `tie_breaks`, by the rule of `ANGULAR`."""
     if tie_breaks is None:
         return distances.sort(dim=1, stable=True).indices
-    order = _order(tie_breaks)
+    order = ranking(tie_breaks)
     steps = (distances.sqrt() * TIE_STEPS).round()
-    return order.gather(1, _order(steps.gather(1, order)))
+    return order.gather(1, ranking(steps.gather(1, order)))
 
 
 def _masked(values: Tensor, known: Tensor | None) -> Tensor:
@@ -140,7 +141,7 @@ def _safe_scale(values: Tensor) -> Tensor:
     return scale.masked_fill(largest < 1 / limit, factor)
 
 
-def _unit(values: Tensor) -> tuple[Tensor, Tensor]:
+def unit_vectors(values: Tensor) -> tuple[Tensor, Tensor]:
     """`values` at length 1, and whether they are all zero (*,), in which case they stay so."""
     values = values * _safe_scale(values)
     length = values.square().sum(-1, keepdim=True).sqrt()
@@ -148,7 +149,7 @@ def _unit(values: Tensor) -> tuple[Tensor, Tensor]:
     return values / length.masked_fill(is_zero, 1), is_zero[..., 0]
 
 
-def _centred(values: Tensor, known: Tensor | None) -> Tensor:
+def centred(values: Tensor, known: Tensor | None) -> Tensor:
     """A multiple of `values` less their mean. Its unknown positions hold anything."""
     values = _masked(values, known)
     values = values * _safe_scale(values)

@@ -27,9 +27,9 @@ BINS = 16
 # A region of one grey or one colour may be a cover, which says nothing of the pattern under it.
 # Its values repeat with the period of RGB. Shorter stretches than this are often chance.
 COVER_PERIOD, COVER_RUN = 3, 9
-# In the mean error, a flat position weighs this much. That is too little for a covered region to
-# matter, and enough to tell patterns apart where a probe is nearly all flat.
-FLAT_WEIGHT = 1 / 256
+# The errors at flat positions count this much. That is too little for a cover to decide, and enough
+# to tell patterns apart where a probe is mostly flat, as a compressed picture of the sky is.
+FLAT_WEIGHT = 1 / 16
 # The mean error and the variance that rounding to bytes leaves by itself.
 ROUNDING_ERROR, ROUNDING_VARIANCE = 1 / 2, 1 / 12
 # What a value costs if it is not a copy.
@@ -120,8 +120,8 @@ def description_lengths(
     It is the sum of three descriptions, each of which fits its own parameters to the pair. Each
     alone favours some wrong patterns, and the three seldom favour the same one.
 
-    - Errors of any size, as Laplace noise: n × log₂(1 + mean error / ROUNDING_ERROR). Positions
-      outside `mask` have `FLAT_WEIGHT`.
+    - Errors of any size, as Laplace noise: n × log₂(1 + mean error / ROUNDING_ERROR). The flat
+      positions, outside `mask`, have a mean of their own and count `FLAT_WEIGHT`.
     - A rising straight line with Gaussian noise: n / 2 × log₂(1 + variance / ROUNDING_VARIANCE),
       for the variance that a least-squares line from pattern to probe leaves.
     - Any map of values with any noise: n × the conditional entropy of the probe's bin given the
@@ -135,20 +135,21 @@ def description_lengths(
     scale = BYTE_TOP // top
     probes = codes.double() * scale
     seen = torch.ones_like(probes) if known is None else known.double()
-    weights = torch.where(mask, 1.0, FLAT_WEIGHT * seen)
-    total_weight = weights.sum(1)
+    detailed = mask.double()
+    flat = seen - detailed
     count = seen.sum(1)
 
     lengths = []
     for column in nominees.unbind(1):
         nominee = patterns[column].double() * scale
-        mean_error = (weights * (probes - nominee).abs()).sum(1) / total_weight.clamp_min(1)
+        errors = (probes - nominee).abs()
         shared = covariance(probes, nominee, seen).clamp_min(0)
         explained = shared * (shared / covariance(nominee, nominee, seen).clamp_min(1))
         unexplained = (covariance(probes, probes, seen) - explained).clamp_min(0)
         variance = unexplained / (count * count).clamp_min(1)
         lengths.append(
-            total_weight * (1 + mean_error / ROUNDING_ERROR).log2()
+            _laplace_bits(errors, detailed)
+            + FLAT_WEIGHT * _laplace_bits(errors, flat)
             + count / 2 * (1 + variance / ROUNDING_VARIANCE).log2()
             + _conditional_entropy(probes, nominee, mask)
         )
@@ -187,6 +188,11 @@ def covariance(first: Tensor, second: Tensor, mask: Tensor) -> Tensor:
     """n² × the covariance (*,) of rows (*, size) at the n positions of `mask`. It is an integer."""
     first = first * mask
     return mask.sum(-1) * (first * second).sum(-1) - first.sum(-1) * (second * mask).sum(-1)
+
+
+def _laplace_bits(errors: Tensor, mask: Tensor) -> Tensor:
+    count = mask.sum(1)
+    return count * (1 + (errors * mask).sum(1) / count.clamp_min(1) / ROUNDING_ERROR).log2()
 
 
 def _conditional_entropy(probes: Tensor, patterns: Tensor, mask: Tensor) -> Tensor:

@@ -25,6 +25,9 @@ _CHUNK_ROWS = 4096
 # The best neuron must be clear of the others among at least this many. With fewer, a probe that
 # was never stored often is.
 MIN_LISTED = 4
+# A longer list lets fewer wrong answers through, and beside the scoring of bytes it costs little.
+# So it has a neuron for every so many inputs, up to a limit.
+_INPUTS_PER_LISTED, _MAX_LISTED = 6, 32
 
 
 class Match(NamedTuple):
@@ -63,11 +66,11 @@ class Search(NamedTuple):
     def match(self, probes: Tensor, known: Tensor | None, widen: bool) -> Match:
         """The answer for each of `probes` (rows, size), on the positions that `known` marks."""
         if not widen:
-            rule = _pruned
+            rule = pruned_match
         elif self.metric is not None:
-            rule = _by_metric
+            rule = metric_match
         else:
-            rule = _widened if self.fields is None else _as_records
+            rule = widened_match if self.fields is None else record_match
         return Match(*self._in_chunks(rule, probes, known))
 
     def nearest(self, probes: Tensor, known: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
@@ -113,36 +116,36 @@ class Search(NamedTuple):
         return tuple(torch.cat(parts) for parts in zip(*results, strict=True))
 
 
-def _pruned(search: Search, probes: Tensor, known: Tensor | None) -> Match:
-    """The pruned neurons alone. An answer is doubtful wherever `_widened` would search on."""
-    listed, best, _, is_clear = _screen(search, probes, known)
+def pruned_match(search: Search, probes: Tensor, known: Tensor | None) -> Match:
+    """The pruned neurons alone. An answer is doubtful wherever `widened_match` would search on."""
+    listed, best, _, is_clear = screen(search, probes, known)
     winner, errors = search.layer.check(probes, known, listed[:, : search.shortlist])
-    return _match(search, known, winner, errors, is_clear & (winner == best))
+    return as_match(search, known, winner, errors, is_clear & (winner == best))
 
 
-def _widened(search: Search, probes: Tensor, known: Tensor | None) -> Match:
+def widened_match(search: Search, probes: Tensor, known: Tensor | None) -> Match:
     """The best neuron where it is clear of the rest, and otherwise the fuller search."""
-    listed, best, errors, is_clear = _screen(search, probes, known)
+    listed, best, errors, is_clear = screen(search, probes, known)
     if not is_traced() and is_clear.all():
-        return _match(search, known, best, errors, is_clear)
+        return as_match(search, known, best, errors, is_clear)
     layer = search.layer
     screened = listed[:, : search.shortlist], errors, is_clear
     stored = layer.patterns, search.codes, search.outputs
-    return _match(search, known, *_widen(probes, known, *screened, *stored, *layer.coding))
+    return as_match(search, known, *_widen(probes, known, *screened, *stored, *layer.coding))
 
 
-def _by_metric(search: Search, probes: Tensor, known: Tensor | None) -> Match:
+def metric_match(search: Search, probes: Tensor, known: Tensor | None) -> Match:
     """Exactly the nearest pattern by the metric. The next nearest are its rivals."""
     layer = search.layer
     k = min(1 + NOMINEES, int(search.codes.shape[0]))
     nearest, _ = lookup(probes, known, layer.patterns, str(search.metric), k)
     winner, errors = layer.check(probes, known, nearest[:, :1])
     stored = search.codes, search.outputs, layer.coding
-    is_sure = _is_sure(layer.coding.encode(probes), known, winner, errors, nearest, *stored)
-    return _match(search, known, winner, errors, is_sure)
+    sure = is_sure(layer.coding.encode(probes), known, winner, errors, nearest, *stored)
+    return as_match(search, known, winner, errors, sure)
 
 
-def _as_records(search: Search, probes: Tensor, known: Tensor | None) -> Match:
+def record_match(search: Search, probes: Tensor, known: Tensor | None) -> Match:
     """The likeliest row, which is doubtful unless it is far likelier than any other output."""
     layer = search.layer
     nominees, lengths = search._described(probes, known, NOMINEES)
@@ -152,21 +155,27 @@ def _as_records(search: Search, probes: Tensor, known: Tensor | None) -> Match:
     is_far_off = is_far(
         _distance(errors, known, layer.coding, probes.shape[1]), layer.coding.top == 1
     )
-    return _match(search, known, winner, errors, ~(is_close.any(1) | is_far_off))
+    return as_match(search, known, winner, errors, ~(is_close.any(1) | is_far_off))
 
 
-def _screen(search: Search, probes: Tensor, known: Tensor | None) -> tuple[Tensor, ...]:
-    length = min(max(search.shortlist, MIN_LISTED), int(search.codes.shape[0]))
-    return search.layer.screen(probes, known, search.codes, length)
+def screen(search: Search, probes: Tensor, known: Tensor | None) -> tuple[Tensor, ...]:
+    """`HiddenLayer.screen`, with as many neurons on the list as this memory can afford."""
+    layer = search.layer
+    count, fan_in = map(int, layer.sources.shape)
+    length = max(search.shortlist, MIN_LISTED)
+    if layer.coding.top > 1:
+        length = max(length, min(fan_in // _INPUTS_PER_LISTED, _MAX_LISTED))
+    return layer.screen(probes, known, search.codes, min(length, count))
 
 
-def _match(
-    search: Search, known: Tensor | None, winner: Tensor, errors: Tensor, is_sure: Tensor
+def as_match(
+    search: Search, known: Tensor | None, winner: Tensor, errors: Tensor, sure: Tensor
 ) -> Match:
+    """The `Match` of each `winner`, given its errors and whether a rule is `sure` of it."""
     count, size = search.codes.shape
     coding = search.layer.coding
     distance = _distance(errors, known, coding, size)
-    doubtful = ~is_sure
+    doubtful = ~sure
     if count < MIN_LISTED:
         # So few rivals are beaten by chance.
         doubtful = doubtful | is_far(distance, coding.top == 1)
@@ -223,16 +232,16 @@ def _widen_unclear(
     screened = listed[:, 0], errors, is_clear
     if is_traced():
         widened = _search_all(probes, known, listed, *stored)
-        winner, errors, is_sure = map(torch.where, [is_clear] * 3, screened, widened)
-        return winner, errors, is_sure
+        winner, errors, sure = map(torch.where, [is_clear] * 3, screened, widened)
+        return winner, errors, sure
     rows = (~is_clear).nonzero()[:, 0]
     widened = _search_all(
         probes[rows], None if known is None else known[rows], listed[rows], *stored
     )
-    winner, errors, is_sure = (
+    winner, errors, sure = (
         old.index_copy(0, rows, new) for old, new in zip(screened, widened, strict=True)
     )
-    return winner, errors, is_sure
+    return winner, errors, sure
 
 
 def _search_all(
@@ -251,11 +260,11 @@ def _search_all(
     nominees, lengths, probe_codes = rank(probes, known, patterns, codes, listed, *coding, k)
     best = nominees.gather(1, lengths.argmin(1, keepdim=True))
     winner, errors = check(probes, known, patterns, best, *coding)
-    is_sure = _is_sure(probe_codes, known, winner, errors, nominees, codes, outputs, coding)
-    return winner, errors, is_sure
+    sure = is_sure(probe_codes, known, winner, errors, nominees, codes, outputs, coding)
+    return winner, errors, sure
 
 
-def _is_sure(
+def is_sure(
     probe_codes: Tensor,
     known: Tensor | None,
     winner: Tensor,

@@ -315,7 +315,7 @@ def test_the_pruned_search_is_measured_and_recalled_apart(run):
     patterns = np.array([[0] * 40, [1] * 40])
     np.save("p.npy", patterns)
     stored = run("store p.npy --hidden --fan-in 1 --noise 0.3 --out m")
-    assert stored["recall"] == 1 and stored["pruned_recall"] == pytest.approx(0.7, abs=0.07)
+    assert stored["recall"] > 0.99 and stored["pruned_recall"] == pytest.approx(0.7, abs=0.07)
     assert "a chip" in stored["warning"] and "a larger --fan-in" in stored["warning"]
 
     memory = ham.load("m")

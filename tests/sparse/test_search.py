@@ -33,8 +33,9 @@ def reference_bits(probe, pattern, known):
     """The four descriptions of docs/hidden.md, for bytes."""
     seen = np.ones(len(probe), bool) if known is None else known
     detail = not_flat(probe) if known is None else known
-    weights = np.where(detail, 1, seen / 256)
-    laplace = weights.sum() * math.log2(1 + 2 * np.average(abs(probe - pattern), weights=weights))
+    errors = [abs(probe - pattern)[part] for part in (detail, seen & ~detail)]
+    bits = [len(part) * math.log2(1 + 2 * part.mean()) if len(part) else 0 for part in errors]
+    laplace = bits[0] + bits[1] / 16
     fit = max(correlation(probe[seen], pattern[seen]), 0)
     line = seen.sum() / 2 * math.log2(1 + 12 * probe[seen].var() * (1 - fit**2))
     table = np.histogram2d(pattern[detail], probe[detail], 16, [[0, 256]] * 2)[0]

@@ -36,11 +36,11 @@ def match(probes: Value, search: Search, widen: bool) -> tuple[Value, Value]:
 
     def match_chunk(probes: Tensor) -> tuple[Tensor, Tensor]:
         if not widen:
-            result = rules._pruned(search, probes, None)
+            result = rules.pruned_match(search, probes, None)
         elif search.metric is not None:
             result = _by_metric(search, probes)
         elif search.fields is not None:
-            result = rules._as_records(search, probes, None)
+            result = rules.record_match(search, probes, None)
         else:
             result = _widened(search, probes)
         return result.winner, result.doubtful
@@ -102,9 +102,9 @@ class _TracedLayer(HiddenLayer):
 
 
 def _widened(search: Search, probes: Tensor) -> Match:
-    """`sparse.search._widened`. Only the probes that are not clear enter the loop."""
+    """`sparse.search.widened_match`. Only the probes that are not clear enter the loop."""
     layer = search.layer
-    listed, best, errors, is_clear = rules._screen(search, probes, None)
+    listed, best, errors, is_clear = rules.screen(search, probes, None)
 
     def search_all(probes: Tensor, listed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         pruned, _ = layer.check(probes, None, listed[:, : search.shortlist])
@@ -113,6 +113,9 @@ def _widened(search: Search, probes: Tensor) -> Match:
         top = layer.coding.top
         nominees = torch.cat([pruned.unsqueeze(1), _nominate(codes, mask, search.codes, top)], 1)
         lengths = widening.description_lengths(codes, None, mask, search.codes, nominees, top)
+        lengths = lengths + widening.copy_lengths(
+            probes, codes, mask, layer.patterns, nominees, top
+        )
         shortest = nominees.gather(1, lengths.argmin(1, keepdim=True))
         return _judged(search, probes, shortest, nominees)
 
@@ -120,14 +123,14 @@ def _widened(search: Search, probes: Tensor) -> Match:
     widened = in_blocks(search_all, [probes[rows], listed[rows]], len(probes))
     screened = best, errors, is_clear
     merged = [old.scatter(0, rows, new) for old, new in zip(screened, widened, strict=True)]
-    return rules._match(search, None, *merged)
+    return rules.as_match(search, None, *merged)
 
 
 def _by_metric(search: Search, probes: Tensor) -> Match:
-    """`sparse.search._by_metric`."""
+    """`sparse.search.metric_match`."""
     k = min(1 + NOMINEES, len(search.codes))
     nearest = _lookup(probes, search.layer.patterns, str(search.metric), k)
-    return rules._match(search, None, *_judged(search, probes, nearest[:, :1], nearest))
+    return rules.as_match(search, None, *_judged(search, probes, nearest[:, :1], nearest))
 
 
 def _judged(
@@ -137,7 +140,7 @@ def _judged(
     coding = search.layer.coding
     winner, errors = search.layer.check(probes, None, best)
     stored = search.codes, search.outputs, coding
-    is_sure = rules._is_sure(coding.encode(probes), None, winner, errors, rivals, *stored)
+    is_sure = rules.is_sure(coding.encode(probes), None, winner, errors, rivals, *stored)
     return winner, errors, is_sure
 
 
@@ -181,7 +184,7 @@ def _lookup(probes: Tensor, patterns: Tensor, metric: str, k: int) -> Tensor:
         candidates = is_candidate[0].nonzero()[:, 0]
         pair = probe.double().unsqueeze(1), patterns[candidates].double(), None
         tie_breaks = metrics.euclidean(*pair) if metric in metrics.ANGULAR else None
-        order = metrics._order(metrics.METRICS[metric](*pair), tie_breaks)
+        order = metrics.ranking(metrics.METRICS[metric](*pair), tie_breaks)
         return [candidates[order[:, :k]]]
 
     return in_blocks(nearest, [probes, is_candidate], 1)[0]
@@ -207,9 +210,9 @@ def _estimate(probes: Tensor, patterns: Tensor, metric: str) -> tuple[Tensor, Te
         norms = probes.square().sum(1, keepdim=True) + patterns.square().sum(1)
         return norms - 2 * (probes @ patterns.t()), rounding * norms + underflow
     if metric == "correlation":
-        probes = metrics._centred(probes, None)
-        patterns = metrics._centred(patterns, None)
-    cosines = metrics._unit(probes)[0] @ metrics._unit(patterns)[0].t()
+        probes = metrics.centred(probes, None)
+        patterns = metrics.centred(patterns, None)
+    cosines = metrics.unit_vectors(probes)[0] @ metrics.unit_vectors(patterns)[0].t()
     # Distances of up to 2 that tie differ by less than 3 / TIE_STEPS.
     return 1 - cosines, rounding + 3 / metrics.TIE_STEPS
 

@@ -288,6 +288,11 @@ def _count_bits(count: int) -> float:
 
 
 @jit_without_allocation
+def _laplace_bits(errors: int, count: int) -> float:
+    return count * np.log2(1 + errors / max(count, 1) / ROUNDING_ERROR)
+
+
+@jit_without_allocation
 def _split_bits(count: int, part: int) -> float:
     """The bits that say which `part` of `count` positions are of one kind."""
     return _count_bits(count) - _count_bits(part) - _count_bits(count - part)
@@ -344,9 +349,8 @@ def _describe(
 
         detail_errors, both, detail_sum, _ = compare_rows(probe, pattern, masks[row], size)
         detail_count = _count(masks[row])
-        weight = detail_count + FLAT_WEIGHT * (count - detail_count)
-        error = scale * (detail_errors + FLAT_WEIGHT * (errors - detail_errors)) / max(weight, 1.0)
-        bits = weight * np.log2(1 + error / ROUNDING_ERROR)
+        bits = _laplace_bits(scale * detail_errors, detail_count)
+        bits += FLAT_WEIGHT * _laplace_bits(scale * (errors - detail_errors), count - detail_count)
 
         shared = max(_covariance(count, probe_sum, pattern_sum, products), 0.0)
         spread = _covariance(count, pattern_sum, pattern_sum, pattern_squares)
