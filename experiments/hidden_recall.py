@@ -1,4 +1,4 @@
-"""Measures hidden memories on fresh probes, beside full lookups and one shared set of inputs."""
+"""Measures hidden memories' pruned search, beside full lookups and one shared set of inputs."""
 
 import copy
 import statistics
@@ -126,7 +126,8 @@ def _measure(case: _Case, seed: int) -> dict[str, list[float]]:
     for name, damage in case.probes.items():
         probes = damage(wanted, seeded(seed, name))
         known = _lower_half_black(torch.ones(28, 28), None) > 0 if name == _UNKNOWN else None
-        states = [each.recall(probes, known=known).state for each in (memory, shared)]
+        searches = (memory, True), (memory, False), (shared, False)
+        states = [each.recall(probes, known=known, widen=widen).state for each, widen in searches]
         states += [_looked_up(patterns, probes[:_LOOKUP_PROBES], power, known) for power in (2, 1)]
         found[name] = sizes + [_share_right(each, wanted) for each in states]
     return found
@@ -138,9 +139,9 @@ def _given_fan_in(seeds: range) -> list[list[str]]:
         draws = [_measure(case, seed) for seed in seeds]
         for name in case.probes:
             each = np.array([draw[name] for draw in draws])
-            fan_in, connections, saving, ours, *peers = each.mean(0)
+            fan_in, connections, saving, *recalls = each.mean(0)
             sizes = f"{fan_in:.0f}", f"{connections:,.0f}", f"1/{saving:.1f}"
-            shares = (f"{share:.2%}" for share in (ours, each[:, 3].min(), *peers))
+            shares = (f"{share:.2%}" for share in recalls)
             rows.append([case.name, *sizes, name, *shares])
     return rows
 
@@ -190,7 +191,7 @@ def _universal_hopfield(seeds: range) -> list[list[str]]:
 def main() -> None:
     folder, quick = start("hidden-recall", __doc__)
     seeds = range(1 if quick else 3)
-    header = ["Patterns", "Fan-in", "Connections", "Reads", "Probe", "Recall", "Worst draw"]
+    header = ["Patterns", "Fan-in", "Connections", "Reads", "Probe", "Default", "`widen=False`"]
     header += ["Shared inputs", "Euclidean", "Manhattan"]
     report(folder / "given.md", header, _given_fan_in(seeds))
     header = ["Patterns", "Kind, fan-in", "Recall", "Worst draw"]

@@ -1,4 +1,4 @@
-"""Times hidden memories: recall beside FAISS, and the time and peak memory of storing."""
+"""Times hidden memories: recall beside FAISS, adding, and the time and memory of storing."""
 
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -14,6 +14,7 @@ from torch import Tensor
 import hamtorch as ham
 from experiments import data
 from experiments.common import best_times, peak_gigabytes, report, start, timed
+from experiments.hidden_panel import people
 from experiments.hidden_recall import embeddings
 from hamtorch.support.seeds import seeded
 
@@ -53,23 +54,39 @@ def _searches(patterns: Tensor, probes: Tensor) -> dict[str, Callable[[int], Any
     return {name: partial(search, index) for name, index in indices.items()}
 
 
-def _recall_rows(title: str, patterns: Tensor, fan_in: int, damage: Any) -> list[list[str]]:
-    memory = ham.store(patterns, fan_in, hidden=True)
-    probes = damage(patterns[:_PROBES], seeded(0, "probes"))
+def _recall_rows(title: str, memory: ham.Memory, probes: Tensor) -> list[list[str]]:
+    """The times for `probes`, which are damaged copies of the first patterns."""
+    patterns = memory.patterns
     calls = {"`recall`": lambda count: memory.recall(probes[:count]).pattern}
     calls |= _searches(patterns, probes)
     # Each library's threads spin for a while after a call, so each method runs many times in a row.
     batch, single = (
-        best_times({name: partial(call, count) for name, call in calls.items()}, 2, repeats)
+        best_times({name: partial(call, count) for name, call in calls.items()}, 3, repeats, 0.2)
         for count, repeats in ((_PROBES, 8), (1, 100))
     )
+    widened = f"{memory.recall(probes, widen=False).doubtful.double().mean():.1%}"
     rows = []
     for name, call in calls.items():
         right = (patterns[call(_PROBES)] == patterns[:_PROBES]).flatten(1).all(1).double().mean()
-        lead = batch[name] / batch["`recall`"]
-        times = f"{1000 * batch[name]:.2f}", f"{lead:.1f}×", f"{1000 * single[name]:.3f}"
-        rows.append([title, name, f"{right:.1%}", *times])
+        times = []
+        for seconds, digits in ((batch, 2), (single, 3)):
+            lead = "" if rows == [] else f"{seconds[name] / seconds['`recall`']:.1f}×"
+            times += [f"{1000 * seconds[name]:.{digits}f}", lead]
+        labels = ["", name, ""] if rows else [title, name, widened]
+        rows.append([*labels, f"{right:.1%}", *times])
     return rows
+
+
+def _adding_row(title: str, images: Tensor, count: int) -> list[str]:
+    """Adds the images past `count` one by one, with a recall after each."""
+    memory = ham.store(images[:count]).add(images[count])
+    seconds = []
+    for image in images[count + 1 :]:
+        seconds.append(timed(partial(memory.add, image))[1])
+        memory.recall(image)
+    anew = timed(lambda: ham.store(images[:1].flip(1), start=memory))[1]
+    times = np.median(seconds), np.mean(seconds), anew
+    return [title, *(f"{1000 * time:,.1f}" for time in times)]
 
 
 def _storing_row(title: str, draw: Callable[[int], Tensor], fan_in: int | None) -> list[str]:
@@ -91,17 +108,31 @@ def main() -> None:
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
         rows = [pool.submit(_storing_row, *load).result() for load in loads[: 1 if quick else None]]
     report(folder / "storing.md", ["Patterns", "Fan-in", "Store, s", "Peak, GB"], rows)
+
+    count = 2000 if quick else 20_000
+    images = data.fashion(count + 300, 0)
+    rows = [_adding_row("uint8", images, count), _adding_row("float32", images / 255, count)]
+    header = ["Images", "`add`, median ms", "Mean", "`store(start=)`"]
+    report(folder / "adding.md", header, rows)
+
     digits, fashion, changed = data.digits(5000, 0), data.fashion(10_000, 0), ham.damage.changed
     cases = [
-        ("5,000 digits, bool, 10% flips", digits > 0, 48, changed(0.1)),
-        ("The same in int64", digits, 48, changed(0.1)),
-        ("10,000 Fashion, 30% replaced", fashion, 48, changed(0.3)),
-        ("10,000 Fashion, Gaussian 0.2", fashion, 48, ham.damage.gaussian(0.2)),
-        ("5,000 embeddings, Gaussian 0.05", embeddings(5000, 0), 64, ham.damage.gaussian(0.05)),
+        ("5,000 digits, bool, 10% flips", digits > 0, changed(0.1)),
+        ("The same in float32", digits.float(), changed(0.1)),
+        ("The same in int64", digits, changed(0.1)),
+        ("5,000 digits, bool, 30% flips", digits > 0, changed(0.3)),
+        ("10,000 Fashion, 30% replaced", fashion, changed(0.3)),
+        ("10,000 Fashion, Gaussian 0.2", fashion, ham.damage.gaussian(0.2)),
+        ("10,000 Fashion, Gaussian 0.6", fashion, ham.damage.gaussian(0.6)),
+        ("5,000 embeddings, Gaussian 0.05", embeddings(5000, 0), ham.damage.gaussian(0.05)),
+        ("3,000 records, one field changed", people(3000, 0), changed(1 / 8)),
     ]
-    rows = [row for case in cases[: 1 if quick else None] for row in _recall_rows(*case)]
-    header = ["Patterns", "Method", "Recall", "1,024 probes, ms", "Our lead", "1 probe, ms"]
-    report(folder / "recall.md", header, rows)
+    rows = []
+    for title, patterns, damage in cases[: 1 if quick else None]:
+        probes = damage(patterns[:_PROBES], seeded(0, "probes"))
+        rows += _recall_rows(title, ham.store(patterns), probes)
+    header = ["Patterns", "Method", "Unclear", "Recall", "1,024 probes, ms", "Our lead"]
+    report(folder / "recall.md", [*header, "1 probe, ms", "Our lead"], rows)
 
 
 if __name__ == "__main__":

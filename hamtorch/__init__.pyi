@@ -39,7 +39,7 @@ from .simulation import sweep as sweep
 from .sparse.connections import Connections as Connections
 from .storing import stages as stages
 from .storing.options import StoreOptions as StoreOptions
-from .storing.request import StorageError as StorageError
 from .storing.request import StoreRequest as StoreRequest
 from .storing.wiring import Wiring as Wiring
+from .support.errors import StorageError as StorageError
 from .support.processes import distributed as distributed

@@ -12,9 +12,10 @@ from hamtorch.nn.base import Memory
 from hamtorch.nn.hidden import HiddenMemory
 from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
 from hamtorch.storing.options import StoreOptions
-from hamtorch.storing.request import StorageError, StoreRequest
+from hamtorch.storing.request import StoreRequest
 from hamtorch.storing.sizing import Budgeted, Sized
 from hamtorch.support.checks import check_number
+from hamtorch.support.errors import StorageError
 from hamtorch.support.intervals import Share
 from hamtorch.support.search import first_that
 

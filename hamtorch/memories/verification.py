@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from hamtorch.nn.base import Memory
-from hamtorch.storing.request import StorageError, StoreRequest
+from hamtorch.storing.request import StoreRequest
 from hamtorch.storing.wiring import Wiring
+from hamtorch.support.errors import StorageError
 from hamtorch.support.tables import describe
 
 

@@ -80,7 +80,7 @@ class Search(NamedTuple):
         """
 
         def rule(search: Search, probes: Tensor, known: Tensor | None) -> tuple[Tensor, Tensor]:
-            nominees, lengths = search._described(probes, known, max(k, NOMINEES))
+            nominees, lengths = search.described(probes, known, max(k, NOMINEES))
             best = lowest(lengths.masked_fill(_repeats(nominees), torch.inf), k)
             positions = probes.shape[1] if known is None else known.sum(1, keepdim=True)
             return nominees.gather(1, best), lengths.gather(1, best) / positions
@@ -88,7 +88,7 @@ class Search(NamedTuple):
         patterns, distances = self._in_chunks(rule, probes, known)
         return patterns, distances
 
-    def _described(self, probes: Tensor, known: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
+    def described(self, probes: Tensor, known: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
         """The nominees of a full search, `k` from each lookup, and their description lengths."""
         layer = self.layer
         k = min(k, int(self.codes.shape[0]))
@@ -148,7 +148,7 @@ def metric_match(search: Search, probes: Tensor, known: Tensor | None) -> Match:
 def record_match(search: Search, probes: Tensor, known: Tensor | None) -> Match:
     """The likeliest row, which is doubtful unless it is far likelier than any other output."""
     layer = search.layer
-    nominees, lengths = search._described(probes, known, NOMINEES)
+    nominees, lengths = search.described(probes, known, NOMINEES)
     shortest, best = lengths.min(1, keepdim=True)
     winner, errors = layer.check(probes, known, nominees.gather(1, best))
     is_close = _competes(search.outputs, winner, nominees) & (lengths < shortest + records.MIN_LEAD)

@@ -10,7 +10,6 @@ from torch import Tensor
 from hamtorch.nn.base import Memory
 from hamtorch.patterns.levels import Levels
 from hamtorch.storing.options import StoreOptions
-from hamtorch.support.errors import StorageError as StorageError
 
 if TYPE_CHECKING:
     # It imports Lightning, which takes seconds.

@@ -7,8 +7,9 @@ from hamtorch.maths.separability import is_unlearnable
 from hamtorch.nn.masked import check_dense_fits
 from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.storing.options import StoreOptions
-from hamtorch.storing.request import StorageError, StoreRequest
+from hamtorch.storing.request import StoreRequest
 from hamtorch.support.checks import check_fits
+from hamtorch.support.errors import StorageError
 from hamtorch.support.tables import describe
 
 # Each proof of overload costs a few linear solves, so only the most varied positions are tried.
