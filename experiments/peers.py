@@ -56,7 +56,8 @@ def _stored(method: str, patterns: Tensor, folder: Path, **options: Any) -> _Bui
         memory.connections,
         size,
         seconds,
-        lambda probes: memory.recall(probes, _STEPS).state,
+        # Only the pruned search keeps to the connections that are counted.
+        lambda probes: memory.recall(probes, _STEPS, widen=False).state,
     )
 
 

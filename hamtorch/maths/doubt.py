@@ -69,7 +69,8 @@ def is_supported(
     patterns: Array,
     answer: Array,
     rivals: Array,
-    competes: Array,
+    outputs: Array,
+    is_near: Array,
     support: Callable[..., Array],
 ) -> Array:
     """Whether each answer is clear of its rivals, or one measure vouches for it on the `detail`.
@@ -80,7 +81,8 @@ def is_supported(
         patterns: The codes of the patterns, (count, size).
         answer: Each probe's pattern, (rows,).
         rivals: Other patterns that are near the probe, (rows, length).
-        competes: Which of those would give another output, (rows, length).
+        outputs: What each pattern recalls, (count, output size). Only rivals of another count.
+        is_near: The result for a probe that has no such rival, (rows,).
         support: The function above, or its kernel.
 
     Returns:
@@ -89,9 +91,16 @@ def is_supported(
     overall = in_detail = support(codes, known, patterns, answer, rivals)
     if known is None:
         in_detail = support(codes, detail(codes, None), patterns, answer, rivals)
-    ignored = ~competes[:, :, None]
+    is_rival = competes(outputs, answer, rivals)
+    ignored = ~is_rival[:, :, None]
     is_clear = ((overall >= CLEAR_SUPPORT) | ignored).all(1).all(1)
-    return is_clear | ((in_detail >= SOLE_SUPPORT) | ignored).all(1).any(1)
+    is_vouched = ((in_detail >= SOLE_SUPPORT) | ignored).all(1).any(1)
+    return (is_clear | is_vouched) & (is_rival.any(1) | is_near)
+
+
+def competes(outputs: Array, answer: Array, rivals: Array) -> Array:
+    """Whether each of `rivals` (rows, length) has another row of `outputs` than its `answer`."""
+    return (outputs[rivals] != outputs[answer][:, None]).any(2)
 
 
 def is_far(distance: Tensor, two_levels: bool) -> Tensor:

@@ -68,9 +68,9 @@ def doubtful(
         with torch.autocast("cpu", enabled=False):
             distances = weights @ squares.T - 2 * (codes * weights) @ values.T
         distances.masked_fill_(groups[reached[rows], None] == groups, torch.inf)
-        distances, rivals = distances.topk(min(NOMINEES, len(patterns)), largest=False)
+        rivals = distances.topk(min(NOMINEES, len(patterns)), largest=False).indices
         marks[rows] = ~judge(
-            codes, seen, pattern_codes, reached[rows], rivals, distances.isfinite()
+            codes, seen, pattern_codes, reached[rows], rivals, groups[:, None], ~marks[rows]
         )
     return marks.to(distance.device)
 
@@ -87,10 +87,13 @@ def plain_is_supported(
     patterns: Tensor,
     answer: Tensor,
     rivals: Tensor,
-    competes: Tensor,
+    outputs: Tensor,
+    is_near: Tensor,
 ) -> Tensor:
     """`maths.doubt.is_supported`."""
-    return doubt.is_supported(codes, known, patterns, answer, rivals, competes, doubt.support)
+    return doubt.is_supported(
+        codes, known, patterns, answer, rivals, outputs, is_near, doubt.support
+    )
 
 
 def _is_supported_cpu(
@@ -99,7 +102,8 @@ def _is_supported_cpu(
     patterns: Tensor,
     answer: Tensor,
     rivals: Tensor,
-    competes: Tensor,
+    outputs: Tensor,
+    is_near: Tensor,
 ) -> Tensor:
     check_rows(codes, known, patterns)
     check_rivals(rivals, codes)
@@ -107,10 +111,21 @@ def _is_supported_cpu(
         raise ValueError("codes must be uint8, and patterns uint8 or bool")
     if answer.dtype != torch.long or answer.shape != rivals.shape[:1]:
         raise ValueError(f"answer must be int64, of shape ({len(codes)},)")
-    if competes.dtype != torch.bool or competes.shape != rivals.shape:
-        raise ValueError("competes must be boolean, and shaped as the rivals")
+    if outputs.ndim != 2 or len(outputs) != len(patterns):
+        raise ValueError(f"outputs must have a row for each of {len(patterns)} patterns")
+    if is_near.dtype != torch.bool or is_near.shape != answer.shape:
+        raise ValueError("is_near must be boolean, and shaped as the answer")
+    if outputs.dtype == torch.bfloat16:
+        # NumPy lacks it, and its bits tell outputs apart as well.
+        outputs = outputs.view(torch.int16)
     mask = None if known is None else as_array(known)
-    arrays = as_array(patterns), as_array(answer), as_array(rivals), as_array(competes)
+    arrays = (
+        as_array(patterns),
+        as_array(answer),
+        as_array(rivals),
+        as_array(outputs),
+        as_array(is_near),
+    )
     return torch.from_numpy(
         doubt.is_supported(as_array(codes), mask, *arrays, kernels.widening.support)
     )
@@ -122,7 +137,7 @@ def _is_supported_fake(codes: Tensor, *_: object) -> Tensor:
 
 is_supported = define_operator(
     "is_supported(Tensor codes, Tensor? known, Tensor patterns, Tensor answer, Tensor rivals, "
-    "Tensor competes) -> Tensor",
+    "Tensor outputs, Tensor is_near) -> Tensor",
     plain=plain_is_supported,
     cpu=_is_supported_cpu,
     fake=_is_supported_fake,

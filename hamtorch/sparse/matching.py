@@ -297,7 +297,7 @@ def _screen_cpu(
         errors = kernels.matching.code_errors(probe_codes, pattern_codes, best, coding.cap)
     else:
         _, errors = kernels.matching.check(probes, known, patterns, listed[:, :1], coding)
-    mask = None if known is None else known.numpy()
+    mask = None if known is None else as_array(known)
     is_clear = kernels.widening.is_clear(probe_codes, mask, pattern_codes, listed, top)
     return torch.from_numpy(listed), torch.from_numpy(best), errors, torch.from_numpy(is_clear)
 

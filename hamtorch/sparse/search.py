@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hamtorch.maths import records
-from hamtorch.maths.doubt import is_far
+from hamtorch.maths.doubt import competes, is_far
 from hamtorch.maths.matching import STEPS_PER_CODE, Coding
 from hamtorch.maths.widening import NOMINEES, lowest
 from hamtorch.sparse.dispatch import define_operator, is_traced
@@ -151,7 +151,9 @@ def record_match(search: Search, probes: Tensor, known: Tensor | None) -> Match:
     nominees, lengths = search.described(probes, known, NOMINEES)
     shortest, best = lengths.min(1, keepdim=True)
     winner, errors = layer.check(probes, known, nominees.gather(1, best))
-    is_close = _competes(search.outputs, winner, nominees) & (lengths < shortest + records.MIN_LEAD)
+    is_close = competes(_as_rows(search.outputs), winner, nominees) & (
+        lengths < shortest + records.MIN_LEAD
+    )
     is_far_off = is_far(
         _distance(errors, known, layer.coding, probes.shape[1]), layer.coding.top == 1
     )
@@ -191,16 +193,6 @@ def _distance(errors: Tensor, known: Tensor | None, coding: Coding, size: int) -
     if known is None:
         return errors / (full_error * size)
     return (errors / (full_error * known.sum(1))).nan_to_num(1)
-
-
-def _competes(outputs: Tensor, winner: Tensor, rivals: Tensor) -> Tensor:
-    """Whether each of `rivals` (rows, length) gives another output than its `winner` (rows,)."""
-    outputs = outputs.reshape(outputs.shape[0], -1)
-    candidates = torch.cat([winner.unsqueeze(1), rivals], 1)
-    rows = outputs.index_select(0, candidates.flatten()).view(*candidates.shape, outputs.shape[1])
-    # torch compares and reduces bytes many times as fast as booleans.
-    rows = rows.byte() if rows.dtype == torch.bool else rows
-    return (rows[:, 1:] != rows[:, :1]).byte().amax(2).bool()
 
 
 def _repeats(nominees: Tensor) -> Tensor:
@@ -275,11 +267,12 @@ def is_sure(
     coding: Coding,
 ) -> Tensor:
     """Whether `winner` is supported against rivals of other outputs; or near, if there are none."""
-    competes = _competes(outputs, winner, rivals)
     is_near = ~is_far(_distance(errors, known, coding, codes.shape[1]), coding.top == 1)
-    return is_supported(probe_codes, known, codes, winner, rivals, competes) & (
-        competes.any(1) | is_near
-    )
+    return is_supported(probe_codes, known, codes, winner, rivals, _as_rows(outputs), is_near)
+
+
+def _as_rows(outputs: Tensor) -> Tensor:
+    return outputs.reshape(outputs.shape[0], -1)
 
 
 def _widen_fake(

@@ -203,7 +203,12 @@ def operator_arguments(generator):
         "screen": stored | neurons,
         "widen": stored | screened | {"outputs": memory.patterns},
         "rank": stored | {"rivals": indices, "k": 2},
-        "is_supported": on_codes | {"answer": torch.arange(6), "competes": indices > 5},
+        "is_supported": on_codes
+        | {
+            "answer": torch.arange(6),
+            "outputs": torch.arange(20)[:, None] % 3,
+            "is_near": known[:, 1].clone(),
+        },
         "nominate_records": rows | {"fields": fields, "k": 3},
     }
 
@@ -233,7 +238,8 @@ def test_operators_pass_opcheck_and_equal_their_plain_definitions(name, generato
         ("is_supported", "answer", lambda answer: answer - 1),
         ("is_supported", "answer", lambda answer: answer[:2]),
         ("is_supported", "rivals", lambda rivals: rivals + 20),
-        ("is_supported", "competes", lambda competes: competes[:, :1]),
+        ("is_supported", "outputs", lambda outputs: outputs[:5]),
+        ("is_supported", "is_near", lambda is_near: is_near[:1]),
         ("is_supported", "known", lambda known: known[:2]),
         ("nominate_records", "fields", lambda fields: fields[:, :2]),
         ("nominate_records", "patterns", lambda patterns: patterns[:, :2]),

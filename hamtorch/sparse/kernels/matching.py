@@ -96,6 +96,8 @@ def shortlist(
     work = rows * count * fan_in
     if rows <= _FEW_PROBES and known is None:
         _rank_few(work, codes, size, positions, weights, coding.top, coding.cap, scores, neurons)
+    elif coding.top == 1 and known is None and fan_in < 2**SCORE_BITS - 1:
+        _rank_bits(work, codes, size, positions, weights, scores, neurons)
     else:
         expected = np.empty((count, fan_in), np.uint8)
         _round_weights(weights.ravel(), positions.ravel(), size, coding.top, expected.ravel())
@@ -103,12 +105,7 @@ def shortlist(
         if known is not None:
             caps = _empty_tiles(rows, size)
             np.multiply(known.numpy(), np.uint8(coding.cap), out=caps[:rows, :size])
-        if coding.top == 1 and known is None and fan_in < 2**SCORE_BITS - 1:
-            _rank_bits(work, codes, positions, -expected.astype(np.int32), scores, neurons)
-        else:
-            _rank_bytes(
-                work, codes, caps, positions, expected ^ SIGN_BIT, coding.cap, scores, neurons
-            )
+        _rank_bytes(work, codes, caps, positions, expected ^ SIGN_BIT, coding.cap, scores, neurons)
     merge_parts(scores, neurons)
     return neurons[0]
 
@@ -426,15 +423,15 @@ def _rank_bits(
     part: int,
     parts: int,
     codes: np.ndarray,
+    size: int,
     sources: np.ndarray,
-    expected_bits: np.ndarray,
+    weight: np.ndarray,
     scores: np.ndarray,
     neurons: np.ndarray,
 ) -> None:
     """`_rank_bytes` for two levels, by bit slicing.
 
-    Bit b of a tile's lane holds probe 64 × b + lane. `expected_bits` is -1 where an input expects
-    1, and otherwise 0.
+    Bit b of a tile's lane holds probe 64 × b + lane.
     """
     best_scores, best_neurons = own_lists(scores, neurons, part, parts)
     count, fan_in = sources.shape
@@ -450,6 +447,7 @@ def _rank_bits(
     plane_words = planes.view(np.uint64)
     words = BYTE_LANES // 8
     one = np.uint64(1)
+    expected = np.empty(fan_in, np.int32)
     packed = np.empty((min(len(codes), BYTE_LANES), width), np.uint8)
     for tile_index in range(tiles):
         first_neuron, end_neuron = tile_range(tiles, count, part, parts, tile_index)
@@ -470,14 +468,19 @@ def _rank_bits(
         load_tile(packed, 0, 0, width, tile)
 
         for neuron in range(first_neuron, end_neuron):
-            start = neuron * fan_in
-            stop = start + fan_in
+            positions = sources[neuron]
+            highest_source = np.uint32(0)
+            for k in range(fan_in):
+                expected[k] = -_weight_code(weight[neuron, k], 1)
+                highest_source = max(highest_source, positions[k])
+            if highest_source >= size:
+                raise ValueError(_STRAY_SOURCE)
             if fan_in < 2**SMALL_SCORE_BITS - 1:
                 improves = score_small_bit_tile(
-                    tile, sources, expected_bits, start, stop, bounds, planes
+                    tile, positions, expected, 0, fan_in, bounds, planes
                 )
             else:
-                improves = score_bit_tile(tile, sources, expected_bits, start, stop, bounds, planes)
+                improves = score_bit_tile(tile, positions, expected, 0, fan_in, bounds, planes)
             if not improves:
                 continue
             for word in range(words):

@@ -425,11 +425,13 @@ def _support(
     size = patterns.shape[1]
     start, stop = thread_range(len(candidates), part, parts)
     _check_indices(candidates[start:stop], len(patterns))
+    count = _count(masks[0]) if len(masks) else 0
     for row in range(start, stop):
         probe = codes[row]
         answer = patterns[candidates[row, 0]]
         mask = masks[row % len(masks)]
-        count = _count(mask)
+        if len(masks) > 1:
+            count = _count(mask)
         slack = EXTRA_POSITIONS / max(count, 1)
         _, _, probe_sum, squares = _compare(probe, probe, 0, mask, size, two_levels)
         probe_variance = _covariance(count, probe_sum, probe_sum, squares)

@@ -15,6 +15,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from hamtorch.sparse.kernels.threads import jit
 from hamtorch.sparse.kernels.vectors import INT8, INT32, INT64, Emitter
 
 # One AVX2 register. With wider vectors, its 16 registers would not hold the sums.
@@ -31,14 +32,18 @@ _WIDE_PAIRS = ir.VectorType(INT32, WIDTH // 2)
 _PRODUCTS = ir.VectorType(INT32, WIDTH // 4)
 
 
+@jit
 def padded_masks(masks: np.ndarray) -> np.ndarray:
     """Boolean `masks` (rows, size) as bytes of 0 or 255, in the order in which rows are read."""
     rows, size = masks.shape
     padded = np.zeros((rows, -(-size // WIDTH) * WIDTH), np.uint8)
     tail = size % WIDTH
-    padded[:, : size - tail] = masks[:, : size - tail]
-    padded[:, padded.shape[1] - tail :] = masks[:, size - tail :]
-    return np.negative(padded, out=padded)
+    for row in range(rows):
+        for j in range(size - tail):
+            padded[row, j] = 255 * masks[row, j]
+        for j in range(1, tail + 1):
+            padded[row, -j] = 255 * masks[row, -j]
+    return padded
 
 
 class _RowEmitter(Emitter):
