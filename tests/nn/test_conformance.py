@@ -1,6 +1,7 @@
 """Every module behaves like torch's own. A new module joins by adding itself to `MODULES`."""
 
 import copy
+import gc
 import io
 import os
 import pickle
@@ -273,6 +274,9 @@ def ddp_rank(meeting, rank):
         torch.testing.assert_close(
             shared.module.state_dict(), alone.state_dict(), atol=1e-5, rtol=1e-5
         )
+    # The wrapper keeps gloo's threads alive, which can abort the process as it exits.
+    del shared
+    gc.collect()
     torch.distributed.destroy_process_group()
 
 
