@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -99,6 +100,14 @@ def test_pickled_models_results_and_wirings(pickled):
         torch.testing.assert_close(output, EXPECTED["models"][name])
     assert torch.equal(pickled["result"].pattern, EXPECTED["dense"]["pattern"])
     assert pickled["wiring"] == ham.Wiring(fan_out=3)
+
+
+def test_a_pickled_storage_error():
+    error = pickle.loads(
+        b"\x80\x04\x95H\x00\x00\x00\x00\x00\x00\x00\x8c\x18hamtorch.storing.request\x94\x8c\x0c"
+        b"StorageError\x94\x93\x94\x8c\x01x\x94\x85\x94R\x94}\x94\x8c\x08patterns\x94K\x01\x85\x94sb."
+    )
+    assert (type(error), str(error), error.patterns) == (ham.StorageError, "x", (1,))
 
 
 def test_pickled_searches_and_comparisons():

@@ -11,6 +11,9 @@ from hamtorch.nn.base import Memory
 from hamtorch.patterns.levels import Levels
 from hamtorch.storing.options import StoreOptions
 
+# Pickles of earlier releases look for this class here.
+from hamtorch.support.errors import StorageError as StorageError
+
 if TYPE_CHECKING:
     # It imports Lightning, which takes seconds.
     from hamtorch.storing.job import Stage
