@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from hamtorch.maths.measures import exact
-from hamtorch.nn.base import Memory
+from hamtorch.nn.base import Memory, widen_option
 from hamtorch.patterns.coercion import Values, as_targets
 from hamtorch.patterns.damage import Damage, draw_probes
 from hamtorch.patterns.levels import Levels
@@ -82,11 +81,9 @@ def measure_recall(
     expected = _expected_outputs(memory, rows, targets)
     is_sampled = bool(flips) or damage is not None
     repeats = math.ceil(check_integer("probes", probes, 1) / len(rows)) if is_sampled else 1
-    # A user's own kind need not take `widen`.
-    options: dict[str, Any] = {} if widen is None else {"widen": widen}
     hits = 0
     for batch in probe_batches(memory, rows, flips, damage, repeats, seed):
-        result = memory.recall(batch, max_steps, **options)
+        result = memory.recall(batch, max_steps, **widen_option(memory, widen))
         correct = exact(result.state.reshape(-1, *expected.shape), expected).flatten()
         if max_steps != 1:
             # A cycle may pass through the pattern just as the steps run out.
@@ -103,5 +100,6 @@ def _expected_outputs(memory: Memory, rows: Tensor, targets: Values | None) -> T
         if not memory.autoassociative:
             raise ValueError("this memory maps keys to values, so pass the values as targets=")
         return rows
-    values = as_targets(targets, rows, flat=False, size=math.prod(memory.output_shape))
+    ordered = memory._ordered_targets(targets)
+    values = as_targets(ordered, rows, flat=False, size=math.prod(memory.output_shape))
     return values.to(rows.device).reshape(len(rows), -1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import hamtorch as ham
 from hamtorch.cli.common import Report, add_device, add_overwrite, add_reading, add_seed, read_input
@@ -51,6 +51,7 @@ def run(args: Namespace) -> Report:
     from hamtorch.cli.pictures import recalled_sheet
     from hamtorch.cli.verdicts import MARKS, Verdicts
     from hamtorch.io.results import Results
+    from hamtorch.nn.base import widen_option
     from hamtorch.support.checks import check_integer, check_number
     from hamtorch.support.processes import local_device
     from hamtorch.support.seeds import seeded
@@ -64,8 +65,6 @@ def run(args: Namespace) -> Report:
     results = Results(Path(args.out), source, memory)
     sheet = _checked_outputs(results, args)
 
-    # A user's own kind need not take `widen`.
-    options: dict[str, Any] = {} if args.widen is None else {"widen": args.widen}
     result = memory.to(local_device(args.device)).recall(
         probes,
         args.max_steps,
@@ -73,7 +72,7 @@ def run(args: Namespace) -> Report:
         asynchronous=args.asynchronous,
         temperature=args.temperature,
         generator=seeded(check_integer("seed", args.seed), "recall"),
-        **options,
+        **widen_option(memory, args.widen),
     )
     verdicts = Verdicts(memory, result, source.names, args.max_distance)
     states = result.state.cpu()

@@ -89,8 +89,9 @@ def run(args: Namespace) -> Report:
     from hamtorch.io.companions import read_targets
     from hamtorch.io.scales import reading_settings
     from hamtorch.memories.contents import kept_indices
-    from hamtorch.memories.hidden import CHOSEN_METRIC
     from hamtorch.memories.kind_choice import WHY_HIDDEN
+    from hamtorch.nn.hidden_building import CHOSEN_METRIC
+    from hamtorch.patterns.frames import TARGET_HEADINGS
 
     start = None if args.start is None else ham.load(args.start)
     unrounded = source = levels = None
@@ -99,7 +100,7 @@ def run(args: Namespace) -> Report:
         source, levels = _on_levels(unrounded, args.levels, start)
     targets = None
     if source is not None and args.targets is not None:
-        targets = read_targets(Path(args.targets), source, args.picture_size)
+        targets = _in_order(read_targets(Path(args.targets), source, args.picture_size), start)
     inputs = {role: file for role, file in (("input", source), ("targets", targets)) if file}
     files = [path for file in inputs.values() for path in file.files]
     on_main(lambda: check_all_writable([out, sheet], overwrite=True, sources=files))
@@ -110,6 +111,8 @@ def run(args: Namespace) -> Report:
         memory.rounds_probes = True
     if start is None and source is not None:
         memory.settings |= reading_settings(source, targets)
+    if targets is not None and len(targets.headings or ()) > 1:
+        memory.settings.setdefault(TARGET_HEADINGS, list(targets.headings or ()))
     memory.cpu()
     on_main(ham.save, memory, out)
     on_main(lambda: write_files({sheet: stored_sheet(memory, unrounded, source)}))
@@ -185,6 +188,22 @@ def _on_levels(
         return source, None
     grid = Levels.of(source.values, wanted)
     return source.on_levels(grid), grid.values
+
+
+def _in_order(targets: PatternFile, start: ham.Memory | None) -> PatternFile:
+    """`targets` with their columns in the order of `start`'s, if both have headings."""
+    from hamtorch.patterns.frames import TARGET_HEADINGS, column_order
+
+    expected = None if start is None else start.settings.get(TARGET_HEADINGS)
+    if not (expected and targets.headings):
+        return targets
+    order = column_order(targets.headings, expected)
+    if order is None:
+        raise ValueError(
+            f"--targets must have the headings of the memory's targets, {', '.join(expected)}; "
+            f"got {', '.join(targets.headings)}"
+        )
+    return replace(targets, values=targets.values[:, order], headings=tuple(expected))
 
 
 def _to_forget(words: list[str] | None, start: ham.Memory) -> list[str] | None:
@@ -280,11 +299,14 @@ def _poor_recall_warning(
     memory: ham.Memory, measured: dict[str, Any], source: PatternFile | None, args: Namespace
 ) -> str | None:
     """What to say of a memory that recalls little, unless that is all that was asked for."""
+    from hamtorch.memories.registry import kind_of
     from hamtorch.storing.options import StoreOptions
 
     options = StoreOptions.limits_of(memory)
+    # A kind that holds its patterns is limited by its budget, and any other by its capacity.
+    holds_patterns = kind_of(memory).stores_raw_patterns
     larger_budgets = []
-    if memory.kind == ham.HiddenMemory.kind:
+    if holds_patterns:
         if options.fan_in not in (None, memory.size):
             larger_budgets.append("a larger --fan-in")
         if options.connections is not None:
@@ -301,7 +323,7 @@ def _poor_recall_warning(
     remedies = []
     if source is not None and not (args.levels or args.start) and _is_black_and_white(source):
         remedies.append("--levels 2, as these pictures are nearly black and white")
-    if memory.kind == ham.AssociativeMemory.kind:
+    if not holds_patterns:
         without_limits = "" if options == StoreOptions() else ", with no budget or wiring"
         remedies.append(f"--hidden{without_limits}")
     if args.metric is not None and measured["recall"] < _POOR_RECALL:

@@ -1,14 +1,12 @@
 """The test bench, which holds probes and what the memory in Python makes of them."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from hamtorch.circuits.circuit import Circuit
 from hamtorch.circuits.counters import index_bits
 from hamtorch.circuits.verilog_logic import level_indices, literal, wrapped
-from hamtorch.nn.base import Memory
+from hamtorch.nn.base import Memory, widen_option
 from hamtorch.nn.probes import flatten
 from hamtorch.patterns.coercion import Values, as_tensor
 from hamtorch.patterns.levels import Levels
@@ -87,8 +85,7 @@ def bench_text(
     else:
         probe_indices = _probe_indices(probes, circuit, levels)
     rows = levels.values[probe_indices].to(memory.patterns.device)
-    # A user's own kind need not take `widen`.
-    options: dict[str, Any] = {"widen": False} if memory.widen else {}
+    options = widen_option(memory, False)
     if circuit.feeds_back:
         states, steps, converged = memory.recall(rows, max_steps, **options)
     else:

@@ -20,7 +20,6 @@ from hamtorch.nn.contents import (
     new_contents,
     settle_levels,
 )
-from hamtorch.nn.hidden import HiddenMemory
 from hamtorch.patterns.coercion import Values, as_list
 from hamtorch.patterns.frames import is_frame
 from hamtorch.support.checks import check_integer
@@ -35,7 +34,7 @@ def kept_indices(start: Memory | None, forget: Any) -> tuple[int, ...]:
     if not isinstance(start, Memory):
         raise ValueError(f"start must be a memory, got {type(start).__name__}")
     count = len(start.patterns)
-    if _is_blank(start) and forget is None:
+    if start.is_blank and forget is None:
         return ()
     if count == 0:
         raise ValueError(
@@ -78,7 +77,7 @@ def _indices_meant(item: Any, indices_by_name: dict[str, list[int]], count: int)
 
 def forgotten_patterns(start: Memory | None, kept: Sequence[int]) -> dict[int, Tensor]:
     """The patterns of `start` that are not `kept`, by their index."""
-    if start is None or _is_blank(start):
+    if start is None or start.is_blank:
         return {}
     patterns = start.patterns
     return {index: patterns[index] for index in sorted(set(range(len(patterns))) - set(kept))}
@@ -104,11 +103,11 @@ def contents_of(
     is_empty = isinstance(patterns, list | Tensor | np.ndarray) and len(patterns) == 0
     if patterns is None or is_empty:
         if not kept:
-            cause = "start is blank, so there is" if _is_blank(start) else "forget= leaves"
+            cause = "start is blank, so there is" if start.is_blank else "forget= leaves"
             raise ValueError(f"{cause} no pattern to store")
         return old
-    new = new_contents(patterns, targets, names)
-    if _is_blank(start):
+    new = new_contents(patterns, start._ordered_targets(targets), names)
+    if start.is_blank:
         return new._replace(patterns=in_shape(new.patterns, start.shape, "pattern", "start"))
     old, new = aligned(old, new, kind_of(start).stores_raw_patterns, "start")
     return joined(old, new)
@@ -123,10 +122,6 @@ def on_levels(
         # Its levels are only the values seen, and a forgotten pattern's must not stay among them.
         start = None
     return settle_levels(patterns, levels, start, stores_raw_patterns, "start")
-
-
-def _is_blank(start: Memory) -> bool:
-    return isinstance(start, HiddenMemory) and start.is_blank
 
 
 def _kept_contents(start: Memory, kept: list[int]) -> Contents:

@@ -7,9 +7,9 @@ from typing import Any
 from hamtorch.evaluation import measure_recall
 from hamtorch.memories.contents import contents_of, on_levels
 from hamtorch.memories.kind_choice import WHY_HIDDEN, why_visible_neurons_would_fail
+from hamtorch.memories.registry import kind_of
 from hamtorch.memories.store import store
 from hamtorch.nn.base import Memory
-from hamtorch.nn.hidden import HiddenMemory
 from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
 from hamtorch.storing.options import StoreOptions
 from hamtorch.storing.request import StoreRequest
@@ -178,14 +178,14 @@ def _search(
             probes=probes,
             seed=seed + 1,
             # The budget is for a chip, which has only the pruned neurons.
-            widen=False if memory.widen else None,
+            widen=False,
         )
         if measured.interval[0] >= recall:
             # Each limit that passes is smaller than the last that did.
             best = limits[index], memory, measured
             return True
         if is_last:
-            or_hidden = "" if isinstance(memory, HiddenMemory) else ", or use hidden=True"
+            or_hidden = "" if kind_of(memory).stores_raw_patterns else ", or use hidden=True"
             raise ValueError(
                 f"recall is {measured.mean:.1%} even with every connection, short of {recall:.1%}; "
                 f"store fewer patterns or expect less noise{or_hidden}"

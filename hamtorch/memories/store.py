@@ -11,15 +11,15 @@ from hamtorch.memories.contents import (
     kept_indices,
     on_levels,
 )
-from hamtorch.memories.hidden import CHOSEN_METRIC
 from hamtorch.memories.kind import MemoryKind
 from hamtorch.memories.kind_choice import WHY_HIDDEN, required_kind, store_as, store_by_trial
 from hamtorch.memories.registry import kind_of
 from hamtorch.nn.base import Memory
 from hamtorch.nn.contents import Patterns, check_not_merged
+from hamtorch.nn.hidden_building import CHOSEN_METRIC
 from hamtorch.patterns.coercion import Values
 from hamtorch.patterns.damage import Damage, damaged
-from hamtorch.patterns.frames import HEADINGS, headings_of
+from hamtorch.patterns.frames import heading_settings
 from hamtorch.storing.options import StoreOptions
 from hamtorch.storing.request import StoreRequest, as_stages
 from hamtorch.storing.wiring import Wiring
@@ -73,7 +73,8 @@ def store(
         noise: The share of positions that probes are expected to have wrong; by default 0.05,
             or what `start` was trained for. Trials change at least one position, unless it is 0.
         seed: Fixes the result.
-        targets: A label or a pattern for each of `patterns`, which it is to recall instead.
+        targets: A label or a pattern for each of `patterns`, which it is to recall instead. A
+            data frame's headings are kept and matched, as for `patterns`.
         hidden: Whether to use hidden neurons; by default as above, or as `start` does.
         kind: In place of `hidden`, the name of any kind of memory, such as one that you gave to
             `register_kind`.
@@ -105,7 +106,8 @@ def store(
         A memory that takes probes, and gives states, in the data's own values and shape.
 
     Raises:
-        StorageError: If a pattern is not recalled. The message says what to change.
+        StorageError: If a pattern is not recalled: by the pruned search, for hidden neurons with
+            no `metric`. The message says what to change.
 
     Example:
         >>> import hamtorch as ham
@@ -114,7 +116,7 @@ def store(
         [0, 1, 2]
     """
     # What the memory is to hold.
-    headings = headings_of(patterns, "patterns")
+    headings = heading_settings(patterns, targets)
     kept = kept_indices(start, forget)
     contents = contents_of(patterns, targets, names, start, kept)
     contents = contents.to(local_device(contents.patterns.device if device is None else device))
@@ -158,9 +160,7 @@ def store(
 
     memory.names = contents.names
     memory.rounds_probes = on_grid.rounds_probes
-    memory.settings |= _other_settings(start)
-    if headings:
-        memory.settings.setdefault(HEADINGS, headings)
+    memory.settings |= headings | _other_settings(start)
     if request.folder is not None:
         # Only logging needs TensorBoard, which is slow to import.
         from hamtorch.memories.reports import log_memory

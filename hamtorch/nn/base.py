@@ -13,7 +13,7 @@ from hamtorch.nn.module import ExactModule
 from hamtorch.nn.probes import as_rows, flatten, known_rows
 from hamtorch.nn.result import Recall
 from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
-from hamtorch.patterns.frames import HEADINGS
+from hamtorch.patterns.frames import HEADINGS, TARGET_HEADINGS, is_table
 from hamtorch.patterns.levels import Levels
 from hamtorch.sparse.connections import Connections
 from hamtorch.sparse.lookup import lookup
@@ -123,6 +123,11 @@ class Memory(ExactModule):
         return len(self.patterns)
 
     @property
+    def is_blank(self) -> bool:
+        """Whether its patterns are only placeholders, which the first real ones replace."""
+        return False
+
+    @property
     @torch.no_grad()
     def stored(self) -> Tensor | None:
         """Whether each of `patterns` really comes back, unchanged or as its target: (count,).
@@ -172,7 +177,8 @@ class Memory(ExactModule):
         """Find the `k` patterns that are nearest to each probe, best first.
 
         Under a metric the answer is exact, however the memory is pruned. Ties go to the lower
-        index; under "cosine" and "correlation", first to the lower Euclidean distance.
+        index; under "cosine" and "correlation", first to the lower Euclidean distance. A memory
+        stored with a count of `levels` first rounds the probes to them, under a metric too.
 
         Under a hidden memory's default rule, the distance is the length of the probe's description
         given the pattern, in bits per known position, and 0 for an equal pattern. Every probe gets
@@ -356,6 +362,12 @@ class Memory(ExactModule):
             return as_tensor(values, name)
         return as_tensor(values, name, self.settings.get(HEADINGS))
 
+    def _ordered_targets(self, targets: Any) -> Any:
+        """A user's `targets`, with a data frame's columns in the memory's order."""
+        if not is_table(targets):
+            return targets
+        return as_tensor(targets, "targets", self.settings.get(TARGET_HEADINGS))
+
     def _prepare_rows(self, rows: Tensor, mask: Tensor | None) -> Tensor:
         """`rows`, checked to be finite where known, and rounded if the memory rounds probes."""
         # The sum is a quick first test. It can also overflow, and then nothing is found below.
@@ -422,3 +434,8 @@ class Memory(ExactModule):
         ):
             self.names = None
         super()._load_from_state_dict(state, prefix, *args)
+
+
+def widen_option(memory: Memory, widen: bool | None) -> dict[str, Any]:
+    """The keyword `widen` for `recall`, only if it changes something: a user's kind may lack it."""
+    return {} if widen in (None, memory.widen) else {"widen": widen}

@@ -17,13 +17,14 @@ from hamtorch.patterns.levels import MAX_LEVELS, Levels, distinct_values
 from hamtorch.patterns.precision import survives
 from hamtorch.patterns.quantizing import first_merged
 from hamtorch.support.errors import StorageError
+from hamtorch.support.tables import describe
 
 Patterns = Values | Dataset | DataLoader
 
 # Up to this many levels are symbols, and new patterns in other values are likely a slip.
 _SYMBOL_LEVELS = 16
-# Two such alphabets, as with 0 and 1 added to ±1, have at most this many values between them.
-_MIXED_ALPHABETS = 4
+# The usual ways to write two levels. To add patterns in one to those in another is a slip.
+_BINARY_ALPHABETS = ({-1, 1}, {0, 1}, {0, 255})
 # Rounding goes through float64, so it takes this many values at a time.
 _ROUNDING_CHUNK = 2**22
 
@@ -110,10 +111,9 @@ def joined(
     if old.targets is not None and new.targets is not None:
         targets = append(old.targets, new.targets)
     if old.names is not None or new.names is not None:
-        # Patterns without names go by their indices.
         old_count = len(old.patterns)
-        names = old.names or tuple(map(str, range(old_count)))
-        names = (*names, *(new.names or map(str, range(old_count, len(patterns)))))
+        names = old.names or _default_names(range(old_count), new.names)
+        names = (*names, *(new.names or _default_names(range(old_count, len(patterns)), names)))
     return Contents(patterns, targets, names)
 
 
@@ -147,6 +147,8 @@ def settle_levels(
         if start.rounds_probes:
             _check_within_grid(patterns, start.levels, owner)
             return _rounded(patterns, start.levels.to(patterns.device))
+        if stores_raw_patterns:
+            _check_alphabet(patterns[start.count :], values, start.levels, owner)
         if _keeps_levels(start.levels, values, stores_raw_patterns):
             levels, name = start.levels.values, f"patterns added to {owner}"
     if levels is not None:
@@ -189,6 +191,17 @@ def check_not_merged(
         )
 
 
+def _default_names(indices: range, taken: tuple[str, ...] | None) -> tuple[str, ...]:
+    """Each index as a name, with underscores after it for as long as that is `taken`."""
+    taken_names = set(taken or ())
+    names = []
+    for name in map(str, indices):
+        while name in taken_names:
+            name += "_"
+        names.append(name)
+    return tuple(names)
+
+
 def _common_dtype(first: Tensor, second: Tensor, name: str) -> torch.dtype:
     """The dtype of `first`, that of `second`, or float64: the first that changes no value."""
 
@@ -209,12 +222,24 @@ def _common_dtype(first: Tensor, second: Tensor, name: str) -> torch.dtype:
 
 def _keeps_levels(levels: Levels, values: Tensor, stores_raw_patterns: bool) -> bool:
     """Whether patterns of these distinct `values` must keep to a memory's `levels`."""
-    may_grow = len(levels) > _SYMBOL_LEVELS or (
-        stores_raw_patterns and len(values) > _MIXED_ALPHABETS
-    )
+    may_grow = stores_raw_patterns or len(levels) > _SYMBOL_LEVELS
     # As `Levels.indices` compares them, but never in half precision.
     listed = levels.values.to(torch.promote_types(levels.values.dtype, torch.float32))
     return not may_grow or bool(torch.isin(values.to(listed), listed).all())
+
+
+def _check_alphabet(new_patterns: Tensor, all_values: Tensor, levels: Levels, owner: str) -> None:
+    """Raise if two-level patterns are joined by others that write their two levels differently."""
+    if len(levels) != 2 or len(all_values) <= 2:
+        return
+    old_values = set(levels.values.tolist())
+    new_values = set(distinct_values(new_patterns, 2).tolist())
+    if old_values in _BINARY_ALPHABETS and any(map(new_values.issubset, _BINARY_ALPHABETS)):
+        raise ValueError(
+            f"patterns added to {owner} must hold only the levels {describe(levels.values)}, got "
+            f"{describe(distinct_values(new_patterns))}; convert them, or if all these values are "
+            "meant, store them with start= and list the values as levels="
+        )
 
 
 def _check_within_grid(patterns: Tensor, grid: Levels, owner: str) -> None:

@@ -7,6 +7,7 @@ then take the place of the old ones.
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
@@ -25,12 +26,12 @@ from hamtorch.nn.contents import (
     new_contents,
     settle_levels,
 )
-from hamtorch.nn.hidden_building import Builder, OldNeurons
-from hamtorch.nn.hidden_state import derived_tensors, is_blank
+from hamtorch.nn.hidden_building import Builder, OldNeurons, requested_metric
+from hamtorch.nn.hidden_state import derived_tensors
 from hamtorch.nn.optimizer_state import refuse_earlier_graphs, replace_data
 from hamtorch.patterns.coercion import as_list
-from hamtorch.patterns.damage import OWN, parse
-from hamtorch.patterns.frames import HEADINGS, headings_of, is_frame
+from hamtorch.patterns.damage import DEFAULT_NOISE, OWN, parse
+from hamtorch.patterns.frames import heading_settings, is_frame, is_table
 from hamtorch.patterns.levels import Levels, distinct_values
 from hamtorch.patterns.precision import holding_dtype, survives
 from hamtorch.sparse.matching import HiddenLayer
@@ -41,16 +42,15 @@ from hamtorch.support.processes import alone
 
 # The entry of `settings` that holds the count at which the ranges and fan-in were last settled.
 FITTED_COUNT = "fitted_count"
-# The entry that marks a memory that began blank. Its first rows need not show all its levels.
-OPEN_LEVELS = "open_levels"
-# That of `store`.
-_DEFAULT_NOISE = 0.05
 # Ranges are measured again for a value that is this share of its range outside it, and replaced if
 # they move by half as much. So a steady drift replaces them at geometric intervals.
 _STRAY_SHARE = 0.25
 # Old neurons are renewed only for additions of up to this share, so that a large batch never costs
 # more than `store(..., start=)`.
 _SMALL_ADDITION = 1 / 8
+# Deriving `record_fields` sorts every column. It is done so seldom that it sorts about this many
+# values for each row added, and so a table of fewer values is always up to date.
+_SORTED_PER_ROW = 2**13
 # What errors call the memory.
 _OWNER = "this memory"
 
@@ -65,13 +65,13 @@ def add_patterns(memory: Memory, search: Search, patterns: Any, targets: Any, na
 @torch.inference_mode(False)
 @torch.no_grad()
 def _add(memory: Memory, search: Search, patterns: Any, targets: Any, names: Any) -> None:
-    new = _checked(memory, patterns, targets, names)
-    if new is None:
+    checked = _checked(memory, patterns, targets, names)
+    if checked is None:
         return
-    blank = is_blank(memory._buffers)
+    new, headings = checked
     # Each process holds a memory of its own, which the others may not be adding to.
     with alone():
-        addition = _Addition(memory, search, new, blank)
+        addition = _Addition(memory, search, new)
         state = addition.verified_state()
 
     weight, values = search.layer.weight, state.pop("weight")
@@ -87,27 +87,30 @@ def _add(memory: Memory, search: Search, patterns: Any, targets: Any, names: Any
     memory.output_shape = tuple(outputs.shape[1:])
     memory.names = contents.names
     memory.settings[FITTED_COUNT] = addition.fitted_count
-    if blank:
-        memory.settings[OPEN_LEVELS] = True
-        if headings := headings_of(patterns, "patterns"):
-            memory.settings.setdefault(HEADINGS, headings)
+    memory.settings |= headings | memory.settings
 
 
 _add_untraced = torch._disable_dynamo(_add)
 
 
-def _checked(memory: Memory, patterns: Any, targets: Any, names: Any) -> Contents | None:
-    """The arguments as a batch of copies on the memory's device; None if the batch is empty."""
+def _checked(
+    memory: Memory, patterns: Any, targets: Any, names: Any
+) -> tuple[Contents, dict[str, list[str]]] | None:
+    """The arguments as a batch of copies on the memory's device, and their `heading_settings`.
+
+    It is None if the batch is empty.
+    """
     device = memory.patterns.device
     if device.type == "meta":
         raise ValueError("a memory on the meta device has no values to add to; call to_empty first")
     if memory.names is not None and len(memory.names) != memory.count:
         raise ValueError(f"this memory has {len(memory.names)} names for {memory.count} patterns")
+    original_patterns = patterns
     if not isinstance(patterns, Dataset | DataLoader):
         patterns = memory._as_tensor(patterns, "patterns")
         if patterns.shape in (memory.shape, (memory.size,)):
             patterns = patterns.unsqueeze(0)
-            targets = None if targets is None else _as_batch_of_one(targets)
+            targets = None if targets is None else _as_batch_of_one(targets, memory)
         elif patterns.shape[:1] == (0,) and not any(
             values is not None and len(as_list(values)) for values in (targets, names)
         ):
@@ -116,30 +119,36 @@ def _checked(memory: Memory, patterns: Any, targets: Any, names: Any) -> Content
             raise ValueError(
                 f"a pattern must have {_OWNER}'s shape, {memory.shape}, got {tuple(patterns.shape)}"
             )
-    new = new_contents(patterns, targets, names).to(device)
-    return new._replace(patterns=in_shape(new.patterns, memory.shape, "pattern", _OWNER))
+    new = new_contents(patterns, memory._ordered_targets(targets), names).to(device)
+    new = new._replace(patterns=in_shape(new.patterns, memory.shape, "pattern", _OWNER))
+    return new, heading_settings(original_patterns, targets)
 
 
-def _as_batch_of_one(target: Any) -> Any:
-    """One pattern's `target`, with a leading axis unless it already has one of length 1."""
+def _as_batch_of_one(target: Any, memory: Memory) -> Any:
+    """One pattern's `target` with a leading axis, unless the memory shows that it has one."""
     if is_frame(target):
-        target = target.to_numpy()
-    if hasattr(target, "shape"):
-        return target if target.shape[:1] == (1,) else target[None]
-    return target if isinstance(target, list | tuple) and len(target) == 1 else [target]
+        # A series is one row, whose labels are its headings.
+        table = target if is_table(target) else target.to_frame().T
+        if len(table) == 1:
+            return table
+        target = memory._ordered_targets(table)
+    shape = tuple(target.shape) if hasattr(target, "shape") else np.shape(target)
+    if shape[:1] == (1,) and shape != memory.output_shape and not memory.is_blank:
+        return target
+    return target[None] if hasattr(target, "shape") else [target]
 
 
 class _Addition:
     """The contents of a memory with `new` ones after them, and the search for their neurons."""
 
-    def __init__(self, memory: Memory, search: Search, new: Contents, blank: bool) -> None:
+    def __init__(self, memory: Memory, search: Search, new: Contents) -> None:
         self.memory = memory
         self.search = search
-        self.blank = blank
-        self.old_count = 0 if blank else memory.count
+        self.blank = memory.is_blank
+        self.old_count = 0 if self.blank else memory.count
         self.fitted_count = min(memory.settings.get(FITTED_COUNT, math.inf), self.old_count)
         self.unrounded = new.patterns
-        if blank:
+        if self.blank:
             self.contents = new
         else:
             old = Contents(memory.patterns, memory.targets, memory.names)
@@ -165,13 +174,12 @@ class _Addition:
         if limit is not None and limit < old.sources.shape[1]:
             return self._refitted_state(neurons)
         layer, lost = builder.build_onto(neurons)
-        lost = self._newly_lost(builder, layer, lost, widen=False)
-        if len(lost) and limit is None:
+        if len(self._newly_lost(builder, layer, lost)):
             return self._refitted_state(neurons)
-        return self._state(builder, derived, layer, lost)
+        return self._state(builder, derived, layer)
 
     def _refitted_state(self, neurons: OldNeurons) -> dict[str, Any]:
-        """`verified_state` with new ranges and shortlist, and a new fan-in unless it is trained."""
+        """`verified_state` with new ranges, and a new fan-in unless it is trained."""
         count = len(self.patterns)
         builder, derived = self._builder(coding_of(self.patterns, self.levels), recode=True)
         fan_in = self._fan_in_limit(builder)
@@ -190,9 +198,13 @@ class _Addition:
             layer = builder.build_with_enough_inputs(None if self.blank or old.renew else old)
         else:
             layer = builder.build(fan_in, None if self.blank else old)
+        lost = self._newly_lost(builder, layer, builder.verify(layer))
+        if len(lost):
+            reason = builder.why_lost(layer, lost, "call store(patterns, start=memory) to ")
+            raise StorageError(reason, lost.tolist())
         if has_doubled:
             self.fitted_count = count
-        return self._state(builder, derived, layer, builder.verify(layer))
+        return self._state(builder, derived, layer)
 
     def _levels(self) -> Levels | None:
         """The levels of all the patterns, on the CPU. Only a new value makes it read them all."""
@@ -204,8 +216,7 @@ class _Addition:
             values = distinct_values(self.new_rows).double()
             if memory.rounds_probes or torch.isin(values, levels.values.double()).all():
                 return levels
-        start = None if memory.settings.get(OPEN_LEVELS) else memory
-        levels = settle_levels(self.patterns, None, start, True, _OWNER).levels
+        levels = settle_levels(self.patterns, None, memory, True, _OWNER).levels
         return None if levels is None else levels.to("cpu")
 
     def _outgrows(self, coding: Coding) -> bool:
@@ -233,7 +244,8 @@ class _Addition:
             if derived["pattern_codes"].ndim == 2:
                 new_codes = coding.encode(self.new_rows)
                 derived["pattern_codes"] = appended(derived["pattern_codes"], new_codes)
-            if search.fields is not None:
+            period = 1 + rows.numel() // _SORTED_PER_ROW
+            if search.fields is not None and len(rows) // period > self.old_count // period:
                 derived["record_fields"] = fields_of(rows, coding.gain.double())
         codes = derived["pattern_codes"]
 
@@ -244,22 +256,20 @@ class _Addition:
             levels=self.levels,
             coding=coding,
             codes=codes if codes.ndim == 2 else rows.view(torch.uint8),
-            noise=memory.settings.get("noise", _DEFAULT_NOISE),
+            noise=memory.settings.get("noise", DEFAULT_NOISE),
             damage=None if damage == OWN else parse(damage),
+            metric=requested_metric(memory, search.metric) if memory.widen else None,
         )
-        if not recode:
-            # A shortlist of every neuron may have been cut short by the count.
-            least = builder.shortlist if search.shortlist == self.old_count else 1
-            builder.shortlist = max(search.shortlist, least)
+        # A shortlist of every neuron may have been cut short by the count.
+        may_lengthen = recode or search.shortlist == self.old_count
+        builder.shortlist = max(search.shortlist, builder.shortlist if may_lengthen else 1)
         return builder, derived
 
     def _fan_in_limit(self, builder: Builder) -> int | None:
         settings = self.memory.settings
         return builder.fan_in_within(*map(settings.get, ("fan_in", "connections", "bits")))
 
-    def _newly_lost(
-        self, builder: Builder, layer: HiddenLayer, lost: Tensor, widen: bool
-    ) -> Tensor:
+    def _newly_lost(self, builder: Builder, layer: HiddenLayer, lost: Tensor) -> Tensor:
         """`lost`, less any that were lost before, by training or best effort.
 
         Raises:
@@ -268,10 +278,10 @@ class _Addition:
         earlier = lost[lost < self.old_count]
         if len(earlier):
             probes = builder.rows[earlier].to(self.search.codes.device)
-            winners = self.search.match(probes, None, widen).winner.cpu()
+            winners = self.search.match(probes, None, builder.metric is not None).winner.cpu()
             lost = lost[~torch.isin(lost, earlier[builder.misses(winners, earlier)])]
         if len(lost):
-            winners = layer.match(builder.rows[lost], None, builder.shortlist)
+            winners = builder.winners(layer, builder.rows[lost])
             clashes = lost[(builder.rows[winners] == builder.rows[lost]).all(1)]
             if len(clashes):
                 raise StorageError(builder.why_lost(layer, clashes), clashes.tolist())
@@ -279,9 +289,10 @@ class _Addition:
 
     def _check_not_merged(self, builder: Builder, layer: HiddenLayer) -> None:
         """`check_not_merged`, which reads every pattern, only if a new one has an earlier twin."""
-        if not self.memory.rounds_probes:
+        has_labels = self.contents.names is not None or self.contents.targets is not None
+        if not (self.memory.rounds_probes and has_labels):
             return
-        winners = layer.match(self.new_rows, None, builder.shortlist)
+        winners = builder.winners(layer, self.new_rows)
         if winners.tolist() == list(range(self.old_count, builder.count)):
             return
         old_patterns = self.patterns[: self.old_count].double()
@@ -290,24 +301,10 @@ class _Addition:
         check_not_merged(self.contents._replace(patterns=unrounded), rounded, "leave one out")
 
     def _state(
-        self, builder: Builder, derived: dict[str, Tensor], layer: HiddenLayer, lost: Tensor
+        self, builder: Builder, derived: dict[str, Tensor], layer: HiddenLayer
     ) -> dict[str, Any]:
-        """The state with this `layer`, if the default search recalls what its neurons `lost`."""
+        """The state with this verified `layer`."""
         self._check_not_merged(builder, layer)
-        if len(lost):
-            search = self.search._replace(
-                layer=layer,
-                codes=builder.codes,
-                outputs=builder.outputs,
-                fields=None if self.search.fields is None else derived["record_fields"],
-                shortlist=builder.shortlist,
-            )
-            winners = search.match(builder.rows[lost], None, self.memory.widen).winner
-            lost = lost[builder.misses(winners, lost)]
-            lost = self._newly_lost(builder, layer, lost, self.memory.widen)
-        if len(lost):
-            raise StorageError(builder.why_lost(layer, lost), lost.tolist())
-
         state = derived | {
             "weight": layer.weight.to(self.search.layer.weight.dtype),
             "sources": layer.sources,

@@ -9,15 +9,24 @@ from torch import Tensor
 
 from hamtorch.maths.matching import Coding, capped_costs
 from hamtorch.maths.row_index import RowIndex
+from hamtorch.nn.base import Memory
 from hamtorch.nn.hidden_state import readout_connections
 from hamtorch.patterns.damage import Damage, draw_probes
 from hamtorch.patterns.levels import Levels
+from hamtorch.sparse.lookup import lookup
 from hamtorch.sparse.matching import HiddenLayer
-from hamtorch.sparse.positions import choose_among_nearest, choose_positions, patterns_at_risk
+from hamtorch.sparse.positions import (
+    choose_among_nearest,
+    choose_positions,
+    first_equal,
+    patterns_at_risk,
+)
 from hamtorch.support.errors import StorageError
 from hamtorch.support.seeds import seeded
 from hamtorch.support.tables import describe
 
+# The entry of `settings` that holds a metric which `store` chose for the damage, unasked.
+CHOSEN_METRIC = "chosen_metric"
 # The neurons that are checked on all positions. Each costs a pass over the probe, and a probe that
 # needs more is better served by the fuller search.
 _SHORTLIST = 8
@@ -32,6 +41,11 @@ _MAX_AVOIDABLE_SHARE = 0.002
 _TRIAL_PROBES, _TRIAL_VALUES = 3000, 2**23
 # Full lookups are slow, so only this many of the lost probes get one.
 _FULL_LOOKUPS = 64
+
+
+def requested_metric(memory: Memory, metric: str | None) -> str | None:
+    """`metric`, which is the memory's own, unless `store` chose it unasked."""
+    return None if metric == memory.settings.get(CHOSEN_METRIC) else metric
 
 
 class OldNeurons(NamedTuple):
@@ -68,6 +82,7 @@ class Builder:
         codes: Those codes, as uint8, (count, size).
         noise: The share of positions that probes are expected to have wrong.
         damage: The damage to expect in place of that, or None.
+        metric: The metric whose lookup must recall every pattern. If None, the pruned search must.
         seed: Fixes the result.
         progress: Whether to draw a bar; if None, only on a terminal.
         shortlist: By default what the coding needs. `verify` may lengthen it.
@@ -80,6 +95,7 @@ class Builder:
     codes: Tensor
     noise: float
     damage: Damage | None
+    metric: str | None
     seed: int = 0
     progress: bool | None = False
     shortlist: int = 0
@@ -125,7 +141,7 @@ class Builder:
         best, fewest_misses = None, math.inf
         while True:
             layer = self.build(fan_in, old)
-            if len(self.verify(layer)) == 0:
+            if len(self._verify_pruned(layer)) == 0:
                 missed = self.misses(layer.match(probes, None, self.shortlist), owners)
                 if best is not None and len(missed) >= fewest_misses:
                     return best
@@ -154,12 +170,34 @@ class Builder:
         fan_in = old.sources.shape[1]
         layer, unset = self._extended(fan_in, old)
         shape = tuple(self.patterns.shape[1:])
-        sources = choose_among_nearest(self.codes, shape, fan_in, unset, self.seed)
+        # A copy reads what its original does, as it would after `choose_positions`.
+        originals = first_equal(self.codes, unset)
+        is_searched = torch.isin(originals, unset)
+        sources = layer.sources[originals]
+        sources[is_searched] = choose_among_nearest(
+            self.codes, shape, fan_in, unset[is_searched], self.seed
+        )
         self._connect(layer, unset, sources)
-        return layer, self.verify(layer, patterns_at_risk(self.codes, unset, sources))
+        if self.metric is not None:
+            # No later pattern is nearer to an old one than that is to itself.
+            return layer, self.verify(layer, unset)
+        return layer, self.verify(layer, patterns_at_risk(self.rows, self.codes, unset, sources))
+
+    def winners(self, layer: HiddenLayer, probes: Tensor) -> Tensor:
+        """The pattern that each of `probes` gets from the search that is verified."""
+        if self.metric is None:
+            return layer.match(probes, None, self.shortlist)
+        return lookup(probes, None, self.rows, self.metric, 1)[0][:, 0]
 
     def verify(self, layer: HiddenLayer, suspects: Tensor | None = None) -> Tensor:
-        """Of the `suspects`, or of all patterns, those whose output the pruned search misses.
+        """Of the `suspects`, or of all patterns, those whose output `winners` misses."""
+        if self.metric is None:
+            return self._verify_pruned(layer, suspects)
+        owners = torch.arange(self.count, device="cpu") if suspects is None else suspects
+        return owners[self.misses(self.winners(layer, self.rows[owners]), owners)]
+
+    def _verify_pruned(self, layer: HiddenLayer, suspects: Tensor | None = None) -> Tensor:
+        """`verify` for the pruned search, whatever the metric.
 
         If some are lost and patterns share their codes, it first lengthens `shortlist`.
         """
@@ -175,18 +213,25 @@ class Builder:
         self.shortlist = length
         return lost[self.misses(layer.match(self.rows[lost], None, length), lost)]
 
-    def why_lost(self, layer: HiddenLayer, lost: Tensor) -> str:
-        """What to tell the user of these `lost` patterns."""
+    def why_lost(self, layer: HiddenLayer, lost: Tensor, where: str = "") -> str:
+        """What to tell the user of these `lost` patterns. `where` says what takes new options."""
         first = int(lost[0])
-        winner = int(layer.match(self.rows[first : first + 1], None, self.shortlist))
+        winner = int(self.winners(layer, self.rows[first : first + 1]))
         pair = f"{winner} and {first}"
         if torch.equal(self.rows[first], self.rows[winner]):
             advice = f"keys {pair} are equal but their targets differ, so drop one"
-        elif torch.equal(self.rows[first].double(), self.rows[winner].double()):
+        elif self.metric or torch.equal(self.rows[first].double(), self.rows[winner].double()):
             advice = f"patterns {pair} differ by less than float64 can tell, so drop one"
         else:
-            advice = f"raise fan_in above {layer.sources.shape[1]}"
-        return f"{len(lost)} of {self.count} patterns are not recalled ({describe(lost)}): {advice}"
+            advice = (
+                f"{where}raise fan_in above {layer.sources.shape[1]}, with any budget of "
+                "connections, or give metric= for a full lookup"
+            )
+        search = "the pruned search" if self.metric is None else f"the {self.metric} lookup"
+        return (
+            f"{len(lost)} of {self.count} patterns are not recalled by {search} "
+            f"({describe(lost)}): {advice}"
+        )
 
     def draw_trial(self, purpose: str) -> tuple[Tensor, Tensor]:
         """Probes with the expected damage, and the index of the pattern behind each."""
@@ -250,7 +295,8 @@ class Builder:
             # close calls and only a crowd of them matters.
             least_score *= self.coding.cap / 4
         rivals = _SHORTLIST
-        batch_size = max(1, _TRIAL_VALUES // max(self.size, rivals * fan_in))
+        fills_a_list = False
+        batch_size = max(1, _TRIAL_VALUES // (rivals * self.size))
         for first in range(old_count, self.count, batch_size):
             batch = slice(first, first + batch_size)
             codes = self.codes[batch]
@@ -259,5 +305,13 @@ class Builder:
             inputs = codes.gather(1, positions.flatten(1)).view(positions.shape)
             expected = self.codes[nearest.unsqueeze(2), positions]
             costs = capped_costs(inputs, expected, self.coding.cap)
-            confused[nearest[costs.sum(-1) <= least_score]] = True
+            patterns, slots = (costs.sum(-1) <= least_score).nonzero().unbind(1)
+            neurons = nearest[patterns, slots]
+            # No other positions would tell a copy apart.
+            confused[neurons[(self.codes[neurons] != codes[patterns]).any(1)]] = True
+            fills_a_list |= bool(confused[nearest].all(1).any())
+        if fills_a_list:
+            # Copies of a confused pattern may have found no room on that list.
+            groups = RowIndex(self.codes[:old_count]).groups
+            confused = torch.isin(groups, groups[confused])
         return confused

@@ -27,6 +27,8 @@ _MAX_SEQUENTIAL_PICKS = 8
 _MAX_CHANNELS = 4
 # What a memory's settings record for a damage function of the user's.
 OWN = "own"
+# The share of wrong positions that a memory expects, unless it is told another.
+DEFAULT_NOISE = 0.05
 
 
 @dataclass(frozen=True)

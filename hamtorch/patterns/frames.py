@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-# The entry of `Memory.settings` that names its columns, in their order.
+# The entries of `Memory.settings` that name the columns of its patterns and targets, in order.
 HEADINGS = "headings"
+TARGET_HEADINGS = "target_headings"
 # float64 holds every integer below this.
 _FLOAT64_INTEGERS = 2**53
 # A message names this many columns at most.
@@ -23,6 +24,21 @@ def is_frame(values: object) -> bool:
     return hasattr(values, "to_numpy") and any(
         hasattr(values, labels) for labels in ("columns", "index")
     )
+
+
+def is_table(values: object) -> bool:
+    """Whether `values` is a data frame, and not a series."""
+    # A frame's attributes include its columns, and a series' its labels, so ask the class.
+    return is_frame(values) and hasattr(type(values), "columns")
+
+
+def heading_settings(patterns: Any, targets: Any) -> dict[str, list[str]]:
+    """The entries of `Memory.settings` for those of a batch's arguments that have headings."""
+    settings = {HEADINGS: headings_of(patterns, "patterns")}
+    # The labels of a series of targets are those of rows, and one column has no order to keep.
+    if is_table(targets) and len(targets.columns) > 1:
+        settings[TARGET_HEADINGS] = headings_of(targets, "targets")
+    return {name: headings for name, headings in settings.items() if headings}
 
 
 def headings_of(values: Any, name: str) -> list[str] | None:
@@ -65,7 +81,7 @@ def frame_values(frame: Any, name: str, expected: Sequence[str] | None = None) -
         order = column_order(headings, expected)
         if order is None:
             raise _mismatch(headings, expected, name)
-    if hasattr(type(frame), "columns"):
+    if is_table(frame):
         values = _table_values(frame, name)
     else:
         values = _numbers(frame, name, _labels(frame))
@@ -73,8 +89,7 @@ def frame_values(frame: Any, name: str, expected: Sequence[str] | None = None) -
 
 
 def _labels(frame: Any) -> list[Any]:
-    # A frame's attributes include its columns, and a series' its labels, so ask the class.
-    return list(frame.columns if hasattr(type(frame), "columns") else frame.index)
+    return list(frame.columns if is_table(frame) else frame.index)
 
 
 def _table_values(frame: Any, name: str) -> np.ndarray:

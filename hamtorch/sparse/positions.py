@@ -35,7 +35,7 @@ _NEAREST = 256
 # A scan reads all positions and a neuron about a sixteenth, so with fewer patterns than this for
 # each changed neuron it is quicker to try them all.
 _PATTERNS_PER_SCAN = 16
-# A changed neuron is checked against this many patterns.
+# A changed neuron is checked against this many patterns, and any more that tie with its own.
 _SUSPECTS = 16
 
 
@@ -112,7 +112,7 @@ def choose_among_nearest(
     all positions, and the second adds those that are nearest on the positions just chosen.
     """
     count, size = codes.shape
-    if fan_in == size or _NEAREST * len(neurons) >= count:
+    if fan_in == size or not 0 < _NEAREST * len(neurons) < count:
         return choose_positions(codes.numpy(), shape, fan_in, neurons.numpy(), seed, False)
     rivals, sources = neurons, None
     for _ in range(2):
@@ -124,14 +124,26 @@ def choose_among_nearest(
     return sources
 
 
-def patterns_at_risk(codes: Tensor, neurons: Tensor, sources: Tensor) -> Tensor | None:
-    """The patterns that `neurons`, which now read `sources`, may win or lose; None if any."""
+def first_equal(codes: Tensor, neurons: Tensor) -> Tensor:
+    """For each of `neurons`, the first pattern that has its codes, which may be its own."""
+    return _nearest_on(codes, neurons, None, 1)[0][:, 0]
+
+
+def patterns_at_risk(
+    rows: Tensor, codes: Tensor, neurons: Tensor, sources: Tensor
+) -> Tensor | None:
+    """The `rows` that `neurons`, which now read `sources`, may win or lose; None if any."""
     if _PATTERNS_PER_SCAN * len(neurons) >= len(codes):
         return None
     nearest, distances = _nearest_on(codes, neurons, sources, _SUSPECTS)
-    if (distances[:, -1] == 0).any():
-        return None
-    return torch.cat([neurons, nearest.flatten()]).unique()
+    suspects = [neurons, nearest.flatten()]
+    is_crowded = distances[:, -1] == 0
+    for neuron, positions in zip(neurons[is_crowded], sources[is_crowded], strict=True):
+        inputs = codes.numpy().take(positions.numpy(), 1)
+        tied = torch.from_numpy(np.flatnonzero((inputs == inputs[neuron]).all(1)))
+        # Copies of the neuron's own pattern fare as that does.
+        suspects.append(tied[(rows[tied] != rows[neuron]).any(1)])
+    return torch.cat(suspects).unique()
 
 
 def _nearest_on(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hamtorch.maths.metrics import check_metric
 from hamtorch.nn.base import Memory
-from hamtorch.patterns.damage import OWN, Damage, flip_count, name_of, parse
+from hamtorch.patterns.damage import DEFAULT_NOISE, OWN, Damage, flip_count, name_of, parse
 from hamtorch.sparse.connections import Connections
 from hamtorch.sparse.rounding import code_range
 from hamtorch.storing.wiring import Wiring
@@ -40,7 +40,7 @@ class StoreOptions:
     connections: int | None = None
     bits: int | None = None
     wiring: Wiring = field(default_factory=Wiring)
-    noise: float = 0.05
+    noise: float = DEFAULT_NOISE
     damage: Damage | None = None
     metric: str | None = None
 

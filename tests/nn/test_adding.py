@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 
 import hamtorch as ham
+from hamtorch.nn import hidden_adding
 from hamtorch.nn.hidden_state import derived_tensors
 from hamtorch.sparse import positions
 from hamtorch.support import processes
@@ -241,8 +242,106 @@ def test_the_fan_in_grows_when_it_must_unless_it_was_given():
     assert free.fan_in == 32
     for count in range(31, 42):
         assert_holds(free.add(patterns[count - 1]), patterns[:count])
-    fixed = streamed(ham.store(patterns[:30], fan_in=32, hidden=True), patterns[30:])
-    assert (free.fan_in, fixed.fan_in) == (64, 32) and fixed.stored.all()
+    assert free.fan_in == 64
+
+    fixed = ham.store(patterns[:30], fan_in=32, hidden=True)
+    with pytest.raises(ham.StorageError, match=r"pruned search .* store\(.* fan_in above 32"):
+        streamed(fixed, patterns[30:])
+    assert_holds(fixed, patterns[: fixed.count])
+    assert ham.store(start=fixed, forget=[1]).fan_in == 32
+    with pytest.raises(ham.StorageError, match=r"by the pruned search .* fan_in above 32"):
+        ham.store(patterns[fixed.count :], start=fixed)
+
+
+def test_under_a_metric_only_its_lookup_is_verified(generator):
+    rows = torch.rand(60, 64, generator=generator) > 0.5
+    memory = streamed(ham.store(rows[:40], metric="euclidean", fan_in=2), rows[40:])
+    assert memory.recall(rows).pattern.tolist() == [*range(60)]
+    assert not torch.equal(memory.recall(rows, widen=False).state, rows)
+    assert ham.store(start=memory, forget=[0]).stored.all()
+    memory.widen = False
+    with pytest.raises(ham.StorageError, match="by the pruned search"):
+        ham.store(start=memory)
+
+    keyed = ham.store(rows, targets=range(60), metric="cosine", fan_in=2)
+    for add in (keyed.add, lambda *pair: ham.store(pair[0], targets=pair[1], start=keyed)):
+        with pytest.raises(ham.StorageError, match=r"cosine lookup .* keys 7 and 60 are equal"):
+            add(rows[7:8], [0])
+
+
+def test_patterns_that_were_lost_before_block_nothing():
+    patterns = torch.cat([torch.zeros(1, 12), torch.eye(12)])
+    memory = ham.store(patterns, fan_in=3, hidden=True, best_effort=True)
+    memory.widen = False
+    before = memory.stored
+    assert not before.all()
+    assert memory.add(torch.ones(12)).stored.tolist() == [*before.tolist(), True]
+
+
+def test_a_copy_is_not_searched_for_and_few_patterns_are_verified(generator):
+    patterns = ham.random_patterns(400, 64, generator=generator)
+    patterns[100:] = patterns[99]
+    memory = ham.store(patterns, fan_in=24, hidden=True, seed=1)
+    before = memory.sources
+    assert torch.equal(memory.add(patterns[99]).sources, before[[*range(400), 99]])
+
+    # Behind the copies stands a pattern that differs only where their neurons do not read.
+    patterns[-1, next(at for at in range(64) if at not in before[99])] *= -1
+    codes, neuron = memory.coding.encode(patterns), torch.tensor([300])
+    suspects = positions.patterns_at_risk(patterns, codes, neuron, before[neuron]).tolist()
+    assert 399 in suspects and len(suspects) < 30
+    assert memory.add(patterns[-1]).recall(patterns[-1], widen=False).pattern == 401
+
+
+def test_a_large_table_sorts_its_columns_seldom(generator, monkeypatch):
+    rows = torch.rand(240, 8, generator=generator)
+    memory, counts, derive = ham.store(rows[:200]), [], hidden_adding.fields_of
+    monkeypatch.setattr(hidden_adding, "_SORTED_PER_ROW", 200)
+    monkeypatch.setattr(
+        hidden_adding, "fields_of", lambda *table: counts.append(len(table[0])) or derive(*table)
+    )
+    assert_holds(streamed(memory, rows[200:]), rows)
+    assert counts == [207, 216, 230, 240]
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_levels_grow_unless_two_alphabets_are_mixed(in_place):
+    def grown(patterns, more):
+        memory = ham.store(patterns, hidden=True)
+        return memory.add(more) if in_place else ham.store(more, start=memory)
+
+    for patterns, more, levels in [
+        ([[1, 3], [2, 1], [3, 2]], [[4, 1]], [1, 2, 3, 4]),
+        ([[1, 3]], [[2, 1]], [1, 2, 3]),
+        ([[0, 0]], [[0, 255]], [0, 255]),
+        ([[1, -1, 1]], [[-1, 0, 1]], [-1, 0, 1]),
+    ]:
+        assert grown(patterns, more).levels.values.tolist() == levels
+    for patterns, more in [([[1, -1]], [[0, 1]]), ([[0, 1]], [[255, 0]])]:
+        with pytest.raises(ValueError, match=r"only the levels .* convert them, or .* levels="):
+            grown(patterns, more)
+    start = ham.store([[1, -1]], hidden=True)
+    assert ham.store([[0, 1]], start=start, levels=[-1, 0, 1]).count == 2
+
+
+def test_a_raised_shortlist_stays(greys):
+    memory = ham.store(greys[:30], hidden=True)
+    memory.shortlist = 20
+    assert ham.store(start=memory, forget=range(15)).shortlist == 15
+    assert ham.store(greys[30:], start=memory).shortlist == memory.add(greys[30:]).shortlist == 20
+
+
+def test_a_default_name_is_never_a_taken_one(greys):
+    memory = ham.store(greys[:4], names=[1, 2, 4, "4_"], hidden=True).add(greys[4:6])
+    assert memory.names == ("1", "2", "4", "4_", "4__", "5")
+    assert ham.store(greys[:2], hidden=True).add(greys[2], names=1).names == ("0", "1_", "1")
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 4, 4)])
+def test_one_keys_target_keeps_its_shape(greys, shape):
+    memory = ham.HiddenMemory((8, 8)).add(greys[0], torch.zeros(shape))
+    memory.add(greys[1], torch.ones(shape).tolist()).add(greys[2], torch.ones(1, *shape))
+    assert memory.targets.shape == (3, *shape)
 
 
 def test_options_stay_and_a_budget_is_kept(digits):

@@ -56,6 +56,42 @@ def test_python_and_the_command_read_each_others_headings(frame, command):
     assert probes.tolist() == backwards(frame).to_numpy().tolist()
 
 
+def test_targets_go_by_their_headings_too(frame, command):
+    targets = pd.DataFrame({"u": [1, 2, 3, 4], "v": [5, 6, 7, 8]})
+    turned, start = backwards(targets), ham.store(frame[:2], targets=targets[:2], hidden=True)
+    streamed = ham.HiddenMemory(24).add(frame.iloc[0], targets.iloc[0])
+    streamed.add(frame.iloc[1], turned.iloc[1]).add(frame.iloc[2], turned[2:3])
+    for name, table in {
+        "a": frame[:2],
+        "b": frame[2:],
+        "ta": targets[:2],
+        "tb": turned[2:],
+    }.items():
+        table.to_csv(f"{name}.csv", index=False)
+    assert command("store a.csv --targets ta.csv --hidden --out m")[0] == 0
+    assert command("store b.csv --targets tb.csv --start m --out grown")[0] == 0
+    for memory in (
+        ham.store(frame[2:], targets=turned[2:], start=start),
+        start.add(frame[2:], turned[2:]),
+        streamed.add(frame[3:], turned[3:]),
+        ham.load("grown"),
+    ):
+        assert memory.targets.tolist() == targets.to_numpy().tolist()
+        assert ham.measure_recall(memory, frame, targets=turned).mean == 1
+
+    renamed = turned.rename(columns={"u": "w"})
+    with pytest.raises(ValueError, match=r"targets must have .*missing: 'u'; extra: 'w'"):
+        start.add(frame, renamed)
+    renamed[2:].to_csv("tb.csv", index=False)
+    assert command("store b.csv --targets tb.csv --start m --out refused")[0] != 0
+
+
+def test_the_row_labels_of_a_series_of_targets_are_no_headings(frame):
+    labels = pd.Series([7, 8, 9, 6], list("abcd"))
+    memory = ham.store(frame[:2], targets=labels[:2], hidden=True).add(frame[2:3], labels[2:3])
+    assert memory.add(frame.iloc[3], labels[3:]).targets.tolist() == [7, 8, 9, 6]
+
+
 def test_default_labels_are_no_headings(frame):
     plain = pd.DataFrame(frame.to_numpy())
     assert "headings" not in ham.store(plain, hidden=True).settings

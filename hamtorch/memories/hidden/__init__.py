@@ -5,11 +5,9 @@ from dataclasses import replace
 from hamtorch.memories.hidden import circuit, record, storing
 from hamtorch.memories.kind import MemoryKind
 from hamtorch.nn.hidden import HiddenMemory
+from hamtorch.nn.hidden_building import CHOSEN_METRIC, requested_metric
 from hamtorch.storing.options import StoreOptions
 from hamtorch.storing.request import StoreRequest
-
-# The entry of `settings` that holds a metric which `store` chose for the damage, unasked.
-CHOSEN_METRIC = "chosen_metric"
 
 
 def _store(request: StoreRequest[HiddenMemory]) -> HiddenMemory:
@@ -21,8 +19,7 @@ def _store(request: StoreRequest[HiddenMemory]) -> HiddenMemory:
 
 def _options_of(memory: HiddenMemory) -> StoreOptions:
     """The options of `memory`, with its present metric, unless that is to be chosen afresh."""
-    was_chosen = memory.metric == memory.settings.get(CHOSEN_METRIC)
-    return replace(StoreOptions.of(memory), metric=None if was_chosen else memory.metric)
+    return replace(StoreOptions.of(memory), metric=requested_metric(memory, memory.metric))
 
 
 HIDDEN = MemoryKind(

@@ -61,7 +61,8 @@ def _builder(request: StoreRequest[HiddenMemory]) -> Builder:
         "use fewer or smaller ones",
     )
     coding = coding_of(patterns, levels)
-    return Builder(
+    start = request.start
+    builder = Builder(
         patterns=patterns,
         targets=None if request.targets is None else request.targets.cpu(),
         levels=levels,
@@ -69,9 +70,13 @@ def _builder(request: StoreRequest[HiddenMemory]) -> Builder:
         codes=torch.from_numpy(codes_of(patterns.flatten(1), coding)),
         noise=request.options.noise,
         damage=request.options.damage,
+        metric=request.options.metric if start is None or start.widen else None,
         seed=request.seed,
         progress=request.progress,
     )
+    if start is not None and start.coding.top == coding.top:
+        builder.shortlist = min(max(builder.shortlist, start.shortlist), builder.count)
+    return builder
 
 
 def _kept_neurons(request: StoreRequest[HiddenMemory]) -> OldNeurons | None:
