@@ -109,7 +109,6 @@ def facts_of(memory: ham.Memory, path: Path) -> dict[str, Any]:
         "count": memory.count or None,
         "connections": memory.connections,
         **memory.facts(),
-        **_search_facts(memory),
         "bytes": path.stat().st_size,
     }
 
@@ -137,23 +136,6 @@ def facts_table(facts: dict[str, Any], more: Sequence[Sequence[object]]) -> str:
         rows.append(["weights", _format_bits(facts["bits"] or None)])
     rows.append(["bytes", _format_value(facts["bytes"])])
     return format_table(["file", facts["file"]], [*rows, *more])
-
-
-def _search_facts(memory: ham.Memory) -> dict[str, Any]:
-    """The rule by which a hidden memory recalls; nothing for other kinds."""
-    from hamtorch.maths.records import MAX_RECORD_SIZE
-
-    if not isinstance(memory, ham.HiddenMemory):
-        return {}
-    if not memory.widen:
-        rule = "pruned search"
-    elif memory.metric is not None:
-        rule = "metric"
-    elif memory.size <= MAX_RECORD_SIZE:
-        rule = "record matching"
-    else:
-        rule = "widened search"
-    return {"rule": rule}
 
 
 def _hardware_facts(memory: ham.Memory) -> dict[str, Any]:

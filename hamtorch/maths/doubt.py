@@ -14,7 +14,7 @@ from hamtorch.maths.widening import Array, covariance, detail
 # An answer is clear if both measures give it this support: the probe is then about twice as far
 # along from each rival as it has left to go.
 CLEAR_SUPPORT = 0.3
-# Damage such as dimming defeats one measure, so the other may vouch alone, at a higher bar.
+# Damage such as dimming defeats one measure, so the other may suffice alone, at a higher bar.
 SOLE_SUPPORT = 0.4
 # A weak correlation or one of few positions can lead by chance. So the probe's counts as at least
 # this, and a rival as this many positions less alike than it is.
@@ -69,11 +69,11 @@ def is_supported(
     patterns: Array,
     answer: Array,
     rivals: Array,
-    outputs: Array,
-    is_near: Array,
+    groups: Array,
+    if_unopposed: Array,
     support: Callable[..., Array],
 ) -> Array:
-    """Whether each answer is clear of its rivals, or one measure vouches for it on the `detail`.
+    """Whether each answer is clear of its rivals, or has `SOLE_SUPPORT` on the `detail`.
 
     Args:
         codes: Those of the probes, (rows, size).
@@ -81,8 +81,8 @@ def is_supported(
         patterns: The codes of the patterns, (count, size).
         answer: Each probe's pattern, (rows,).
         rivals: Other patterns that are near the probe, (rows, length).
-        outputs: What each pattern recalls, (count, output size). Only rivals of another count.
-        is_near: The result for a probe that has no such rival, (rows,).
+        groups: The same number for patterns of one output, which are no rivals, (count,).
+        if_unopposed: The result for a probe that has no rival left, (rows,).
         support: The function above, or its kernel.
 
     Returns:
@@ -91,16 +91,11 @@ def is_supported(
     overall = in_detail = support(codes, known, patterns, answer, rivals)
     if known is None:
         in_detail = support(codes, detail(codes, None), patterns, answer, rivals)
-    is_rival = competes(outputs, answer, rivals)
+    is_rival = groups[rivals] != groups[answer][:, None]
     ignored = ~is_rival[:, :, None]
     is_clear = ((overall >= CLEAR_SUPPORT) | ignored).all(1).all(1)
-    is_vouched = ((in_detail >= SOLE_SUPPORT) | ignored).all(1).any(1)
-    return (is_clear | is_vouched) & (is_rival.any(1) | is_near)
-
-
-def competes(outputs: Array, answer: Array, rivals: Array) -> Array:
-    """Whether each of `rivals` (rows, length) has another row of `outputs` than its `answer`."""
-    return (outputs[rivals] != outputs[answer][:, None]).any(2)
+    has_sole_support = ((in_detail >= SOLE_SUPPORT) | ignored).all(1).any(1)
+    return (is_clear | has_sole_support) & (is_rival.any(1) | if_unopposed)
 
 
 def is_far(distance: Tensor, two_levels: bool) -> Tensor:

@@ -27,7 +27,7 @@ EXACT_CHANCE, WRONG_CHANCE, ERROR_WIDTH = 0.6, 0.1, 0.015
 MIN_LEAD = 5
 # Description lengths are rounded to these fractions of a bit, so that the last digit of a logarithm
 # decides no tie. An exact field must still beat the closest miss.
-STEPS_PER_BIT = 2**30
+_BIT_FRACTIONS = 2**30
 # A column of few values has an error at least this many steps wide, so that near beats far.
 _MIN_WIDTH = 0.25
 # Steps and ratios are kept within this factor of 1, so that nothing overflows.
@@ -73,14 +73,22 @@ def fields_of(patterns: Tensor, gain: Tensor) -> Tensor:
 
 
 def nominate(
-    probes: Tensor, known: Tensor | None, patterns: Tensor, fields: Tensor, k: int, batch_size: int
+    probes: Tensor,
+    known: Tensor | None,
+    patterns: Tensor,
+    groups: Tensor,
+    fields: Tensor,
+    k: int,
+    batch_size: int,
 ) -> Tensor:
     """The `k` likeliest patterns as records, and then the `k` likeliest as points.
 
-    Patterns are compared in blocks that suit `batch_size` probes, which changes no result.
+    Only the best of each of the `groups` counts, as in `widening.nominate`. Patterns are compared
+    in blocks that suit `batch_size` probes, which changes no result.
 
     Shape:
-        `probes` and `known`: (rows, size). `patterns`: (count, size). Output: (rows, 2 × k).
+        `probes` and `known`: (rows, size). `patterns`: (count, size). `groups`: (count,).
+        Output: (rows, 2 × k).
     """
     columns = Fields(*fields.unbind())
     chances = []
@@ -90,7 +98,9 @@ def nominate(
         # Field by field, so that every engine rounds alike and finds the same ties.
         chances.append(reduce(torch.mul, field_chances.unbind(2)))
         distances.append(reduce(torch.add, squares.unbind(2)))
-    return torch.cat([lowest(-torch.cat(chances, 1), k), lowest(torch.cat(distances, 1), k)], 1)
+    return torch.cat(
+        [lowest(-torch.cat(chances, 1), k, groups), lowest(torch.cat(distances, 1), k, groups)], 1
+    )
 
 
 def description_lengths(
@@ -114,7 +124,7 @@ def description_lengths(
     log_volume = (seen * columns.step.log2()).sum(1, keepdim=True)
     as_point = log_volume - count / 2 * (2 * math.pi * math.e * variance).log2()
     likelihoods = torch.logaddexp2(chances.log2().sum(2), as_point)
-    return ((likelihoods[:, :1] - likelihoods[:, 1:]) * STEPS_PER_BIT).round() / STEPS_PER_BIT
+    return ((likelihoods[:, :1] - likelihoods[:, 1:]) * _BIT_FRACTIONS).round() / _BIT_FRACTIONS
 
 
 def _compare(

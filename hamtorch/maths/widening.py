@@ -36,7 +36,7 @@ ROUNDING_ERROR, ROUNDING_VARIANCE = 1 / 2, 1 / 12
 COPY_BITS = 8
 # Description lengths are rounded to these fractions of a bit, so that the last digit of a
 # logarithm decides no tie.
-STEPS_PER_BIT = 1024
+BIT_FRACTIONS = 1024
 
 
 def detail(codes: Array, known: Array | None) -> Array:
@@ -74,25 +74,36 @@ def filled(codes: Tensor, known: Tensor | None) -> Tensor:
     return torch.where(known, codes, means.to(codes.dtype))
 
 
-def lowest(values: Tensor, k: int) -> Tensor:
-    """The indices of the `k` lowest `values` (rows, count), in order. Ties go to the first."""
-    # `topk` leaves the order of ties open, and ONNX has no form for a stable sort.
+def lowest(values: Tensor, k: int, groups: Tensor | None = None) -> Tensor:
+    """The indices of the `k` lowest `values` (rows, count), in order. Ties go to the first.
+
+    With `groups` (count,), only the lowest of each group counts, and 0 makes up any shortfall.
+    """
+    # `topk` leaves the order of ties open, and `torch.onnx.export` has no stable sort.
     values = values.clamp_max(torch.finfo(values.dtype).max)
     indices = []
     for _ in range(k):
         indices.append(values.argmin(1, keepdim=True))
-        values = values.scatter(1, indices[-1], torch.inf)
+        if groups is None:
+            values = values.scatter(1, indices[-1], torch.inf)
+        else:
+            values = values.masked_fill(groups[indices[-1]] == groups, torch.inf)
     return torch.cat(indices, 1)
 
 
-def nominate(codes: Tensor, mask: Tensor, patterns: Tensor, k: int, batch_size: int) -> Tensor:
+def nominate(
+    codes: Tensor, mask: Tensor, patterns: Tensor, groups: Tensor, k: int, batch_size: int
+) -> Tensor:
     """The `k` nearest patterns by Manhattan distance within `mask`, then the `k` most correlated.
 
     The first lookup withstands replaced and covered positions, and the second dense noise and
-    changes of brightness or contrast. Patterns are compared in blocks that suit `batch_size`.
+    changes of brightness or contrast. Each gives only the best pattern of any of the `groups`, so
+    that copies and keys of one target hide no rival. Patterns are compared in blocks that suit
+    `batch_size`.
 
     Shape:
-        `codes` and `mask`: (rows, size). `patterns`: (count, size). Output: (rows, 2 × k).
+        `codes` and `mask`: (rows, size). `patterns`: (count, size). `groups`: (count,).
+        Output: (rows, 2 × k).
     """
     size = int(patterns.shape[1])
     probes = codes.double()
@@ -108,7 +119,11 @@ def nominate(codes: Tensor, mask: Tensor, patterns: Tensor, k: int, batch_size: 
         # The probe's own deviation is the same for all patterns.
         correlations.append(covariances * (1 / variances.clamp_min(1).sqrt()))
     return torch.cat(
-        [lowest(torch.cat(distances, 1), k), lowest(-torch.cat(correlations, 1), k)], 1
+        [
+            lowest(torch.cat(distances, 1), k, groups),
+            lowest(-torch.cat(correlations, 1), k, groups),
+        ],
+        1,
     )
 
 
@@ -153,7 +168,7 @@ def description_lengths(
             + count / 2 * (1 + variance / ROUNDING_VARIANCE).log2()
             + _conditional_entropy(probes, nominee, mask)
         )
-    return (torch.stack(lengths, 1) * STEPS_PER_BIT).round() / STEPS_PER_BIT
+    return (torch.stack(lengths, 1) * BIT_FRACTIONS).round() / BIT_FRACTIONS
 
 
 def copy_lengths(

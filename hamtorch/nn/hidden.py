@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,7 @@ from hamtorch.patterns.coercion import Values
 from hamtorch.patterns.levels import Levels, midpoints
 from hamtorch.patterns.precision import field_dtype, holding_dtype, survives
 from hamtorch.sparse.connections import Connections
+from hamtorch.sparse.dispatch import is_traced
 from hamtorch.sparse.matching import HiddenLayer
 from hamtorch.sparse.search import Search
 from hamtorch.support.checks import check_integer
@@ -34,6 +35,18 @@ from hamtorch.support.growing import release
 from hamtorch.support.seeds import drawing_device
 
 _WIDE_UNSIGNED = {"uint16": torch.uint16, "uint32": torch.uint32, "uint64": torch.uint64}
+
+
+class _Options(NamedTuple):
+    """How a memory searches. Pickles name this class."""
+
+    shortlist: int = 1
+    metric: str | None = None
+    widen: bool = True
+
+    def by_buffer(self) -> dict[str, int]:
+        index = METRIC_CHOICES.index(self.metric)
+        return {"shortlist_length": self.shortlist, "metric_index": index, "widens": self.widen}
 
 
 class HiddenMemory(Memory):
@@ -84,6 +97,7 @@ class HiddenMemory(Memory):
     widens: Tensor
     pattern_codes: Tensor
     record_fields: Tensor
+    output_groups: Tensor
 
     def __init__(
         self, shape: int | Sequence[int], *, device: torch.device | str | None = None
@@ -107,9 +121,7 @@ class HiddenMemory(Memory):
             self.register_buffer(name, buffer)
         self._derive_tensors()
         # A trace needs the options as Python's values, and a state dict needs them as tensors.
-        self._shortlist = 1
-        self._metric: str | None = None
-        self._widen = True
+        self._traced_options = _Options()
 
     @classmethod
     def from_sources(
@@ -221,7 +233,7 @@ class HiddenMemory(Memory):
             'new'
         """
         add_patterns(self, self._search(), patterns, targets, names)
-        self._read_options()
+        self._traced_options = self._options()
         return self
 
     def reset_parameters(self) -> None:
@@ -253,32 +265,29 @@ class HiddenMemory(Memory):
     @property
     def shortlist(self) -> int:
         """How many of the best neurons are checked on all positions. It can be set."""
-        return self._shortlist
+        return self._options().shortlist
 
     @shortlist.setter
     def shortlist(self, length: int) -> None:
-        self._shortlist = min(check_integer("shortlist", length, 1), self.count)
-        self.shortlist_length = torch.full_like(self.shortlist_length, self._shortlist)
+        self._set_options(shortlist=min(check_integer("shortlist", length, 1), self.count))
 
     @property
     def metric(self) -> str | None:
         """The measure by which the nearest pattern wins, or None for the default. It can be set."""
-        return self._metric
+        return self._options().metric
 
     @metric.setter
     def metric(self, name: str | None) -> None:
-        self._metric = None if name is None else check_metric(name)
-        self.metric_index = torch.full_like(self.metric_index, METRIC_CHOICES.index(name))
+        self._set_options(metric=None if name is None else check_metric(name))
 
     @property
     def widen(self) -> bool:
         """Whether the search goes past the pruned neurons, in `forward` too. It can be set."""
-        return self._widen
+        return self._options().widen
 
     @widen.setter
     def widen(self, widen: bool) -> None:
-        self._widen = bool(widen)
-        self.widens = torch.full_like(self.widens, self._widen)
+        self._set_options(widen=bool(widen))
 
     @property
     def hidden_layer(self) -> HiddenLayer:
@@ -314,8 +323,8 @@ class HiddenMemory(Memory):
     @property
     def outputs(self) -> Tensor:
         """What each neuron gives when it wins, (count, *output_shape): its target or pattern."""
-        targets = self.stored_targets
-        return self.stored_patterns if targets is None else targets
+        buffers: Any = self._buffers
+        return buffers["stored_patterns" if buffers["stored_targets"] is None else "stored_targets"]
 
     @property
     def fan_in(self) -> int:
@@ -365,7 +374,7 @@ class HiddenMemory(Memory):
 
         search = self._search()
         outputs = self.outputs.reshape(self.count, -1)
-        winner = search.match(search_rows, None, self._widen).winner
+        winner = search.match(search_rows, None, self.widen).winner
         dtype = torch.promote_types(probes.dtype, self.level_values.dtype)
         output = outputs.index_select(0, winner).to(dtype)
         output = search.layer.with_soft_gradient(output, rows, outputs)
@@ -427,9 +436,9 @@ class HiddenMemory(Memory):
         rows = self._prepare_rows(as_rows(flat), mask)
 
         pattern, distance, doubtful = search.match(
-            rows, mask, self._widen if widen is None else widen
+            rows, mask, self.widen if widen is None else widen
         )
-        state = search.outputs.index_select(0, pattern)
+        state = self.outputs.index_select(0, pattern)
         converged = torch.ones_like(doubtful)
         if not self.autoassociative:
             changed = converged
@@ -524,6 +533,7 @@ class HiddenMemory(Memory):
             "shortlist": self.shortlist,
             "reads": self.reads,
             "metric": self.metric,
+            "rule": self._search().rule(self.widen),
         }
 
     def extra_repr(self) -> str:
@@ -534,23 +544,23 @@ class HiddenMemory(Memory):
         # `nn.Module.__getattr__` is slow enough to show in the recall of one probe.
         buffers: Any = self._buffers
         patterns = buffers["stored_patterns"]
-        targets = buffers["stored_targets"]
+        shortlist, metric, _ = self._options()
         codes = buffers["pattern_codes"]
         fields = buffers["record_fields"]
         rows = patterns.flatten(1)
         return Search(
             layer=HiddenLayer(buffers["sources"], self.weight, rows, self.coding),
             codes=codes if codes.ndim == 2 else rows,
-            outputs=patterns if targets is None else targets,
+            groups=buffers["output_groups"],
             fields=fields if fields.ndim == 2 else None,
-            shortlist=self._shortlist,
-            metric=self._metric,
+            shortlist=shortlist,
+            metric=metric,
         )
 
     def _nearest(
         self, rows: Tensor, known: Tensor | None, k: int, metric: str | None
     ) -> tuple[Tensor, Tensor]:
-        metric = metric or self._metric
+        metric = metric or self.metric
         if metric is None:
             return self._search().nearest(rows, known, k)
         return super()._nearest(rows, known, k, metric)
@@ -560,12 +570,18 @@ class HiddenMemory(Memory):
         for name, tensor in derived_tensors(self._buffers).items():
             self.register_buffer(name, tensor)
 
-    def _read_options(self) -> None:
-        """Take the options from their buffers, which have just been loaded."""
-        if not self.shortlist_length.is_meta:
-            self._shortlist = int(self.shortlist_length)
-            self._metric = METRIC_CHOICES[int(self.metric_index)]
-            self._widen = bool(self.widens)
+    def _options(self) -> _Options:
+        """The options in the buffers, which a loader may have written; in a trace, as last set."""
+        buffers: Any = self._buffers
+        if is_traced() or buffers["widens"].is_meta:
+            return self._traced_options
+        metric = METRIC_CHOICES[buffers["metric_index"].item()]
+        return _Options(buffers["shortlist_length"].item(), metric, buffers["widens"].item())
+
+    def _set_options(self, **changes: Any) -> None:
+        options = self._traced_options = self._options()._replace(**changes)
+        for name, value in options.by_buffer().items():
+            setattr(self, name, torch.full_like(self.get_buffer(name), value))
 
     def _result_shape(self, probes: Tensor, flat: Tensor) -> Sequence[int]:
         return probes.shape if self.autoassociative else (*flat.shape[:-1], *self.output_shape)
@@ -587,12 +603,8 @@ class HiddenMemory(Memory):
     def _reset_buffer(self, name: str) -> None:
         if name == "gain":
             self.gain.fill_(1)
-        elif name == "shortlist_length":
-            self.shortlist_length.fill_(self._shortlist)
-        elif name == "metric_index":
-            self.metric_index.fill_(METRIC_CHOICES.index(self._metric))
-        elif name == "widens":
-            self.widens.fill_(self._widen)
+        elif name in (options := self._traced_options.by_buffer()):
+            self.get_buffer(name).fill_(options[name])
         elif name == "record_fields" and len(self.record_fields):
             blank = self.record_fields.new_zeros(1, self.size)
             self.record_fields.copy_(fields_of(blank, blank.new_ones(1)))
@@ -632,14 +644,13 @@ class HiddenMemory(Memory):
         )
         self.shape = tuple(self.stored_patterns.shape[1:])
         self.output_shape = tuple(self.outputs.shape[1:])
-        self._read_options()
+        self._traced_options = self._options()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         upgrade(state["_buffers"], "")
         super().__setstate__(state)
-        if "pattern_codes" not in self._buffers:
-            self._metric = None
-            self._widen = True
+        if "output_groups" not in self._buffers:
+            self._traced_options = _Options(vars(self).pop("_shortlist", 1))
             self._derive_tensors()
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from hamtorch.maths.matching import BLOCK_VALUES, CODE_DTYPES, Coding
 from hamtorch.maths.metrics import METRICS
 from hamtorch.maths.records import MAX_RECORD_SIZE, fields_of
+from hamtorch.maths.row_index import fingerprints
 
 # A state holds a metric as its index here, so new ones go at the end.
 METRIC_CHOICES = (None, *METRICS)
@@ -43,10 +44,11 @@ _MODE_BLOCK_VALUES = 2**22
 
 
 def derived_tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:
-    """What the searches read beside the patterns of a checked `state`. Each is empty if unused.
+    """What the searches read beside the patterns of a checked `state`. Two may be empty.
 
     `pattern_codes` is (count, size), unless the patterns are their own codes. `record_fields` is
-    `maths.records.fields_of`, for patterns that are short enough to be records.
+    `maths.records.fields_of`, for patterns that are short enough to be records. `output_groups` is
+    a fingerprint of each pattern's output, (count,).
     """
     rows = state["stored_patterns"].flatten(1)
     low, gain = (state[name].to(rows.device) for name in ("low", "gain"))
@@ -59,7 +61,19 @@ def derived_tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:
     else:
         blocks = rows.split(max(1, BLOCK_VALUES // 16 // rows.shape[1]))
         codes = torch.cat([coding.encode(block) for block in blocks])
-    return {"pattern_codes": codes, "record_fields": fields}
+    targets = state["stored_targets"]
+    groups = output_groups(rows if targets is None else targets.to(rows.device))
+    return {"pattern_codes": codes, "record_fields": fields, "output_groups": groups}
+
+
+def output_groups(outputs: Tensor) -> Tensor:
+    """A number (count,) for each of `outputs` (count, ...), which only equal ones share."""
+    if outputs.is_meta:
+        return outputs.new_empty(len(outputs), dtype=torch.long)
+    rows = outputs.reshape(len(outputs), -1)
+    # Adding zero gives -0.0 the bytes of 0.0.
+    rows = (rows + 0.0 if rows.is_floating_point() else rows).cpu().contiguous()
+    return fingerprints(rows.view(-1).view(torch.uint8).view(len(rows), -1)).to(outputs.device)
 
 
 def is_blank(state: Mapping[str, Any]) -> bool:

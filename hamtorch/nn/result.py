@@ -132,8 +132,8 @@ class Recall(tuple[Tensor, Tensor, Tensor]):
     def doubtful(self) -> Tensor:
         """For each probe, whether its answer may well be wrong. Boolean, of shape (*,).
 
-        A probe is doubtful if it reached no pattern, is far from the one that it reached, or could
-        as well belong to another. A result that was built without this marks the probes that did
+        A probe is doubtful if it reached no pattern, or could as well belong to another or to none.
+        docs/hidden.md has the test. A result that was built without this marks the probes that did
         not converge, reached no pattern, or were farther than 1/3.
         """
         details = self._contents()

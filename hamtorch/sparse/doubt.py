@@ -70,7 +70,7 @@ def doubtful(
         distances.masked_fill_(groups[reached[rows], None] == groups, torch.inf)
         rivals = distances.topk(min(NOMINEES, len(patterns)), largest=False).indices
         marks[rows] = ~judge(
-            codes, seen, pattern_codes, reached[rows], rivals, groups[:, None], ~marks[rows]
+            codes, seen, pattern_codes, reached[rows], rivals, groups, ~marks[rows]
         )
     return marks.to(distance.device)
 
@@ -81,18 +81,24 @@ def check_rivals(rivals: Tensor, probes: Tensor) -> None:
         raise ValueError(f"rivals must be int64, of shape ({len(probes)}, length)")
 
 
+def check_groups(groups: Tensor, patterns: Tensor) -> None:
+    """Refuse `groups` that are not a number for each pattern."""
+    if groups.dtype != torch.long or groups.shape != patterns.shape[:1]:
+        raise ValueError(f"groups must be int64, of shape ({len(patterns)},)")
+
+
 def plain_is_supported(
     codes: Tensor,
     known: Tensor | None,
     patterns: Tensor,
     answer: Tensor,
     rivals: Tensor,
-    outputs: Tensor,
-    is_near: Tensor,
+    groups: Tensor,
+    if_unopposed: Tensor,
 ) -> Tensor:
     """`maths.doubt.is_supported`."""
     return doubt.is_supported(
-        codes, known, patterns, answer, rivals, outputs, is_near, doubt.support
+        codes, known, patterns, answer, rivals, groups, if_unopposed, doubt.support
     )
 
 
@@ -102,8 +108,8 @@ def _is_supported_cpu(
     patterns: Tensor,
     answer: Tensor,
     rivals: Tensor,
-    outputs: Tensor,
-    is_near: Tensor,
+    groups: Tensor,
+    if_unopposed: Tensor,
 ) -> Tensor:
     check_rows(codes, known, patterns)
     check_rivals(rivals, codes)
@@ -111,20 +117,16 @@ def _is_supported_cpu(
         raise ValueError("codes must be uint8, and patterns uint8 or bool")
     if answer.dtype != torch.long or answer.shape != rivals.shape[:1]:
         raise ValueError(f"answer must be int64, of shape ({len(codes)},)")
-    if outputs.ndim != 2 or len(outputs) != len(patterns):
-        raise ValueError(f"outputs must have a row for each of {len(patterns)} patterns")
-    if is_near.dtype != torch.bool or is_near.shape != answer.shape:
-        raise ValueError("is_near must be boolean, and shaped as the answer")
-    if outputs.dtype == torch.bfloat16:
-        # NumPy lacks it, and its bits tell outputs apart as well.
-        outputs = outputs.view(torch.int16)
+    check_groups(groups, patterns)
+    if if_unopposed.dtype != torch.bool or if_unopposed.shape != answer.shape:
+        raise ValueError("if_unopposed must be boolean, and shaped as the answer")
     mask = None if known is None else as_array(known)
     arrays = (
         as_array(patterns),
         as_array(answer),
         as_array(rivals),
-        as_array(outputs),
-        as_array(is_near),
+        as_array(groups),
+        as_array(if_unopposed),
     )
     return torch.from_numpy(
         doubt.is_supported(as_array(codes), mask, *arrays, kernels.widening.support)
@@ -137,7 +139,7 @@ def _is_supported_fake(codes: Tensor, *_: object) -> Tensor:
 
 is_supported = define_operator(
     "is_supported(Tensor codes, Tensor? known, Tensor patterns, Tensor answer, Tensor rivals, "
-    "Tensor outputs, Tensor is_near) -> Tensor",
+    "Tensor groups, Tensor if_unopposed) -> Tensor",
     plain=plain_is_supported,
     cpu=_is_supported_cpu,
     fake=_is_supported_fake,

@@ -1,5 +1,7 @@
 """The full searches of `maths/widening.py` and `maths/records.py`, as operators."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,7 +10,7 @@ from hamtorch.maths import records, widening
 from hamtorch.maths.matching import Coding
 from hamtorch.sparse import kernels
 from hamtorch.sparse.dispatch import as_array, batch_size, check_k, check_rows, define_operator
-from hamtorch.sparse.doubt import check_rivals
+from hamtorch.sparse.doubt import check_groups, check_rivals
 from hamtorch.sparse.matching import check_coded
 
 
@@ -17,11 +19,13 @@ def plain_rank(
     known: Tensor | None,
     patterns: Tensor,
     codes: Tensor,
+    groups: Tensor,
     rivals: Tensor,
     low: Tensor,
     gain: Tensor,
     top: int,
     k: int,
+    nominate: Callable = widening.nominate,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The nominees for each probe, their description lengths, and the probes' codes.
 
@@ -31,7 +35,7 @@ def plain_rank(
     probe_codes = Coding(low, gain, top).encode(probes)
     mask = widening.detail(probe_codes, known)
     filled = widening.filled(probe_codes, known)
-    nominees = torch.cat([rivals, widening.nominate(filled, mask, codes, k, batch_size(probes))], 1)
+    nominees = torch.cat([rivals, nominate(filled, mask, codes, groups, k, batch_size(probes))], 1)
     lengths = widening.description_lengths(probe_codes, known, mask, codes, nominees, top)
     lengths = lengths + widening.copy_lengths(probes, probe_codes, mask, patterns, nominees, top)
     return nominees, lengths, probe_codes
@@ -42,6 +46,7 @@ def _rank_cpu(
     known: Tensor | None,
     patterns: Tensor,
     codes: Tensor,
+    groups: Tensor,
     rivals: Tensor,
     low: Tensor,
     gain: Tensor,
@@ -51,6 +56,7 @@ def _rank_cpu(
     coding = Coding(low, gain, top)
     check_coded(probes, known, patterns, codes, coding)
     check_rivals(rivals, probes)
+    check_groups(groups, patterns)
     check_k(k, patterns)
     rows, size = probes.shape
     if size <= records.MAX_RECORD_SIZE:
@@ -61,7 +67,8 @@ def _rank_cpu(
     mask = widening.detail(probe_codes, seen)
     filled = as_array(widening.filled(torch.from_numpy(probe_codes), known))
     stored = as_array(codes)
-    nominees = np.hstack([rivals.numpy(), kernels.widening.nominate(filled, mask, stored, top, k)])
+    found = kernels.widening.nominate(filled, mask, stored, as_array(groups), top, k)
+    nominees = np.hstack([rivals.numpy(), found])
     lengths = kernels.widening.description_lengths(probe_codes, seen, mask, stored, nominees, top)
     if top > 1:
         lengths += kernels.widening.copy_lengths(probes, probe_codes, mask, patterns, nominees)
@@ -73,6 +80,7 @@ def _rank_fake(
     known: Tensor | None,
     patterns: Tensor,
     codes: Tensor,
+    groups: Tensor,
     rivals: Tensor,
     low: Tensor,
     gain: Tensor,
@@ -85,8 +93,8 @@ def _rank_fake(
 
 
 rank = define_operator(
-    "rank(Tensor probes, Tensor? known, Tensor patterns, Tensor codes, Tensor rivals, Tensor low, "
-    "Tensor gain, int top, int k) -> (Tensor, Tensor, Tensor)",
+    "rank(Tensor probes, Tensor? known, Tensor patterns, Tensor codes, Tensor groups, "
+    "Tensor rivals, Tensor low, Tensor gain, int top, int k) -> (Tensor, Tensor, Tensor)",
     plain=plain_rank,
     cpu=_rank_cpu,
     fake=_rank_fake,
@@ -94,32 +102,33 @@ rank = define_operator(
 
 
 def plain_nominate_records(
-    probes: Tensor, known: Tensor | None, patterns: Tensor, fields: Tensor, k: int
+    probes: Tensor, known: Tensor | None, patterns: Tensor, groups: Tensor, fields: Tensor, k: int
 ) -> Tensor:
     """`maths.records.nominate`."""
-    return records.nominate(probes, known, patterns, fields, k, batch_size(probes))
+    return records.nominate(probes, known, patterns, groups, fields, k, batch_size(probes))
 
 
 def _nominate_records_cpu(
-    probes: Tensor, known: Tensor | None, patterns: Tensor, fields: Tensor, k: int
+    probes: Tensor, known: Tensor | None, patterns: Tensor, groups: Tensor, fields: Tensor, k: int
 ) -> Tensor:
     check_rows(probes, known, patterns)
+    check_groups(groups, patterns)
     check_k(k, patterns)
     shape = (len(records.Fields._fields), probes.shape[1])
     if fields.dtype != torch.float64 or fields.shape != shape:
         raise ValueError(f"fields must be float64, of shape {shape}")
-    return kernels.records.nominate(probes, known, patterns, fields, k)
+    return kernels.records.nominate(probes, known, patterns, as_array(groups), fields, k)
 
 
 def _nominate_records_fake(
-    probes: Tensor, known: Tensor | None, patterns: Tensor, fields: Tensor, k: int
+    probes: Tensor, known: Tensor | None, patterns: Tensor, groups: Tensor, fields: Tensor, k: int
 ) -> Tensor:
     return probes.new_empty((probes.shape[0], 2 * k), dtype=torch.long)
 
 
 nominate_records = define_operator(
-    "nominate_records(Tensor probes, Tensor? known, Tensor patterns, Tensor fields, int k) "
-    "-> Tensor",
+    "nominate_records(Tensor probes, Tensor? known, Tensor patterns, Tensor groups, "
+    "Tensor fields, int k) -> Tensor",
     plain=plain_nominate_records,
     cpu=_nominate_records_cpu,
     fake=_nominate_records_fake,

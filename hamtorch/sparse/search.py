@@ -1,6 +1,6 @@
 """The whole search of a hidden memory. docs/hidden.md states the rules for users.
 
-Each rule is a function `(search, probes, known) -> Match`. `Search.match` picks one.
+Each rule is a function `(search, probes, known) -> Match`. `Search.rule` names the one in use.
 """
 
 from collections.abc import Callable
@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from hamtorch.maths import records
-from hamtorch.maths.doubt import competes, is_far
+from hamtorch.maths.doubt import is_far
 from hamtorch.maths.matching import STEPS_PER_CODE, Coding
-from hamtorch.maths.widening import NOMINEES, lowest
+from hamtorch.maths.widening import NOMINEES
 from hamtorch.sparse.dispatch import define_operator, is_traced
 from hamtorch.sparse.doubt import is_supported
 from hamtorch.sparse.lookup import lookup
@@ -28,6 +28,8 @@ MIN_LISTED = 4
 # A longer list lets fewer wrong answers through, and beside the scoring of bytes it costs little.
 # So it has a neuron for every so many inputs, up to a limit.
 _INPUTS_PER_LISTED, _MAX_LISTED = 6, 32
+# Distances that differ by less than this share are a tie, whatever their rounding.
+_TIE_SHARE = 1e-9
 
 
 class Match(NamedTuple):
@@ -50,7 +52,7 @@ class Search(NamedTuple):
     Attributes:
         layer: The pruned neurons, with the patterns and their coding.
         codes: The codes of the patterns, (count, size).
-        outputs: What each pattern recalls, (count, ...).
+        groups: The same number for patterns that give the same output, (count,).
         fields: Their `records.fields_of`, if they are short enough to be records; or None.
         shortlist: How many of the best neurons are checked on all positions.
         metric: The measure by which the nearest pattern wins, or None.
@@ -58,20 +60,22 @@ class Search(NamedTuple):
 
     layer: HiddenLayer
     codes: Tensor
-    outputs: Tensor
+    groups: Tensor
     fields: Tensor | None
     shortlist: int
     metric: str | None
 
+    def rule(self, widen: bool) -> str:
+        """The key of `RULES` under which probes are matched."""
+        if not widen:
+            return "pruned search"
+        if self.metric is not None:
+            return "metric"
+        return "widened search" if self.fields is None else "record matching"
+
     def match(self, probes: Tensor, known: Tensor | None, widen: bool) -> Match:
         """The answer for each of `probes` (rows, size), on the positions that `known` marks."""
-        if not widen:
-            rule = pruned_match
-        elif self.metric is not None:
-            rule = metric_match
-        else:
-            rule = widened_match if self.fields is None else record_match
-        return Match(*self._in_chunks(rule, probes, known))
+        return Match(*self._in_chunks(RULES[self.rule(widen)], probes, known))
 
     def nearest(self, probes: Tensor, known: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
         """The `k` patterns of shortest description, and its bits for each known position.
@@ -80,35 +84,35 @@ class Search(NamedTuple):
         """
 
         def rule(search: Search, probes: Tensor, known: Tensor | None) -> tuple[Tensor, Tensor]:
-            nominees, lengths = search.described(probes, known, max(k, NOMINEES))
-            best = lowest(lengths.masked_fill(_repeats(nominees), torch.inf), k)
+            nominees, lengths = search.nominees_and_lengths(probes, known, max(k, NOMINEES))
+            lengths, order = lengths.masked_fill(_repeats(nominees), torch.inf).sort(
+                dim=1, stable=True
+            )
             positions = probes.shape[1] if known is None else known.sum(1, keepdim=True)
-            return nominees.gather(1, best), lengths.gather(1, best) / positions
+            return nominees.gather(1, order[:, :k]), lengths[:, :k] / positions
 
-        patterns, distances = self._in_chunks(rule, probes, known)
+        apart = self._replace(groups=torch.arange(self.codes.shape[0], device=probes.device))
+        patterns, distances = apart._in_chunks(rule, probes, known)
         return patterns, distances
 
-    def described(self, probes: Tensor, known: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
+    def nominees_and_lengths(
+        self, probes: Tensor, known: Tensor | None, k: int
+    ) -> tuple[Tensor, Tensor]:
         """The nominees of a full search, `k` from each lookup, and their description lengths."""
-        layer = self.layer
+        patterns = self.layer.patterns
         k = min(k, int(self.codes.shape[0]))
         if self.fields is None:
-            pruned = layer.match(probes, known, self.shortlist).unsqueeze(1)
-            return rank(probes, known, layer.patterns, self.codes, pruned, *layer.coding, k)[:2]
-        nominees = nominate_records(probes, known, layer.patterns, self.fields, k)
-        return nominees, records.description_lengths(
-            probes, known, layer.patterns, self.fields, nominees
-        )
+            pruned = self.layer.match(probes, known, self.shortlist).unsqueeze(1)
+            return rank(
+                probes, known, patterns, self.codes, self.groups, pruned, *self.layer.coding, k
+            )[:2]
+        nominees = nominate_records(probes, known, patterns, self.groups, self.fields, k)
+        return nominees, records.description_lengths(probes, known, patterns, self.fields, nominees)
 
     def _in_chunks(
         self, rule: Callable, probes: Tensor, known: Tensor | None
     ) -> tuple[Tensor, ...]:
-        if is_traced():
-            return rule(self, probes, known)
-        # Plain torch holds a number for each probe and pattern.
-        width = probes.shape[1] if probes.is_cpu else max(self.codes.shape)
-        chunk_rows = min(max(1, _CHUNK_VALUES // width), _CHUNK_ROWS)
-        if probes.shape[0] <= chunk_rows:
+        if is_traced() or probes.shape[0] <= (chunk_rows := _chunk_rows(self.codes)):
             return rule(self, probes, known)
         chunks = probes.split(chunk_rows)
         masks = [None] * len(chunks) if known is None else known.split(chunk_rows)
@@ -130,34 +134,51 @@ def widened_match(search: Search, probes: Tensor, known: Tensor | None) -> Match
         return as_match(search, known, best, errors, is_clear)
     layer = search.layer
     screened = listed[:, : search.shortlist], errors, is_clear
-    stored = layer.patterns, search.codes, search.outputs
-    return as_match(search, known, *_widen(probes, known, *screened, *stored, *layer.coding))
+    stored = layer.patterns, search.codes, search.groups
+    return as_match(
+        search, known, *_widen_unclear(probes, known, *screened, *stored, *layer.coding)
+    )
 
 
-def metric_match(search: Search, probes: Tensor, known: Tensor | None) -> Match:
+def metric_match(
+    search: Search, probes: Tensor, known: Tensor | None, lookup: Callable = lookup
+) -> Match:
     """Exactly the nearest pattern by the metric. The next nearest are its rivals."""
     layer = search.layer
-    k = min(1 + NOMINEES, int(search.codes.shape[0]))
-    nearest, _ = lookup(probes, known, layer.patterns, str(search.metric), k)
+    count, size = map(int, search.codes.shape)
+    k = min(1 + NOMINEES, count)
+    nearest, distances = lookup(probes, known, layer.patterns, str(search.metric), k)
     winner, errors = layer.check(probes, known, nearest[:, :1])
-    stored = search.codes, search.outputs, layer.coding
-    sure = is_sure(layer.coding.encode(probes), known, winner, errors, nearest, *stored)
-    return as_match(search, known, winner, errors, sure)
+    if_unopposed = _is_near(errors, known, layer.coding, size)
+    if k < count:
+        # If the whole list ties, a pattern of another output may tie too.
+        if_unopposed = if_unopposed & (distances[:, -1] > distances[:, 0] * (1 + _TIE_SHARE))
+    codes = layer.coding.encode(probes)
+    is_trusted = is_supported(
+        codes, known, search.codes, winner, nearest, search.groups, if_unopposed
+    )
+    return as_match(search, known, winner, errors, is_trusted)
 
 
 def record_match(search: Search, probes: Tensor, known: Tensor | None) -> Match:
-    """The likeliest row, which is doubtful unless it is far likelier than any other output."""
+    """The likeliest row, which is doubtful unless it is far likelier than any of another output."""
     layer = search.layer
-    nominees, lengths = search.described(probes, known, NOMINEES)
+    nominees, lengths = search.nominees_and_lengths(probes, known, NOMINEES)
     shortest, best = lengths.min(1, keepdim=True)
-    winner, errors = layer.check(probes, known, nominees.gather(1, best))
-    is_close = competes(_as_rows(search.outputs), winner, nominees) & (
-        lengths < shortest + records.MIN_LEAD
-    )
-    is_far_off = is_far(
-        _distance(errors, known, layer.coding, probes.shape[1]), layer.coding.top == 1
-    )
-    return as_match(search, known, winner, errors, ~(is_close.any(1) | is_far_off))
+    likeliest = nominees.gather(1, best)
+    winner, errors = layer.check(probes, known, likeliest)
+    is_rival = search.groups[nominees] != search.groups[likeliest]
+    is_close = is_rival & (lengths < shortest + records.MIN_LEAD)
+    is_trusted = ~is_close.any(1) & _is_near(errors, known, layer.coding, probes.shape[1])
+    return as_match(search, known, winner, errors, is_trusted)
+
+
+RULES: dict[str, Callable[[Search, Tensor, Tensor | None], Match]] = {
+    "pruned search": pruned_match,
+    "widened search": widened_match,
+    "metric": metric_match,
+    "record matching": record_match,
+}
 
 
 def screen(search: Search, probes: Tensor, known: Tensor | None) -> tuple[Tensor, ...]:
@@ -171,13 +192,13 @@ def screen(search: Search, probes: Tensor, known: Tensor | None) -> tuple[Tensor
 
 
 def as_match(
-    search: Search, known: Tensor | None, winner: Tensor, errors: Tensor, sure: Tensor
+    search: Search, known: Tensor | None, winner: Tensor, errors: Tensor, is_trusted: Tensor
 ) -> Match:
-    """The `Match` of each `winner`, given its errors and whether a rule is `sure` of it."""
+    """The `Match` of each `winner`, given its errors and whether it `is_trusted` by its rule."""
     count, size = search.codes.shape
     coding = search.layer.coding
     distance = _distance(errors, known, coding, size)
-    doubtful = ~sure
+    doubtful = ~is_trusted
     if count < MIN_LISTED:
         # So few rivals are beaten by chance.
         doubtful = doubtful | is_far(distance, coding.top == 1)
@@ -195,6 +216,16 @@ def _distance(errors: Tensor, known: Tensor | None, coding: Coding, size: int) -
     return (errors / (full_error * known.sum(1))).nan_to_num(1)
 
 
+def _is_near(errors: Tensor, known: Tensor | None, coding: Coding, size: int) -> Tensor:
+    return ~is_far(_distance(errors, known, coding, size), coding.top == 1)
+
+
+def _chunk_rows(codes: Tensor) -> int:
+    # Plain torch holds a number for each probe and pattern.
+    width = codes.shape[1] if codes.is_cpu else max(codes.shape)
+    return min(max(1, _CHUNK_VALUES // width), _CHUNK_ROWS)
+
+
 def _repeats(nominees: Tensor) -> Tensor:
     """Whether each of `nominees` (rows, length) also stands earlier in its row."""
     length = nominees.shape[1]
@@ -203,7 +234,38 @@ def _repeats(nominees: Tensor) -> Tensor:
     return repeats.scatter(1, slots, repeats)
 
 
-def _widen_unclear(
+def fuller_search(
+    probes: Tensor,
+    known: Tensor | None,
+    listed: Tensor,
+    patterns: Tensor,
+    codes: Tensor,
+    groups: Tensor,
+    coding: Coding,
+    rank: Callable = rank,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each probe's winner, its errors and whether it is trusted, by `maths/widening.py`.
+
+    The pruned answer among `listed` (rows, length) is the first nominee, and so wins any tie.
+    """
+    if listed.shape[1] > 1:
+        listed = check(probes, known, patterns, listed, *coding)[0].unsqueeze(1)
+    count, size = map(int, codes.shape)
+    k = min(NOMINEES, count)
+    nominees, lengths, probe_codes = rank(
+        probes, known, patterns, codes, groups, listed, *coding, k
+    )
+    best = nominees.gather(1, lengths.argmin(1, keepdim=True))
+    winner, errors = check(probes, known, patterns, best, *coding)
+    is_near = _is_near(errors, known, coding, size)
+    return (
+        winner,
+        errors,
+        is_supported(probe_codes, known, codes, winner, nominees, groups, is_near),
+    )
+
+
+def _plain_widen_unclear(
     probes: Tensor,
     known: Tensor | None,
     listed: Tensor,
@@ -211,71 +273,30 @@ def _widen_unclear(
     is_clear: Tensor,
     patterns: Tensor,
     codes: Tensor,
-    outputs: Tensor,
+    groups: Tensor,
     low: Tensor,
     gain: Tensor,
     top: int,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each probe's winner, its errors and whether it is sure, given what `screen` found.
+) -> tuple[Tensor, ...]:
+    """What `screen` found, with the results of `fuller_search` wherever that was not clear.
 
     This is an operator so that a compiled program, too, searches only the probes that need it.
     """
-    stored = patterns, codes, outputs, Coding(low, gain, top)
-    screened = listed[:, 0], errors, is_clear
+    stored = patterns, codes, groups, Coding(low, gain, top)
+    results = listed[:, 0].clone(), errors.clone(), is_clear.clone()
     if is_traced():
-        widened = _search_all(probes, known, listed, *stored)
-        winner, errors, sure = map(torch.where, [is_clear] * 3, screened, widened)
-        return winner, errors, sure
-    rows = (~is_clear).nonzero()[:, 0]
-    widened = _search_all(
-        probes[rows], None if known is None else known[rows], listed[rows], *stored
-    )
-    winner, errors, sure = (
-        old.index_copy(0, rows, new) for old, new in zip(screened, widened, strict=True)
-    )
-    return winner, errors, sure
+        widened = fuller_search(probes, known, listed, *stored)
+        return tuple(torch.where(is_clear, *pair) for pair in zip(results, widened, strict=True))
+    for rows in (~is_clear).nonzero()[:, 0].split(_chunk_rows(codes)):
+        mask = None if known is None else known[rows]
+        for result, values in zip(
+            results, fuller_search(probes[rows], mask, listed[rows], *stored), strict=True
+        ):
+            result.index_copy_(0, rows, values)
+    return results
 
 
-def _search_all(
-    probes: Tensor,
-    known: Tensor | None,
-    listed: Tensor,
-    patterns: Tensor,
-    codes: Tensor,
-    outputs: Tensor,
-    coding: Coding,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The fuller search. The pruned answer is the first nominee, and so wins any tie."""
-    if listed.shape[1] > 1:
-        listed = check(probes, known, patterns, listed, *coding)[0].unsqueeze(1)
-    k = min(NOMINEES, int(codes.shape[0]))
-    nominees, lengths, probe_codes = rank(probes, known, patterns, codes, listed, *coding, k)
-    best = nominees.gather(1, lengths.argmin(1, keepdim=True))
-    winner, errors = check(probes, known, patterns, best, *coding)
-    sure = is_sure(probe_codes, known, winner, errors, nominees, codes, outputs, coding)
-    return winner, errors, sure
-
-
-def is_sure(
-    probe_codes: Tensor,
-    known: Tensor | None,
-    winner: Tensor,
-    errors: Tensor,
-    rivals: Tensor,
-    codes: Tensor,
-    outputs: Tensor,
-    coding: Coding,
-) -> Tensor:
-    """Whether `winner` is supported against rivals of other outputs; or near, if there are none."""
-    is_near = ~is_far(_distance(errors, known, coding, codes.shape[1]), coding.top == 1)
-    return is_supported(probe_codes, known, codes, winner, rivals, _as_rows(outputs), is_near)
-
-
-def _as_rows(outputs: Tensor) -> Tensor:
-    return outputs.reshape(outputs.shape[0], -1)
-
-
-def _widen_fake(
+def _widen_unclear_fake(
     probes: Tensor,
     known: Tensor | None,
     listed: Tensor,
@@ -290,11 +311,11 @@ def _widen_fake(
     )
 
 
-_widen = define_operator(
+_widen_unclear = define_operator(
     "widen(Tensor probes, Tensor? known, Tensor listed, Tensor errors, Tensor is_clear, "
-    "Tensor patterns, Tensor codes, Tensor outputs, Tensor low, Tensor gain, int top) "
+    "Tensor patterns, Tensor codes, Tensor groups, Tensor low, Tensor gain, int top) "
     "-> (Tensor, Tensor, Tensor)",
-    plain=_widen_unclear,
-    cpu=_widen_unclear,
-    fake=_widen_fake,
+    plain=_plain_widen_unclear,
+    cpu=_plain_widen_unclear,
+    fake=_widen_unclear_fake,
 )

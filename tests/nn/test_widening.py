@@ -96,7 +96,7 @@ def test_new_digits_get_their_labels_as_from_a_euclidean_lookup():
     right = result.state == labels[1000:]
     assert share(right) > share(lookup == labels[1000:]) - 0.02
     # Other digits of the same label are no rivals.
-    assert share(result.doubtful) < 0.3 and share(right[~result.doubtful]) > 0.99
+    assert share(result.doubtful) < 0.4 and share(right[~result.doubtful]) > 0.99
 
 
 def people(count, generator):
@@ -120,6 +120,35 @@ def test_records_come_back_from_one_wrong_field(field, error, generator):
     result = ham.store(table).recall(probes)
     assert share(is_right(result)) > 0.99
     assert share(result.doubtful) < 0.2 and is_right(result)[~result.doubtful].all()
+
+
+@pytest.mark.parametrize(("size", "metric"), [(3, None), (60, None), (3, "euclidean")])
+def test_patterns_of_one_output_hide_no_rival_that_ties(size, metric, generator):
+    keys = torch.randint(50, (40, size), generator=generator)
+    keys[:12, :-1] = keys[0, :-1]
+    keys[:12, -1] = torch.arange(12)
+    known = torch.arange(size) < size - 1
+    labels = (torch.arange(40) > 7).long()
+    memory = ham.store(keys, targets=labels, hidden=True, metric=metric)
+    assert memory.recall(keys[0], known=known).doubtful
+    copies = ham.store(torch.cat([keys[:1].repeat(8, 1), keys[11:]]), hidden=True, metric=metric)
+    assert copies.recall(keys[0], known=known).doubtful
+
+
+def test_a_memory_of_one_output_doubts_only_what_is_far(generator):
+    keys = ham.random_patterns(40, 100, generator=generator)
+    memory = ham.store(keys[:6].repeat(2, 1), targets=torch.zeros(12), hidden=True)
+    assert not memory.recall(ham.corrupt(keys[:6], 10, generator=generator)).doubtful.any()
+    assert share(memory.recall(keys[6:]).doubtful) > 0.9
+
+
+def test_a_long_list_of_rivals_lets_fewer_wrong_answers_through(tiles, monkeypatch):
+    patterns, memory = tiles
+    probes = as_bytes(torch.cat([0.6 * patterns, 0.7 * patterns, 0.8 * patterns]))
+    wanted = patterns.repeat(3, 1, 1, 1)
+    wrong = (memory.recall(probes).state != wanted).flatten(1).any(1).sum()
+    monkeypatch.setattr("hamtorch.sparse.search._MAX_LISTED", 0)
+    assert wrong < (memory.recall(probes).state != wanted).flatten(1).any(1).sum()
 
 
 def test_never_stored_records_are_doubtful(generator):
@@ -197,6 +226,20 @@ def test_the_metric_and_widen_travel_with_a_state(generator):
     assert (blank.metric, blank.widen) == ("cosine", False)
     with pytest.raises(ValueError, match="metric must be one of"):
         blank.metric = "chebyshev"
+
+
+def test_a_state_that_is_copied_straight_in_brings_its_options(generator):
+    patterns, probes = torch.randn(2, 50, 40, generator=generator) * torch.logspace(0, 1, 40)
+    source, memory = (
+        ham.store(patterns, 32, hidden=True, metric=name) for name in ("manhattan", None)
+    )
+    assert not torch.equal(memory(probes), source(probes))
+    assert torch.equal(
+        torch.func.functional_call(memory, source.state_dict(), probes), source(probes)
+    )
+    for name, tensor in memory.state_dict().items():
+        tensor.copy_(source.state_dict()[name])
+    assert memory.metric == "manhattan" and torch.equal(memory(probes), source(probes))
 
 
 def test_a_state_with_stale_codes_loads_right(generator):

@@ -52,10 +52,22 @@ def random_codes(generator, rows, size, top):
     return values
 
 
-def ranked(codes, known, patterns, top, k):
+def ranked(codes, known, patterns, top, k, groups=None):
     """The kernel's nominees, after pattern 0, and their bits. The plain definition must agree."""
+    groups = torch.arange(len(patterns)) if groups is None else groups
     first = torch.zeros(len(codes), 1, dtype=torch.long)
-    arguments = codes, known, patterns, patterns, first, torch.zeros(1), torch.ones(1), top, k
+    arguments = (
+        codes,
+        known,
+        patterns,
+        patterns,
+        groups,
+        first,
+        torch.zeros(1),
+        torch.ones(1),
+        top,
+        k,
+    )
     result = OPS.rank(*arguments)
     torch.testing.assert_close(result, decompositions()[OPS.rank.default](*arguments))
     return result[:2]
@@ -81,6 +93,20 @@ def test_nominees_and_their_bits_follow_the_formulas(count, size, top, masked):
         scale = 255 // top
         bits = [reference_bits(scale * probe, scale * stored[at], seen) for at in nominees[row]]
         assert lengths[row].tolist() == pytest.approx(bits, abs=1e-3)
+
+
+@pytest.mark.parametrize("group_count", [2, 9])
+def test_each_lookup_nominates_the_best_of_each_group(group_count, generator):
+    patterns, codes = (
+        torch.randint(2, (rows, 40), generator=generator).byte() for rows in (3000, 30)
+    )
+    groups = torch.randint(group_count, (3000,), generator=generator)
+    nominees, _ = ranked(codes, torch.ones(30, 40, dtype=torch.bool), patterns, 1, 4, groups)
+    for probe, found in zip(codes, nominees[:, 1:5].tolist(), strict=True):
+        best = {}
+        for index in (patterns != probe).sum(1).argsort(stable=True).tolist():
+            best.setdefault(int(groups[index]), index)
+        assert found == [*best.values(), 0, 0][:4]
 
 
 def test_sums_over_long_bright_patterns_do_not_overflow():
@@ -192,6 +218,7 @@ def operator_arguments(generator):
     known = torch.rand(6, 40, generator=generator) < 0.8
     indices = torch.randint(20, (6, 4), generator=generator)
     stored = {"patterns": memory.patterns, "codes": memory.pattern_codes, **memory.coding._asdict()}
+    groups = {"groups": torch.arange(20) % 7}
     stored |= {"probes": probes, "known": known}
     neurons = {"sources": memory.sources, "weight": memory.weight.detach(), "length": 4}
     screened = {"listed": indices, "errors": indices[:, 1].clone(), "is_clear": known[:, 0].clone()}
@@ -201,15 +228,15 @@ def operator_arguments(generator):
     rows = {"probes": probes[:, :5], "known": known[:, :5], "patterns": memory.patterns[:, :5]}
     return {
         "screen": stored | neurons,
-        "widen": stored | screened | {"outputs": memory.patterns},
-        "rank": stored | {"rivals": indices, "k": 2},
+        "widen": stored | screened | groups,
+        "rank": stored | groups | {"rivals": indices, "k": 2},
         "is_supported": on_codes
+        | groups
         | {
             "answer": torch.arange(6),
-            "outputs": torch.arange(20)[:, None] % 3,
-            "is_near": known[:, 1].clone(),
+            "if_unopposed": known[:, 1].clone(),
         },
-        "nominate_records": rows | {"fields": fields, "k": 3},
+        "nominate_records": rows | groups | {"fields": fields, "k": 3},
     }
 
 
@@ -238,8 +265,11 @@ def test_operators_pass_opcheck_and_equal_their_plain_definitions(name, generato
         ("is_supported", "answer", lambda answer: answer - 1),
         ("is_supported", "answer", lambda answer: answer[:2]),
         ("is_supported", "rivals", lambda rivals: rivals + 20),
-        ("is_supported", "outputs", lambda outputs: outputs[:5]),
-        ("is_supported", "is_near", lambda is_near: is_near[:1]),
+        *(
+            (name, "groups", lambda groups: groups[:5])
+            for name in ("is_supported", "rank", "nominate_records")
+        ),
+        ("is_supported", "if_unopposed", lambda flags: flags[:1]),
         ("is_supported", "known", lambda known: known[:2]),
         ("nominate_records", "fields", lambda fields: fields[:, :2]),
         ("nominate_records", "patterns", lambda patterns: patterns[:, :2]),

@@ -22,6 +22,7 @@ from hamtorch.circuits.verilog_logic import (
     wrapped,
 )
 from hamtorch.maths.matching import Coding
+from hamtorch.maths.row_index import RowIndex
 from hamtorch.memories.hidden import onnx
 from hamtorch.nn.hidden import HiddenMemory, readout_connections
 from hamtorch.sparse.matching import HiddenLayer
@@ -123,7 +124,10 @@ class WinnerTakeAllCircuit(Circuit):
         keys = readout if self.feeds_back else Value.table(graph, self.keys)
         layer = HiddenLayer(self.sources, self.coding.weights(self.codes), keys, self.coding)
         codes = self.coding.encode(keys)
-        search = Search(layer, codes, self.readout, self.fields, self.shortlist, self.metric)
+        # A memory's own numbers for its outputs are too large for float64. Without the sum,
+        # ONNX Runtime tries to drop the table's cast, which only a loop would read.
+        groups = Value.table(graph, RowIndex(self.readout).groups) + 1
+        search = Search(layer, codes, groups, self.fields, self.shortlist, self.metric)
         probes = Value.of(graph, rows, self.keys.new_zeros(1, self.size, dtype=self.probe_dtype))
         winner, doubtful = onnx.match(probes, search, self.widen)
         state = cast(Value, readout[winner]).onnx_name(self.state_dtype)

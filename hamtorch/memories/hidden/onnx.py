@@ -5,6 +5,8 @@ pattern value by value. The functions here give the same results for those parts
 """
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,13 +14,13 @@ from torch import Tensor
 from hamtorch.circuits.onnx_graph import Graph
 from hamtorch.circuits.onnx_steps import FLOAT32_INTEGERS, neuron_blocks, weighted_sums
 from hamtorch.circuits.onnx_tracing import Value, in_blocks
-from hamtorch.maths import doubt, metrics, widening
+from hamtorch.maths import doubt, metrics
 from hamtorch.maths.matching import BLOCK_VALUES
-from hamtorch.maths.row_index import RowIndex
-from hamtorch.maths.widening import NOMINEES, lowest
+from hamtorch.maths.widening import lowest
 from hamtorch.sparse import search as rules
 from hamtorch.sparse.connections import Connections
 from hamtorch.sparse.matching import HiddenLayer
+from hamtorch.sparse.ranking import plain_rank
 from hamtorch.sparse.search import Match, Search
 
 # The most probes that are searched at a time: enough to hide the cost of starting each operator.
@@ -29,20 +31,16 @@ _PAIR_VALUES = 2**17
 
 @torch.autocast("cpu", enabled=False)
 def match(probes: Value, search: Search, widen: bool) -> tuple[Value, Value]:
-    """The `winner` and `doubtful` of `search.match`, whose patterns and codes are `Value`s too."""
-    # The search only asks whether two outputs are equal, so a number can stand for each.
-    groups = Value.table(probes.graph, RowIndex(search.outputs).groups)
-    search = search._replace(layer=_TracedLayer(*search.layer), outputs=groups)
+    """The `winner` and `doubtful` of `search.match`, whose tables of patterns are `Value`s too."""
+    search = search._replace(layer=_TracedLayer(*search.layer))
+    replacements = {
+        "widened search": _widened,
+        "metric": partial(rules.metric_match, lookup=_lookup),
+    }
+    rule: Any = (rules.RULES | replacements)[search.rule(widen)]
 
     def match_chunk(probes: Tensor) -> tuple[Tensor, Tensor]:
-        if not widen:
-            result = rules.pruned_match(search, probes, None)
-        elif search.metric is not None:
-            result = _by_metric(search, probes)
-        elif search.fields is not None:
-            result = rules.record_match(search, probes, None)
-        else:
-            result = _widened(search, probes)
+        result = rule(search, probes, None)
         return result.winner, result.doubtful
 
     # A probe that is not finite would give indices out of range.
@@ -101,56 +99,31 @@ class _TracedLayer(HiddenLayer):
         return graph("Transpose", graph("Concat", *block_scores, axis=0))
 
 
-def _widened(search: Search, probes: Tensor) -> Match:
+def _widened(search: Search, probes: Tensor, known: None) -> Match:
     """`sparse.search.widened_match`. Only the probes that are not clear enter the loop."""
-    layer = search.layer
-    listed, best, errors, is_clear = rules.screen(search, probes, None)
+    listed, best, errors, is_clear = rules.screen(search, probes, known)
+    stored = search.layer.patterns, search.codes, search.groups, search.layer.coding
+    rank = partial(plain_rank, nominate=partial(_nominate, top=search.layer.coding.top))
 
     def search_all(probes: Tensor, listed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        pruned, _ = layer.check(probes, None, listed[:, : search.shortlist])
-        codes = layer.coding.encode(probes)
-        mask = widening.detail(codes, None)
-        top = layer.coding.top
-        nominees = torch.cat([pruned.unsqueeze(1), _nominate(codes, mask, search.codes, top)], 1)
-        lengths = widening.description_lengths(codes, None, mask, search.codes, nominees, top)
-        lengths = lengths + widening.copy_lengths(
-            probes, codes, mask, layer.patterns, nominees, top
-        )
-        shortest = nominees.gather(1, lengths.argmin(1, keepdim=True))
-        return _judged(search, probes, shortest, nominees)
+        return rules.fuller_search(probes, known, listed[:, : search.shortlist], *stored, rank)
 
     rows = (~is_clear).nonzero()[:, 0]
     widened = in_blocks(search_all, [probes[rows], listed[rows]], len(probes))
     screened = best, errors, is_clear
     merged = [old.scatter(0, rows, new) for old, new in zip(screened, widened, strict=True)]
-    return rules.as_match(search, None, *merged)
+    return rules.as_match(search, known, *merged)
 
 
-def _by_metric(search: Search, probes: Tensor) -> Match:
-    """`sparse.search.metric_match`."""
-    k = min(1 + NOMINEES, len(search.codes))
-    nearest = _lookup(probes, search.layer.patterns, str(search.metric), k)
-    return rules.as_match(search, None, *_judged(search, probes, nearest[:, :1], nearest))
-
-
-def _judged(
-    search: Search, probes: Tensor, best: Tensor, rivals: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The winner that is `best` (rows, 1), its errors, and whether it is sure against `rivals`."""
-    coding = search.layer.coding
-    winner, errors = search.layer.check(probes, None, best)
-    stored = search.codes, search.outputs, coding
-    is_sure = rules.is_sure(coding.encode(probes), None, winner, errors, rivals, *stored)
-    return winner, errors, is_sure
-
-
-def _nominate(codes: Tensor, mask: Tensor, patterns: Tensor, top: int) -> Tensor:
+def _nominate(
+    codes: Tensor, mask: Tensor, patterns: Tensor, groups: Tensor, k: int, _: int, top: int
+) -> Tensor:
     """`maths.widening.nominate`, less what is the same for all patterns, which changes no order.
 
     As |x - y| = x + y - 2 min(x, y), the Manhattan distance takes one pass over all pairs. For two
     levels, min(x, y) = x y, and it takes none.
     """
-    count, size = patterns.shape
+    size = patterns.shape[1]
     dtype = _summing_dtype(2 * size * top)
     values = patterns.to(dtype)
     masked = codes.to(dtype) * mask
@@ -165,12 +138,11 @@ def _nominate(codes: Tensor, mask: Tensor, patterns: Tensor, top: int) -> Tensor
     covariances = size * products - codes.sum(1, keepdim=True) * sums
     variances = size * patterns.double().square().sum(1) - sums * sums
     correlations = covariances * (1 / variances.clamp_min(1).sqrt())
-    k = min(NOMINEES, count)
-    return torch.cat([lowest(distances, k), lowest(-correlations, k)], 1)
+    return torch.cat([lowest(distances, k, groups), lowest(-correlations, k, groups)], 1)
 
 
-def _lookup(probes: Tensor, patterns: Tensor, metric: str, k: int) -> Tensor:
-    """The indices of `maths.metrics.nearest`, which measures only what a filter cannot rule out."""
+def _lookup(probes: Tensor, known: None, patterns: Tensor, metric: str, k: int) -> list[Tensor]:
+    """`maths.metrics.nearest`, which here measures only what a filter cannot rule out."""
     probes, patterns = metrics.comparable(probes, patterns, metric)
     estimates, slack = _estimate(probes, patterns, metric)
     upper = estimates + slack
@@ -182,12 +154,13 @@ def _lookup(probes: Tensor, patterns: Tensor, metric: str, k: int) -> Tensor:
     def nearest(probe: Value, is_candidate: Tensor) -> list[Tensor]:
         probe.graph.sums_in_order = True
         candidates = is_candidate[0].nonzero()[:, 0]
-        pair = probe.double().unsqueeze(1), patterns[candidates].double(), None
+        pair = probe.double().unsqueeze(1), patterns[candidates].double(), known
         tie_breaks = metrics.euclidean(*pair) if metric in metrics.ANGULAR else None
-        order = metrics.ranking(metrics.METRICS[metric](*pair), tie_breaks)
-        return [candidates[order[:, :k]]]
+        distances = metrics.METRICS[metric](*pair)
+        best = metrics.ranking(distances, tie_breaks)[:, :k]
+        return [candidates[best], distances.gather(1, best)]
 
-    return in_blocks(nearest, [probes, is_candidate], 1)[0]
+    return in_blocks(nearest, [probes, is_candidate], 1)
 
 
 def _estimate(probes: Tensor, patterns: Tensor, metric: str) -> tuple[Tensor, Tensor | float]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hamtorch.maths.matching import DETAIL_WEIGHT, FLAT_RUN, STEPS_PER_CODE, Coding
 from hamtorch.sparse.dispatch import as_array, cast
+from hamtorch.sparse.kernels.best import NO_GROUPS, insert_sorted, merge_parts, new_lists, own_lists
 from hamtorch.sparse.kernels.integers import padded_width
 from hamtorch.sparse.kernels.matching_vectors import (
     SCORE_BITS,
@@ -22,7 +23,6 @@ from hamtorch.sparse.kernels.matching_vectors import (
 )
 from hamtorch.sparse.kernels.threads import (
     aligned_bytes,
-    jit,
     jit_without_allocation,
     parallel_kernel,
     thread_range,
@@ -106,7 +106,7 @@ def shortlist(
             caps = _empty_tiles(rows, size)
             np.multiply(known.numpy(), np.uint8(coding.cap), out=caps[:rows, :size])
         _rank_bytes(work, codes, caps, positions, expected ^ SIGN_BIT, coding.cap, scores, neurons)
-    merge_parts(scores, neurons)
+    merge_parts(scores, neurons, NO_GROUPS)
     return neurons[0]
 
 
@@ -267,58 +267,6 @@ def _round_weights(
 def capped_cost(first: np.uint8, second: np.uint8, cap: np.uint8) -> np.uint8:
     """min(|first - second|, cap), in bytes throughout, so that it vectorises."""
     return min(np.uint8(max(first, second) - min(first, second)), cap)
-
-
-def new_lists(rows: int, length: int, dtype: type) -> tuple[np.ndarray, np.ndarray]:
-    """Empty scores and items (threads, rows, length), in which each thread keeps its own best."""
-    scores: np.ndarray = np.empty((torch.get_num_threads(), rows, length), dtype)
-    scores.fill(np.inf)
-    return scores, np.zeros(scores.shape, np.int64)
-
-
-@jit_without_allocation
-def own_lists(
-    scores: np.ndarray, items: np.ndarray, part: int, parts: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """This part's share of `new_lists`."""
-    if parts > len(scores):
-        raise RuntimeError("torch's number of threads changed during a search")
-    return scores[part], items[part]
-
-
-@jit_without_allocation
-def insert_sorted(
-    scores: np.ndarray, items: np.ndarray, row: int, score: float, item: int
-) -> float:
-    """One step of insertion sort: put `item` in an ascending row, after those of equal score.
-
-    The row's last item drops out. Returns the score that is then last.
-    """
-    last = scores.shape[1] - 1
-    slot = last
-    while slot > 0 and scores[row, slot - 1] > score:
-        scores[row, slot] = scores[row, slot - 1]
-        items[row, slot] = items[row, slot - 1]
-        slot -= 1
-    scores[row, slot] = score
-    items[row, slot] = item
-    return scores[row, last]
-
-
-@jit_without_allocation
-def insert_block(
-    scores: np.ndarray, items: np.ndarray, row: int, block: np.ndarray, first: int, length: int
-) -> None:
-    """`insert_sorted` for all of `block[:length]` that belong in the row, as items `first` on."""
-    bound = scores[row, -1]
-    # This vectorises, and most blocks have none.
-    better = 0
-    for slot in range(length):
-        better += block[slot] < bound
-    if better:
-        for slot in range(length):
-            if block[slot] < bound:
-                bound = insert_sorted(scores, items, row, block[slot], first + slot)
 
 
 @parallel_kernel
@@ -509,20 +457,6 @@ def _rank_bits(
                         bound_words[plane * words + word] = (
                             others | (bound >> np.uint64(plane) & one) << shift
                         )
-
-
-@jit
-def merge_parts(scores: np.ndarray, neurons: np.ndarray) -> None:
-    """Merge each part's lists into the first part's. Later parts have later neurons."""
-    parts, rows, length = scores.shape
-    best_scores = scores[0]
-    best_neurons = neurons[0]
-    for part in range(1, parts):
-        for row in range(rows):
-            for slot in range(length):
-                score = scores[part, row, slot]
-                if score < best_scores[row, length - 1]:
-                    insert_sorted(best_scores, best_neurons, row, score, neurons[part, row, slot])
 
 
 @parallel_kernel

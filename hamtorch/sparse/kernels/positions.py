@@ -12,7 +12,8 @@ from functools import partial
 
 import numpy as np
 
-from hamtorch.sparse.kernels.matching import capped_cost, insert_sorted
+from hamtorch.sparse.kernels.best import insert_sorted
+from hamtorch.sparse.kernels.matching import capped_cost
 from hamtorch.sparse.kernels.threads import jit_without_allocation, parallel_kernel, thread_range
 
 # A step looks at this many of the nearest rivals. Each costs a pass over all the positions.

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from hamtorch.maths.records import EXACT_CHANCE, Fields
 from hamtorch.sparse.dispatch import as_array
-from hamtorch.sparse.kernels.matching import insert_block, merge_parts, new_lists, own_lists
+from hamtorch.sparse.kernels.best import insert_block, merge_parts, new_lists, own_lists
 from hamtorch.sparse.kernels.threads import parallel_kernel, thread_range
 
 # All probes pass over a block of this many patterns, which lie side by side in the fastest cache.
@@ -14,7 +14,12 @@ _BLOCK = 128
 
 
 def nominate(
-    probes: Tensor, known: Tensor | None, patterns: Tensor, fields: Tensor, k: int
+    probes: Tensor,
+    known: Tensor | None,
+    patterns: Tensor,
+    groups: np.ndarray,
+    fields: Tensor,
+    k: int,
 ) -> Tensor:
     """`maths.records.nominate`."""
     rows = len(probes)
@@ -22,8 +27,10 @@ def nominate(
     # Each probe has two lists, one for each explanation.
     scores, nominees = new_lists(2 * rows, k, np.float64)
     arrays = as_array(probes.double()), seen, as_array(patterns.double())
-    _scan(rows * patterns.numel(), *arrays, *Fields(*as_array(fields))[:4], scores, nominees)
-    merge_parts(scores, nominees)
+    _scan(
+        rows * patterns.numel(), *arrays, *Fields(*as_array(fields))[:4], groups, scores, nominees
+    )
+    merge_parts(scores, nominees, groups)
     return torch.from_numpy(nominees[0].reshape(rows, 2 * k))
 
 
@@ -38,6 +45,7 @@ def _scan(
     slight_chances: np.ndarray,
     wrong_chances: np.ndarray,
     gains: np.ndarray,
+    groups: np.ndarray,
     scores: np.ndarray,
     nominees: np.ndarray,
 ) -> None:
@@ -77,5 +85,5 @@ def _scan(
             for slot in range(length):
                 chances[slot] = -chances[slot]
                 squares[slot] = min(squares[slot], largest)
-            insert_block(best_scores, best, 2 * row, chances, first, length)
-            insert_block(best_scores, best, 2 * row + 1, squares, first, length)
+            insert_block(best_scores, best, groups, 2 * row, chances[:length], first)
+            insert_block(best_scores, best, groups, 2 * row + 1, squares[:length], first)

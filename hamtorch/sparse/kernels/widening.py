@@ -13,13 +13,13 @@ from hamtorch.maths.doubt import CLEAR_SUPPORT, EXTRA_POSITIONS, MIN_CORRELATION
 from hamtorch.maths.matching import BYTE_TOP
 from hamtorch.maths.widening import (
     BINS,
+    BIT_FRACTIONS,
     COPY_BITS,
     FLAT_WEIGHT,
     ROUNDING_ERROR,
     ROUNDING_VARIANCE,
-    STEPS_PER_BIT,
 )
-from hamtorch.sparse.kernels.matching import insert_block, merge_parts, new_lists, own_lists
+from hamtorch.sparse.kernels.best import insert_block, merge_parts, new_lists, own_lists
 from hamtorch.sparse.kernels.threads import (
     jit,
     jit_without_allocation,
@@ -43,15 +43,15 @@ _BIN_WIDTH = (BYTE_TOP + 1) // BINS
 
 
 def nominate(
-    codes: np.ndarray, mask: np.ndarray, patterns: np.ndarray, top: int, k: int
+    codes: np.ndarray, mask: np.ndarray, patterns: np.ndarray, groups: np.ndarray, top: int, k: int
 ) -> np.ndarray:
     """`maths.widening.nominate`, for rows of at least `WIDTH`."""
     rows, size = codes.shape
     # Each probe has two lists, one for each lookup.
     scores, nominees = new_lists(2 * rows, k, np.float64)
     arrays = codes, padded_masks(mask), _everywhere(size)[0], patterns.view(np.uint8)
-    _scan(rows * patterns.size // WIDTH, *arrays, top == 1, scores, nominees)
-    merge_parts(scores, nominees)
+    _scan(rows * patterns.size // WIDTH, *arrays, top == 1, groups, scores, nominees)
+    merge_parts(scores, nominees, groups)
     return nominees[0].reshape(rows, 2 * k)
 
 
@@ -207,6 +207,7 @@ def _scan(
     everywhere: np.ndarray,
     patterns: np.ndarray,
     two_levels: bool,
+    groups: np.ndarray,
     scores: np.ndarray,
     nominees: np.ndarray,
 ) -> None:
@@ -278,8 +279,8 @@ def _scan(
             for slot in range(_BLOCK):
                 covariance = _covariance(size, probe_sum, sums[slot], products[slot])
                 correlations[slot] = -covariance * inverse_deviations[slot]
-            insert_block(best_scores, best, 2 * row, distances, first, length)
-            insert_block(best_scores, best, 2 * row + 1, correlations, first, length)
+            insert_block(best_scores, best, groups, 2 * row, distances[:length], first)
+            insert_block(best_scores, best, groups, 2 * row + 1, correlations[:length], first)
 
 
 @jit_without_allocation
@@ -367,7 +368,7 @@ def _describe(
             )
         else:
             bits += _conditional_entropy(probe, pattern, flags[row], cells, table)
-        lengths[row, slot] = np.rint(bits * STEPS_PER_BIT) / STEPS_PER_BIT
+        lengths[row, slot] = np.rint(bits * BIT_FRACTIONS) / BIT_FRACTIONS
 
 
 @parallel_kernel
