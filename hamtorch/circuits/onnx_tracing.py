@@ -326,6 +326,7 @@ def _logaddexp2(first: Tensor, second: Tensor) -> Tensor:
 _COMPOSITES: dict[str, Callable] = {
     "all": lambda x, dim: ~(~x).any(dim),
     "any": lambda x, dim: x.sum(dim) > 0,
+    "clone": lambda x: x,
     "floordiv": lambda x, y: (x.double() / y).floor().to(x.dtype),
     "log2": lambda x: x.log() / math.log(2),
     "logaddexp2": _logaddexp2,

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hamtorch.maths.widening import Array, covariance, detail
+from hamtorch.maths.widening import Array, covariance
 
 # An answer is clear if both measures give it this support: the probe is then about twice as far
 # along from each rival as it has left to go.
@@ -65,7 +65,8 @@ def support(
 
 def is_supported(
     codes: Array,
-    known: Array | None,
+    seen: Array,
+    mask: Array,
     patterns: Array,
     answer: Array,
     rivals: Array,
@@ -73,11 +74,12 @@ def is_supported(
     if_unopposed: Array,
     support: Callable[..., Array],
 ) -> Array:
-    """Whether each answer is clear of its rivals, or has `SOLE_SUPPORT` on the `detail`.
+    """Whether each answer is clear of its rivals, or has `SOLE_SUPPORT` within `mask`.
 
     Args:
         codes: Those of the probes, (rows, size).
-        known: Which positions count, (rows, size), or None for all.
+        seen: Which positions count, (rows, size).
+        mask: Those of them that are `widening.detail`.
         patterns: The codes of the patterns, (count, size).
         answer: Each probe's pattern, (rows,).
         rivals: Other patterns that are near the probe, (rows, length).
@@ -88,13 +90,15 @@ def is_supported(
     Returns:
         Booleans, (rows,).
     """
-    overall = in_detail = support(codes, known, patterns, answer, rivals)
-    if known is None:
-        in_detail = support(codes, detail(codes, None), patterns, answer, rivals)
+    overall = support(codes, seen, patterns, answer, rivals)
     is_rival = groups[rivals] != groups[answer][:, None]
     ignored = ~is_rival[:, :, None]
     is_clear = ((overall >= CLEAR_SUPPORT) | ignored).all(1).all(1)
-    has_sole_support = ((in_detail >= SOLE_SUPPORT) | ignored).all(1).any(1)
+    in_detail = support(codes, mask, patterns, answer, rivals)
+    suffices = ((in_detail >= SOLE_SUPPORT) | ignored).all(1)
+    allows = ((in_detail > -CLEAR_SUPPORT) | ignored).all(1)
+    # A probe that is darker than every pattern lies beyond the darkest, whatever it shows.
+    has_sole_support = suffices[:, 1] | (suffices[:, 0] & allows[:, 1])
     return (is_clear | has_sole_support) & (is_rival.any(1) | if_unopposed)
 
 

@@ -205,35 +205,35 @@ def _ends_flat_run(values: Tensor) -> Tensor:
     return flat
 
 
-def soft_output(
+def attention(
     probes: Tensor,
     sources: Tensor,
     weight: Tensor,
-    outputs: Tensor,
     candidates: Tensor,
     coding: Coding,
 ) -> Tensor:
-    """A smooth stand-in for the winner's output: softmax attention over the `candidates`.
+    """A smooth stand-in for the choice of a winner: a softmax over the `candidates`.
 
     An input that is d codes off costs d² / (d² + (cap / 2)²). That is the Geman-McClure loss,
     which has a slope even where the capped cost has none. A logit is a multiple of the mean cost.
 
     Shape:
         `probes`: (rows, size). `sources` and `weight`: (count, fan_in).
-        `outputs`: (count, output size). `candidates`: (rows or 1, length).
-        Output: (rows, output size).
+        `candidates`: (rows or 1, length). Output: (rows, length).
     """
     dtype = torch.promote_types(weight.dtype, torch.float32)
-    if probes.dtype == torch.float64 or outputs.dtype == torch.float64:
-        dtype = torch.float64
+    dtype = torch.promote_types(dtype, probes.dtype)
     codes = coding.scaled(probes).clamp(-coding.top, 2 * coding.top).to(dtype)
     positions = sources[candidates].long().expand(codes.shape[0], -1, -1)
     inputs = codes.gather(1, positions.flatten(1)).view(positions.shape)
     expected = (weight[candidates].to(dtype) + 1) * (coding.top / 2)
     squares = (inputs - expected).square()
     costs = (squares / (squares + (coding.cap / 2) ** 2)).mean(-1)
-    attention = (-_INVERSE_TEMPERATURE * costs).softmax(-1)
+    return (-_INVERSE_TEMPERATURE * costs).softmax(-1)
 
+
+def soft_output(attention: Tensor, outputs: Tensor, candidates: Tensor) -> Tensor:
+    """The `outputs` (count, output size) of the `candidates`, weighted: (rows, output size)."""
     # One candidate at a time, so that long patterns are never held in that many copies.
     shares = attention.unsqueeze(2).unbind(1)
     neurons = candidates.unbind(1)

@@ -17,6 +17,8 @@ ANGULAR = ("cosine", "correlation")
 # Angular distances d tie if sqrt(d) rounds to the same multiple of 1 / TIE_STEPS, about 1e-12. The
 # root is a chord of the unit sphere, whose rounding error is near 1e-16 at every angle.
 TIE_STEPS = 2.0**40
+# A pattern at the mean excess gets exp(-3), or a twentieth, of the nearest one's attention.
+_INVERSE_TEMPERATURE = 3
 # From here on, float32 would merge neighbouring integers or their halves.
 _FLOAT32_LIMIT = 2**23
 
@@ -110,6 +112,28 @@ def nearest(
         order = ranking(*columns[1:])[:, :k]
         best = [column.gather(1, order) for column in columns]
     return best[0], best[1]
+
+
+def attention(probes: Tensor, patterns: Tensor, metric: str) -> Tensor:
+    """A smooth stand-in for the choice of the nearest: a softmax over each probe's `patterns`.
+
+    Its distances keep the metric's order, and have a gradient everywhere; Manhattan's stands in
+    for "mismatch". They count in units of their mean excess over the least, whatever their scale.
+
+    Shape:
+        `probes`: (rows, size). `patterns`: (rows, length, size). Output: (rows, length).
+    """
+    dtype = torch.promote_types(torch.result_type(probes, patterns), torch.float32)
+    pair = [probes.unsqueeze(1).to(dtype), patterns.to(dtype)]
+    if metric == "correlation":
+        pair = [values - values.mean(-1, keepdim=True) for values in pair]
+    if metric in ANGULAR:
+        pair = [torch.nn.functional.normalize(values, dim=-1) for values in pair]
+    gaps = pair[0] - pair[1]
+    distances = (gaps.abs() if metric in ("manhattan", "mismatch") else gaps.square()).sum(-1)
+    excess = distances - distances.detach().amin(1, keepdim=True)
+    unit = excess.detach().mean(1, keepdim=True)
+    return (-_INVERSE_TEMPERATURE * excess / unit.masked_fill(unit == 0, 1)).softmax(1)
 
 
 def ranking(distances: Tensor, tie_breaks: Tensor | None = None) -> Tensor:

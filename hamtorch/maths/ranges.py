@@ -20,13 +20,17 @@ _NARROW_COLUMN = 32
 # All columns get their own range if the shared one is this many times the median column's, which
 # would get under 32 codes.
 _NARROW_MEDIAN = 8
+# Neighbouring samples of a signal are on the same side of their medians in this share of patterns,
+# where unrelated columns are in half. Fewer columns than this can be so by chance.
+_SIGNAL_AGREEMENT, _MIN_SIGNAL_COLUMNS = 0.75, 32
 
 
 def coding_of(patterns: Tensor, levels: Levels | None) -> Coding:
     """The coding for `patterns` (count, *shape), which are on the CPU: min-max scaling.
 
-    Positions share one range where theirs are alike, as in pictures and embeddings, since noise
-    is then alike too. The columns of a table of mixed units each get their own.
+    Positions share one range where theirs are alike, as in pictures and embeddings, or where they
+    are samples of one signal, since noise is then alike too. The columns of a table of mixed units
+    each get their own.
     """
     top = Coding.top_for(levels is not None and len(levels) == 2)
     bytelike = _is_bytelike(patterns) if levels is None else len(levels) <= 256
@@ -41,11 +45,13 @@ def coding_of(patterns: Tensor, levels: Levels | None) -> Coding:
     shared_half_span = high.max() / 2 - low.min() / 2
     varies = half_spans > 0
     median_half_span = half_spans[varies].median() if varies.any() else shared_half_span
-    if _NARROW_MEDIAN * median_half_span < shared_half_span:
+    narrow = varies & (_NARROW_COLUMN * half_spans < shared_half_span)
+    is_median_narrow = _NARROW_MEDIAN * median_half_span < shared_half_span
+    if (is_median_narrow or narrow.any()) and _is_signal(patterns.flatten(1), half_spans):
+        return _coding_between(low.amin(0, keepdim=True), high.amax(0, keepdim=True), top)
+    if is_median_narrow:
         # A constant column has no range, so it borrows the median one.
         return _coding_between(low, torch.where(varies, high, low + 2 * median_half_span), top)
-
-    narrow = varies & (_NARROW_COLUMN * half_spans < shared_half_span)
     if narrow.any() and not bytelike:
         low = torch.where(narrow, low, low.min())
         high = torch.where(narrow, high, high.max())
@@ -64,6 +70,24 @@ def range_ends(coding: Coding) -> Tensor:
     return torch.stack([coding.low, coding.low + coding.top / coding.gain])
 
 
+def _is_signal(rows: Tensor, half_spans: Tensor) -> bool:
+    """Whether most columns move with the next and have a like range, as the bins of a spectrum do.
+
+    A range of their own would blow the noise in a signal's quiet parts up until it decides.
+    """
+    sample = _sample_of(rows).double()
+    if len(sample) < _MIN_ROWS_FOR_OUTLIERS or sample.shape[1] < _MIN_SIGNAL_COLUMNS:
+        return False
+    is_high = sample > sample.median(0).values
+    agreements = (is_high[:, 1:] == is_high[:, :-1]).double().mean(0)
+    ratios = (half_spans[1:] / half_spans[:-1]).log2().abs()
+    return bool(((agreements > _SIGNAL_AGREEMENT) & (ratios < 1)).double().mean() > 1 / 2)
+
+
+def _sample_of(rows: Tensor) -> Tensor:
+    return rows[:: -(-len(rows) // _SAMPLE_ROWS)]
+
+
 def _is_bytelike(patterns: Tensor) -> bool:
     """Whether values repeat as those of 8-bit data do, whatever it was divided by."""
     sample = patterns.flatten()[:: patterns.numel() // _SAMPLE_VALUES + 1]
@@ -77,7 +101,7 @@ def _robust_ranges(rows: Tensor) -> tuple[Tensor, Tensor]:
     """
     minimum = rows.amin(0).double()
     maximum = rows.amax(0).double()
-    sample = rows[:: -(-len(rows) // _SAMPLE_ROWS)]
+    sample = _sample_of(rows)
     if len(sample) < _MIN_ROWS_FOR_OUTLIERS:
         return minimum, maximum
     ordered = sample.sort(0).values

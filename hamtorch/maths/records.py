@@ -19,7 +19,9 @@ from hamtorch.maths.matching import BLOCK_VALUES
 from hamtorch.maths.widening import lowest
 
 # Rows up to this size are records. The product of their fields' chances stays within float64.
-MAX_RECORD_SIZE = 32
+_MAX_RECORD_SIZE = 32
+# But from this size on, positions that share one range can show their damage, as a picture's do.
+_MIN_SIGNAL_SIZE = 16
 # The chances that a field is exact, and that it is any of its column's values. Otherwise its error
 # follows Cauchy's distribution, of a width that is this share of the column's spread.
 EXACT_CHANCE, WRONG_CHANCE, ERROR_WIDTH = 0.6, 0.1, 0.015
@@ -50,6 +52,12 @@ class Fields(NamedTuple):
     wrong_chance: Tensor
     gain: Tensor
     step: Tensor
+
+
+def are_records(size: int, gain: Tensor) -> bool:
+    """Whether patterns of this `size`, whose coding has this `gain`, are matched as records."""
+    has_unlike_columns = gain.shape[0] > 1
+    return size < _MIN_SIGNAL_SIZE or (has_unlike_columns and size <= _MAX_RECORD_SIZE)
 
 
 def fields_of(patterns: Tensor, gain: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hamtorch.maths.matching import BLOCK_VALUES, BYTE_TOP
+from hamtorch.maths.matching import BLOCK_VALUES, BYTE_TOP, Coding
 
 # Beside a kernel, small steps run on arrays, where each takes a fifth of the time.
 Array = TypeVar("Array", Tensor, np.ndarray)
@@ -39,21 +39,28 @@ COPY_BITS = 8
 BIT_FRACTIONS = 1024
 
 
-def detail(codes: Array, known: Array | None) -> Array:
-    """The positions of `codes` (rows, size) that are no cover: those `known`, or else not flat.
+def in_range(probes: Tensor, known: Tensor | None, coding: Coding) -> Tensor:
+    """The known positions of `probes` (rows, size), less any over half the range outside it.
+
+    Such a value is a fault or a marker. Clamped to a code, it would favour the extreme patterns.
+    """
+    is_inside = (coding.scaled(probes) - coding.top / 2).abs() < coding.top
+    return is_inside if known is None else is_inside & known
+
+
+def detail(codes: Array, seen: Array, is_masked: bool) -> Array:
+    """The `seen` positions of `codes` (rows, size), less the flat ones unless a mask was given.
 
     A position is flat if it lies in a stretch of `COVER_RUN` that repeats with `COVER_PERIOD`.
     """
-    if known is not None:
-        return known
+    if is_masked or codes.shape[1] < COVER_RUN:
+        return seen
     nowhere = codes[:, : COVER_RUN - 1] < 0
-    if codes.shape[1] < COVER_RUN:
-        return ~nowhere
     repeats = codes[:, COVER_PERIOD:] == codes[:, :-COVER_PERIOD]
     starts = _over_windows(operator.and_, repeats, COVER_RUN - COVER_PERIOD)
     parts = [nowhere, starts, nowhere]
     padded = torch.cat(parts, 1) if isinstance(codes, Tensor) else np.hstack(parts)
-    return ~_over_windows(operator.or_, padded, COVER_RUN)
+    return seen & ~_over_windows(operator.or_, padded, COVER_RUN)
 
 
 def _over_windows(combine: Callable, flags: Array, length: int) -> Array:
@@ -66,12 +73,10 @@ def _over_windows(combine: Callable, flags: Array, length: int) -> Array:
     return flags
 
 
-def filled(codes: Tensor, known: Tensor | None) -> Tensor:
-    """`codes` (rows, size) with each row's mean, rounded down, at its unknown positions."""
-    if known is None:
-        return codes
-    means = (codes * known).sum(1, keepdim=True) // known.sum(1, keepdim=True).clamp_min(1)
-    return torch.where(known, codes, means.to(codes.dtype))
+def filled(codes: Tensor, seen: Tensor) -> Tensor:
+    """`codes` (rows, size) with each row's mean, rounded down, wherever it is not `seen`."""
+    means = (codes * seen).sum(1, keepdim=True) // seen.sum(1, keepdim=True).clamp_min(1)
+    return torch.where(seen, codes, means.to(codes.dtype))
 
 
 def lowest(values: Tensor, k: int, groups: Tensor | None = None) -> Tensor:
@@ -128,7 +133,7 @@ def nominate(
 
 
 def description_lengths(
-    codes: Tensor, known: Tensor | None, mask: Tensor, patterns: Tensor, nominees: Tensor, top: int
+    codes: Tensor, seen: Tensor, mask: Tensor, patterns: Tensor, nominees: Tensor, top: int
 ) -> Tensor:
     """The bits that each nominee needs to describe its probe; 0 if the two are equal.
 
@@ -143,13 +148,13 @@ def description_lengths(
       pattern's, within `mask`. This is the maximum mutual information decoder.
 
     Shape:
-        `codes`, `known` and `mask`: (rows, size). `patterns`: (count, size).
+        `codes`, `seen` and `mask`: (rows, size). `patterns`: (count, size).
         `nominees` and the output: (rows, length).
     """
     # Two levels count as black and white.
     scale = BYTE_TOP // top
     probes = codes.double() * scale
-    seen = torch.ones_like(probes) if known is None else known.double()
+    seen = seen.double()
     detailed = mask.double()
     flat = seen - detailed
     count = seen.sum(1)

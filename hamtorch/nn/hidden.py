@@ -377,7 +377,7 @@ class HiddenMemory(Memory):
         winner = search.match(search_rows, None, self.widen).winner
         dtype = torch.promote_types(probes.dtype, self.level_values.dtype)
         output = outputs.index_select(0, winner).to(dtype)
-        output = search.layer.with_soft_gradient(output, rows, outputs)
+        output = search.with_soft_gradient(output, rows, outputs, self.widen)
         if finite is not None:
             output = output.where(finite, torch.nan)
         return output.reshape(self._result_shape(probes, flat))

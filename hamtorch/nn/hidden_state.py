@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hamtorch.maths.matching import BLOCK_VALUES, CODE_DTYPES, Coding
 from hamtorch.maths.metrics import METRICS
-from hamtorch.maths.records import MAX_RECORD_SIZE, fields_of
+from hamtorch.maths.records import are_records, fields_of
 from hamtorch.maths.row_index import fingerprints
 
 # A state holds a metric as its index here, so new ones go at the end.
@@ -47,14 +47,14 @@ def derived_tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:
     """What the searches read beside the patterns of a checked `state`. Two may be empty.
 
     `pattern_codes` is (count, size), unless the patterns are their own codes. `record_fields` is
-    `maths.records.fields_of`, for patterns that are short enough to be records. `output_groups` is
+    `maths.records.fields_of`, for patterns that `are_records`. `output_groups` is
     a fingerprint of each pattern's output, (count,).
     """
     rows = state["stored_patterns"].flatten(1)
     low, gain = (state[name].to(rows.device) for name in ("low", "gain"))
     coding = Coding(low, gain, Coding.top_for(len(state["level_values"]) == 2))
     fields = rows.new_empty(0, dtype=torch.float64)
-    if rows.shape[1] <= MAX_RECORD_SIZE:
+    if are_records(rows.shape[1], gain):
         fields = fields_of(rows, gain.double())
     if rows.dtype in CODE_DTYPES and not rows.is_meta and coding.is_identity:
         codes = rows.new_empty(0, dtype=torch.uint8)

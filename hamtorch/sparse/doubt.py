@@ -1,5 +1,7 @@
 """Which answers not to trust, by the support of `maths/doubt.py`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from hamtorch.maths import doubt
 from hamtorch.maths.matching import BLOCK_VALUES, CODE_DTYPES
 from hamtorch.maths.ranges import coding_of
 from hamtorch.maths.row_index import RowIndex
-from hamtorch.maths.widening import NOMINEES
+from hamtorch.maths.widening import NOMINEES, detail, in_range
 from hamtorch.patterns.levels import Levels
 from hamtorch.sparse import kernels
 from hamtorch.sparse.dispatch import as_array, check_rows, define_operator
@@ -61,16 +63,18 @@ def doubtful(
     # Batches this small stay in the cache.
     batch_size = max(1, BLOCK_VALUES // 16 // max(patterns.shape))
     for rows in to_judge.cpu().nonzero()[:, 0].split(batch_size):
-        seen = None if known is None else known.cpu()[rows]
-        codes = coding.encode(probes[rows].nan_to_num())
-        weights = values.new_ones(1, values.shape[1]) if seen is None else seen.float()
+        finite = probes[rows].nan_to_num()
+        codes = coding.encode(finite)
+        seen = in_range(finite, None if known is None else known.cpu()[rows], coding)
+        weights = seen.float()
         # Squared distances, less the probe's own squared norm.
         with torch.autocast("cpu", enabled=False):
             distances = weights @ squares.T - 2 * (codes * weights) @ values.T
         distances.masked_fill_(groups[reached[rows], None] == groups, torch.inf)
         rivals = distances.topk(min(NOMINEES, len(patterns)), largest=False).indices
+        mask = detail(codes, seen, known is not None)
         marks[rows] = ~judge(
-            codes, seen, pattern_codes, reached[rows], rivals, groups, ~marks[rows]
+            codes, seen, mask, pattern_codes, reached[rows], rivals, groups, ~marks[rows]
         )
     return marks.to(distance.device)
 
@@ -89,7 +93,8 @@ def check_groups(groups: Tensor, patterns: Tensor) -> None:
 
 def plain_is_supported(
     codes: Tensor,
-    known: Tensor | None,
+    seen: Tensor,
+    mask: Tensor,
     patterns: Tensor,
     answer: Tensor,
     rivals: Tensor,
@@ -98,20 +103,22 @@ def plain_is_supported(
 ) -> Tensor:
     """`maths.doubt.is_supported`."""
     return doubt.is_supported(
-        codes, known, patterns, answer, rivals, groups, if_unopposed, doubt.support
+        codes, seen, mask, patterns, answer, rivals, groups, if_unopposed, doubt.support
     )
 
 
 def _is_supported_cpu(
     codes: Tensor,
-    known: Tensor | None,
+    seen: Tensor,
+    mask: Tensor,
     patterns: Tensor,
     answer: Tensor,
     rivals: Tensor,
     groups: Tensor,
     if_unopposed: Tensor,
 ) -> Tensor:
-    check_rows(codes, known, patterns)
+    check_rows(codes, seen, patterns)
+    check_rows(codes, mask, patterns)
     check_rivals(rivals, codes)
     if codes.dtype != torch.uint8 or patterns.dtype not in CODE_DTYPES:
         raise ValueError("codes must be uint8, and patterns uint8 or bool")
@@ -120,17 +127,9 @@ def _is_supported_cpu(
     check_groups(groups, patterns)
     if if_unopposed.dtype != torch.bool or if_unopposed.shape != answer.shape:
         raise ValueError("if_unopposed must be boolean, and shaped as the answer")
-    mask = None if known is None else as_array(known)
-    arrays = (
-        as_array(patterns),
-        as_array(answer),
-        as_array(rivals),
-        as_array(groups),
-        as_array(if_unopposed),
-    )
-    return torch.from_numpy(
-        doubt.is_supported(as_array(codes), mask, *arrays, kernels.widening.support)
-    )
+    tensors = codes, seen, mask, patterns, answer, rivals, groups, if_unopposed
+    arrays: Any = map(as_array, tensors)
+    return torch.from_numpy(doubt.is_supported(*arrays, support=kernels.widening.support))  # type: ignore[misc]
 
 
 def _is_supported_fake(codes: Tensor, *_: object) -> Tensor:
@@ -138,8 +137,8 @@ def _is_supported_fake(codes: Tensor, *_: object) -> Tensor:
 
 
 is_supported = define_operator(
-    "is_supported(Tensor codes, Tensor? known, Tensor patterns, Tensor answer, Tensor rivals, "
-    "Tensor groups, Tensor if_unopposed) -> Tensor",
+    "is_supported(Tensor codes, Tensor seen, Tensor mask, Tensor patterns, Tensor answer, "
+    "Tensor rivals, Tensor groups, Tensor if_unopposed) -> Tensor",
     plain=plain_is_supported,
     cpu=_is_supported_cpu,
     fake=_is_supported_fake,

@@ -18,15 +18,10 @@ from hamtorch.sparse.dispatch import (
     batch_size,
     check_rows,
     define_operator,
-    needs_gradient,
-    runs_operator,
 )
 
 # With this many positions for each input, the scores cost too little to compile a kernel for.
 _LONG_PATTERN = 32
-# Gradients flow through a soft choice among this many of the best neurons. Each costs a pass over
-# the output, and the softmax gives the later ones little weight.
-_SOFT_CANDIDATES = 16
 
 
 class HiddenLayer(NamedTuple):
@@ -73,26 +68,6 @@ class HiddenLayer(NamedTuple):
         if length >= count:
             return torch.arange(count, device=probes.device).unsqueeze(0)
         return _shortlist(probes, known, self.sources, self.weight.detach(), *self.coding, length)
-
-    def with_soft_gradient(self, output: Tensor, probes: Tensor, outputs: Tensor) -> Tensor:
-        """A straight-through estimator: `output`, with the gradient of `matching.soft_output`.
-
-        Shape:
-            `output`: (rows, output size), the winners' rows of `outputs`, (count, output size).
-            `probes`: (rows, size).
-        """
-        # A TorchScript trace is checked by running it again without gradients, and `torch.func`
-        # does not say whether it needs them.
-        if not needs_gradient(probes, self.weight) and runs_operator(probes, self.weight):
-            return output
-        finite = probes.detach()
-        if finite.is_floating_point():
-            finite = finite.nan_to_num(0, 0, 0)
-        candidates = self.shortlist(finite, None, _SOFT_CANDIDATES)
-        soft = matching.soft_output(
-            probes, self.sources, self.weight, outputs, candidates, self.coding
-        )
-        return output - (soft.detach() - soft).to(output.dtype)
 
 
 def plain_shortlist(

@@ -26,19 +26,22 @@ def plain_rank(
     top: int,
     k: int,
     nominate: Callable = widening.nominate,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The nominees for each probe, their description lengths, and the probes' codes.
+) -> tuple[Tensor, ...]:
+    """The nominees for each probe and their description lengths; and what was compared.
 
     The `rivals` (rows, m) come first, and then `k` from each lookup, so the first two results are
-    (rows, m + 2 × k). A pattern may come twice. `codes` are those of the `patterns`.
+    (rows, m + 2 × k). A pattern may come twice. The other three are (rows, size): the probes'
+    codes, the positions that are `in_range`, and the `detail`. `codes` are those of the `patterns`.
     """
-    probe_codes = Coding(low, gain, top).encode(probes)
-    mask = widening.detail(probe_codes, known)
-    filled = widening.filled(probe_codes, known)
+    coding = Coding(low, gain, top)
+    probe_codes = coding.encode(probes)
+    seen = widening.in_range(probes, known, coding)
+    mask = widening.detail(probe_codes, seen, known is not None)
+    filled = widening.filled(probe_codes, seen)
     nominees = torch.cat([rivals, nominate(filled, mask, codes, groups, k, batch_size(probes))], 1)
-    lengths = widening.description_lengths(probe_codes, known, mask, codes, nominees, top)
+    lengths = widening.description_lengths(probe_codes, seen, mask, codes, nominees, top)
     lengths = lengths + widening.copy_lengths(probes, probe_codes, mask, patterns, nominees, top)
-    return nominees, lengths, probe_codes
+    return nominees, lengths, probe_codes, seen, mask.clone()
 
 
 def _rank_cpu(
@@ -52,27 +55,30 @@ def _rank_cpu(
     gain: Tensor,
     top: int,
     k: int,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     coding = Coding(low, gain, top)
     check_coded(probes, known, patterns, codes, coding)
     check_rivals(rivals, probes)
     check_groups(groups, patterns)
     check_k(k, patterns)
     rows, size = probes.shape
-    if size <= records.MAX_RECORD_SIZE:
-        raise ValueError(f"probes must have more than {records.MAX_RECORD_SIZE} positions")
 
-    probe_codes = kernels.matching.encode(probes, coding)[0][:rows, :size].copy()
-    seen = None if known is None else as_array(known)
-    mask = widening.detail(probe_codes, seen)
-    filled = as_array(widening.filled(torch.from_numpy(probe_codes), known))
+    padded_codes, is_exact = kernels.matching.encode(probes, coding)
+    probe_codes = filled = padded_codes[:rows, :size].copy()
+    seen = np.ones((rows, size), bool)
+    if known is not None or not is_exact:
+        in_range = widening.in_range(probes, known, coding).contiguous()
+        seen = in_range.numpy()
+        if not seen.all():
+            filled = widening.filled(torch.from_numpy(probe_codes), in_range).numpy()
+    mask = widening.detail(probe_codes, seen.copy(), known is not None)
     stored = as_array(codes)
     found = kernels.widening.nominate(filled, mask, stored, as_array(groups), top, k)
     nominees = np.hstack([rivals.numpy(), found])
     lengths = kernels.widening.description_lengths(probe_codes, seen, mask, stored, nominees, top)
     if top > 1:
         lengths += kernels.widening.copy_lengths(probes, probe_codes, mask, patterns, nominees)
-    return torch.from_numpy(nominees), torch.from_numpy(lengths), torch.from_numpy(probe_codes)
+    return tuple(map(torch.from_numpy, (nominees, lengths, probe_codes, seen, mask)))
 
 
 def _rank_fake(
@@ -86,15 +92,20 @@ def _rank_fake(
     gain: Tensor,
     top: int,
     k: int,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     nominees = rivals.new_empty((rivals.shape[0], rivals.shape[1] + 2 * k))
     lengths = torch.empty_like(nominees, dtype=torch.float64)
-    return nominees, lengths, probes.new_empty(probes.shape, dtype=torch.uint8)
+    views = (
+        probes.new_empty(probes.shape, dtype=dtype)
+        for dtype in (torch.uint8, torch.bool, torch.bool)
+    )
+    return nominees, lengths, *views
 
 
 rank = define_operator(
     "rank(Tensor probes, Tensor? known, Tensor patterns, Tensor codes, Tensor groups, "
-    "Tensor rivals, Tensor low, Tensor gain, int top, int k) -> (Tensor, Tensor, Tensor)",
+    "Tensor rivals, Tensor low, Tensor gain, int top, int k) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     plain=plain_rank,
     cpu=_rank_cpu,
     fake=_rank_fake,

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hamtorch.maths import records
+from hamtorch.maths import matching, metrics, records
 from hamtorch.maths.doubt import is_far
 from hamtorch.maths.matching import STEPS_PER_CODE, Coding
-from hamtorch.maths.widening import NOMINEES
-from hamtorch.sparse.dispatch import define_operator, is_traced
+from hamtorch.maths.widening import NOMINEES, detail, in_range
+from hamtorch.sparse.dispatch import define_operator, is_traced, needs_gradient, runs_operator
 from hamtorch.sparse.doubt import is_supported
 from hamtorch.sparse.lookup import lookup
 from hamtorch.sparse.matching import HiddenLayer, check
@@ -28,6 +28,11 @@ MIN_LISTED = 4
 # A longer list lets fewer wrong answers through, and beside the scoring of bytes it costs little.
 # So it has a neuron for every so many inputs, up to a limit.
 _INPUTS_PER_LISTED, _MAX_LISTED = 6, 32
+# With fewer known inputs to a neuron, on average, the list misses too many close patterns.
+_MIN_KNOWN_INPUTS = 16
+# Gradients flow through a soft choice among this many of the best patterns. Each costs a pass over
+# the output, and the softmax gives the later ones little weight.
+_SOFT_CANDIDATES = 16
 # Distances that differ by less than this share are a tie, whatever their rounding.
 _TIE_SHARE = 1e-9
 
@@ -95,6 +100,38 @@ class Search(NamedTuple):
         patterns, distances = apart._in_chunks(rule, probes, known)
         return patterns, distances
 
+    def with_soft_gradient(
+        self, output: Tensor, probes: Tensor, outputs: Tensor, widen: bool
+    ) -> Tensor:
+        """A straight-through estimator: `output`, with the gradient of a soft choice.
+
+        The choice follows the metric where that decides, and otherwise the neurons' scores.
+
+        Shape:
+            `output`: (rows, output size), the winners' rows of `outputs`, (count, output size).
+            `probes`: (rows, size).
+        """
+        sources, weight, patterns, coding = self.layer
+        # A TorchScript trace is checked by running it again without gradients, and `torch.func`
+        # does not say whether it needs them.
+        if not needs_gradient(probes, weight) and runs_operator(probes, weight):
+            return output
+        finite = probes.detach()
+        if finite.is_floating_point():
+            finite = finite.nan_to_num(0, 0, 0)
+        if widen and self.metric is not None:
+            k = min(_SOFT_CANDIDATES, int(patterns.shape[0]))
+            candidates, _ = lookup(finite, None, patterns, self.metric, k)
+            # DDP expects a gradient for every parameter, though this one is zero.
+            attention = (
+                metrics.attention(probes, patterns[candidates], self.metric) + 0 * weight[0, 0]
+            )
+        else:
+            candidates = self.layer.shortlist(finite, None, _SOFT_CANDIDATES)
+            attention = matching.attention(probes, sources, weight, candidates, coding)
+        soft = matching.soft_output(attention, outputs, candidates)
+        return output - (soft.detach() - soft).to(output.dtype)
+
     def nominees_and_lengths(
         self, probes: Tensor, known: Tensor | None, k: int
     ) -> tuple[Tensor, Tensor]:
@@ -154,8 +191,10 @@ def metric_match(
         # If the whole list ties, a pattern of another output may tie too.
         if_unopposed = if_unopposed & (distances[:, -1] > distances[:, 0] * (1 + _TIE_SHARE))
     codes = layer.coding.encode(probes)
+    seen = in_range(probes, known, layer.coding)
+    mask = detail(codes, seen, known is not None)
     is_trusted = is_supported(
-        codes, known, search.codes, winner, nearest, search.groups, if_unopposed
+        codes, seen, mask, search.codes, winner, nearest, search.groups, if_unopposed
     )
     return as_match(search, known, winner, errors, is_trusted)
 
@@ -169,7 +208,9 @@ def record_match(search: Search, probes: Tensor, known: Tensor | None) -> Match:
     winner, errors = layer.check(probes, known, likeliest)
     is_rival = search.groups[nominees] != search.groups[likeliest]
     is_close = is_rival & (lengths < shortest + records.MIN_LEAD)
-    is_trusted = ~is_close.any(1) & _is_near(errors, known, layer.coding, probes.shape[1])
+    # With no rival there is no telling how much a field varies.
+    is_near = _is_near(errors, known, layer.coding, probes.shape[1])
+    is_trusted = is_rival.any(1) & ~is_close.any(1) & is_near
     return as_match(search, known, winner, errors, is_trusted)
 
 
@@ -188,7 +229,10 @@ def screen(search: Search, probes: Tensor, known: Tensor | None) -> tuple[Tensor
     length = max(search.shortlist, MIN_LISTED)
     if layer.coding.top > 1:
         length = max(length, min(fan_in // _INPUTS_PER_LISTED, _MAX_LISTED))
-    return layer.screen(probes, known, search.codes, min(length, count))
+    *found, is_clear = layer.screen(probes, known, search.codes, min(length, count))
+    if known is not None:
+        is_clear = is_clear & (known.sum(1) * fan_in >= _MIN_KNOWN_INPUTS * known.shape[1])
+    return *found, is_clear
 
 
 def as_match(
@@ -252,16 +296,14 @@ def fuller_search(
         listed = check(probes, known, patterns, listed, *coding)[0].unsqueeze(1)
     count, size = map(int, codes.shape)
     k = min(NOMINEES, count)
-    nominees, lengths, probe_codes = rank(
-        probes, known, patterns, codes, groups, listed, *coding, k
-    )
+    nominees, lengths, *compared = rank(probes, known, patterns, codes, groups, listed, *coding, k)
     best = nominees.gather(1, lengths.argmin(1, keepdim=True))
     winner, errors = check(probes, known, patterns, best, *coding)
     is_near = _is_near(errors, known, coding, size)
     return (
         winner,
         errors,
-        is_supported(probe_codes, known, codes, winner, nominees, groups, is_near),
+        is_supported(*compared, codes, winner, nominees, groups, is_near),
     )
 
 

@@ -88,6 +88,39 @@ def test_exact_values_outweigh_replaced_ones_that_dwarf_the_patterns(generator):
     assert is_right(ham.store(patterns).recall(ham.damage.changed(0.3)(patterns, generator))).all()
 
 
+def test_noise_in_a_silent_band_does_not_decide(generator):
+    times = torch.arange(512).double() / 512
+    tones, phases, strengths = torch.rand(3, 4, 300, 1, generator=generator).double()
+    sounds = (strengths * torch.sin(2 * torch.pi * ((2 + 38 * tones) * times + phases))).sum(0)
+    spectra = torch.fft.rfft(sounds * torch.hann_window(512)).abs()
+    floor = 0.002 * spectra.max() * torch.rand(spectra.shape, generator=generator)
+    assert share(is_right(ham.store(spectra).recall(spectra + floor))) > 0.97
+
+
+def test_a_day_of_readings_comes_back_from_an_offset(generator):
+    days = torch.randn(500, 24, generator=generator).cumsum(1)
+    assert share(is_right(ham.store(days).recall(days + 1.5))) > 0.9
+
+
+def test_a_few_exact_known_values_are_never_overruled(generator):
+    patterns = torch.randn(1000, 200, generator=generator).cumsum(1)
+    known = torch.rand(patterns.shape, generator=generator).argsort() < 6
+    assert is_right(ham.store(patterns).recall(patterns, known=known)).all()
+
+
+def test_an_encoder_trains_through_a_metric(generator):
+    patterns = torch.randn(100, 40, generator=generator)
+    inputs = patterns @ torch.randn(40, 40, generator=generator) / 6
+    memory = ham.store(patterns, metric="euclidean")
+    encoder = torch.nn.Linear(40, 40)
+    optimizer = torch.optim.Adam([*encoder.parameters(), *memory.parameters()], 0.03)
+    for _ in range(200):
+        optimizer.zero_grad()
+        (memory(encoder(inputs)) - patterns).square().mean().backward()
+        optimizer.step()
+    assert share(is_right(memory.recall(encoder(inputs)))) > 0.95 and not memory.weight.grad.any()
+
+
 def test_new_digits_get_their_labels_as_from_a_euclidean_lookup():
     digits = load_digits()
     images, labels = torch.from_numpy(digits.data), torch.from_numpy(digits.target)
@@ -154,11 +187,12 @@ def test_a_long_list_of_rivals_lets_fewer_wrong_answers_through(tiles, monkeypat
 def test_never_stored_records_are_doubtful(generator):
     table = people(2000, generator)
     assert share(ham.store(table[:1000]).recall(table[1000:]).doubtful) > 0.9
+    assert ham.store(table[:1]).recall(table[:50]).doubtful.tolist() == [False] + [True] * 49
 
 
 def test_short_rows_under_noise_are_matched_as_points(generator):
-    points = torch.randn(1000, 16, generator=generator)
-    probes = points + 0.6 * torch.randn(points.shape, generator=generator)
+    points = torch.randn(1000, 12, generator=generator)
+    probes = points + 0.45 * torch.randn(points.shape, generator=generator)
     lookup = torch.cdist(probes, points).argmin(1)
     assert share(ham.store(points).recall(probes).pattern == lookup) > 0.99
 

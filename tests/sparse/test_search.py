@@ -41,7 +41,7 @@ def reference_bits(probe, pattern, known):
     table = np.histogram2d(pattern[detail], probe[detail], 16, [[0, 256]] * 2)[0]
     mapped = sum(row.sum() * entropy(row, base=2) for row in table if row.any())
     inner = detail & (probe > 0) & (probe < 255)
-    copied = 8 * (inner.sum() ** 2 - (probe == pattern)[inner].sum() ** 2) / detail.sum()
+    copied = 8 * (inner.sum() ** 2 - (probe == pattern)[inner].sum() ** 2) / max(detail.sum(), 1)
     return laplace + line + mapped + copied
 
 
@@ -73,7 +73,7 @@ def ranked(codes, known, patterns, top, k, groups=None):
     return result[:2]
 
 
-@given(st.integers(1, 70), st.integers(33, 140), st.sampled_from([1, 255]), st.booleans())
+@given(st.integers(1, 70), st.integers(16, 140), st.sampled_from([1, 255]), st.booleans())
 def test_nominees_and_their_bits_follow_the_formulas(count, size, top, masked):
     generator = torch.Generator().manual_seed(count * size)
     patterns, codes = (random_codes(generator, rows, size, top) for rows in (count, 2))
@@ -156,6 +156,8 @@ def damaged_probes(patterns, generator, rows):
     ]
     replaced = torch.rand(probes.shape, generator=generator) < torch.linspace(0, 1, rows)[:, None]
     probes = torch.where(replaced, others, probes)
+    if flat.is_floating_point() and flat.shape[1] > 32:
+        probes[1::4, ::3] = 1e4
     probes[::5, flat.shape[1] // 2 :] = flat.min()
     return probes
 
@@ -222,7 +224,12 @@ def operator_arguments(generator):
     stored |= {"probes": probes, "known": known}
     neurons = {"sources": memory.sources, "weight": memory.weight.detach(), "length": 4}
     screened = {"listed": indices, "errors": indices[:, 1].clone(), "is_clear": known[:, 0].clone()}
-    on_codes = {"codes": memory.coding.encode(probes), "known": known, "rivals": indices}
+    on_codes = {
+        "codes": memory.coding.encode(probes),
+        "seen": known,
+        "mask": known.roll(1) & known,
+        "rivals": indices,
+    }
     on_codes["patterns"] = memory.pattern_codes
     fields = records.fields_of(memory.patterns[:, :5], memory.gain)
     rows = {"probes": probes[:, :5], "known": known[:, :5], "patterns": memory.patterns[:, :5]}
@@ -270,7 +277,6 @@ def test_operators_pass_opcheck_and_equal_their_plain_definitions(name, generato
             for name in ("is_supported", "rank", "nominate_records")
         ),
         ("is_supported", "if_unopposed", lambda flags: flags[:1]),
-        ("is_supported", "known", lambda known: known[:2]),
         ("nominate_records", "fields", lambda fields: fields[:, :2]),
         ("nominate_records", "patterns", lambda patterns: patterns[:, :2]),
         ("nominate_records", "k", lambda k: 0),

@@ -45,11 +45,11 @@ _BIN_WIDTH = (BYTE_TOP + 1) // BINS
 def nominate(
     codes: np.ndarray, mask: np.ndarray, patterns: np.ndarray, groups: np.ndarray, top: int, k: int
 ) -> np.ndarray:
-    """`maths.widening.nominate`, for rows of at least `WIDTH`."""
+    """`maths.widening.nominate`."""
     rows, size = codes.shape
     # Each probe has two lists, one for each lookup.
     scores, nominees = new_lists(2 * rows, k, np.float64)
-    arrays = codes, padded_masks(mask), _everywhere(size)[0], patterns.view(np.uint8)
+    arrays = _readable(codes), _masks(mask), _everywhere(size)[0], _readable(patterns)
     _scan(rows * patterns.size // WIDTH, *arrays, top == 1, groups, scores, nominees)
     merge_parts(scores, nominees, groups)
     return nominees[0].reshape(rows, 2 * k)
@@ -57,17 +57,17 @@ def nominate(
 
 def description_lengths(
     codes: np.ndarray,
-    known: np.ndarray | None,
+    seen: np.ndarray,
     mask: np.ndarray,
     patterns: np.ndarray,
     nominees: np.ndarray,
     top: int,
 ) -> np.ndarray:
-    """`maths.widening.description_lengths`, for rows of at least `WIDTH`."""
+    """`maths.widening.description_lengths`."""
     size = codes.shape[1]
     lengths = np.empty(nominees.shape)
-    masks = _masks(known, size), padded_masks(mask), mask.view(np.uint8)
-    _describe(lengths.size * size, codes, *masks, patterns.view(np.uint8), nominees, top, lengths)
+    arrays = _readable(codes), _masks(seen), _masks(mask), _readable(mask), _readable(patterns)
+    _describe(lengths.size * size, *arrays, nominees, top, lengths)
     return lengths
 
 
@@ -120,32 +120,32 @@ def _supports(
     if size < WIDTH:
         # Only the candidates are padded, however many patterns there are.
         _check_indices(candidates, len(patterns))
-        mask = np.ones((1, size), bool) if mask is None else mask
-        codes, mask, patterns = map(
-            _padded_rows, (codes[:, :size], mask, patterns[candidates.ravel()])
-        )
+        codes, patterns = codes[:, :size], patterns[candidates.ravel()]
         candidates = np.arange(candidates.size).reshape(rows, length)
     supports = np.empty((rows, length - 1, 2))
-    arrays = codes, _masks(mask, size), patterns.view(np.uint8), candidates
+    masks = _everywhere(size) if mask is None else _masks(mask)
+    arrays = _readable(codes), masks, _readable(patterns), candidates
     _support(candidates.size * size, *arrays, two_levels, bar, supports)
     return supports
 
 
-def _padded_rows(rows: np.ndarray) -> np.ndarray:
-    """Short `rows`, padded with zeros to `WIDTH`."""
-    padded = np.zeros((len(rows), WIDTH), rows.dtype)
+def _readable(rows: np.ndarray) -> np.ndarray:
+    """`rows` as bytes, padded with zeros to `WIDTH` if they are shorter."""
+    if rows.shape[1] >= WIDTH:
+        return rows.view(np.uint8)
+    padded = np.zeros((len(rows), WIDTH), np.uint8)
     padded[:, : rows.shape[1]] = rows
     return padded
 
 
-def _masks(mask: np.ndarray | None, size: int) -> np.ndarray:
-    """`mask` as the loops read it; for None, one row that marks all `size` positions."""
-    return _everywhere(size) if mask is None else padded_masks(mask)
+def _masks(masks: np.ndarray) -> np.ndarray:
+    return padded_masks(_readable(masks))
 
 
 @lru_cache(maxsize=4)
 def _everywhere(size: int) -> np.ndarray:
-    return padded_masks(np.ones((1, size), bool))
+    """One mask, of all `size` positions."""
+    return _masks(np.ones((1, size), bool))
 
 
 @jit_without_allocation
@@ -217,6 +217,7 @@ def _scan(
     """
     best_scores, best = own_lists(scores, nominees, part, parts)
     rows, size = codes.shape
+    positions = _count(everywhere)
     words = -(-len(everywhere) // (2 * WIDTH)) if two_levels else 0
     probe_sums = np.empty(rows, np.int64)
     probe_bits = np.empty((rows, words), np.uint64)
@@ -247,7 +248,7 @@ def _scan(
             else:
                 _, _, total, squares = compare_rows(pattern, pattern, everywhere, size)
             sums[slot] = total
-            variance = _covariance(size, total, total, squares)
+            variance = _covariance(positions, total, total, squares)
             inverse_deviations[slot] = 1 / np.sqrt(max(variance, 1.0))
 
         for row in range(rows):
@@ -277,7 +278,7 @@ def _scan(
 
             probe_sum = probe_sums[row]
             for slot in range(_BLOCK):
-                covariance = _covariance(size, probe_sum, sums[slot], products[slot])
+                covariance = _covariance(positions, probe_sum, sums[slot], products[slot])
                 correlations[slot] = -covariance * inverse_deviations[slot]
             insert_block(best_scores, best, groups, 2 * row, distances[:length], first)
             insert_block(best_scores, best, groups, 2 * row + 1, correlations[:length], first)
@@ -343,7 +344,7 @@ def _describe(
         row, slot = divmod(pair, nominees.shape[1])
         probe = codes[row]
         pattern = patterns[nominees[row, slot]]
-        known = known_masks[row % len(known_masks)]
+        known = known_masks[row]
         count = _count(known)
         _, _, probe_sum, probe_squares = compare_rows(probe, probe, known, size)
         errors, products, pattern_sum, pattern_squares = compare_rows(probe, pattern, known, size)
