@@ -40,11 +40,16 @@ BIT_FRACTIONS = 1024
 
 
 def in_range(probes: Tensor, known: Tensor | None, coding: Coding) -> Tensor:
-    """The known positions of `probes` (rows, size), less any over half the range outside it.
+    """The known positions of `probes` (rows, size), less a table's values far out of range.
 
-    Such a value is a fault or a marker. Clamped to a code, it would favour the extreme patterns.
+    Over half its column's range outside it, a value is a fault, a marker, or noise that a narrow
+    range has blown up. Clamped to a code, it would favour the extreme patterns. Where positions
+    share a range, clamping is mere saturation, which the descriptions can fit.
     """
-    is_inside = (coding.scaled(probes) - coding.top / 2).abs() < coding.top
+    if coding.gain.shape[0] == 1:
+        is_inside = torch.ones_like(probes, dtype=torch.bool)
+    else:
+        is_inside = (coding.scaled(probes) - coding.top / 2).abs() < coding.top
     return is_inside if known is None else is_inside & known
 
 

@@ -55,7 +55,7 @@ class HiddenMemory(Memory):
     A neuron reads `fan_in` positions of its own, and scores how far the probe is from its weights
     there. The best one answers if the probe sides with it against the next few. Otherwise the
     search widens to all patterns, and the one that describes the probe in the fewest bits wins.
-    Patterns of up to 32 values are matched as records. docs/hidden.md gives the rules.
+    Short rows are matched as records. docs/hidden.md gives the rules.
 
     `store(..., hidden=True)` builds one. The constructor gives a blank memory, whose one pattern
     of zeros gives way to what you `add`, or to any state dict of its size. A state whose tensors do
@@ -287,6 +287,8 @@ class HiddenMemory(Memory):
 
     @widen.setter
     def widen(self, widen: bool) -> None:
+        if widen not in (True, False):
+            raise ValueError(f"widen must be True or False, got {widen!r}")
         self._set_options(widen=bool(widen))
 
     @property

@@ -27,7 +27,7 @@ from hamtorch.nn.contents import (
     settle_levels,
 )
 from hamtorch.nn.hidden_building import Builder, OldNeurons, requested_metric
-from hamtorch.nn.hidden_state import derived_tensors
+from hamtorch.nn.hidden_state import derived_tensors, output_groups
 from hamtorch.nn.optimizer_state import refuse_earlier_graphs, replace_data
 from hamtorch.patterns.coercion import as_list
 from hamtorch.patterns.damage import DEFAULT_NOISE, OWN, parse
@@ -235,12 +235,23 @@ class _Addition:
     def _builder(self, coding: Coding, recode: bool) -> tuple[Builder, dict[str, Tensor]]:
         """The builder for this `coding`, and the `derived_tensors` that go with it."""
         memory, search, rows = self.memory, self.search, self.patterns.flatten(1)
-        if recode or rows.dtype != memory.patterns.dtype:
+        targets = None if self.contents.targets is None else self.contents.targets.cpu()
+        outputs = self.patterns if targets is None else targets
+        old_outputs = memory.patterns if memory.targets is None else memory.targets
+        if recode or (rows.dtype, outputs.dtype) != (memory.patterns.dtype, old_outputs.dtype):
             level_values = () if self.levels is None else self.levels.values
-            state = {"stored_patterns": self.patterns, "level_values": level_values}
+            state = {
+                "stored_patterns": self.patterns,
+                "stored_targets": targets,
+                "level_values": level_values,
+            }
             derived = derived_tensors(state | coding._asdict())
         else:
-            derived = {"pattern_codes": memory.get_buffer("pattern_codes").cpu()}
+            groups = torch.cat([search.groups.cpu(), output_groups(outputs[self.old_count :])])
+            derived = {
+                "pattern_codes": memory.get_buffer("pattern_codes").cpu(),
+                "output_groups": groups,
+            }
             if derived["pattern_codes"].ndim == 2:
                 new_codes = coding.encode(self.new_rows)
                 derived["pattern_codes"] = appended(derived["pattern_codes"], new_codes)
@@ -252,7 +263,7 @@ class _Addition:
         damage = memory.settings.get("damage", OWN)
         builder = Builder(
             patterns=self.patterns,
-            targets=None if self.contents.targets is None else self.contents.targets.cpu(),
+            targets=targets,
             levels=self.levels,
             coding=coding,
             codes=codes if codes.ndim == 2 else rows.view(torch.uint8),

@@ -63,10 +63,10 @@ def _rank_cpu(
     check_k(k, patterns)
     rows, size = probes.shape
 
-    padded_codes, is_exact = kernels.matching.encode(probes, coding)
+    padded_codes, _ = kernels.matching.encode(probes, coding)
     probe_codes = filled = padded_codes[:rows, :size].copy()
     seen = np.ones((rows, size), bool)
-    if known is not None or not is_exact:
+    if known is not None or len(gain) > 1:
         in_range = widening.in_range(probes, known, coding).contiguous()
         seen = in_range.numpy()
         if not seen.all():

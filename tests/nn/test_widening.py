@@ -97,6 +97,12 @@ def test_noise_in_a_silent_band_does_not_decide(generator):
     assert share(is_right(ham.store(spectra).recall(spectra + floor))) > 0.97
 
 
+def test_noise_in_a_tables_narrow_columns_does_not_decide(generator):
+    table = torch.randn(1000, 48, generator=generator) * torch.logspace(-2, 3, 48)
+    probes = table + 3 * torch.randn(table.shape, generator=generator)
+    assert share(is_right(ham.store(table).recall(probes))) > 0.99
+
+
 def test_a_day_of_readings_comes_back_from_an_offset(generator):
     days = torch.randn(500, 24, generator=generator).cumsum(1)
     assert share(is_right(ham.store(days).recall(days + 1.5))) > 0.9

@@ -167,6 +167,7 @@ KINDS = {
     "bits": lambda noise: noise > 0.5,
     "signs": lambda noise: (noise > 0.5) * 2.0 - 1,
     "floats": lambda noise: (noise - 0.5).cumsum(1),
+    "wide table": lambda noise: noise * torch.logspace(-3, 3, 75),
     "records": lambda noise: (noise[:, :7] * torch.logspace(0.3, 4, 7)).floor(),
 }
 
