@@ -27,3 +27,7 @@ def test_files_pickles_and_state_dicts(name):
         assert torch.equal(memory.recall(expected["probes"]).state, expected["state"])
         pruned = memory.recall(expected["probes"], widen=False)
         assert torch.equal(pruned.pattern, expected["pruned"])
+
+        new = expected["probes"][-1]
+        memory.add(new, None if memory.targets is None else 0)
+        assert memory.recall(new).pattern == len(expected["patterns"])
