@@ -13,11 +13,11 @@ from hamtorch.nn.module import ExactModule
 from hamtorch.nn.probes import as_rows, flatten, known_rows
 from hamtorch.nn.result import Recall
 from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
-from hamtorch.patterns.frames import HEADINGS, TARGET_HEADINGS, is_table
+from hamtorch.patterns.frames import HEADINGS, TARGET_HEADINGS, frame_order, headings_of, is_table
 from hamtorch.patterns.levels import Levels
 from hamtorch.sparse.connections import Connections
 from hamtorch.sparse.lookup import lookup
-from hamtorch.support.checks import check_integer
+from hamtorch.support.checks import check_integer, quoted
 
 
 class ConnectionGraph(NamedTuple):
@@ -222,9 +222,7 @@ class Memory(ExactModule):
             check_metric(metric)
         tensor = self._as_tensor(probes, "probes").detach().to(patterns.device)
         flat = flatten(tensor, self.shape, "probes")
-        if known is not None:
-            known = self._as_tensor(known, "known")
-        mask = known_rows(known, flat, self.shape)
+        mask = known_rows(self._as_mask(known, probes), flat, self.shape)
         pattern, distance = self._nearest(self._prepare_rows(as_rows(flat), mask), mask, k, metric)
         distance = distance.to(torch.promote_types(tensor.dtype, torch.float32))
         if mask is not None:
@@ -362,6 +360,22 @@ class Memory(ExactModule):
             return as_tensor(values, name)
         return as_tensor(values, name, self.settings.get(HEADINGS))
 
+    def _as_mask(self, known: Values | None, probes: Values) -> Tensor | None:
+        """A user's `known` in the memory's order. Without headings, it is in that of `probes`."""
+        if known is None or (isinstance(known, Tensor) and isinstance(probes, Tensor)):
+            return known
+        if headings_of(known, "known"):
+            return self._as_tensor(known, "known")
+        try:
+            mask = as_tensor(known, "known")
+        except ValueError as error:
+            raise ValueError(
+                "known must be boolean, with True at each known position, such as "
+                f"frame.notna() or frame.columns.isin(headings), got {quoted(known)}"
+            ) from error
+        order = frame_order(probes, "probes", self.settings.get(HEADINGS))
+        return mask if order is None else flatten(mask, self.shape, "known")[..., order]
+
     def _ordered_targets(self, targets: Any) -> Any:
         """A user's `targets`, with a data frame's columns in the memory's order."""
         if not is_table(targets):
@@ -375,10 +389,14 @@ class Memory(ExactModule):
             not_finite = ~rows.isfinite()
             refused = (not_finite if mask is None else not_finite & mask).nonzero()
             if len(refused):
-                raise ValueError(
-                    f"probes must be finite, got NaN or infinity at {refused[0].tolist()}; "
-                    "mark missing values with known="
-                )
+                row, column = refused[0].tolist()
+                where = f"at {[row, column]}"
+                if headings := self.settings.get(HEADINGS):
+                    where = f"in row {row}, column {headings[column]!r}"
+                advice = "mark missing values with known="
+                if mask is not None:
+                    advice = "known= is True there, so make it False, or give a value"
+                raise ValueError(f"probes must be finite, got NaN or infinity {where}; {advice}")
             rows = rows.masked_fill(not_finite, 0)
         levels = self.levels if self.rounds_probes else None
         return rows if levels is None else levels.nearest(rows)
@@ -403,7 +421,10 @@ class Memory(ExactModule):
         state = self._as_tensor(probe, "probe").detach().to(keys.device)
         if state.numel() != self.size:
             raise ValueError(f"probe must be one pattern of {self.shape}, got {tuple(state.shape)}")
-        state = flatten(state, self.shape, "probe").flatten()
+        state = flatten(state, self.shape, "probe")
+        mask = known_rows(self._as_mask(known, probe), state, self.shape)
+        known = None if mask is None else mask[0]
+        state = state.flatten()
         targets = targets.reshape(len(keys), self.size)
         levels = self.levels if self.rounds_probes else None
         next_keys = RowIndex(keys).find(targets if levels is None else levels.nearest(targets), -1)

@@ -23,7 +23,7 @@ from hamtorch.nn.result import Recall
 from hamtorch.nn.stored import StoredPairs, StoredPatterns
 from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.coercion import Values, as_patterns, as_targets
-from hamtorch.patterns.frames import HEADINGS, headings_of
+from hamtorch.patterns.frames import heading_settings
 from hamtorch.patterns.levels import MAX_LEVELS, Levels
 from hamtorch.patterns.precision import field_dtype, holding_dtype
 from hamtorch.sparse.dispatch import needs_gradient
@@ -106,8 +106,7 @@ class AssociativeMemory(Memory):
         self.register_buffer("pattern_indices", torch.empty(0, size, dtype=dtype, device=device))
         for name in OPTIONAL_BUFFERS:
             self.register_buffer(name, None)
-        if headings := headings_of(patterns, "patterns"):
-            self.settings[HEADINGS] = headings
+        self.settings.update(heading_settings(patterns, targets))
         if targets is not None:
             self._set_pairs(patterns, targets, key_levels)
         elif patterns is not None:
@@ -248,9 +247,9 @@ class AssociativeMemory(Memory):
                 with `targets` takes one step, and refuses `asynchronous` and `temperature`.
         """
         dynamics = Dynamics(max_steps, asynchronous, temperature, generator)
-        probes = self._as_tensor(probes, "probes")
         if known is not None:
-            known = self._as_tensor(known, "known")
+            known = self._as_mask(known, probes)
+        probes = self._as_tensor(probes, "probes")
         if torch.compiler.is_dynamo_compiling():
             return self._recall_untraced(probes, known, dynamics)
         return self._stored().recall(probes, known, dynamics)
@@ -295,7 +294,7 @@ class AssociativeMemory(Memory):
             self.threshold,
             self.shape,
             self._as_tensor(probe, "probe"),
-            None if known is None else self._as_tensor(known, "known"),
+            self._as_mask(known, probe),
             dynamics,
             rounds=self.rounds_probes,
         )

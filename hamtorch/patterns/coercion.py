@@ -1,14 +1,14 @@
 """Checked tensors from whatever users pass."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hamtorch.patterns.frames import frame_values, is_frame
+from hamtorch.patterns.frames import cell_values, frame_values, is_frame, is_table
 from hamtorch.patterns.precision import holding_dtype
 from hamtorch.support.tables import describe
 
@@ -24,6 +24,10 @@ def as_tensor(values: Values, name: str, headings: Sequence[str] | None = None) 
         if is_frame(values):
             values = frame_values(values, name, headings)
         array = np.asarray(values)
+        if array.dtype == object:
+            if array.ndim == 0:
+                raise _not_an_array(values, name)
+            array = cell_values(array.ravel().tolist(), name).reshape(array.shape)
         if array.dtype.kind not in "biuf":
             raise ValueError(f"{name} must be real numbers, got dtype {array.dtype}")
         # A copy, because torch cannot share reversed, read-only or byte-swapped arrays.
@@ -32,10 +36,23 @@ def as_tensor(values: Values, name: str, headings: Sequence[str] | None = None) 
             # Python's floats are not a request for float64.
             tensor = tensor.to(holding_dtype(tensor))
         values = tensor
+    elif values.layout is not torch.strided:
+        raise ValueError(f"{name} must be dense, got a {values.layout} tensor; call .to_dense()")
     if values.is_complex():
         raise ValueError(f"{name} must be real numbers, got dtype {values.dtype}")
     # torch has almost no operations on these.
     return values.long() if values.dtype in (torch.uint16, torch.uint32, torch.uint64) else values
+
+
+def _not_an_array(values: object, name: str) -> ValueError:
+    advice = ""
+    if isinstance(values, Mapping):
+        advice = "; pass pandas.Series(row) for one row, or pandas.DataFrame(columns)"
+    elif hasattr(values, "toarray"):
+        advice = "; make it dense with .toarray()"
+    return ValueError(
+        f"{name} must be a tensor, array, data frame or list, got {type(values).__name__}{advice}"
+    )
 
 
 def as_patterns(patterns: Values, name: str = "patterns", *, finite: bool = True) -> Tensor:
@@ -46,8 +63,11 @@ def as_patterns(patterns: Values, name: str = "patterns", *, finite: bool = True
             f"{name} must have shape (count, size) and not be empty, got {tuple(tensor.shape)}"
         )
     if finite and not tensor.isfinite().all():
-        first = int((~tensor.isfinite()).nonzero()[0, 0])
-        raise ValueError(f"{name} must be finite, got NaN or infinity in {name}[{first}]")
+        row, column = (~tensor.isfinite()).nonzero()[0, :2].tolist()
+        where = f"{name}[{row}]"
+        if is_table(patterns):
+            where = f"row {row}, column {list(cast(Any, patterns).columns)[column]!r}"
+        raise ValueError(f"{name} must be finite, got NaN or infinity in {where}")
     return tensor
 
 
@@ -86,7 +106,7 @@ def as_targets(
             f"got shape {shape}"
         )
     # Called only for its checks, which need an axis even for a target of one number.
-    as_patterns(tensor if target_shape else tensor.unsqueeze(-1), "targets")
+    as_patterns(targets if target_shape else tensor.unsqueeze(-1), "targets")
     return tensor
 
 

@@ -286,7 +286,19 @@ def damaged(
             "damage must be a function (patterns, generator) -> probes, such as "
             f"hamtorch.damage.square(12), got {damage!r}"
         )
-    probes = as_tensor(damage(patterns.clone(), generator), "what damage returns")
+    try:
+        result = damage(patterns.clone(), generator)
+    except TypeError as error:
+        # With a deeper frame, the call itself was right, and the fault is inside the function.
+        if error.__traceback__ and error.__traceback__.tb_next:
+            raise
+        advice = "it must take both, even if it ignores the generator"
+        if damage in (changed, square, gaussian, parse):
+            advice = f"call it to make one, as in hamtorch.damage.{damage.__name__}(...)"
+        raise ValueError(
+            f"damage must be a function (patterns, generator) -> probes, but {error}; {advice}"
+        ) from None
+    probes = as_tensor(result, "what damage returns")
     if probes.shape != patterns.shape:
         raise ValueError(
             f"damage must return the shape that it is given, {tuple(patterns.shape)}, "

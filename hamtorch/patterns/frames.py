@@ -71,16 +71,22 @@ def column_order(headings: Sequence[str], expected: Sequence[str]) -> list[int] 
     return None
 
 
+def frame_order(values: Any, name: str, expected: Sequence[str] | None) -> list[int] | None:
+    """The column of `values` that has each `expected` heading; None if either has no headings."""
+    if not expected or not (headings := headings_of(values, name)):
+        return None
+    order = column_order(headings, expected)
+    if order is None:
+        raise _mismatch(headings, expected, name)
+    return order
+
+
 def frame_values(frame: Any, name: str, expected: Sequence[str] | None = None) -> np.ndarray:
     """The numbers in a frame or series, unrounded, and with NaN for missing ones.
 
     If it has headings, they must be the `expected` ones, and its columns come in that order.
     """
-    order = None
-    if expected and (headings := headings_of(frame, name)):
-        order = column_order(headings, expected)
-        if order is None:
-            raise _mismatch(headings, expected, name)
+    order = frame_order(frame, name, expected)
     if is_table(frame):
         values = _table_values(frame, name)
     else:
@@ -121,7 +127,11 @@ def _numbers(series: Any, name: str, labels: Sequence[Any] | None = None) -> np.
     values = np.asarray(series)
     if values.dtype.kind in "biuf":
         return values
-    cells = series.to_list()
+    return cell_values(series.to_list(), name, labels)
+
+
+def cell_values(cells: list[Any], name: str, labels: Sequence[Any] | None = None) -> np.ndarray:
+    """Python objects as an array of numbers, unrounded, and with NaN for missing ones."""
     for index, cell in enumerate(cells):
         if cell is None or type(cell).__name__ == "NAType":
             cells[index] = np.nan
@@ -131,7 +141,11 @@ def _numbers(series: Any, name: str, labels: Sequence[Any] | None = None) -> np.
                 f"{name} must be real numbers, got {cell!r}{where}; encode it as numbers, or "
                 "leave it out. store takes text labels as names="
             )
-    return np.array(cells)
+    values = np.array(cells)
+    for cell, number in zip(cells, values.tolist(), strict=True):
+        if isinstance(cell, int) and cell != number:
+            raise ValueError(f"{name} has {cell}, which float64 would round; drop it, or scale it")
+    return values
 
 
 def _mismatch(headings: Sequence[str], expected: Sequence[str], name: str) -> ValueError:

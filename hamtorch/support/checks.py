@@ -1,10 +1,18 @@
 """Argument checks whose errors give the expected and the received value."""
 
 import math
+import reprlib
 from collections.abc import Collection
 from numbers import Integral, Real
 
 from hamtorch.support.machine import memory_bytes
+
+
+def quoted(value: object) -> str:
+    """`value` for a message: an array by its type and shape, and anything long cut short."""
+    if shape := tuple(getattr(value, "shape", ())):
+        return f"{type(value).__name__} of shape {shape}"
+    return reprlib.repr(value)
 
 
 def check_integer(name: str, value: object, minimum: int = 0, maximum: int | None = None) -> int:
@@ -15,7 +23,7 @@ def check_integer(name: str, value: object, minimum: int = 0, maximum: int | Non
         if minimum <= number <= limit:
             return number
     expected = f"of at least {minimum}" if maximum is None else f"from {minimum} to {maximum:,}"
-    raise ValueError(f"{name} must be a whole number {expected}, got {value!r}")
+    raise ValueError(f"{name} must be a whole number {expected}, got {quoted(value)}")
 
 
 def check_number(
@@ -32,7 +40,7 @@ def check_number(
     expected = f"above {minimum:g}" if strict else f"of at least {minimum:g}"
     if math.isfinite(maximum):
         expected += f" and {'below' if strict else 'at most'} {maximum:g}"
-    raise ValueError(f"{name} must be a number {expected}, got {value!r}")
+    raise ValueError(f"{name} must be a number {expected}, got {quoted(value)}")
 
 
 def plain(number: float) -> float:

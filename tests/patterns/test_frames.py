@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 import torch
 
 import hamtorch as ham
@@ -34,6 +35,72 @@ def test_columns_go_by_their_headings(hidden, frame):
     assert ham.measure_recall(memory, patterns=turned).mean == 1
     gaps = turned.astype("Int64").assign(px0=pd.array([None] * 4, "Int64"))
     assert torch.equal(memory.recall(gaps, known=gaps.notna()).state.long(), values)
+
+
+@both_kinds
+@pytest.mark.parametrize("keyed", [False, True])
+@pytest.mark.parametrize("convert", [np.array, torch.tensor, pd.DataFrame])
+def test_a_mask_without_headings_follows_the_probes(hidden, keyed, convert, frame):
+    values = torch.tensor(frame.to_numpy())
+    memory = ham.store(frame, targets=values.roll(1, 0) if keyed else None, hidden=hidden)
+    # Unlike a reversal, this order is not its own inverse.
+    probes = frame[np.roll(frame.columns, 5)].astype(float)
+    probes.iloc[:, :3] = np.nan
+    mask = probes.notna().to_numpy()
+    ordered = torch.tensor(probes[frame.columns].to_numpy())
+    known = ordered.isfinite()
+
+    state = memory.recall(probes, known=convert(mask)).state
+    assert torch.equal(state, memory.recall(ordered, known=known).state)
+    assert memory.nearest(probes, known=convert(mask))[0].flatten().tolist() == [0, 1, 2, 3]
+    if keyed or not hidden:
+        states = memory.trajectory(probes[:1], known=convert(mask[:1]))
+        assert torch.equal(states, memory.trajectory(ordered[0], known=known[0]))
+
+
+def test_the_constructor_keeps_the_headings_of_targets(frame):
+    targets = pd.DataFrame({"u": [0, 0, 1, 1], "v": [1, 0, 0, 0]})
+    trained = ham.store(frame, targets=targets, hidden=False)
+    memory = ham.AssociativeMemory(
+        trained.layer, trained.threshold, patterns=frame, targets=targets
+    )
+    assert ham.measure_recall(memory, frame, targets=backwards(targets)).mean == 1
+
+
+PEOPLE = pd.DataFrame({"age": [23, 61], "member": [True, False], "height": [1.83, 1.6]})
+GAPS = PEOPLE.assign(height=[1.83, np.nan])
+
+
+def test_an_object_array_of_numbers_is_read():
+    assert as_tensor(PEOPLE.to_numpy(), "rows").tolist() == [[23, 1, 1.83], [61, 0, 1.6]]
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda memory: memory.recall({"age": 23}), "got dict; pass pandas.Series"),
+        (lambda _: ham.store(scipy.sparse.eye(3).tocsr()), "got csr_matrix; .*toarray"),
+        (lambda _: ham.store(torch.eye(3).to_sparse()), "sparse_coo tensor; .*to_dense"),
+        (lambda _: ham.store(np.array([[1, "a"]], object)), "real numbers, got 'a'"),
+        (lambda _: ham.store(np.array([[0.5, 2**53 + 1]], object)), "float64 would round"),
+        (lambda _: ham.store(PEOPLE, damage=ham.damage.gaussian), r"call it .*gaussian\(...\)"),
+        (lambda _: ham.store(PEOPLE, damage=lambda rows: rows), "must take both"),
+        (lambda memory: memory.recall(GAPS, GAPS.notna()), r"got DataFrame of shape \(2, 3\)$"),
+        (lambda memory: memory.recall(PEOPLE, known=["age"]), r"be boolean.*got \['age'\]"),
+        (lambda _: ham.store(GAPS), "row 1, column 'height'"),
+        (lambda _: ham.store(PEOPLE, targets=GAPS), "targets .* row 1, column 'height'"),
+        (lambda memory: memory.recall(GAPS), "column 'height'; mark missing values"),
+        (lambda memory: memory.recall(GAPS, known=[True] * 3), "'height'; known= is True there"),
+    ],
+)
+def test_bad_input_names_its_cause(call, cause):
+    with pytest.raises(ValueError, match=cause):
+        call(ham.store(PEOPLE, hidden=True))
+
+
+def test_a_type_error_inside_a_damage_is_left_alone():
+    with pytest.raises(TypeError, match="has no len"):
+        ham.corrupt(PEOPLE, damage=lambda rows, generator: len(generator))
 
 
 def test_every_way_to_build_a_memory_keeps_the_headings(frame):
