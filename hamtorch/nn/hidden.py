@@ -495,6 +495,7 @@ class HiddenMemory(Memory):
         if not self.autoassociative:
             return self._play_sequence(probe, max_steps, known, temperature=temperature)
         device = self.stored_patterns.device
+        known = self._as_mask(known, probe)
         probe = self._as_tensor(probe, "probe").detach().to(device)
         if probe.numel() != self.size:
             raise ValueError(f"probe must be one pattern of {self.shape}, got {tuple(probe.shape)}")

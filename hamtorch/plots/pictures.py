@@ -156,9 +156,7 @@ def before_and_after(
     total = len(rows)
     rows = rows[: check_integer("limit", limit, 1)]
     flat = flatten(memory._as_tensor(probes, "probes"), memory.shape, "probes")
-    if known is not None:
-        known = memory._as_tensor(known, "known")
-    mask = known_rows(known, flat, memory.shape)
+    mask = known_rows(memory._as_mask(known, probes), flat, memory.shape)
     visible = rows
     if mask is not None:
         mask = mask[: len(rows)]

@@ -167,7 +167,7 @@ def pruned_match(search: Search, probes: Tensor, known: Tensor | None) -> Match:
 def widened_match(search: Search, probes: Tensor, known: Tensor | None) -> Match:
     """The best neuron where it is clear of the rest, and otherwise the fuller search."""
     listed, best, errors, is_clear = screen(search, probes, known)
-    if not is_traced() and is_clear.all():
+    if _has_values(is_clear) and is_clear.all():
         return as_match(search, known, best, errors, is_clear)
     layer = search.layer
     screened = listed[:, : search.shortlist], errors, is_clear
@@ -264,6 +264,10 @@ def _is_near(errors: Tensor, known: Tensor | None, coding: Coding, size: int) ->
     return ~is_far(_distance(errors, known, coding, size), coding.top == 1)
 
 
+def _has_values(tensor: Tensor) -> bool:
+    return not (is_traced() or tensor.is_meta)
+
+
 def _chunk_rows(codes: Tensor) -> int:
     # Plain torch holds a number for each probe and pattern.
     width = codes.shape[1] if codes.is_cpu else max(codes.shape)
@@ -326,7 +330,7 @@ def _plain_widen_unclear(
     """
     stored = patterns, codes, groups, Coding(low, gain, top)
     results = listed[:, 0].clone(), errors.clone(), is_clear.clone()
-    if is_traced():
+    if not _has_values(is_clear):
         widened = fuller_search(probes, known, listed, *stored)
         return tuple(torch.where(is_clear, *pair) for pair in zip(results, widened, strict=True))
     for rows in (~is_clear).nonzero()[:, 0].split(_chunk_rows(codes)):

@@ -53,9 +53,8 @@ def test_a_mask_without_headings_follows_the_probes(hidden, keyed, convert, fram
     state = memory.recall(probes, known=convert(mask)).state
     assert torch.equal(state, memory.recall(ordered, known=known).state)
     assert memory.nearest(probes, known=convert(mask))[0].flatten().tolist() == [0, 1, 2, 3]
-    if keyed or not hidden:
-        states = memory.trajectory(probes[:1], known=convert(mask[:1]))
-        assert torch.equal(states, memory.trajectory(ordered[0], known=known[0]))
+    states = memory.trajectory(probes[:1], known=convert(mask[:1]))
+    assert torch.equal(states, memory.trajectory(ordered[0], known=known[0]))
 
 
 def test_the_constructor_keeps_the_headings_of_targets(frame):

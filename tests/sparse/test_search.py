@@ -189,7 +189,8 @@ def test_kernels_batches_and_chunks_change_nothing(memory, widen, masked, genera
     probes = damaged_probes(memory.patterns, generator, 70)
     known = torch.rand(probes.shape, generator=generator) < 0.6 if masked else None
     expected = outcome(memory, probes, known, widen=widen)
-    assert 0 < expected[2].sum() < len(probes)
+    # Short rows under a mask are never clear, and so are all doubtful unless the search widens.
+    assert 0 < expected[2].sum() < len(probes) or (masked and not widen)
 
     singly = [
         outcome(memory, probes[at], known[at] if masked else None, widen=widen) for at in range(70)
