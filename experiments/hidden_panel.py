@@ -80,7 +80,7 @@ _PANEL = {
     "20 greys brighter": lambda x, _: x + 20,
     "Times 0.7": lambda x, _: 0.7 * x,
 }
-# These were made up after the rule was fixed, and it was not changed for them.
+# These were made up after the rule's constants were chosen, and it was not tuned to them.
 _UNTUNED = {
     "Turned by 6°": lambda x, _: ndimage.rotate(x, 6, (1, 2), False, order=1, mode="nearest"),
     "Every other row black": lambda x, _: x * (torch.arange(x.shape[1]) % 2).view(-1, 1, 1),

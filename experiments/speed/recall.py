@@ -90,7 +90,7 @@ def hidden_races() -> Iterator[Race]:
                 partial(memory.recall, batch),
                 "torch lookup",
                 partial(lookup, batch),
-                "one probe fills one lane of a tile, and every weight is rounded afresh",
+                "checking the probe and judging its answer take longer than a product this small",
             )
 
 
