@@ -163,9 +163,6 @@ def _storage_dtype(tensor: torch.Tensor, dtype: torch.dtype) -> torch.dtype:
     """The narrowest dtype that holds `tensor` exactly, if that is narrower than `dtype`."""
     if tensor.numel() > _SMALL_CONSTANT:
         for narrow in _STORAGE_DTYPES:
-            if narrow.itemsize >= dtype.itemsize or not survives(tensor, narrow):
-                continue
-            # `survives` compares in float64, which merges large integers.
-            if torch.equal(tensor.to(narrow).to(tensor.dtype), tensor):
+            if narrow.itemsize < dtype.itemsize and survives(tensor, narrow):
                 return narrow
     return dtype

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hamtorch.patterns.precision import field_dtype
+from hamtorch.patterns.precision import FLOAT32_LIMIT, field_dtype
 
 # The metrics that ignore a vector's length, under which x ties with 2x.
 ANGULAR = ("cosine", "correlation")
@@ -19,8 +19,6 @@ ANGULAR = ("cosine", "correlation")
 TIE_STEPS = 2.0**40
 # A pattern at the mean excess gets exp(-3), or a twentieth, of the nearest one's attention.
 _INVERSE_TEMPERATURE = 3
-# From here on, float32 would merge neighbouring integers or their halves.
-_FLOAT32_LIMIT = 2**23
 
 
 def euclidean(probes: Tensor, patterns: Tensor, known: Tensor | None) -> Tensor:
@@ -79,7 +77,7 @@ def comparable(probes: Tensor, patterns: Tensor, metric: str) -> tuple[Tensor, T
     if probes.dtype == torch.float64 and patterns.dtype == torch.float32:
         return probes.float(), patterns
     if probes.dtype == torch.float32 and patterns.dtype == torch.float64:
-        return probes, patterns.where(patterns.abs() >= _FLOAT32_LIMIT, patterns.float().double())
+        return probes, patterns.where(patterns.abs() >= FLOAT32_LIMIT, patterns.float().double())
     return probes, patterns
 
 

@@ -204,15 +204,8 @@ def _default_names(indices: range, taken: tuple[str, ...] | None) -> tuple[str, 
 
 def _common_dtype(first: Tensor, second: Tensor, name: str) -> torch.dtype:
     """The dtype of `first`, that of `second`, or float64: the first that changes no value."""
-
-    def holds(values: Tensor, dtype: torch.dtype) -> bool:
-        if values.dtype == dtype:
-            return True
-        # `survives` compares in float64, which itself rounds large integers.
-        return survives(values, dtype) and torch.equal(values.to(dtype).to(values.dtype), values)
-
     for dtype in (first.dtype, second.dtype, torch.float64):
-        if holds(first, dtype) and holds(second, dtype):
+        if all(values.dtype == dtype or survives(values, dtype) for values in (first, second)):
             return dtype
     raise ValueError(
         f"no dtype holds both the old {name}s and the new ones, as integers are too large for "

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 # Past this, float32 no longer holds the halves that lie between integers.
-_FLOAT32_LIMIT = 2**23
+FLOAT32_LIMIT = 2**23
 
 
 def field_dtype(device: torch.device) -> torch.dtype:
@@ -21,7 +21,7 @@ def field_dtype(device: torch.device) -> torch.dtype:
 def holding_dtype(values: Tensor, preferred: torch.dtype | None = None) -> torch.dtype:
     """float32, or float64 if that is `preferred` or `values` are too large for float32."""
     too_large = (
-        values.numel() > 0 and max(values.max().item(), -values.min().item()) >= _FLOAT32_LIMIT
+        values.numel() > 0 and max(values.max().item(), -values.min().item()) >= FLOAT32_LIMIT
     )
     wide = too_large or torch.float64 in (preferred, torch.get_default_dtype())
     return torch.float64 if wide else torch.float32
@@ -41,4 +41,7 @@ def float32_is_ieee(device: torch.device) -> bool:
 def survives(values: Tensor, dtype: torch.dtype) -> bool:
     """Whether every one of `values` comes back unchanged from a cast to `dtype`."""
     values = values.detach().cpu()
-    return torch.equal(values.to(dtype).double(), values.double())
+    cast = values.to(dtype)
+    # float64 merges large integers, and the round trip alone would pass a sign that wraps.
+    is_equal = torch.equal(cast.double(), values.double())
+    return is_equal and torch.equal(cast.to(values.dtype), values)
