@@ -67,7 +67,6 @@ def _emit_products(code: Emitter, first: Any, lanes: int, stop: Any = None) -> A
     builder = code.builder
     inputs, sources, weights = code.arguments[:3]
     narrow_type = ir.VectorType(_INT16, lanes)
-    wide_type = ir.VectorType(INT32, lanes)
     values = narrow_type(None)
     for lane in range(0, lanes, 2):
         # Loads are the limit, so each brings two sources, of which the first is the low half.
@@ -81,10 +80,7 @@ def _emit_products(code: Emitter, first: Any, lanes: int, stop: Any = None) -> A
         remaining = code.splat(builder.trunc(builder.sub(stop, first), _INT16), lanes)
         in_range = builder.icmp_signed("<", narrow_type(list(range(lanes))), remaining)
         factors = builder.select(in_range, factors, narrow_type(None))
-    products = builder.mul(builder.sext(values, wide_type), builder.sext(factors, wide_type))
-    even = code.shuffle(products, products, list(range(0, lanes, 2)))
-    odd = code.shuffle(products, products, list(range(1, lanes, 2)))
-    return builder.add(even, odd)
+    return code.dot_pairs(values, factors)
 
 
 @intrinsic

@@ -23,6 +23,7 @@ from hamtorch.maths.metrics import ANGULAR, METRICS, TIE_STEPS
 from hamtorch.sparse.dispatch import as_array
 from hamtorch.sparse.kernels.threads import (
     jit,
+    jit_inline,
     jit_without_allocation,
     parallel_kernel,
     thread_range,
@@ -57,9 +58,7 @@ _NO_MASK = np.empty((0, 0), np.bool_)
 _NO_TILES = np.empty((0, 0, _TILE, 2), np.int16)
 _NO_FILTER = (_NO_TILES, _NO_TILES, np.empty(0), 0.0, 0.0, 1)
 
-# On short rows, passing the arrays would take longer than the arithmetic.
-_inline = partial(jit, _nrt=False, forceinline=True)
-_reduction = partial(_inline, fastmath={"reassoc", "contract"})
+_reduction = partial(jit_inline, fastmath={"reassoc", "contract"})
 
 
 def lookup(
@@ -159,11 +158,7 @@ def _filter_intrinsic(metric: int, weighted: bool) -> Any:
                 factors = [builder.select(is_small, gaps, weight), weight]
             else:
                 factors = [gaps, builder.mul(gaps, weight) if weighted else gaps]
-            wide_type = ir.VectorType(INT32, 2 * lanes)
-            products = builder.mul(*[builder.sext(factor, wide_type) for factor in factors])
-            even = code.shuffle(products, products, list(range(0, 2 * lanes, 2)))
-            odd = code.shuffle(products, products, list(range(1, 2 * lanes, 2)))
-            return builder.add(even, odd)
+            return code.dot_pairs(*factors)
 
         def add_pair(sums: list[Any], pair: Any) -> list[Any]:
             return [builder.add(sums[i], costs(pair, *slot)) for i, slot in enumerate(slots)]
@@ -229,7 +224,7 @@ def _rescale(values: np.ndarray) -> tuple[float, float]:
     return _moments(values)[1], scale
 
 
-@_inline
+@jit_inline
 def _shift(values: np.ndarray, known: np.ndarray, row: int, offset: float) -> None:
     """Take `offset` from the values that known[row] marks, or from all, and zero the others."""
     if len(known):
@@ -240,7 +235,7 @@ def _shift(values: np.ndarray, known: np.ndarray, row: int, offset: float) -> No
             values[j] -= offset
 
 
-@_inline
+@jit_inline
 def _embed(
     vectors: tuple, index: int, known: np.ndarray, row: int, metric: int, out: np.ndarray
 ) -> bool:
@@ -286,7 +281,7 @@ def _encode(rows: np.ndarray, centre: np.ndarray, gain: float, top: float, out: 
             out[row, j] = np.int32(code if code < top else top)
 
 
-@_inline
+@jit_inline
 def _euclidean(probe: np.ndarray, pattern: np.ndarray) -> float:
     """Their distance, at any magnitude. It may overwrite `pattern`."""
     squares = _sum_costs(probe, pattern, np.int64(_EUCLIDEAN))
@@ -337,7 +332,7 @@ def _push(heap: np.ndarray, result: tuple[float, float, float, float]) -> None:
         heap[slot, field] = result[field]
 
 
-@_inline
+@jit_inline
 def _measure(
     probes: tuple,
     embedded: np.ndarray,

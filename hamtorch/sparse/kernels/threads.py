@@ -70,6 +70,11 @@ def jit_without_allocation(function: Callable) -> Any:
     return jit(function, _nrt=False)
 
 
+def jit_inline(function: Callable, **options: Any) -> Any:
+    """A `jit_without_allocation` for short rows, whose arithmetic takes less time than a call."""
+    return jit(function, _nrt=False, forceinline=True, **options)
+
+
 def parallel_kernel(function: Callable, **options: Any) -> Callable[..., None]:
     """Turn `function(part, parts, *arguments)`, which does one part of the work, into all of it.
 

@@ -73,6 +73,16 @@ class Emitter:
         """These `lanes` of `first` followed by `second`."""
         return self.builder.shuffle_vector(first, second, ir.VectorType(INT32, len(lanes))(lanes))
 
+    def dot_pairs(self, first: Any, second: Any) -> Any:
+        """The int32 sums of neighbouring products of two int16 vectors: x86's `pmaddwd`."""
+        builder = self.builder
+        lanes = first.type.count
+        wide_type = ir.VectorType(INT32, lanes)
+        products = builder.mul(builder.sext(first, wide_type), builder.sext(second, wide_type))
+        even = self.shuffle(products, products, list(range(0, lanes, 2)))
+        odd = self.shuffle(products, products, list(range(1, lanes, 2)))
+        return builder.add(even, odd)
+
     def splat(self, value: Any, lanes: int) -> Any:
         """A vector with `value` in every lane."""
         one = self.builder.insert_element(ir.VectorType(value.type, 1)(None), value, INT32(0))

@@ -4,7 +4,7 @@ Rows are contiguous bytes, and masks come from `padded_masks`. The operators che
 functions here check indices.
 """
 
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import numpy as np
 from torch import Tensor
@@ -21,7 +21,7 @@ from hamtorch.maths.widening import (
 )
 from hamtorch.sparse.kernels.best import insert_block, merge_parts, new_lists, own_lists
 from hamtorch.sparse.kernels.threads import (
-    jit,
+    jit_inline,
     jit_without_allocation,
     parallel_kernel,
     thread_range,
@@ -166,7 +166,7 @@ def _correlation(covariance: float, first_variance: float, second_variance: floa
     return covariance / np.sqrt(max(first_variance * second_variance, 1.0))
 
 
-@partial(jit, _nrt=False, forceinline=True)
+@jit_inline
 def _compare(
     first: np.ndarray,
     second: np.ndarray,
@@ -285,7 +285,7 @@ def _scan(
 
 
 @jit_without_allocation
-def _count_bits(count: int) -> float:
+def _n_log2_n(count: int) -> float:
     return count * np.log2(count) if count > 1 else 0.0
 
 
@@ -297,7 +297,7 @@ def _laplace_bits(errors: int, count: int) -> float:
 @jit_without_allocation
 def _split_bits(count: int, part: int) -> float:
     """The bits that say which `part` of `count` positions are of one kind."""
-    return _count_bits(count) - _count_bits(part) - _count_bits(count - part)
+    return _n_log2_n(count) - _n_log2_n(part) - _n_log2_n(count - part)
 
 
 @jit_without_allocation
@@ -316,8 +316,8 @@ def _conditional_entropy(
         row_count = 0
         for cell in range(first_cell, first_cell + BINS):
             row_count += table[cell]
-            bits -= _count_bits(table[cell])
-        bits += _count_bits(row_count)
+            bits -= _n_log2_n(table[cell])
+        bits += _n_log2_n(row_count)
     return bits
 
 

@@ -28,7 +28,6 @@ _MAX_TERMS = 2**15
 _BYTES = ir.VectorType(INT8, WIDTH)
 _PAIRS = ir.VectorType(ir.IntType(16), WIDTH // 2)
 _WIDE_BYTES = ir.VectorType(INT32, WIDTH)
-_WIDE_PAIRS = ir.VectorType(INT32, WIDTH // 2)
 _PRODUCTS = ir.VectorType(INT32, WIDTH // 4)
 
 
@@ -76,13 +75,7 @@ class _RowEmitter(Emitter):
                 pick(builder.bitcast(row, _PAIRS), _PAIRS([operand] * _PAIRS.count))
                 for row in (first, second)
             )
-            left = builder.add(left, self.hidden_zero)
-            products = builder.mul(
-                builder.sext(left, _WIDE_PAIRS), builder.sext(right, _WIDE_PAIRS)
-            )
-            even = self.shuffle(products, products, list(range(0, _PAIRS.count, 2)))
-            odd = self.shuffle(products, products, list(range(1, _PAIRS.count, 2)))
-            sums.append(builder.add(even, odd))
+            sums.append(self.dot_pairs(builder.add(left, self.hidden_zero), right))
         return builder.add(*sums)
 
     def sum_terms(self, size: Any, term_types: list[Any], terms: Callable) -> Any:
