@@ -60,13 +60,17 @@ def fingerprints(indices: Tensor) -> Tensor:
     return torch.from_numpy(sums).to(indices.device)
 
 
-def _as_keys(rows: Tensor) -> np.ndarray:
-    """Each row as one NumPy scalar, which compares by its bytes."""
+def row_bytes(rows: Tensor) -> Tensor:
+    """The bytes of `rows` (count, size), on the CPU. Equal rows have the same."""
     if rows.is_floating_point():
         # Adding zero gives -0.0 the bytes of 0.0.
         rows = rows.detach() + 0.0
+    return rows.cpu().contiguous().view(-1).view(torch.uint8).view(len(rows), -1)
+
+
+def _as_keys(rows: Tensor) -> np.ndarray:
+    """Each row as one NumPy scalar, which compares by its bytes."""
     width = rows.shape[1] * rows.element_size()
     if rows.numel() == 0:
         return np.zeros(len(rows), f"V{max(width, 1)}")
-    octets = rows.cpu().contiguous().view(-1).view(torch.uint8).numpy()
-    return octets.view(f"V{width}")
+    return row_bytes(rows).numpy().ravel().view(f"V{width}")

@@ -10,7 +10,7 @@ from torch import Tensor
 from hamtorch.maths.matching import BLOCK_VALUES, CODE_DTYPES, Coding
 from hamtorch.maths.metrics import METRICS
 from hamtorch.maths.records import are_records, fields_of
-from hamtorch.maths.row_index import fingerprints
+from hamtorch.maths.row_index import fingerprints, row_bytes
 
 # A state holds a metric as its index here, so new ones go at the end.
 METRIC_CHOICES = (None, *METRICS)
@@ -39,8 +39,6 @@ STATE_DTYPES = {
 }
 # The names that these buffers have in state dicts and pickles of earlier releases.
 _RENAMED = {"held": "stored_patterns", "readout": "stored_targets", "checked": "shortlist_length"}
-# `mode` sorts a copy of its input, with int64 indices, so it gets this many values at a time.
-_MODE_BLOCK_VALUES = 2**22
 
 
 def derived_tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -70,10 +68,7 @@ def output_groups(outputs: Tensor) -> Tensor:
     """A number (count,) for each of `outputs` (count, ...), which only equal ones share."""
     if outputs.is_meta:
         return outputs.new_empty(len(outputs), dtype=torch.long)
-    rows = outputs.reshape(len(outputs), -1)
-    # Adding zero gives -0.0 the bytes of 0.0.
-    rows = (rows + 0.0 if rows.is_floating_point() else rows).cpu().contiguous()
-    return fingerprints(rows.view(-1).view(torch.uint8).view(len(rows), -1)).to(outputs.device)
+    return fingerprints(row_bytes(outputs.reshape(len(outputs), -1))).to(outputs.device)
 
 
 def is_blank(state: Mapping[str, Any]) -> bool:
@@ -87,7 +82,8 @@ def is_blank(state: Mapping[str, Any]) -> bool:
 def readout_connections(outputs: Tensor) -> int:
     """How many entries of `outputs` (count, ...) differ from their position's commonest value."""
     rows = outputs.reshape(len(outputs), -1)
-    blocks = rows.split(max(1, _MODE_BLOCK_VALUES // len(rows)), 1)
+    # `mode` sorts a copy of its input, with int64 indices.
+    blocks = rows.split(max(1, BLOCK_VALUES // len(rows)), 1)
     return sum(int((block != block.mode(0).values).sum()) for block in blocks)
 
 
