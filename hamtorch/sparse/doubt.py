@@ -50,6 +50,10 @@ def doubtful(
     if known is None:
         # A complete probe that equals its pattern needs no comparison with rivals.
         to_judge &= distance > 0
+    else:
+        known = known.cpu()
+    if not to_judge.any():
+        return too_far
     probes, patterns, reached, marks = (
         tensor.cpu() for tensor in (probes, patterns, reached, too_far)
     )
@@ -65,7 +69,7 @@ def doubtful(
     for rows in to_judge.cpu().nonzero()[:, 0].split(batch_size):
         finite = probes[rows].nan_to_num()
         codes = coding.encode(finite)
-        seen = in_range(finite, None if known is None else known.cpu()[rows], coding)
+        seen = in_range(finite, None if known is None else known[rows], coding)
         weights = seen.float()
         # Squared distances, less the probe's own squared norm.
         with torch.autocast("cpu", enabled=False):
