@@ -432,7 +432,7 @@ class HiddenMemory(Memory):
         if tensor.requires_grad or tensor.device != search.codes.device:
             tensor = tensor.detach().to(search.codes.device)
         flat = flatten(tensor, self.shape, "probes")
-        mask = known_rows(None if known is None else self._as_mask(known, probes), flat, self.shape)
+        mask = known_rows(self._as_mask(known, probes), flat, self.shape)
         rows = self._prepare_rows(as_rows(flat), mask)
 
         pattern, distance, doubtful = search.match(

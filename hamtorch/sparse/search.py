@@ -58,7 +58,7 @@ class Search(NamedTuple):
         layer: The pruned neurons, with the patterns and their coding.
         codes: The codes of the patterns, (count, size).
         groups: The same number for patterns that give the same output, (count,).
-        fields: Their `records.fields_of`, if they are short enough to be records; or None.
+        fields: Their `records.fields_of`, if they are matched as records; or None.
         shortlist: How many of the best neurons are checked on all positions.
         metric: The measure by which the nearest pattern wins, or None.
     """

@@ -44,7 +44,7 @@ class WinnerTakeAllCircuit(Circuit):
         readout: (neurons, output_size).
         widen: Whether the memory searches past these neurons.
         metric: The measure by which it then finds the nearest pattern, or None.
-        fields: The keys' `records.fields_of`, if they are short enough to be records; or None.
+        fields: The keys' `records.fields_of`, if they are matched as records; or None.
     """
 
     sources: Tensor
