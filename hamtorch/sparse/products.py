@@ -62,11 +62,17 @@ def sparse_linear(
     Raises:
         ValueError: If the tensors do not fit one another.
     """
+    sum_dtype, out_dtype = layer_dtypes(input, bias)
+    output = _sparse_linear(cast(input, sum_dtype), offsets, sources, weights, scale, bias)
+    return cast(output, out_dtype)
+
+
+def layer_dtypes(input: Tensor, bias: Tensor | None) -> tuple[torch.dtype, torch.dtype]:
+    """The dtypes of a sparse layer's sums and of its output."""
     bias_dtype = torch.float32 if bias is None else bias.dtype
     out_dtype = input.dtype if input.is_floating_point() else bias_dtype
     sum_dtype = torch.float64 if torch.float64 in (out_dtype, bias_dtype) else torch.float32
-    output = _sparse_linear(cast(input, sum_dtype), offsets, sources, weights, scale, bias)
-    return cast(output, out_dtype)
+    return sum_dtype, out_dtype
 
 
 def widened_sources(sources: Tensor) -> Tensor:
