@@ -5,6 +5,7 @@ Each operator has a plain definition in torch's own operations, which says what 
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -70,13 +71,16 @@ def define_operator(
         def backward(ctx: Any, gradient: Tensor) -> Any:
             return backward(ctx, gradient)  # type: ignore[misc]
 
+    # `Kernel.apply` first prepares for `torch.func`, which `can_call_kernel` has ruled out.
+    record_kernel = super(torch.autograd.Function, Kernel).apply
+
     def call(*arguments: Any) -> Any:
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
         is_recorded = needs_gradient(*tensors)
         if is_recorded and backward is None:
             return plain(*arguments)
         if can_call_kernel(*tensors):
-            return Kernel.apply(*arguments) if is_recorded else cpu(*arguments)
+            return record_kernel(*arguments) if is_recorded else cpu(*arguments)
         if runs_operator(*tensors) and (other_devices is not None or tensors[0].is_cpu):
             return operator(*arguments)
         return plain(*arguments)
@@ -166,11 +170,15 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
+def without_autocast(device: torch.device) -> AbstractContextManager:
+    """A context in which torch's products keep their operands' precision, as the kernels do."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
+
+
 def as_array(tensor: Tensor) -> np.ndarray:
     """What a kernel takes: the same memory if it is contiguous, else a copy that is."""
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    return tensor.contiguous().numpy()
+    return tensor.contiguous().numpy(force=tensor.requires_grad)
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

@@ -4,8 +4,10 @@ W is in compressed sparse row (CSR) form: neuron i owns the connections offsets[
 offsets[i + 1], and each connection has a source and a weight.
 """
 
-import contextlib
-from functools import cached_property
+import math
+import operator
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ from hamtorch.sparse.dispatch import (
     can_call_kernel,
     cast,
     define_operator,
+    without_autocast,
 )
 from hamtorch.sparse.kernels import TILE_BYTES
 
@@ -27,12 +30,22 @@ from hamtorch.sparse.kernels import TILE_BYTES
 _MIN_TILED_ROWS = 6
 # A connection costs a tile about as much as this many scalar operations: one for each register.
 _WORK_PER_TILE_ROW = 8
-# The connections that `plain_product` gathers at once, which bounds its temporaries.
+# The connections that `_gathered_product` gathers at once, which bounds its temporaries.
 _GATHER_CHUNK = 2**16
-# Off the CPU, W is made dense if that takes at most this many entries for each connection. The copy
-# is then within an order of magnitude of the layer's own size.
+# A kernel's product with W is made dense only if that takes at most this many entries for each
+# connection. The copy is then within an order of magnitude of the layer's own size.
 _MAX_DENSE_RATIO = 16
+# A plain definition, whose gather is far slower than a kernel, allows the larger of these.
+_MAX_PLAIN_DENSE_RATIO = 64
+_MAX_PLAIN_DENSE_ENTRIES = 2**24
+# What a connection costs for each row, in multiply-adds of a dense product.
+_CONNECTION_COST = 2
+# A dense product also fills or repacks its three matrices, as if each side were this much longer.
+_DENSE_MARGIN = 32
 _SOURCE_DTYPES = {torch.int16: np.uint16, torch.int32: np.uint32, torch.int64: np.uint64}
+
+# Those of a layer's input, weights and bias.
+Gradients = tuple[Tensor, Tensor, Tensor]
 
 
 def sparse_linear(
@@ -87,6 +100,41 @@ def dense_matrix(offsets: Tensor, sources: Tensor, weights: Tensor, in_features:
     return _dense_matrix(shape, targets, widened_sources(sources).long(), weights)
 
 
+def is_dense_faster(shape: tuple[int, int], connections: int, rows: int, tiled_rows: int) -> bool:
+    """Whether the CPU should multiply `rows` by a dense W, rather than `tiled_rows` by the list.
+
+    `tiled_rows` includes the padding that the kernels compute and drop.
+    """
+    dense_cost = (shape[0] + _DENSE_MARGIN) * (shape[1] + _DENSE_MARGIN) * (rows + _DENSE_MARGIN)
+    is_faster = dense_cost < _CONNECTION_COST * connections * tiled_rows
+    return is_faster and _is_dense_enough(shape, connections)
+
+
+def is_plain_dense(shape: tuple[int, int], connections: int) -> bool:
+    """Whether a plain definition may hold W as a matrix."""
+    entries = shape[0] * shape[1]
+    if torch.jit.is_tracing():
+        # Sizes are tensors there, and comparing those warns.
+        entries, connections = operator.index(entries), operator.index(connections)
+    return entries <= max(_MAX_PLAIN_DENSE_ENTRIES, _MAX_PLAIN_DENSE_RATIO * connections)
+
+
+def scatter_weights(offsets: Tensor, sources: Tensor, weights: Tensor, in_features: int) -> Tensor:
+    """`dense_matrix` by a kernel, for float32 or float64 `weights`. It records no gradient."""
+    matrix = weights.new_empty(len(offsets) - 1, in_features)
+    connections = connection_arrays(offsets, sources)
+    kernels.tiles.scatter_weights(matrix.numel(), *connections, as_array(weights), matrix.numpy())
+    return matrix
+
+
+def gather_weights(offsets: Tensor, sources: Tensor, matrix: Tensor) -> Tensor:
+    """Each connection's entry of `matrix` (out, in): the gradient of `scatter_weights`."""
+    entries = matrix.new_empty(sources.shape)
+    connections = connection_arrays(offsets, sources)
+    kernels.tiles.gather_weights(matrix.numel(), *connections, as_array(matrix), entries.numpy())
+    return entries
+
+
 def plain_linear(
     input: Tensor,
     offsets: Tensor,
@@ -95,26 +143,29 @@ def plain_linear(
     scale: Tensor | None,
     bias: Tensor | None,
 ) -> Tensor:
-    """The definition of `torch.ops.hamtorch.sparse_linear`."""
-    return _scale_and_shift(plain_product(input, offsets, sources, weights), scale, bias)
-
-
-def plain_product(states: Tensor, offsets: Tensor, sources: Tensor, weights: Tensor) -> Tensor:
-    """Each neuron's sum of weight × input: states (*, in) give (*, len(offsets) - 1).
+    """The definition of `torch.ops.hamtorch.sparse_linear`.
 
     Every tracer and transform can follow this, and it can be differentiated any number of times.
     """
+    shape = offsets.shape[0] - 1, input.shape[-1]
+    if not is_plain_dense(shape, sources.shape[0]):
+        return _scale_and_shift(_gathered_product(input, offsets, sources, weights), scale, bias)
+    matrix = dense_matrix(offsets, sources, weights.to(input.dtype), shape[1])
+    # A runtime folds the scale into a constant W, but sums of integer codes must stay exact.
+    if scale is None or not weights.is_floating_point():
+        return _scale_and_shift(_matmul(input, matrix.T), scale, bias)
+    return _scale_and_shift(_matmul(input, matrix.T * scale.to(input.dtype)), None, bias)
+
+
+def _gathered_product(input: Tensor, offsets: Tensor, sources: Tensor, weights: Tensor) -> Tensor:
+    """W x without a dense W: (*, in) gives (*, out)."""
     sources = widened_sources(sources).long()
     connections = sources.shape[0]
-    shape = offsets.shape[0] - 1, states.shape[-1]
     targets = _targets(offsets, connections)
-    if not states.is_cpu and _is_dense_enough(shape, connections):
-        dense = _dense_matrix(shape, targets, sources, weights.to(states.dtype))
-        return _matmul(states, dense.T)
-    sums = states.new_zeros(*states.shape[:-1], shape[0])
+    sums = input.new_zeros(*input.shape[:-1], offsets.shape[0] - 1)
     for first in range(0, connections, _GATHER_CHUNK):
         chunk = slice(first, min(first + _GATHER_CHUNK, connections))
-        terms = states.index_select(-1, sources[chunk]) * weights[chunk].to(states.dtype)
+        terms = input.index_select(-1, sources[chunk]) * weights[chunk].to(input.dtype)
         sums = sums.scatter_add(-1, targets[chunk].expand_as(terms), terms)
     return sums
 
@@ -127,24 +178,30 @@ def _linear_cpu(
     scale: Tensor | None,
     bias: Tensor | None,
 ) -> Tensor:
-    neurons = _check_linear(input, offsets, sources, weights, scale, bias)
+    neurons = check_layer(input, offsets, sources, weights, scale, bias)
     rows = _as_rows(input)
+    if _takes_dense_product(rows, neurons, sources):
+        matrix = scatter_weights(offsets, sources, cast(weights, input.dtype), rows.shape[1])
+        output = _matmul(input, matrix.T).contiguous()
+        # The scale stays out of W, so that sums of integers are as exact as the kernels'.
+        if scale is not None:
+            output.mul_(cast(scale, input.dtype))
+        return output if bias is None else output.add_(cast(bias, input.dtype))
     output = input.new_empty((*input.shape[:-1], neurons))
     if len(rows) < _MIN_TILED_ROWS:
         kernel = kernels.tiles.linear_by_rows
         work = len(rows) * sources.shape[0]
     else:
         kernel = kernels.tiles.linear
-        work = _tiled_work(rows, sources)
+        work = _tiled_work(rows, neurons, sources)
     kernel(
         work,
         rows,
-        as_array(offsets),
-        _as_unsigned(sources),
+        *connection_arrays(offsets, sources),
         _weight_array(weights, input.dtype),
-        np.ones(neurons, rows.dtype) if scale is None else as_array(cast(scale, input.dtype)),
-        np.zeros(neurons, rows.dtype) if bias is None else as_array(cast(bias, input.dtype)),
-        output.numpy().reshape(len(rows), neurons),
+        neuron_array(scale, 1, neurons, input),
+        neuron_array(bias, 0, neurons, input),
+        _as_rows(output),
     )
     return output
 
@@ -157,7 +214,7 @@ def _linear_other_devices(
     scale: Tensor | None,
     bias: Tensor | None,
 ) -> Tensor:
-    neurons = _check_linear(input, offsets, sources, weights, scale, bias)
+    neurons = check_layer(input, offsets, sources, weights, scale, bias)
     matrix = PlainMatrix(offsets, sources, input.shape[-1])
     sums = matrix.product(weights, _as_one_tile(input))
     return _scale_and_shift(_from_one_tile(sums, (*input.shape[:-1], neurons)), scale, bias)
@@ -171,35 +228,89 @@ def _linear_fake(
     scale: Tensor | None,
     bias: Tensor | None,
 ) -> Tensor:
-    neurons = _check_linear(input, offsets, sources, weights, scale, bias)
+    neurons = check_layer(input, offsets, sources, weights, scale, bias)
     return input.new_empty((*input.shape[:-1], neurons))
 
 
-def _linear_setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+def save_layer(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    """`setup_context` for an operator on (input, offsets, sources, weights, scale, bias, ...)."""
     ctx.save_for_backward(*inputs[:5])
+    ctx.options = inputs[6:]
 
 
-def _linear_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+def layer_gradients(
+    ctx: Any, gradient: Tensor, forward: Callable, backward: Callable, neuron_dim: int
+) -> tuple[Tensor | None, ...]:
+    """The gradients of such an operator, whose output has its neurons along `neuron_dim`."""
     input, offsets, sources, weights, scale = ctx.saved_tensors
-    needs_input, _, _, needs_weights, needs_scale, needs_bias = ctx.needs_input_grad
-    input_gradient = weight_gradient = scale_gradient = bias_gradient = None
-    if needs_input or needs_weights:
-        input_gradient, weight_gradient = _sparse_linear_backward(
-            gradient, input, offsets, sources, weights, scale, needs_input, needs_weights
-        )
+    needs_input, _, _, needs_weights, needs_scale, needs_bias = ctx.needs_input_grad[:6]
+    needs = needs_input, needs_weights, needs_bias
+    input_gradient, weight_gradient, bias_gradient = backward(
+        gradient, input, offsets, sources, weights, scale, *needs, *ctx.options
+    )
+    scale_gradient = None
     if needs_scale:
-        sums = sparse_linear(input, offsets, sources, weights)
-        scale_gradient = (gradient * sums).sum_to_size(gradient.shape[-1])
-    if needs_bias:
-        bias_gradient = gradient.sum_to_size(gradient.shape[-1])
+        sums = forward(input, offsets, sources, weights, None, None, *ctx.options)
+        scale_gradient = sum_by_neuron(gradient * sums, neuron_dim)
     return (
         input_gradient if needs_input else None,
         None,
         None,
         weight_gradient if needs_weights else None,
         scale_gradient,
-        bias_gradient,
+        bias_gradient if needs_bias else None,
+        *[None] * len(ctx.options),
     )
+
+
+def plain_layer_gradients(
+    plain: Callable,
+    gradient: Tensor,
+    input: Tensor,
+    offsets: Tensor,
+    sources: Tensor,
+    weights: Tensor,
+    scale: Tensor | None,
+    needs_input: bool,
+    needs_weights: bool,
+    needs_bias: bool = False,
+    *options: Any,
+) -> Gradients:
+    """The definition of the backward operator of the layer that `plain` defines.
+
+    It gives the gradients of `input`, `weights` and the bias. One that is not needed is empty.
+    """
+
+    def layer(input: Tensor, weights: Tensor, bias: Tensor) -> Tensor:
+        return plain(input, offsets, sources, weights, scale, bias, *options)
+
+    bias = input.new_zeros(offsets.shape[0] - 1)
+    gradients = torch.func.vjp(layer, input, weights.to(input.dtype), bias)[1](gradient)
+    return (
+        gradients[0].contiguous() if needs_input else input.new_empty(0),
+        gradients[1] if needs_weights else input.new_empty(0),
+        gradients[2] if needs_bias else input.new_empty(0),
+    )
+
+
+def empty_gradients(
+    input: Tensor,
+    offsets: Tensor,
+    weights: Tensor,
+    needs_input: bool,
+    needs_weights: bool,
+    needs_bias: bool,
+) -> Gradients:
+    """Uninitialised results for such a backward operator."""
+    return (
+        input.new_empty(input.shape if needs_input else 0),
+        input.new_empty(weights.numel() if needs_weights else 0),
+        input.new_empty(offsets.shape[0] - 1 if needs_bias else 0),
+    )
+
+
+def _linear_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return layer_gradients(ctx, gradient, _sparse_linear, _sparse_linear_backward, -1)
 
 
 _sparse_linear = define_operator(
@@ -209,35 +320,9 @@ _sparse_linear = define_operator(
     cpu=_linear_cpu,
     other_devices=_linear_other_devices,
     fake=_linear_fake,
-    setup_context=_linear_setup_context,
+    setup_context=save_layer,
     backward=_linear_backward,
 )
-
-
-def plain_linear_backward(
-    gradient: Tensor,
-    input: Tensor,
-    offsets: Tensor,
-    sources: Tensor,
-    weights: Tensor,
-    scale: Tensor | None,
-    needs_input: bool,
-    needs_weights: bool,
-) -> tuple[Tensor, Tensor]:
-    """The definition of `torch.ops.hamtorch.sparse_linear_backward`.
-
-    It gives the gradients of `input` and of `weights`. One that is not needed is empty.
-    """
-
-    def linear(input: Tensor, weights: Tensor) -> Tensor:
-        return plain_linear(input, offsets, sources, weights, scale, None)
-
-    vector_jacobian_product = torch.func.vjp(linear, input, weights.to(input.dtype))[1]
-    input_gradient, weight_gradient = vector_jacobian_product(gradient)
-    return (
-        input_gradient if needs_input else input.new_empty(0),
-        weight_gradient if needs_weights else input.new_empty(0),
-    )
 
 
 def _linear_backward_cpu(
@@ -249,25 +334,36 @@ def _linear_backward_cpu(
     scale: Tensor | None,
     needs_input: bool,
     needs_weights: bool,
-) -> tuple[Tensor, Tensor]:
-    input_gradient, weight_gradient = _linear_backward_fake(
-        gradient, input, offsets, sources, weights, scale, needs_input, needs_weights
+    needs_bias: bool = False,
+) -> Gradients:
+    input_gradient, weight_gradient, bias_gradient = _linear_backward_fake(
+        gradient, input, offsets, sources, weights, scale, needs_input, needs_weights, needs_bias
     )
-    gradient_rows = _as_rows(gradient)
-    work = _tiled_work(gradient_rows, sources)
-    connections = as_array(offsets), _as_unsigned(sources)
-    if scale is None:
-        scale = input.new_ones(gradient.shape[-1])
-    factors = as_array(cast(scale, input.dtype))
-    if needs_input:
-        values = _weight_array(weights, input.dtype)
-        out = _as_rows(input_gradient)
-        kernels.tiles.linear_input_gradient(work, gradient_rows, *connections, values, factors, out)
-    if needs_weights:
-        rows = _as_rows(input)
-        out = weight_gradient.numpy()
-        kernels.tiles.linear_weight_gradient(work, gradient_rows, rows, *connections, factors, out)
-    return input_gradient, weight_gradient
+    rows = _as_rows(input)
+    neurons = gradient.shape[-1]
+    if _takes_dense_product(rows, neurons, sources):
+        scaled = _scale_and_shift(gradient, scale, None)
+        if needs_input:
+            matrix = scatter_weights(offsets, sources, cast(weights, input.dtype), rows.shape[1])
+            input_gradient = _matmul(scaled, matrix).contiguous()
+        if needs_weights:
+            matrix = _matmul(scaled.reshape(-1, neurons).T, input.reshape(rows.shape))
+            weight_gradient = gather_weights(offsets, sources, matrix)
+        if needs_bias:
+            bias_gradient = sum_by_neuron(gradient, -1)
+        return input_gradient, weight_gradient, bias_gradient
+    kernels.tiles.linear_backward(
+        _tiled_work(rows, neurons, sources),
+        _as_rows(gradient),
+        rows,
+        *connection_arrays(offsets, sources),
+        _weight_array(weights, input.dtype),
+        neuron_array(scale, 1, neurons, input),
+        input_gradient.numpy().reshape(len(rows) * needs_input, rows.shape[1]),
+        weight_gradient.numpy(),
+        bias_gradient.numpy(),
+    )
+    return input_gradient, weight_gradient, bias_gradient
 
 
 def _linear_backward_other_devices(
@@ -279,9 +375,10 @@ def _linear_backward_other_devices(
     scale: Tensor | None,
     needs_input: bool,
     needs_weights: bool,
-) -> tuple[Tensor, Tensor]:
-    input_gradient, weight_gradient = _linear_backward_fake(
-        gradient, input, offsets, sources, weights, scale, needs_input, needs_weights
+    needs_bias: bool = False,
+) -> Gradients:
+    input_gradient, weight_gradient, bias_gradient = _linear_backward_fake(
+        gradient, input, offsets, sources, weights, scale, needs_input, needs_weights, needs_bias
     )
     matrix = PlainMatrix(offsets, sources, input.shape[-1])
     gradients = _as_one_tile(_scale_and_shift(gradient, scale, None))
@@ -289,7 +386,9 @@ def _linear_backward_other_devices(
         input_gradient = _from_one_tile(matrix.transposed_product(weights, gradients), input.shape)
     if needs_weights:
         weight_gradient = matrix.weight_gradient(_as_one_tile(input), gradients)
-    return input_gradient, weight_gradient
+    if needs_bias:
+        bias_gradient = sum_by_neuron(gradient, -1)
+    return input_gradient, weight_gradient, bias_gradient
 
 
 def _linear_backward_fake(
@@ -301,20 +400,19 @@ def _linear_backward_fake(
     scale: Tensor | None,
     needs_input: bool,
     needs_weights: bool,
-) -> tuple[Tensor, Tensor]:
-    neurons = _check_linear(input, offsets, sources, weights, scale, None)
-    if gradient.shape != (*input.shape[:-1], neurons) or gradient.dtype != input.dtype:
-        raise ValueError("gradient must have the shape and dtype of the layer's output")
-    return (
-        input.new_empty(input.shape if needs_input else 0),
-        input.new_empty(weights.shape if needs_weights else 0),
-    )
+    needs_bias: bool = False,
+) -> Gradients:
+    neurons = check_layer(input, offsets, sources, weights, scale, None)
+    check_gradient(gradient, (*input.shape[:-1], neurons), input.dtype)
+    return empty_gradients(input, offsets, weights, needs_input, needs_weights, needs_bias)
 
 
+# Graphs in `torch.compile`'s disk cache outlive an upgrade, so a new argument needs a default.
 _sparse_linear_backward = define_operator(
     "sparse_linear_backward(Tensor gradient, Tensor input, Tensor offsets, Tensor sources, "
-    "Tensor weights, Tensor? scale, bool needs_input, bool needs_weights) -> (Tensor, Tensor)",
-    plain=plain_linear_backward,
+    "Tensor weights, Tensor? scale, bool needs_input, bool needs_weights, bool needs_bias=False) "
+    "-> (Tensor, Tensor, Tensor)",
+    plain=partial(plain_layer_gradients, plain_linear),
     cpu=_linear_backward_cpu,
     other_devices=_linear_backward_other_devices,
     fake=_linear_backward_fake,
@@ -338,7 +436,7 @@ class TiledMatrix:
     def __init__(self, offsets: Tensor, sources: Tensor, in_features: int) -> None:
         self.in_features = in_features
         self.out_features = _check_connections(offsets, sources)
-        self._connections = as_array(offsets), _as_unsigned(sources)
+        self._connections = connection_arrays(offsets, sources)
         self._count = len(sources)
         kernels.tiles.check_connections(*self._connections, in_features, 0, self.out_features)
 
@@ -490,14 +588,16 @@ def _is_dense_enough(shape: tuple[int, int], connections: int) -> bool:
 def _dense_matrix(
     shape: tuple[int, int], targets: Tensor, sources: Tensor, weights: Tensor
 ) -> Tensor:
-    return weights.new_zeros(shape).index_put((targets, sources), weights, accumulate=True)
+    # Looking the sources up refuses any that would land in another row.
+    columns = torch.arange(shape[1], device=sources.device).index_select(0, sources)
+    # TorchScript's ONNX exporter would write out `new_zeros(size)`, and its `index_put` cannot add.
+    zeros = weights.new_zeros(()).expand(shape[0] * shape[1])
+    return zeros.scatter_add(0, targets * shape[1] + columns, weights).view(shape)
 
 
 def _matmul(left: Tensor, right: Tensor) -> Tensor:
     """The product in its operands' precision, as the kernels give it under autocast."""
-    device = left.device.type
-    has_autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    with torch.autocast(device, enabled=False) if has_autocast else contextlib.nullcontext():
+    with without_autocast(left.device):
         return left @ right
 
 
@@ -509,6 +609,12 @@ def _scale_and_shift(sums: Tensor, scale: Tensor | None, bias: Tensor | None) ->
     return sums
 
 
+def sum_by_neuron(values: Tensor, neuron_dim: int) -> Tensor:
+    """The sum over all other dimensions, as a new tensor."""
+    values = values.movedim(neuron_dim, -1).unsqueeze(0)
+    return values.sum(list(range(values.ndim - 1)))
+
+
 def _check_connections(offsets: Tensor, sources: Tensor) -> int:
     """Check shapes and dtypes, and give the number of neurons. The kernels check the values."""
     if offsets.ndim != 1 or offsets.shape[0] == 0 or offsets.dtype != torch.int64:
@@ -518,7 +624,7 @@ def _check_connections(offsets: Tensor, sources: Tensor) -> int:
     return offsets.shape[0] - 1
 
 
-def _check_linear(
+def check_layer(
     input: Tensor,
     offsets: Tensor,
     sources: Tensor,
@@ -539,18 +645,40 @@ def _check_linear(
     return neurons
 
 
+def check_gradient(gradient: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    """Refuse a `gradient` that is not of an output with this `shape` and `dtype`."""
+    if gradient.shape != shape or gradient.dtype != dtype:
+        raise ValueError("gradient must have the shape and dtype of the layer's output")
+
+
+def connection_arrays(offsets: Tensor, sources: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """`offsets` and `sources` as kernels take them, the latter unsigned."""
+    return as_array(offsets), as_array(sources).view(_SOURCE_DTYPES[sources.dtype])
+
+
+def neuron_array(values: Tensor | None, default: int, neurons: int, input: Tensor) -> np.ndarray:
+    """A scale or a bias as kernels take it, in the dtype of `input`."""
+    if values is None:
+        return input.new_full((neurons,), default).numpy()
+    return as_array(cast(values, input.dtype))
+
+
 def _as_rows(values: Tensor) -> np.ndarray:
-    return as_array(values).reshape(values.shape[:-1].numel(), values.shape[-1])
-
-
-def _as_unsigned(sources: Tensor) -> np.ndarray:
-    return as_array(sources).view(_SOURCE_DTYPES[sources.dtype])
+    rows = as_array(values)
+    return rows if rows.ndim == 2 else rows.reshape(math.prod(rows.shape[:-1]), rows.shape[-1])
 
 
 def _weight_array(weights: Tensor, dtype: torch.dtype) -> np.ndarray:
     return as_array(weights if weights.dtype == torch.int8 else cast(weights, dtype))
 
 
-def _tiled_work(rows: np.ndarray, sources: Tensor) -> int:
+def _tiled_work(rows: np.ndarray, neurons: int, sources: Tensor) -> int:
+    """The work of the connections, and of transposing the inputs and outputs."""
     tiles = -(-len(rows) * rows.itemsize // TILE_BYTES)
-    return _WORK_PER_TILE_ROW * tiles * sources.shape[0]
+    return _WORK_PER_TILE_ROW * tiles * sources.numel() + rows.size + len(rows) * neurons
+
+
+def _takes_dense_product(rows: np.ndarray, neurons: int, sources: Tensor) -> bool:
+    batch, size = rows.shape
+    padding = 0 if batch < _MIN_TILED_ROWS else -batch % (TILE_BYTES // rows.itemsize)
+    return is_dense_faster((neurons, size), sources.shape[0], batch, batch + padding)

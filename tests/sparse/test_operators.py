@@ -4,6 +4,8 @@ import io
 import subprocess
 import sys
 
+import onnx
+import onnxruntime
 import pytest
 import torch
 import torch._inductor.config
@@ -12,9 +14,10 @@ from torch._dynamo.backends.common import aot_autograd
 
 import hamtorch as ham
 from hamtorch.ops import decompositions
-from hamtorch.sparse import masking, products, threshold
+from hamtorch.sparse import convolution, masking, products, threshold
 
 ops = torch.ops.hamtorch
+WINDOW = [1, 2], [2, 1], [0, 1], [1, 1]
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
@@ -23,6 +26,11 @@ def layer(batch, trainable):
     sources = torch.tensor([0, 3, 1, 2, 3]).int()
     weights = torch.randn(5, requires_grad=True) if trainable else torch.arange(5).char()
     return torch.randn(*batch, 4, requires_grad=trainable), offsets, sources, weights
+
+
+def conv_layer(trainable):
+    images = torch.randn(2, 4, 5, 2).movedim(3, 1).requires_grad_(trainable)
+    return images, *layer((), trainable)[1:]
 
 
 def levels(count):
@@ -42,13 +50,22 @@ def scale_and_bias():
 SAMPLES = {
     "sparse_linear": lambda: (*layer((2, 5), True), *scale_and_bias()),
     "sparse_linear, one row of codes": lambda: (*layer((), False), None, None),
-    "sparse_linear_backward": lambda: (torch.randn(3, 9).T, *layer((9,), False), None, True, True),
+    "sparse_linear_backward": lambda: (torch.randn(3, 9).T, *layer((9,), False), None, *[True] * 3),
     "sparse_linear_backward, to weights": lambda: (
         torch.randn(9, 3),
         *layer((9,), False),
         torch.randn(3),
         False,
         True,
+        False,
+    ),
+    "sparse_conv2d": lambda: (*conv_layer(True), *scale_and_bias(), *WINDOW),
+    "sparse_conv2d_backward": lambda: (
+        torch.randn(2, 3, 2, 6),
+        *conv_layer(False),
+        torch.randn(3),
+        *[True] * 3,
+        *WINDOW,
     ),
     "threshold": lambda: (torch.randn(60, 50).T.requires_grad_(), *levels(4), None),
     "threshold, few fields": lambda: (torch.randn(3, 5).T.requires_grad_(), *levels(2), 2.0),
@@ -194,6 +211,52 @@ def test_export_keeps_the_operators_until_they_are_decomposed(strict, model):
     rows = torch.randn(70, 30)
     for other in (torch.export.load(file), plain):
         assert torch.equal(other.module()(rows), model(rows))
+
+
+class ConvolutionAndLinear(nn.Module):
+    """64 channels to 64, and those to 512 outputs at each pixel, with 4 connections a neuron."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.Parameter(torch.randn(2048))
+        self.register_buffer("offsets", torch.arange(0, 2049, 4))
+        self.register_buffer("sources", torch.randint(64, (2048,)).int())
+        self.register_buffer("scale", torch.rand(512))
+
+    def forward(self, images):
+        first = self.offsets[:65], 9 * self.sources[:256], self.weights[:256], self.scale[:64]
+        images = convolution.sparse_conv2d(images, *first, None, (3, 3), (2, 2), (1, 1), (1, 1))
+        second = self.offsets, self.sources, self.weights, self.scale
+        return products.sparse_linear(images.movedim(1, 3), *second, None)
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_onnx_holds_the_lists_and_runs_dense_products(dynamo, tmp_path):
+    model, images = ConvolutionAndLinear().eval(), torch.randn(2, 64, 5, 5)
+    path = tmp_path / "sparse.onnx"
+    torch.onnx.export(model, (images,), path, dynamo=dynamo, external_data=False, verbose=False)
+    assert path.stat().st_size < 4 * 64 * 512
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(tmp_path / "folded.onnx")
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    (output,) = session.run(None, {session.get_inputs()[0].name: images.numpy()})
+    torch.testing.assert_close(torch.from_numpy(output), model(images))
+    folded = onnx.load(options.optimized_model_filepath).graph
+    assert [node.op_type for node in folded.node] == ["Conv", "Transpose", "MatMul"]
+
+
+def test_compile_keeps_the_convolution_for_any_size():
+    model = ConvolutionAndLinear()
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    for shape in ((2, 64, 5, 6), (9, 64, 7, 4)):
+        images = torch.randn(shape, requires_grad=True)
+        outputs = compiled(images), model(images)
+        assert torch.equal(*outputs)
+        gradients = [torch.autograd.grad(output.sum(), images) for output in outputs]
+        torch.testing.assert_close(*gradients, atol=0, rtol=0)
 
 
 def test_importing_ops_registers_every_operator_in_a_fresh_process():

@@ -1,3 +1,5 @@
+from contextlib import contextmanager
+
 import pytest
 import torch
 from hypothesis import given
@@ -18,14 +20,33 @@ def ragged(out, size, generator, dtype=torch.float32, density=1.0):
     return weight, mask, offsets, mask.nonzero()[:, 1].int()
 
 
+@contextmanager
+def route(is_dense):
+    with pytest.MonkeyPatch.context() as patch:
+        for rule in ("is_dense_faster", "is_plain_dense"):
+            patch.setattr(products, rule, lambda *_: is_dense)
+        yield
+
+
 @given(
     out=st.integers(1, 150),
     size=st.integers(1, 70),
     batch=st.sampled_from([(), (0,), (1,), (5,), (17,), (2, 32), (150,)]),
     dtype=st.sampled_from([torch.float32, torch.float64]),
 )
+@pytest.mark.parametrize("is_dense", [False, True])
 @pytest.mark.parametrize("linear", [sparse_linear, plain_linear])
-def test_outputs_and_gradients_equal_the_dense_ones(linear, out, size, batch, dtype):
+def test_outputs_and_gradients_equal_the_dense_ones(linear, is_dense, out, size, batch, dtype):
+    with route(is_dense):
+        assert_equals_dense(linear, out, size, batch, dtype)
+
+
+def test_long_lists_give_the_same_in_several_passes():
+    with route(is_dense=False):
+        assert_equals_dense(sparse_linear, 70, 300, (70,), torch.float32)
+
+
+def assert_equals_dense(linear, out, size, batch, dtype):
     generator = torch.Generator().manual_seed(out * size)
     weight, mask, offsets, sources = ragged(out, size, generator, dtype)
     rows = torch.randn(*batch, size, generator=generator, dtype=dtype)
@@ -74,6 +95,43 @@ def test_results_do_not_depend_on_the_number_of_threads(generator):
     torch.testing.assert_close(results[1:], results[:1] * 2, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("shape", "connections", "rows", "expected"),
+    [
+        ((3072, 768), 3072 * 768, 512, True),
+        ((3072, 768), 3072 * 768, 1, False),
+        ((3072, 768), 3072 * 77, 10**6, False),
+        ((10, 512), 4000, 128, False),
+    ],
+)
+def test_only_a_dense_layer_with_many_rows_takes_the_dense_product(
+    shape, connections, rows, expected
+):
+    assert products.is_dense_faster(shape, connections, rows, rows) == expected
+
+
+def test_a_huge_sparse_layer_is_never_made_dense():
+    size = 10**6
+    sources = torch.randperm(size)[:1000]
+    offsets = torch.arange(size + 1).clamp(max=1000)
+    rows = torch.randn(2, size, requires_grad=True)
+    for linear in (sparse_linear, plain_linear):
+        output = linear(rows, offsets, sources, torch.ones(1000), None, None)
+        assert torch.equal(output[:, :1000], rows[:, sources])
+    assert not products.is_dense_faster((size, size), size, 1, 10**9)
+
+
+def test_repeated_connections_add_up_and_codes_stay_exact_on_both_routes():
+    layer = torch.tensor([0, 3]), torch.tensor([1, 0, 1]).int(), torch.tensor([3, -7, 4]).char()
+    scale, bias = torch.tensor([[0.1], [0.3]])
+    rows = torch.arange(18.0).view(9, 2)
+    for is_dense in (False, True):
+        for linear in (sparse_linear, plain_linear):
+            with route(is_dense), torch.autocast("cpu", torch.bfloat16):
+                output = linear(rows, *layer, scale, bias)
+            assert torch.equal(output, (7 * scale + bias).expand(9, 1))
+
+
 def test_second_derivatives_and_batched_gradients(generator):
     weight, mask, offsets, sources = ragged(4, 5, generator, torch.float64)
     rows = torch.randn(3, 5, generator=generator).double()
@@ -98,17 +156,18 @@ def test_second_derivatives_and_batched_gradients(generator):
         ([0, 1, 2], [0, -1]),
     ],
 )
-def test_connections_that_point_outside_are_refused(offsets, sources):
+@pytest.mark.parametrize("is_dense", [False, True])
+def test_connections_that_point_outside_are_refused(offsets, sources, is_dense):
     connections = torch.tensor(offsets), torch.tensor(sources).int()
     with pytest.raises(ValueError, match="do not fit"):
         TiledMatrix(*connections, 3)
     for batch in (1, 9):
         layer = torch.ones(batch, 3), *connections, torch.ones(2), None
-        with pytest.raises(ValueError, match="do not fit"):
+        with route(is_dense), pytest.raises(ValueError, match="do not fit"):
             torch.ops.hamtorch.sparse_linear(*layer, None)
     for needs in [(True, False), (False, True)]:
-        with pytest.raises(ValueError, match="do not fit"):
-            torch.ops.hamtorch.sparse_linear_backward(torch.ones(9, 2), *layer, *needs)
+        with route(is_dense), pytest.raises(ValueError, match="do not fit"):
+            torch.ops.hamtorch.sparse_linear_backward(torch.ones(9, 2), *layer, *needs, False)
 
 
 @pytest.mark.parametrize(
@@ -141,7 +200,7 @@ def test_tensors_that_do_not_fit_are_refused(name, wrong):
             torch.ops.hamtorch.sparse_linear(*layer, bias)
     if name != "bias":
         with pytest.raises(ValueError, match=name):
-            torch.ops.hamtorch.sparse_linear_backward(gradient, *layer, True, True)
+            torch.ops.hamtorch.sparse_linear_backward(gradient, *layer, True, True, True)
 
 
 @pytest.mark.parametrize(
@@ -181,9 +240,9 @@ def test_other_devices_get_the_same_without_a_gather_for_each_row(density, batch
     layer = rows, offsets, sources, weight[mask], scale
     with LargestTensor() as largest:
         output = products._linear_other_devices(*layer, bias)
-        gradients = products._linear_backward_other_devices(errors, *layer, True, True)
+        gradients = products._linear_backward_other_devices(errors, *layer, True, True, True)
     assert largest.elements <= max(rows.numel(), 16 * len(sources), 201)
     torch.testing.assert_close(output, rows @ weight.T * scale + bias, **CLOSE)
-    expected = torch.ops.hamtorch.sparse_linear_backward(errors, *layer, True, True)
+    expected = torch.ops.hamtorch.sparse_linear_backward(errors, *layer, True, True, True)
     torch.testing.assert_close(gradients, expected, **CLOSE)
     assert all(tensor.is_contiguous() for tensor in (output, *gradients))

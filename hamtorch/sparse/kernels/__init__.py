@@ -3,7 +3,8 @@
 import lazy_loader
 
 __getattr__, _, _ = lazy_loader.attach(
-    __name__, ["layers", "lookup", "matching", "records", "tiles", "widening"]
+    __name__,
+    ["convolution", "layers", "lookup", "matching", "planes", "records", "tiles", "widening"],
 )
 
 # A row of a tile, which holds one value for each of many rows of a batch. Its sums take 8 of AVX2's

@@ -21,6 +21,8 @@ from hamtorch.sparse.kernels.lists import check_offsets, check_sources
 from hamtorch.sparse.kernels.threads import (
     aligned_bytes,
     jit,
+    jit_inline,
+    jit_without_allocation,
     parallel_kernel,
     thread_range,
     tile_range,
@@ -30,6 +32,7 @@ from hamtorch.sparse.kernels.vectors import (
     INT32,
     Emitter,
     NeuronEmitter,
+    add_neuron,
     neuron_intrinsic,
     sum_neuron,
     transpose_block,
@@ -41,6 +44,10 @@ _GROUP = 64
 # The input gradient cannot split a tile among threads, since neurons share inputs. Tiles of half
 # the width divide more evenly.
 _NARROW_TILE_BYTES = TILE_BYTES // 2
+# A pass over the neurons aims to read this much of a tile, which stays in the first-level cache.
+_PASS_BYTES = 24 * 2**10
+# With fewer connections for each neuron, a pass costs more to start than the cache saves.
+_MIN_PASS_CONNECTIONS = 32
 
 
 def _emit_scatter(code: NeuronEmitter) -> None:
@@ -150,6 +157,78 @@ def _scale_tile(tile: np.ndarray, scale: np.ndarray) -> None:
                 tile[row, lane] *= factor
 
 
+@jit_without_allocation
+def count_passes(offsets: np.ndarray, tile_bytes: int) -> int:
+    """The passes in which to go through these neurons, if they read so many bytes of a tile."""
+    passes = max(-(-tile_bytes // _PASS_BYTES), 1)
+    return passes if offsets[-1] >= _MIN_PASS_CONNECTIONS * passes * len(offsets) else 1
+
+
+@jit_inline
+def _pass_range(offsets: np.ndarray, neuron: int, low: float, high: float) -> tuple[int, int]:
+    """A neuron's connections from the fraction `low` of them to `high`.
+
+    Sources are usually in order, so the same fraction of each neuron reads about the same inputs.
+    """
+    start = offsets[neuron]
+    count = offsets[neuron + 1] - start
+    if high - low == 1:
+        return start, start + count
+    return start + int(low * count), start + int(high * count)
+
+
+@jit_inline
+def sum_neurons(
+    tile: np.ndarray,
+    connections: tuple[np.ndarray, np.ndarray, np.ndarray],
+    scale: np.ndarray,
+    bias: np.ndarray,
+    first: int,
+    last: int,
+    passes: int,
+    sums: np.ndarray,
+    first_row: int,
+    row_step: int,
+) -> None:
+    """Put scale × (W tile) + bias for neurons `first` to `last` in evenly spaced rows of `sums`.
+
+    `connections` are the offsets, sources and weights. `passes` does not change the result.
+    """
+    offsets, sources, weights = connections
+    for number in range(passes):
+        low, high = number / passes, (number + 1) / passes
+        for neuron in range(first, last):
+            row = first_row + (neuron - first) * row_step
+            start, stop = _pass_range(offsets, neuron, low, high)
+            if number == 0:
+                sum_neuron(tile, sources, weights, start, stop, sums, row)
+            else:
+                add_neuron(tile, sources, weights, start, stop, sums, row)
+            if number == passes - 1:
+                _scale_and_shift(sums, row, scale[neuron], bias[neuron])
+
+
+@jit_inline
+def dot_neurons(
+    tile: np.ndarray,
+    connections: tuple[np.ndarray, np.ndarray, np.ndarray],
+    first: int,
+    last: int,
+    passes: int,
+    gradients: np.ndarray,
+    first_row: int,
+    row_step: int,
+) -> None:
+    """The weight gradient of `sum_neurons`, unscaled. It is added to the last of `connections`."""
+    offsets, sources, out = connections
+    for number in range(passes):
+        low, high = number / passes, (number + 1) / passes
+        for neuron in range(first, last):
+            row = first_row + (neuron - first) * row_step
+            start, stop = _pass_range(offsets, neuron, low, high)
+            _dot_neuron(tile, sources, out, start, stop, gradients, row)
+
+
 @parallel_kernel
 def linear(
     part: int,
@@ -174,6 +253,8 @@ def linear(
     groups = -(-neurons // _GROUP)
     inputs = new_tile(rows, size, lanes)
     sums = new_tile(rows, _GROUP, lanes)
+    connections = offsets, sources, weights
+    passes = count_passes(offsets, inputs.nbytes)
     for tile in range(tiles):
         first_group, last_group = tile_range(tiles, groups, part, parts, tile)
         if first_group < last_group:
@@ -181,11 +262,7 @@ def linear(
         for group in range(first_group, last_group):
             first = group * _GROUP
             last = min(first + _GROUP, neurons)
-            for neuron in range(first, last):
-                row = neuron - first
-                start, stop = offsets[neuron], offsets[neuron + 1]
-                sum_neuron(inputs, sources, weights, start, stop, sums, row)
-                _scale_and_shift(sums, row, scale[neuron], bias[neuron])
+            sum_neurons(inputs, connections, scale, bias, first, last, passes, sums, 0, 1)
             store_tile(out, tile * lanes, first, last, sums)
 
 
@@ -250,24 +327,29 @@ def linear_by_rows(
 
 
 @parallel_kernel
-def linear_input_gradient(
+def linear_backward(
     part: int,
     parts: int,
     gradient: np.ndarray,
+    rows: np.ndarray,
     offsets: np.ndarray,
     sources: np.ndarray,
     weights: np.ndarray,
     scale: np.ndarray,
-    out: np.ndarray,
+    input_gradient: np.ndarray,
+    weight_gradient: np.ndarray,
+    bias_gradient: np.ndarray,
 ) -> None:
-    """out (batch, size) = (scale × gradient) W."""
-    batch, size = out.shape
+    """Fill those of `linear`'s gradients that are not empty."""
+    batch, size = rows.shape
     neurons = gradient.shape[1]
     check_connections(offsets, sources, size, 0, neurons)
-    lanes = _NARROW_TILE_BYTES // out.itemsize
-    sums = new_tile(out, size, lanes)
-    gradients = new_tile(out, _GROUP, lanes)
-    for tile in range(*thread_range(-(-batch // lanes), part, parts)):
+
+    lanes = _NARROW_TILE_BYTES // rows.itemsize
+    first_tile, last_tile = thread_range(-(-len(input_gradient) // lanes), part, parts)
+    sums = new_tile(rows, size, lanes)
+    gradients = new_tile(rows, _GROUP, lanes)
+    for tile in range(first_tile, last_tile):
         sums.reshape(-1)[:] = 0
         for first in range(0, neurons, _GROUP):
             last = min(first + _GROUP, neurons)
@@ -277,37 +359,31 @@ def linear_input_gradient(
                 row = neuron - first
                 start, stop = offsets[neuron], offsets[neuron + 1]
                 _scatter_neuron_narrow(sums, sources, weights, start, stop, gradients, row)
-        store_tile(out, tile * lanes, 0, size, sums)
+        store_tile(input_gradient, tile * lanes, 0, size, sums)
 
-
-@parallel_kernel
-def linear_weight_gradient(
-    part: int,
-    parts: int,
-    gradient: np.ndarray,
-    rows: np.ndarray,
-    offsets: np.ndarray,
-    sources: np.ndarray,
-    scale: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    """out[k] = the sum over the batch of connection k's input × its neuron's scaled gradient."""
-    batch, size = rows.shape
-    first_neuron, last_neuron = thread_range(gradient.shape[1], part, parts)
-    check_connections(offsets, sources, size, first_neuron, last_neuron)
-    out[offsets[first_neuron] : offsets[last_neuron]] = 0
+    first_neuron, last_neuron = thread_range(neurons, part, parts)
+    if len(bias_gradient):
+        totals = bias_gradient[first_neuron:last_neuron]
+        totals[:] = 0
+        for number in range(batch):
+            terms = gradient[number, first_neuron:last_neuron]
+            for neuron in range(len(totals)):
+                totals[neuron] += terms[neuron]
+    if len(weight_gradient) == 0:
+        return
+    weight_gradient[offsets[first_neuron] : offsets[last_neuron]] = 0
     lanes = TILE_BYTES // rows.itemsize
     inputs = new_tile(rows, size, lanes)
     gradients = new_tile(rows, _GROUP, lanes)
+    connections = offsets, sources, weight_gradient
+    passes = count_passes(offsets, inputs.nbytes)
     for top in range(0, batch, lanes):
         load_tile(rows, top, 0, size, inputs)
         for first in range(first_neuron, last_neuron, _GROUP):
             last = min(first + _GROUP, last_neuron)
             load_tile(gradient, top, first, last, gradients)
             _scale_tile(gradients, scale[first:last])
-            for neuron in range(first, last):
-                start, stop = offsets[neuron], offsets[neuron + 1]
-                _dot_neuron(inputs, sources, out, start, stop, gradients, neuron - first)
+            dot_neurons(inputs, connections, first, last, passes, gradients, 0, 1)
 
 
 @parallel_kernel
@@ -365,3 +441,40 @@ def weight_gradient(
         for neuron in range(*thread_range(len(gradients), part, parts)):
             start, stop = offsets[neuron], offsets[neuron + 1]
             _dot_neuron(inputs, sources, out, start, stop, gradients, neuron)
+
+
+@parallel_kernel
+def scatter_weights(
+    part: int,
+    parts: int,
+    offsets: np.ndarray,
+    sources: np.ndarray,
+    weights: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """out (neurons, size) = W."""
+    first, last = thread_range(len(out), part, parts)
+    check_connections(offsets, sources, out.shape[1], first, last)
+    for neuron in range(first, last):
+        row = out[neuron]
+        row[:] = 0
+        for k in range(np.uint64(offsets[neuron]), np.uint64(offsets[neuron + 1])):
+            row[sources[k]] += weights[k]
+
+
+@parallel_kernel
+def gather_weights(
+    part: int,
+    parts: int,
+    offsets: np.ndarray,
+    sources: np.ndarray,
+    matrix: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """out[k] = connection k's entry of `matrix` (neurons, size)."""
+    first, last = thread_range(len(matrix), part, parts)
+    check_connections(offsets, sources, matrix.shape[1], first, last)
+    for neuron in range(first, last):
+        row = matrix[neuron]
+        for k in range(np.uint64(offsets[neuron]), np.uint64(offsets[neuron + 1])):
+            out[k] = row[sources[k]]

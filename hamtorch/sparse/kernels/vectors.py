@@ -8,6 +8,7 @@ kernels share. Those of a single kernel stand beside it.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -60,6 +61,12 @@ class Emitter:
     def row_at(self, array: Any, row: Any, vector_type: Any) -> Any:
         """A pointer to that `row` of an array whose rows are one vector each."""
         return self.vector_at(array, self.builder.mul(row, INT64(vector_type.count)), vector_type)
+
+    def strided_rows(self, array: Any, start: Any, stride: Any, count: int) -> list[Any]:
+        """Pointers to array[start + i × stride], for i below `count`."""
+        builder = self.builder
+        starts = (builder.add(start, builder.mul(stride, INT64(row))) for row in range(count))
+        return [builder.gep(array, [index]) for index in starts]
 
     def load(self, pointer: Any) -> Any:
         """The vector at `pointer`, which need not be aligned."""
@@ -160,38 +167,44 @@ def popcount(_: Any, word: Any) -> Any:
 def transpose_block(
     _: Any, source: Any, start: Any, stride: Any, out: Any, out_start: Any, out_stride: Any
 ) -> Any:
-    """Copy a `BLOCK` × `BLOCK` block between contiguous arrays, transposed.
+    """Copy a `BLOCK` × `BLOCK` block between contiguous arrays, transposed."""
+
+    def emit(*site: Any) -> None:
+        code = Emitter(*site)
+        source, start, stride, out, out_start, out_stride = code.arguments
+        emit_transpose(
+            code,
+            code.strided_rows(source, start, stride, BLOCK),
+            code.strided_rows(out, out_start, out_stride, BLOCK),
+        )
+
+    return types.void(source, start, stride, out, out_start, out_stride), emit
+
+
+def emit_transpose(code: Emitter, rows: list[Any], out_rows: list[Any]) -> None:
+    """Copy a square block, transposed. Both lists point to the first items of its rows.
 
     Shuffles are cheap only within a piece of a register, so the block is taken as squares that are
     one piece wide. Where there are several, a register holds two of them, one above the other.
     """
-    side = _PIECE_BYTES * 8 // source.dtype.bitwidth
-    squares = 1 if side == BLOCK else 2
+    size = len(rows)
+    item_type = rows[0].type.pointee
+    side = _PIECE_BYTES // code.context.get_abi_sizeof(item_type)
+    squares = 1 if side == size else 2
+    piece_type = ir.VectorType(item_type, side)
 
-    def emit(*site: Any) -> None:
-        code = Emitter(*site)
-        builder = code.builder
-        source, start, stride, out, out_start, out_stride = code.arguments
-        piece_type = ir.VectorType(source.type.pointee, side)
+    def load_pieces(row: int, column: int) -> Any:
+        pieces = [
+            code.load(code.vector_at(rows[row + square * side], INT64(column), piece_type))
+            for square in range(squares)
+        ]
+        return code.shuffle(pieces[0], pieces[-1], list(range(squares * side)))
 
-        def position(origin: Any, stride: Any, row: int, column: int) -> Any:
-            return builder.add(builder.add(origin, builder.mul(stride, INT64(row))), INT64(column))
-
-        def load_pieces(row: int, column: int) -> Any:
-            pieces = []
-            for square in range(squares):
-                index = position(start, stride, row + square * side, column)
-                pieces.append(code.load(code.vector_at(source, index, piece_type)))
-            return code.shuffle(pieces[0], pieces[-1], list(range(squares * side)))
-
-        for left in range(0, BLOCK, side):
-            for top in range(0, BLOCK, squares * side):
-                rows = [load_pieces(top + row, left) for row in range(side)]
-                for number, column in enumerate(_transpose_squares(code, rows)):
-                    index = position(out_start, out_stride, left + number, top)
-                    code.store(column, code.vector_at(out, index, column.type))
-
-    return types.void(source, start, stride, out, out_start, out_stride), emit
+    for left in range(0, size, side):
+        for top in range(0, size, squares * side):
+            vectors = [load_pieces(top + row, left) for row in range(side)]
+            for number, column in enumerate(_transpose_squares(code, vectors)):
+                code.store(column, code.vector_at(out_rows[left + number], INT64(top), column.type))
 
 
 def _transpose_squares(code: Emitter, rows: list[Any]) -> list[Any]:
@@ -217,7 +230,8 @@ class NeuronEmitter(Emitter):
     """Builds an operation on one neuron, called as (tile, sources, values, start, stop, rows, row).
 
     Its connections are `start` to `stop`, and `values` has an item for each. `tile` and `rows` are
-    contiguous, with rows of `row_bytes`, and rows[row] is the neuron's own.
+    contiguous, with rows of `row_bytes`, and rows[row] is the neuron's own. A `tile` may also be
+    flat: a source is then the 64-bit index at which its row starts, and rows may overlap.
     """
 
     def __init__(self, row_bytes: int, *site: Any) -> None:
@@ -229,6 +243,8 @@ class NeuronEmitter(Emitter):
 
     def input_pointer(self, connection: Any) -> Any:
         """A pointer to the row of the tile that `connection` reads."""
+        if self.signature.args[0].ndim == 1:
+            return self.vector_at(self.tile, self.item(self.sources, connection), self.row_type)
         return self.tile_pointer(self.tile, self.sources, connection, self.row_type)
 
     def weight(self, connection: Any) -> Any:
@@ -253,15 +269,17 @@ def neuron_intrinsic(emit_body: Callable[[NeuronEmitter], None], row_bytes: int)
     return operation
 
 
-def _emit_sum(code: NeuronEmitter) -> None:
-    """rows[row] = the sum of values[k] × tile[sources[k]]."""
+def _emit_sum(code: NeuronEmitter, is_added: bool) -> None:
+    """Set rows[row] to the sum of values[k] × tile[sources[k]], or add that to it."""
 
     def add_input(sums: list[Any], connection: Any) -> list[Any]:
         inputs = code.load(code.input_pointer(connection))
         return [code.multiply_add(inputs, code.weight(connection), sums[0])]
 
-    (sums,) = code.fold(code.start, code.stop, [code.row_type(None)], add_input)
+    initial = code.load(code.neuron_pointer) if is_added else code.row_type(None)
+    (sums,) = code.fold(code.start, code.stop, [initial], add_input)
     code.store(sums, code.neuron_pointer)
 
 
-sum_neuron = neuron_intrinsic(_emit_sum, TILE_BYTES)
+sum_neuron = neuron_intrinsic(partial(_emit_sum, is_added=False), TILE_BYTES)
+add_neuron = neuron_intrinsic(partial(_emit_sum, is_added=True), TILE_BYTES)
