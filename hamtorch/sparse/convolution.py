@@ -4,7 +4,6 @@ W is a list of connections as in `products`, whose sources count through (channe
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,6 +39,8 @@ Window = tuple[Sequence[int], ...]
 
 # The weight gradient is the sum of at most this many parts, which threads can compute apart.
 _MAX_PARTIAL_SUMS = 16
+# A register's worth of outputs, to estimate whether the work repays waking the threads.
+_LANES_PER_OPERATION = 8
 _WINDOW_SCHEMA = "int[2] kernel_size, int[2] stride, int[2] padding, int[2] dilation"
 
 
@@ -70,7 +71,7 @@ def sparse_conv2d(
         dilation: The steps within a window.
 
     Returns:
-        (N, out, H_out, W_out).
+        (N, out, H_out, W_out), which is channels-last if `input` is.
 
     Raises:
         ValueError: If the tensors do not fit one another, or the window does not fit the input.
@@ -101,7 +102,8 @@ def plain_conv2d(
     kernel_size, stride, padding, dilation = map(tuple, window)
     rows = functional.unfold(input, kernel_size, dilation, padding, stride).mT
     output = sparse_linear(rows, offsets, sources, weights, scale, bias)
-    return cast(output, input.dtype).mT.unflatten(2, _output_size(input, window)).contiguous()
+    output = cast(output, input.dtype).mT.unflatten(2, _output_size(input, window))
+    return _in_format_of(input, output)
 
 
 def _conv2d_cpu(
@@ -120,7 +122,7 @@ def _conv2d_cpu(
     if _takes_dense_product(layout, output_shape, shape, sources):
         matrix = scatter_weights(offsets, sources, weights, shape[1])
         return _dense_conv2d(input, matrix, scale, bias, window)
-    output = input.new_empty(output_shape)
+    output = _new_images(input, output_shape)
     kernels.convolution.convolve(
         _work(output_shape, sources),
         _as_images(input),
@@ -143,7 +145,7 @@ def _conv2d_fake(
     bias: Tensor | None,
     *window: Sequence[int],
 ) -> Tensor:
-    return input.new_empty(_check_conv2d(input, offsets, sources, weights, scale, bias, window))
+    return _new_images(input, _check_conv2d(input, offsets, sources, weights, scale, bias, window))
 
 
 def _conv2d_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -159,6 +161,13 @@ _sparse_conv2d = define_operator(
     setup_context=save_layer,
     backward=_conv2d_backward,
 )
+
+
+def _plain_conv2d_backward(gradient: Tensor, input: Tensor, *arguments: Any) -> Gradients:
+    gradients = plain_layer_gradients(plain_conv2d, gradient, input, *arguments)
+    if gradients[0].ndim < input.ndim:
+        return gradients
+    return _in_format_of(input, gradients[0]), *gradients[1:]
 
 
 def _conv2d_backward_cpu(
@@ -181,7 +190,7 @@ def _conv2d_backward_cpu(
     layout = _layout(input, gradient.shape, window, transposed=False)
     weights = cast(weights, input.dtype)
     factors = neuron_array(scale, 1, shape[0], input)
-    gradient = gradient.contiguous()
+    gradient = _in_format_of(gradient, gradient)
     if needs_bias:
         bias_gradient = sum_by_neuron(gradient, 1)
     if _takes_dense_product(layout, gradient.shape, shape, sources):
@@ -192,7 +201,7 @@ def _conv2d_backward_cpu(
             gradient, input, weight, None, *window[1:], False, (0, 0), 1, wanted
         )
         if needs_input:
-            input_gradient = dense_gradients[0].contiguous()
+            input_gradient = _in_format_of(input, dense_gradients[0])
         if needs_weights:
             matrix = dense_gradients[1].flatten(1) * torch.from_numpy(factors).unsqueeze(1)
             weight_gradient = gather_weights(offsets, sources, matrix)
@@ -224,14 +233,17 @@ def _conv2d_backward_fake(
 ) -> Gradients:
     output_shape = _check_conv2d(input, offsets, sources, weights, scale, None, window)
     check_gradient(gradient, output_shape, input.dtype)
-    return empty_gradients(input, offsets, weights, needs_input, needs_weights, needs_bias)
+    empty, weight_gradient, bias_gradient = empty_gradients(
+        input, offsets, weights, False, needs_weights, needs_bias
+    )
+    return _new_images(input, input.shape) if needs_input else empty, weight_gradient, bias_gradient
 
 
 _sparse_conv2d_backward = define_operator(
     "sparse_conv2d_backward(Tensor gradient, Tensor input, Tensor offsets, Tensor sources, "
     "Tensor weights, Tensor? scale, bool needs_input, bool needs_weights, bool needs_bias, "
     f"{_WINDOW_SCHEMA}) -> (Tensor, Tensor, Tensor)",
-    plain=partial(plain_layer_gradients, plain_conv2d),
+    plain=_plain_conv2d_backward,
     cpu=_conv2d_backward_cpu,
     fake=_conv2d_backward_fake,
 )
@@ -281,7 +293,8 @@ def _dense_conv2d(
     bias = None if bias is None else cast(bias, input.dtype)
     _, stride, padding, dilation = window
     with without_autocast(input.device):
-        return functional.conv2d(input, weight, bias, stride, padding, dilation).contiguous()
+        output = functional.conv2d(input, weight, bias, stride, padding, dilation)
+    return _in_format_of(input, output)
 
 
 def _as_conv_weight(matrix: Tensor, scale: Tensor | None, input: Tensor, window: Window) -> Tensor:
@@ -362,9 +375,32 @@ def _shifted_connections(
 
 def _work(output_shape: Sequence[int], sources: Tensor) -> int:
     batch, channels, height, width = output_shape
-    return batch * height * width * (channels + len(sources) // 8)
+    return batch * height * width * (channels + len(sources) // _LANES_PER_OPERATION)
 
 
-def _as_images(images: Tensor) -> np.ndarray:
+def _memory_format(images: Tensor) -> torch.memory_format:
+    # With one channel, both formats count as contiguous, and only the strides tell them apart.
+    is_channels_last = images.stride(1) == 1 and images.stride(2) > 1
+    return torch.channels_last if is_channels_last else torch.contiguous_format
+
+
+def _new_images(input: Tensor, shape: Sequence[int]) -> Tensor:
+    """An uninitialised batch with the dtype and the memory format of `input`."""
+    memory_format = _memory_format(input)
+    return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=memory_format)
+
+
+def _in_format_of(input: Tensor, images: Tensor) -> Tensor:
+    """`images`, contiguous in the memory format of `input`."""
+    if _memory_format(input) == torch.contiguous_format:
+        return images.contiguous()
+    # `vmap` refuses `memory_format=`. A view would not do for an operator, as it forbids `relu_`.
+    pixels = images.permute(0, 2, 3, 1)
+    return images if pixels.is_contiguous() else pixels.contiguous().permute(0, 3, 1, 2).clone()
+
+
+def _as_images(images: Tensor) -> Any:
     batch, channels, height, width = images.shape
-    return as_array(images).reshape(batch, channels, height * width)
+    is_channels_last = _memory_format(images) == torch.channels_last
+    values = as_array(images.permute(0, 2, 3, 1) if is_channels_last else images).reshape(-1)
+    return kernels.planes.Images(values, batch, channels, height * width, is_channels_last)

@@ -43,7 +43,7 @@ def define_operator(
         schema: Its name, arguments and results, as `torch.library.define` takes them.
         plain: Its definition in torch's own operations.
         cpu: Its kernel. Anyone can call this through `torch.ops`, so it must check the shapes,
-            dtypes and indices that it relies on. Results are new, contiguous tensors.
+            dtypes and indices that it relies on. Results are new, and laid out as `fake`'s.
         fake: Gives empty results of the right shapes and dtypes, for tracing.
         other_devices: What runs off the CPU; by default `plain`.
         setup_context: Saves what `backward` needs, as in `torch.library.register_autograd`.

@@ -31,7 +31,9 @@ def assert_equals_conv2d(conv2d, images, out, window, density=0.3):
     expected = functional.conv2d(images, weight, bias, *window[1:])
     output = conv2d(images, offsets, sources, weights, scale, bias, *window)
     torch.testing.assert_close(output, expected, **CLOSE)
-    assert output.is_contiguous()
+    if images.is_contiguous() != images.movedim(1, 3).is_contiguous():
+        assert (output if images.is_contiguous() else output.movedim(1, 3)).is_contiguous()
+    output.mul_(1)
     errors = torch.randn_like(expected) / 10
     gradients = [torch.autograd.grad(result, leaves, errors) for result in (output, expected)]
     torch.testing.assert_close(*gradients, **CLOSE)
@@ -44,7 +46,7 @@ def kernels_only(monkeypatch):
 
 @given(
     batch=st.sampled_from([0, 1, 3, 8, 13, 16]),
-    channels=pairs(1, 6),
+    channels=pairs(1, 11),
     size=pairs(1, 20),
     window=st.tuples(pairs(1, 5), pairs(1, 4), pairs(0, 5), pairs(1, 3)),
     is_channels_last=st.booleans(),
@@ -57,8 +59,10 @@ def test_outputs_and_gradients_equal_those_of_conv2d(
         assume(dilation * (kernel_size - 1) < length + 2 * padding)
     images = torch.randn(batch, channels[0], *size)
     if is_channels_last:
-        images = images.contiguous(memory_format=torch.channels_last)
+        images = images.to(memory_format=torch.channels_last)
     with pytest.MonkeyPatch.context() as patch:
+        # oneDNN can crash on channels-last images whose padding is wider than the window.
+        patch.setattr(torch.backends.mkldnn, "enabled", False)
         patch.setattr(convolution, "is_dense_faster", lambda *_: route == "dense")
         patch.setattr(convolution, "is_plain_dense", lambda *_: route == "plain")
         conv2d = plain_conv2d if route.startswith("plain") else sparse_conv2d
@@ -67,9 +71,11 @@ def test_outputs_and_gradients_equal_those_of_conv2d(
 
 @pytest.mark.usefixtures("kernels_only")
 @pytest.mark.parametrize("stride", [1, 2])
-def test_large_images_give_the_same_in_bands_and_passes(stride):
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_large_images_give_the_same_in_bands_and_passes(stride, memory_format):
+    images = torch.randn(15, 43, 45, 31).to(memory_format=memory_format)
     window = (3, 3), (stride, stride), (1, 1), (1, 1)
-    assert_equals_conv2d(sparse_conv2d, torch.randn(15, 40, 45, 31), 12, window, density=0.5)
+    assert_equals_conv2d(sparse_conv2d, images, 12, window, density=0.5)
 
 
 @pytest.mark.usefixtures("kernels_only")
@@ -93,7 +99,9 @@ def test_results_do_not_depend_on_the_number_of_threads(batch):
 @pytest.mark.usefixtures("kernels_only")
 def test_second_derivatives_and_batched_gradients():
     _, offsets, sources, *values = random_layer(2, 2, (2, 2), torch.float64, density=0.6)
-    leaves = [leaf.requires_grad_() for leaf in (torch.randn(7, 2, 3, 3).double(), *values)]
+    leaves = [
+        leaf.requires_grad_() for leaf in (torch.randn(7, 3, 3, 2).double().movedim(3, 1), *values)
+    ]
 
     def conv2d(images, *parameters):
         return sparse_conv2d(images, offsets, sources, *parameters, (2, 2), (2, 1), (1, 0), (1, 1))
@@ -102,6 +110,13 @@ def test_second_derivatives_and_batched_gradients():
         conv2d, leaves, check_batched_grad=True, check_forward_ad=True, fast_mode=True
     )
     assert torch.autograd.gradgradcheck(conv2d, leaves, fast_mode=True)
+
+
+def test_vmap_takes_channels_last_images():
+    _, *layer = random_layer(4, 3, (3, 3))
+    images = torch.randn(2, 2, 5, 5, 3).movedim(4, 2)
+    output = torch.vmap(lambda batch: sparse_conv2d(batch, *layer, *SAME))(images)
+    torch.testing.assert_close(output[1], sparse_conv2d(images[1], *layer, *SAME))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8])

@@ -1,7 +1,7 @@
 """The loops of `sparse.convolution`: those of `tiles`, on the layout of `planes`.
 
-Images are (N, C, pixels). A patch is one band of one group of images. A connection's `shift` is the
-index in a patch's planes from which it reads for the first outputs.
+A patch is one band of one group of images. A connection's `shift` is the index in a patch's planes
+from which it reads for the first outputs.
 
 The order of every sum is fixed by the sizes alone, so results do not depend on the thread count.
 """
@@ -9,7 +9,7 @@ The order of every sum is fixed by the sizes alone, so results do not depend on 
 import numpy as np
 
 from hamtorch.sparse.kernels import TILE_BYTES
-from hamtorch.sparse.kernels.planes import Layout, copy_band
+from hamtorch.sparse.kernels.planes import Images, Layout, copy_band, pixel_slots
 from hamtorch.sparse.kernels.threads import jit, parallel_kernel, thread_range, tile_range
 from hamtorch.sparse.kernels.tiles import (
     check_connections,
@@ -73,21 +73,23 @@ def transpose_connections(
 def convolve(
     part: int,
     parts: int,
-    images: np.ndarray,
+    images: Images,
     layout: Layout,
     offsets: np.ndarray,
     shifts: np.ndarray,
     weights: np.ndarray,
     scale: np.ndarray,
     bias: np.ndarray,
-    out: np.ndarray,
+    out: Images,
 ) -> None:
     """out = scale × (W images) + bias, where W has a neuron for each plane of `out`."""
-    lanes = TILE_BYTES // images.itemsize
+    read, written = layout.read, layout.written
+    read_slots, written_slots = pixel_slots(read), pixel_slots(written)
+    lanes = TILE_BYTES // images.values.itemsize
     plane_rows = layout.plane_size // lanes
-    channels, out_channels = images.shape[1], out.shape[1]
-    inputs = new_tile(images, channels * layout.read.planes * plane_rows, lanes).reshape(-1)
-    sums = new_tile(images, len(scale) * plane_rows, lanes).reshape(-1)
+    channels, out_channels = images.channels, out.channels
+    inputs = new_tile(images.values, channels * read.planes * plane_rows, lanes).reshape(-1)
+    sums = new_tile(images.values, len(scale) * plane_rows, lanes).reshape(-1)
     connections = offsets, shifts, weights
     passes = count_passes(offsets, channels * layout.tile_bytes)
     for patch in range(layout.patches):
@@ -95,20 +97,20 @@ def convolve(
         if first >= last:
             continue
         group, band = divmod(patch, len(layout.steps))
-        copy_band(images, group, band, 0, channels, layout, layout.read, inputs, True)
-        low, high = first * layout.written.planes, last * layout.written.planes
+        copy_band(images, group, band, 0, channels, layout, read, read_slots, inputs, True)
+        low, high = first * written.planes, last * written.planes
         for step in range(layout.steps[band]):
             tile, row = inputs[step * lanes :], low * plane_rows + step
             sum_neurons(tile, connections, scale, bias, low, high, passes, sums, row, plane_rows)
-        copy_band(out, group, band, first, last, layout, layout.written, sums, False)
+        copy_band(out, group, band, first, last, layout, written, written_slots, sums, False)
 
 
 @parallel_kernel
 def weight_gradient(
     part: int,
     parts: int,
-    gradient: np.ndarray,
-    images: np.ndarray,
+    gradient: Images,
+    images: Images,
     layout: Layout,
     offsets: np.ndarray,
     shifts: np.ndarray,
@@ -118,11 +120,13 @@ def weight_gradient(
 
     Each partial sum covers its own run of patches, so that threads need not all load every patch.
     """
-    lanes = TILE_BYTES // images.itemsize
+    read, written = layout.read, layout.written
+    read_slots, written_slots = pixel_slots(read), pixel_slots(written)
+    lanes = TILE_BYTES // images.values.itemsize
     plane_rows = layout.plane_size // lanes
-    channels, neurons = images.shape[1], gradient.shape[1]
-    inputs = new_tile(images, channels * layout.read.planes * plane_rows, lanes).reshape(-1)
-    gradients = new_tile(images, neurons * plane_rows, lanes).reshape(-1)
+    channels, neurons = images.channels, gradient.channels
+    inputs = new_tile(images.values, channels * read.planes * plane_rows, lanes).reshape(-1)
+    gradients = new_tile(images.values, neurons * plane_rows, lanes).reshape(-1)
     passes = count_passes(offsets, channels * layout.tile_bytes)
     for run in range(len(out)):
         first, last = tile_range(len(out), neurons, part, parts, run)
@@ -131,8 +135,10 @@ def weight_gradient(
         connections = offsets, shifts, out[run]
         for patch in range(*thread_range(layout.patches, run, len(out))):
             group, band = divmod(patch, len(layout.steps))
-            copy_band(images, group, band, 0, channels, layout, layout.read, inputs, True)
-            copy_band(gradient, group, band, first, last, layout, layout.written, gradients, True)
+            copy_band(images, group, band, 0, channels, layout, read, read_slots, inputs, True)
+            copy_band(
+                gradient, group, band, first, last, layout, written, written_slots, gradients, True
+            )
             for step in range(layout.steps[band]):
                 tile, row = inputs[step * lanes :], first * plane_rows + step
                 dot_neurons(tile, connections, first, last, passes, gradients, row, plane_rows)

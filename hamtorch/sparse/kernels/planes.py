@@ -20,17 +20,27 @@ from numba import types
 from numba.extending import intrinsic
 
 from hamtorch.sparse.kernels import TILE_BYTES
-from hamtorch.sparse.kernels.threads import jit_without_allocation
-from hamtorch.sparse.kernels.vectors import INT64, Emitter, emit_transpose
+from hamtorch.sparse.kernels.threads import jit, jit_without_allocation
+from hamtorch.sparse.kernels.vectors import Emitter, emit_transpose
 
 Pair = tuple[int, int]
 
 # The images side by side in a large batch: an AVX2 register of float32.
 _INTERLEAVE = 8
-# A band's planes, read and written, aim to fit a second-level cache of this size.
-_BAND_BYTES = 2**19
+# What a thread aims to hold of a band's planes, read and written.
+_BAND_BYTES = 2**21
 # A band is at least this many times as high as the rows that it shares with the next.
 _MIN_BAND_PER_OVERLAP = 4
+
+
+class Images(NamedTuple):
+    """A batch (N, C, pixels), flat. Its memory is contiguous, with channels first or last."""
+
+    values: np.ndarray
+    batch: int
+    channels: int
+    pixels: int
+    is_channels_last: bool
 
 
 class Placement(NamedTuple):
@@ -38,12 +48,15 @@ class Placement(NamedTuple):
 
     Attributes:
         planes: The planes of one channel.
-        slots: (pixels,), each one's index in those planes, counted from the top of the image.
+        row_slots: (height,). A pixel's slot, its index in those planes as if one band began at the
+            top, is this plus its `column_slots`.
+        column_slots: (width,).
         ranges: (bands, 2), the start and stop of the pixels that each band holds.
     """
 
     planes: int
-    slots: np.ndarray
+    row_slots: np.ndarray
+    column_slots: np.ndarray
     ranges: np.ndarray
 
 
@@ -77,112 +90,151 @@ class Layout(NamedTuple):
     written: Placement
 
 
-class _Points(NamedTuple):
-    """The plane, row and column of each pixel or tap, in row-major order."""
+class _Line(NamedTuple):
+    """Where the pixels or taps along one axis lie: in which of its `phases`, and how far along."""
 
-    planes: np.ndarray
-    rows: np.ndarray
-    columns: np.ndarray
+    phase_count: int
+    phases: np.ndarray
+    places: np.ndarray
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
 def plan_layout(
     input_shape: tuple[int, ...],
     output_shape: tuple[int, ...],
-    window: tuple[Pair, Pair, Pair, Pair],
+    window: tuple[Pair, ...],
     itemsize: int,
     transposed: bool,
 ) -> Layout:
     """The layout for these (N, C, H, W), and a `window` of size, stride, padding and dilation."""
-    kernel_size, stride, padding, dilation = window
-    batch, _, height, width = input_shape
-    taps = _points(
-        dilation[0] * np.arange(kernel_size[0]), dilation[1] * np.arange(kernel_size[1]), stride
-    )
-    inputs = _points(padding[0] + np.arange(height), padding[1] + np.arange(width), stride)
-    outputs = _points(np.arange(output_shape[2]), np.arange(output_shape[3]), (1, 1))
-    # Pixels that no tap reads share one last plane.
-    phases, tap_planes = np.unique(taps.planes, return_inverse=True)
-    is_read = np.isin(inputs.planes, phases)
-    inputs = inputs._replace(
-        planes=np.where(is_read, phases.searchsorted(inputs.planes), len(phases))
-    )
-    input_planes = len(phases) + int(not is_read.all())
-
-    pitch = max(-(-(padding[1] + width) // stride[1]), output_shape[3])
-    shifts = taps.rows * pitch + taps.columns
-    reach = int(shifts[-1])
-    overlap = int(taps.rows[-1])
+    batch, channels, height, width = input_shape
+    tap_y, input_y, output_y = _lines(height, output_shape[2], *(pair[0] for pair in window))
+    tap_x, input_x, output_x = _lines(width, output_shape[3], *(pair[1] for pair in window))
+    pitch = max(int(input_x.places[-1]) + 1, output_shape[3])
     # Interleaving pays unless the last group's empty places add more than half to the work.
     interleave = _INTERLEAVE if -batch % _INTERLEAVE <= batch // 2 else 1
+    row_size = pitch * interleave
+    tap_planes = np.add.outer(tap_y.phases * tap_x.phase_count, tap_x.phases).ravel()
+    shifts = np.add.outer(tap_y.places * row_size, tap_x.places * interleave).ravel()
+    reach, overlap = int(shifts[-1]), int(tap_y.places[-1])
 
-    row_bytes = (input_shape[1] * input_planes + output_shape[1]) * pitch * interleave * itemsize
-    most_rows = max(_BAND_BYTES // row_bytes, _MIN_BAND_PER_OVERLAP * overlap, 1)
-    written_rows = (inputs if transposed else outputs).rows
-    top, rows = written_rows[0], written_rows[-1] + 1 - written_rows[0]
-    bands = -(-rows // most_rows)
-    edges = top + rows * np.arange(bands + 1) // bands
+    planes = channels * input_y.phase_count * input_x.phase_count + output_shape[1]
+    band_rows = max(
+        _BAND_BYTES // (planes * row_size * itemsize), _MIN_BAND_PER_OVERLAP * overlap, 1
+    )
+    edges = _band_edges((input_y if transposed else output_y).places, band_rows)
     lanes = TILE_BYTES // itemsize
-    steps = -(-np.diff(edges) * pitch * interleave // lanes)
+    steps = -(-np.diff(edges) * row_size // lanes)
     # An odd number of tile rows spreads the planes over all of a cache's sets.
-    plane_size = lanes * (int(steps.max()) + -(-reach * interleave // lanes) | 1)
+    plane_size = lanes * ((int(steps.max()) + -(-reach // lanes)) | 1)
 
-    def place(points: _Points, planes: int, above: int, below: int, margin: int) -> Placement:
-        positions = margin + points.rows * pitch + points.columns
-        band_rows = np.stack([edges[:-1] - above, edges[1:] + below], 1)
-        slots = points.planes * plane_size + positions * interleave
-        return Placement(planes, slots, points.rows.searchsorted(band_rows))
+    def place(y: _Line, x: _Line, above: int = 0, below: int = 0, margin: int = 0) -> Placement:
+        row_slots = y.phases * x.phase_count * plane_size + y.places * row_size + margin
+        column_slots = x.phases * plane_size + x.places * interleave
+        rows = y.places.searchsorted(np.stack([edges[:-1] - above, edges[1:] + below], 1))
+        return Placement(
+            y.phase_count * x.phase_count, row_slots, column_slots, rows * len(x.places)
+        )
 
     if transposed:
         # Taps reach backward here, so the gradient is moved on by the longest shift.
-        shifts = reach - shifts
-        placements = place(outputs, 1, overlap, 0, reach), place(inputs, input_planes, 0, 0, 0)
+        starts = shifts = reach - shifts
+        read = place(output_y, output_x, above=overlap, margin=reach)
+        written = place(input_y, input_x)
     else:
-        placements = place(inputs, input_planes, 0, overlap, 0), place(outputs, 1, 0, 0, 0)
-    origins = edges[:-1] * pitch * interleave
-    starts = (0 if transposed else tap_planes * plane_size) + shifts * interleave
-    tile_bytes = TILE_BYTES + int(np.diff(np.sort(starts)).clip(max=lanes).sum()) * itemsize
+        starts = tap_planes * plane_size + shifts
+        read = place(input_y, input_x, below=overlap)
+        written = place(output_y, output_x)
     groups = -(-batch // interleave)
-    counts = int(groups * bands), groups * int(steps.sum()) * lanes
     return Layout(
-        interleave,
-        *counts,
-        tile_bytes,
-        plane_size,
-        origins,
-        steps,
-        tap_planes,
-        shifts * interleave,
-        *placements,
+        interleave=interleave,
+        patches=groups * len(steps),
+        tiled_rows=groups * int(steps.sum()) * lanes,
+        tile_bytes=TILE_BYTES + int(np.diff(np.sort(starts)).clip(max=lanes).sum()) * itemsize,
+        plane_size=plane_size,
+        origins=edges[:-1] * row_size,
+        steps=steps,
+        tap_planes=tap_planes,
+        tap_shifts=shifts,
+        read=read,
+        written=written,
     )
 
 
-def _points(ys: np.ndarray, xs: np.ndarray, stride: Pair) -> _Points:
-    """Where the grid of these padded coordinates lies, with a plane for each phase of `stride`."""
-    rows, y_phases = np.divmod(np.repeat(ys, len(xs)), stride[0])
-    columns, x_phases = np.divmod(np.tile(xs, len(ys)), stride[1])
-    return _Points(y_phases * stride[1] + x_phases, rows, columns)
+def _lines(
+    size: int, output_size: int, kernel_size: int, stride: int, padding: int, dilation: int
+) -> tuple[_Line, _Line, _Line]:
+    """The taps, the input's pixels and the output's, along one axis."""
+    tap_places, tap_remainders = np.divmod(dilation * np.arange(kernel_size), stride)
+    places, remainders = np.divmod(padding + np.arange(size), stride)
+    used, tap_phases = np.unique(tap_remainders, return_inverse=True)
+    # Pixels that no tap reads share one last phase.
+    is_read = np.isin(remainders, used)
+    phases = np.where(is_read, used.searchsorted(remainders), len(used))
+    count = len(used) + int(not is_read.all())
+    outputs = np.arange(output_size)
+    return (
+        _Line(count, tap_phases, tap_places),
+        _Line(count, phases, places),
+        _Line(1, np.zeros_like(outputs), outputs),
+    )
+
+
+def _band_edges(rows: np.ndarray, band_rows: int) -> np.ndarray:
+    """Where to cut these ascending `rows` into even bands of at most `band_rows`."""
+    height = rows[-1] + 1 - rows[0]
+    bands = -(-height // band_rows)
+    return rows[0] + height * np.arange(bands + 1) // bands
+
+
+@jit
+def pixel_slots(placement: Placement) -> np.ndarray:
+    """The slot of each pixel. A cached layout does not hold these, as images can be large."""
+    width = len(placement.column_slots)
+    slots = np.empty(len(placement.row_slots) * width, np.int64)
+    for y, row_slot in enumerate(placement.row_slots):
+        for x in range(width):
+            slots[y * width + x] = row_slot + placement.column_slots[x]
+    return slots
 
 
 def _block_copier(is_load: bool) -> Any:
-    """The intrinsic that moves `_INTERLEAVE` pixels of as many images into planes, or back."""
+    """The intrinsic that moves a square block from images into planes, or back.
+
+    Image i has its row of the block at values[start + i × stride]. Column j lies in the planes at
+    base + slots[pixel + j × slot_step] + j × plane_step.
+    """
 
     @intrinsic
     def copy_block(
-        _: Any, images: Any, start: Any, stride: Any, planes: Any, base: Any, slots: Any, pixel: Any
+        _: Any,
+        values: Any,
+        start: Any,
+        stride: Any,
+        planes: Any,
+        base: Any,
+        plane_step: Any,
+        slots: Any,
+        pixel: Any,
+        slot_step: Any,
     ) -> Any:
         def emit(*site: Any) -> None:
             code = Emitter(*site)
-            builder = code.builder
-            images, start, stride, planes, base, slots, pixel = code.arguments
-            rows = code.strided_rows(images, builder.add(start, pixel), stride, _INTERLEAVE)
-            positions = [
-                builder.gep(planes, [builder.add(base, builder.load(slot))])
-                for slot in code.strided_rows(slots, pixel, INT64(1), _INTERLEAVE)
+            values, start, stride, planes, base, plane_step, slots, pixel, slot_step = (
+                code.arguments
+            )
+            rows = code.strided_rows(values, start, stride, _INTERLEAVE)
+            bases = code.strided_rows(planes, base, plane_step, _INTERLEAVE)
+            pixels = code.strided_rows(slots, pixel, slot_step, _INTERLEAVE)
+            columns = [
+                code.builder.gep(origin, [code.builder.load(slot)])
+                for origin, slot in zip(bases, pixels, strict=True)
             ]
-            emit_transpose(code, *((rows, positions) if is_load else (positions, rows)))
+            emit_transpose(code, *((rows, columns) if is_load else (columns, rows)))
 
-        return types.void(images, start, stride, planes, base, slots, pixel), emit
+        return types.void(
+            values, start, stride, planes, base, plane_step, slots, pixel, slot_step
+        ), emit
 
     return copy_block
 
@@ -193,45 +245,66 @@ _store_block = _block_copier(is_load=False)
 
 @jit_without_allocation
 def copy_band(
-    images: np.ndarray,
+    images: Images,
     group: int,
     band: int,
     first_channel: int,
     last_channel: int,
     layout: Layout,
     placement: Placement,
+    slots: np.ndarray,
     planes: np.ndarray,
     is_load: bool,
 ) -> None:
-    """Load a band of one group of `images` (N, C, pixels) into flat `planes`, or store it there.
+    """Load a band of one group of `images` into flat `planes`, or store it from there.
 
-    Loading sets all else in these channels' planes to zero.
+    `slots` are the `pixel_slots` of `placement`. Loading zeroes the rest of these channels' planes.
     """
-    batch, channels, pixels = images.shape
+    values, batch, channels, pixels, is_channels_last = images
+    image_stride = channels * pixels
+    channel_stride, pixel_stride = (1, channels) if is_channels_last else (pixels, 1)
     first_image = group * layout.interleave
     count = min(layout.interleave, batch - first_image)
     first, last = placement.ranges[band, 0], placement.ranges[band, 1]
-    slots = placement.slots
     channel_size = placement.planes * layout.plane_size
-    for channel in range(first_channel, last_channel):
+    # A block runs along whichever axis is contiguous. The last one overlaps the one before.
+    block_channels, block_pixels = (_INTERLEAVE, 1) if is_channels_last else (1, _INTERLEAVE)
+    plane_step, slot_step = (channel_size, 0) if is_channels_last else (0, 1)
+    has_blocks = count == _INTERLEAVE and last - first >= block_pixels
+    if not has_blocks or last_channel - first_channel < block_channels:
+        has_blocks, block_channels = False, 1
+    for next_channel in range(first_channel, last_channel, block_channels):
+        channel = min(next_channel, last_channel - block_channels)
+        top = first_image * image_stride + channel * channel_stride
         base = channel * channel_size - layout.origins[band]
         if is_load:
-            for index in range(channel_size):
-                planes[np.uint64(channel * channel_size + index)] = 0
-        if count == _INTERLEAVE and last - first >= _INTERLEAVE:
-            start, stride = (first_image * channels + channel) * pixels, channels * pixels
-            for block in range(first, last, _INTERLEAVE):
-                # The last block overlaps the one before.
-                pixel = min(block, last - _INTERLEAVE)
+            for item in range(block_channels * channel_size):
+                planes[np.uint64(channel * channel_size + item)] = 0
+        if has_blocks:
+            for next_pixel in range(first, last, block_pixels):
+                pixel = min(next_pixel, last - block_pixels)
+                start = top + pixel * pixel_stride
+                block = (
+                    values,
+                    start,
+                    image_stride,
+                    planes,
+                    base,
+                    plane_step,
+                    slots,
+                    pixel,
+                    slot_step,
+                )
                 if is_load:
-                    _load_block(images, start, stride, planes, base, slots, pixel)
+                    _load_block(*block)
                 else:
-                    _store_block(images, start, stride, planes, base, slots, pixel)
+                    _store_block(*block)
             continue
         for image in range(count):
-            for pixel in range(np.uint64(first), np.uint64(last)):
-                slot = np.uint64(base + image + slots[pixel])
+            for pixel in range(first, last):
+                index = np.uint64(top + image * image_stride + pixel * pixel_stride)
+                slot = np.uint64(base + image + slots[np.uint64(pixel)])
                 if is_load:
-                    planes[slot] = images[first_image + image, channel, pixel]
+                    planes[slot] = values[index]
                 else:
-                    images[first_image + image, channel, pixel] = planes[slot]
+                    values[index] = planes[slot]
