@@ -40,8 +40,10 @@ _MAX_PLAIN_DENSE_RATIO = 64
 _MAX_PLAIN_DENSE_ENTRIES = 2**24
 # What a connection costs for each row, in multiply-adds of a dense product.
 _CONNECTION_COST = 2
-# A dense product also fills or repacks its three matrices, as if each side were this much longer.
-_DENSE_MARGIN = 32
+# Filling a dense W costs as much as multiplying it by this many more rows.
+_FILL_ROWS = 64
+# A dense product repacks its input and its output, as if both sides of W were this much longer.
+_PACKING_MARGIN = 32
 _SOURCE_DTYPES = {torch.int16: np.uint16, torch.int32: np.uint32, torch.int64: np.uint64}
 
 # Those of a layer's input, weights and bias.
@@ -105,8 +107,8 @@ def is_dense_faster(shape: tuple[int, int], connections: int, rows: int, tiled_r
 
     `tiled_rows` includes the padding that the kernels compute and drop.
     """
-    dense_cost = (shape[0] + _DENSE_MARGIN) * (shape[1] + _DENSE_MARGIN) * (rows + _DENSE_MARGIN)
-    is_faster = dense_cost < _CONNECTION_COST * connections * tiled_rows
+    entries = (shape[0] + _PACKING_MARGIN) * (shape[1] + _PACKING_MARGIN)
+    is_faster = entries * (rows + _FILL_ROWS) < _CONNECTION_COST * connections * tiled_rows
     return is_faster and _is_dense_enough(shape, connections)
 
 
@@ -612,7 +614,11 @@ def _scale_and_shift(sums: Tensor, scale: Tensor | None, bias: Tensor | None) ->
 def sum_by_neuron(values: Tensor, neuron_dim: int) -> Tensor:
     """The sum over all other dimensions, as a new tensor."""
     values = values.movedim(neuron_dim, -1).unsqueeze(0)
-    return values.sum(list(range(values.ndim - 1)))
+    dims = list(range(values.ndim - 1))
+    if values.shape[-1] == 1:
+        # torch shares a lone sum among its threads, which makes it depend on their number.
+        return values.expand(*values.shape[:-1], 2).sum(dims)[:1].clone()
+    return values.sum(dims)
 
 
 def _check_connections(offsets: Tensor, sources: Tensor) -> int:
