@@ -47,6 +47,7 @@ class HebbianLayer(MaskedLayer):
     """
 
     kind = "hebbian"
+    dense_form = "Linear"
 
     @classmethod
     def from_linear(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hamtorch.maths.masks import prune_mask
-from hamtorch.nn.module import ExactModule
+from hamtorch.nn.module import ExactModule, is_sharded
 from hamtorch.nn.optimizer_state import Optimizers, WeightState
 from hamtorch.nn.record import Record
 from hamtorch.patterns.precision import field_dtype
@@ -21,6 +21,7 @@ from hamtorch.sparse.connections import (
     padded_rows,
 )
 from hamtorch.sparse.engines import FieldFunction
+from hamtorch.sparse.products import sparse_linear
 from hamtorch.support.checks import check_integer
 
 
@@ -61,6 +62,8 @@ class Layer(ExactModule):
 
     kind: ClassVar[str]
     order = 1
+    # The name of the plain class that `densify` gives it, if there is one.
+    dense_form: str | None = None
     # Whether a memory's file holds its patterns, which can be far larger than its connections.
     saves_patterns = True
     centre: Tensor
@@ -189,7 +192,7 @@ class Layer(ExactModule):
             trainable: Make the weights, and the bias if there is one, parameters.
 
         Returns:
-            A new `CompactLayer`.
+            A new `CompactLayer`, or `CompactConv2d` for a convolution.
 
         Raises:
             ValueError: If the layer is an ensemble, or has no `connection_list`.
@@ -338,6 +341,15 @@ class Layer(ExactModule):
         return isinstance(bias, nn.Parameter) or (isinstance(bias, Tensor) and bool(bias.any()))
 
     @property
+    def _can_be_rewired(self) -> bool:
+        return type(self).set_connections is not Layer.set_connections
+
+    @property
+    def _state(self) -> str:
+        """How `summary` says that it holds its connections."""
+        return "own layer"
+
+    @property
     def _weights_are_a_list(self) -> bool:
         """Whether the weights shift along their tensor as connections come and go."""
         return self.weight_storage()[1] is None
@@ -362,10 +374,24 @@ class Layer(ExactModule):
                 f"this {type(self).__name__} is on the meta device, so it has no weights to prune, "
                 "rewire or compact; load or initialise them first"
             )
+        if is_sharded(self):
+            raise ValueError(
+                f"this {type(self).__name__} is sharded among processes, so it cannot be pruned, "
+                "rewired or compacted; do that before fully_shard, or on a copy of the full state"
+            )
 
     def _to_features(self, input: Tensor) -> Tensor:
         """What the sources of `feature_connections` index: (*, in) gives (*, features)."""
         return input
+
+    def _to_neurons(self, output: Tensor) -> Tensor:
+        """An output as (*, out), with the leading dimensions that `_to_features` gives."""
+        return output
+
+    def _field_of(self, connections: Connections, input: Tensor) -> Tensor:
+        """What other connections would add to the output, but for their scale and bias."""
+        _, sources, weights, _, _ = connections
+        return sparse_linear(self._to_features(input), connections.offsets(), sources, weights)
 
     def _wiring_tensors(self) -> list[Tensor]:
         """Tensors that change whenever the list does, but for its weights and bias."""

@@ -380,6 +380,13 @@ class MaskedLayer(Layer):
     def _to_features(self, input: Tensor) -> Tensor:
         return self.features(input)
 
+    def _matrix(self) -> Tensor:
+        return self.masked_weight
+
+    @property
+    def _state(self) -> str:
+        return "masked"
+
     def _wiring_tensors(self) -> list[Tensor]:
         return [self.mask]
 

@@ -213,6 +213,19 @@ class _MetaParameter(nn.Parameter):
         return result
 
 
+def input_of(args: tuple, kwargs: Mapping[str, Any]) -> Tensor:
+    """The input of a layer, from what a hook is told of its call."""
+    return args[0] if args else next(iter(kwargs.values()))
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether FSDP or tensor parallelism has spread the parameters of `module` among processes."""
+    # FSDP shows whole copies of them from a forward pass until its backward pass.
+    return getattr(module, "_is_fsdp_managed_module", False) or any(
+        hasattr(parameter, "device_mesh") for parameter in module.parameters(recurse=False)
+    )
+
+
 def shallow_copy(module: AnyModule) -> AnyModule:
     """A module that shares every attribute of `module`, so that a few can be set on it alone."""
     copy = object.__new__(type(module))

@@ -13,6 +13,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 Optimizers = Optimizer | Iterable[Optimizer] | None
 
 _FORMER_SHAPES = "_hamtorch_former_shapes"
+# What torch's optimisers call the sizes of past gradients, by which they divide a step.
+_SECOND_MOMENTS = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "exp_inf", "sum", "variance")
 
 
 class WeightState:
@@ -40,7 +42,7 @@ class WeightState:
         self._shape = weight.shape
         self._gradient = weight.grad
         self._entries: list[tuple[Optimizer, dict[str, Any], str]] = []
-        distinct = _distinct(optimizers)
+        distinct = distinct_optimizers(optimizers)
         is_accounted_for = optimizers is not None and not distinct
         for optimizer in distinct:
             for group in optimizer.param_groups:
@@ -81,6 +83,13 @@ class WeightState:
         for optimizer, group, name in self._entries:
             state = optimizer.state[self._weight]
             state[name] = change(state[name], _initial_value(optimizer, group, name, self._weight))
+
+
+def second_moments(weight: Tensor, optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    """The state by which `optimizers` divide the step of each entry of `weight`."""
+    states = [optimizer.state.get(weight, {}) for optimizer in optimizers]
+    moments = [state[name] for state in states for name in _SECOND_MOMENTS if name in state]
+    return [moment for moment in moments if moment.shape == weight.shape]
 
 
 def replace_data(parameter: Tensor, values: Tensor) -> None:
@@ -152,7 +161,7 @@ def _refuse_stale_state(optimizer: Optimizer, *_: Any) -> None:
                 )
 
 
-def _distinct(optimizers: Optimizers) -> list[Optimizer]:
+def distinct_optimizers(optimizers: Optimizers) -> list[Optimizer]:
     """Each optimiser once. A wrapper, such as Lightning's, shares the state of what it wraps."""
     if optimizers is None:
         return []

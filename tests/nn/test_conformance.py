@@ -56,6 +56,17 @@ def sized(kind, *sizes, **options):
     return lambda **where: kind(*sizes, **options, **where)
 
 
+class Convolution(nn.Module):
+    """A convolution that takes rows as small images."""
+
+    def __init__(self, **options):
+        super().__init__()
+        self.layer = ham.CompactConv2d(2, 2, 3, padding=1, **options)
+
+    def forward(self, input):
+        return self.layer(input.reshape(-1, 2, 2, 5)).reshape(input.shape)
+
+
 # For each name: how to build one from a generator, and one from its size alone.
 MODULES = {
     "hebbian layer": (pruned, sized(ham.HebbianLayer, SIZE, SIZE)),
@@ -65,6 +76,11 @@ MODULES = {
         lambda g: pruned(g).compact(trainable=True),
         sized(ham.CompactLayer, SIZE, SIZE, trainable=True),
     ),
+    "random layer": (
+        lambda g: ham.CompactLayer(SIZE, SIZE, fan_in=4, trainable=True, generator=g),
+        sized(ham.CompactLayer, SIZE, SIZE, trainable=True),
+    ),
+    "convolution": (lambda g: Convolution(fan_in=9, generator=g), Convolution),
     "threshold": (lambda g: ham.MultilevelThreshold(LEVELS), ham.MultilevelThreshold),
     "learnable threshold": (
         lambda g: ham.MultilevelThreshold(LEVELS, (-2.5, 0.5, 1.5), learnable=True),
@@ -236,7 +252,14 @@ def test_tracing_and_add_graph(module, probes, tmp_path, events):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "name",
-    ["dense memory", "quadratic memory", "compact memory", "trainable layer", "hidden memory"],
+    [
+        "dense memory",
+        "quadratic memory",
+        "compact memory",
+        "trainable layer",
+        "convolution",
+        "hidden memory",
+    ],
 )
 def test_onnxruntime_gives_the_same(name, module, probes, tmp_path):
     shapes = ({0: torch.export.Dim("batch")},)

@@ -20,7 +20,7 @@ def pruned(generator):
 @pytest.mark.parametrize("compact", [False, True])
 def test_every_missing_key_is_reported(compact, pruned):
     layer = pruned.compact(8) if compact else pruned
-    for key in layer.state_dict():
+    for key in layer.state_dict(keep_vars=True):
         state = layer.state_dict()
         del state[key]
         # A plain dictionary has lost the version, and format 1 had no `is_auto`.
