@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.autograd import forward_ad
 
 KERNEL_DTYPES = (torch.float32, torch.float64)
@@ -178,6 +178,9 @@ def without_autocast(device: torch.device) -> AbstractContextManager:
 
 def as_array(tensor: Tensor) -> np.ndarray:
     """What a kernel takes: the same memory if it is contiguous, else a copy that is."""
+    if type(tensor) is nn.Parameter and distributed.is_available() and distributed.is_initialized():
+        # `numpy` pins a tensor's memory for good, and FSDP must be able to free a parameter's.
+        return np.from_dlpack(tensor.detach().contiguous())
     return tensor.contiguous().numpy(force=tensor.requires_grad)
 
 
