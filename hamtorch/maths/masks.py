@@ -21,6 +21,13 @@ def as_factor(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return mask.view(torch.uint8).to(dtype)
 
 
+def kth_largest(values: Tensor, k: int) -> Tensor:
+    """The `k`th largest of each row of (*, size), as (*, 1)."""
+    if runs_on_numpy(values):
+        return torch.from_numpy(np.partition(values.numpy(), -k)[..., -k, None].copy())
+    return values.topk(k, sorted=False).values.amin(-1, keepdim=True)
+
+
 def strongest(weight: Tensor, allowed: Tensor, keep: int, neurons: Tensor | None = None) -> Tensor:
     """Keep the `keep` allowed weights of largest magnitude in each row of (*, rows, in).
 
@@ -31,10 +38,7 @@ def strongest(weight: Tensor, allowed: Tensor, keep: int, neurons: Tensor | None
     if keep == 0 or keep >= weight.shape[-1]:
         return allowed & (keep > 0)
     strength = weight.detach().abs().masked_fill_(~allowed, -1)
-    if runs_on_numpy(strength):
-        cutoff = torch.from_numpy(np.partition(strength.numpy(), -keep)[..., -keep, None].copy())
-    else:
-        cutoff = strength.topk(keep, sorted=False).values.amin(-1, keepdim=True)
+    cutoff = kth_largest(strength, keep)
     above = strength > cutoff
     tied = (strength == cutoff).contiguous()
     vacancies = keep - above.count_nonzero(-1)[..., None]

@@ -1,0 +1,1 @@
+"""Whole models made sparse: converting, wiring, refitting and rewiring their layers."""

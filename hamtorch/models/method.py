@@ -1,0 +1,67 @@
+"""What a way of making layers sparse provides, and what it is given."""
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from hamtorch.models.budget import Quota
+from hamtorch.models.conversion import as_matrix, blank_compact
+from hamtorch.sparse.connections import Connections
+
+
+class Site:
+    """A dense layer, and the compact one that is to replace it.
+
+    Attributes:
+        weight: The dense weight, (out, in).
+        bias: The dense bias, or None.
+        sensitivity: How far each neuron moves the model's output, against the others, (out,).
+        is_filled: Whether `compact` has its connections.
+    """
+
+    def __init__(self, name: str, dense: Any) -> None:
+        self.name = name
+        self.dense = dense
+        self.weight = as_matrix(dense, dense.weight)
+        self.bias: Tensor | None = dense.bias
+        if self.weight.is_meta:
+            raise ValueError(f"{name} is on the meta device; load or initialise the model first")
+        if not all(parameter.isfinite().all() for parameter in dense.parameters()):
+            raise ValueError(f"{name} has weights that are NaN or infinite")
+        self.compact = blank_compact(dense)
+        self.sensitivity = self.weight.new_ones(len(self.weight), dtype=self.dtype)
+        self.is_filled = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of its statistics."""
+        return torch.promote_types(self.weight.dtype, torch.float32)
+
+    def fill(self, connections: Connections) -> None:
+        """Give the compact layer its connections."""
+        self.compact.set_connections(connections)
+        self.is_filled = True
+
+
+class Examples(NamedTuple):
+    """Inputs (rows, in) of a layer's neurons, and the outputs (rows, out) that they should give."""
+
+    inputs: Tensor
+    targets: Tensor
+
+
+class Method(Protocol):
+    """A way of choosing connections and their weights.
+
+    Attributes:
+        keeps_function: Whether it needs the dense model's outputs as targets, and sensitivities.
+    """
+
+    keeps_function: bool
+
+    def without_data(self, site: Site, quota: Quota) -> Connections:
+        """The connections of one layer."""
+
+    def from_examples(self, site: Site, quota: Quota, examples: Examples) -> Connections:
+        """The same, from what the layers before it give, now that they are sparse."""

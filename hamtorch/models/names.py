@@ -1,0 +1,69 @@
+"""Finding a model's layers, and choosing among them by name."""
+
+import difflib
+from collections.abc import Collection, Iterable
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from hamtorch.nn.layer import Layer
+from hamtorch.support.checks import quoted
+
+
+def unwrapped(model: object) -> nn.Module:
+    """`model` without the wrappers of DDP and `torch.compile`, which add to its layers' names."""
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"expected a model, a torch.nn.Module, but got {type(model).__name__}")
+    if isinstance(model, DistributedDataParallel | nn.DataParallel):
+        return unwrapped(model.module)
+    return unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model
+
+
+def named_layers(model: nn.Module) -> dict[str, Layer]:
+    """Every `Layer` in `model`, by name."""
+    return {name: module for name, module in model.named_modules() if isinstance(module, Layer)}
+
+
+def trained_layers(
+    model: nn.Module, optimizers: Iterable[Optimizer], skip: str | Iterable[str] = ()
+) -> dict[str, Layer]:
+    """The layers whose connections can change and whose weights are trained. There must be one."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    trained = {tensor for group in groups for tensor in group["params"] if tensor.requires_grad}
+    skipped = skipped_modules(model, skip)
+    layers = {}
+    for name, layer in named_layers(model).items():
+        if layer not in skipped and layer._can_be_rewired:
+            layer._check_has_values()
+            weights = (tensor for key, tensor in layer.named_parameters() if key != "bias")
+            if not trained.isdisjoint(weights):
+                layers[name] = layer
+    if not layers:
+        raise ValueError(
+            "the optimiser trains no HebbianLayer, compact layer or Layer with set_connections() "
+            "in this model; call sparsify first, and make the optimiser after that"
+        )
+    return layers
+
+
+def check_names(argument: str, names: Iterable[object], known: Collection[str], what: str) -> None:
+    """Raise, and suggest the nearest, if one of `names` is not `known`."""
+    for name in names:
+        if not isinstance(name, str):
+            raise ValueError(f"{argument} takes the names of modules, got {quoted(name)}")
+        if name not in known:
+            endings = [other for other in known if other.endswith(f".{name}")]
+            nearest = endings[:3] or difflib.get_close_matches(name, known, cutoff=0)
+            raise ValueError(
+                f"{argument} names {name!r}, which is not {what}; the nearest names are "
+                + ", ".join(map(repr, nearest))
+            )
+
+
+def skipped_modules(model: nn.Module, skip: str | Iterable[str]) -> set[nn.Module]:
+    """The modules that `skip` names, and all that they hold."""
+    names = [skip] if isinstance(skip, str) else list(skip)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    check_names("skip", names, modules.keys() - {""}, "a module of this model")
+    return {part for name in names for part in modules[name].modules()}

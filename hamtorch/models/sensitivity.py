@@ -1,0 +1,62 @@
+"""How far each neuron moves a model's output, so that pruning can spare those that matter."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from hamtorch.models.batches import Batch
+from hamtorch.models.method import Site
+from hamtorch.support.seeds import seeded
+
+# A backward pass keeps every activation, so it gets the examples that fit in this many values.
+_MAX_VALUES = 2**26
+# Added to a neuron's squared sensitivity, as a share of its layer's mean. A neuron that these
+# examples left silent may matter to others.
+_FLOOR = 0.01
+
+
+def measure_sensitivities(
+    model: nn.Module, sites: Sequence[Site], batches: Sequence[Batch], values: int
+) -> None:
+    """Set each site's `sensitivity`, from `batches` whose activations are so many `values`.
+
+    It is the root mean square of a neuron's gradient, for random directions of the output: the root
+    of the Gauss-Newton matrix's diagonal. Where no gradient arrives, neurons count alike.
+    """
+    squares = {site: torch.zeros_like(site.sensitivity) for site in sites}
+    # Gradients are asked for this alone, so the weights' are neither computed nor touched.
+    zero = torch.zeros((), device=sites[0].weight.device, requires_grad=True)
+    generator = seeded(0, "directions")
+
+    def add_squares(site: Site, gradient: Tensor) -> None:
+        by_neuron = site.compact._to_neurons(gradient).reshape(-1, len(site.weight))
+        squares[site] += by_neuron.to(site.dtype).square().sum(0)
+
+    def watch(site: Site, dense: nn.Module, args: Any, output: Tensor) -> Tensor:
+        output = output + zero
+        if output.requires_grad:
+            output.register_hook(partial(add_squares, site))
+        return output
+
+    # A model that was written for inference alone may refuse gradients.
+    with ExitStack() as hooks, torch.enable_grad(), suppress(RuntimeError):
+        for site in sites:
+            hooks.enter_context(site.dense.register_forward_hook(partial(watch, site)))
+        for batch in batches:
+            kept = math.ceil(batch.examples * min(1, _MAX_VALUES / values))
+            leaves = tree_leaves(batch.thinned(kept).output_of(model))
+            outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad]
+            directions = [
+                torch.randn(output.shape, generator=generator, device="cpu").to(output)
+                for output in outputs
+            ]
+            torch.autograd.grad(outputs, zero, directions)
+    for site, total in squares.items():
+        if total.any() and total.isfinite().all():
+            site.sensitivity = (total / total.mean() + _FLOOR).sqrt()

@@ -1,0 +1,137 @@
+"""`sparsify`: one call that makes a whole model sparse."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from hamtorch.models.batches import Data
+from hamtorch.models.budget import Budget, Quota, shares_by_size
+from hamtorch.models.calibration import Calibration
+from hamtorch.models.conversion import dense_form, obstacles, replace_modules
+from hamtorch.models.fresh import FreshWiring
+from hamtorch.models.method import Method, Site
+from hamtorch.models.names import skipped_modules, unwrapped
+from hamtorch.models.refitting import Refitting
+from hamtorch.models.sensitivity import measure_sensitivities
+from hamtorch.support.checks import check_integer
+from hamtorch.support.progress import progress_bar
+
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
+
+
+def sparsify(
+    model: AnyModule,
+    density: float | None = None,
+    *,
+    connections: int | None = None,
+    fan_in: int | Mapping[str, int] | None = None,
+    data: Data | None = None,
+    fresh: bool = False,
+    skip: str | Iterable[str] = (),
+    samples: int | None = 2048,
+    generator: torch.Generator | None = None,
+    progress: bool | None = None,
+) -> AnyModule:
+    """Replace a model's `nn.Linear`, `nn.Conv2d` and Transformers' `Conv1D` with compact layers.
+
+    Give one of `density`, `connections` and `fan_in`. A trained model is refitted, layer by layer,
+    to give its old outputs on `data`; without data, it keeps its largest weights. Tied weights,
+    layers that `data` never reaches and those that cannot be served stay dense, as `summary` shows.
+    Make the optimiser afterwards.
+
+    Args:
+        model: It is changed in place, and only once everything has succeeded.
+        density: The share of the converted layers' weights to keep, all layers together.
+        connections: The number of them to keep.
+        fan_in: The inputs that each neuron keeps, or all that it has if those are fewer. A mapping
+            gives layers' names their own, and leaves the other layers dense.
+        data: A batch of the model's input (a tensor, a tuple of arguments or a mapping of
+            keywords), or a list or loader of such. What `forward` has no argument for, such as the
+            labels of (inputs, labels), is left out.
+        fresh: The model is not yet trained. Its layers get new weights, and wiring from the
+            Hebbian statistics of `data`, or random wiring without.
+        skip: The names of modules to leave dense, with all that they hold.
+        samples: The most examples of `data` to use, counted along its first dimension; None for
+            all. A loader is read no further once the activations would take 512 MB.
+        generator: The source of fresh wiring and weights; torch's default if None.
+        progress: Whether to show a progress bar; by default, only on a terminal.
+
+    Returns:
+        The model.
+
+    Raises:
+        ValueError: If a name is wrong, no layer can be converted, or a value is not finite.
+
+    Example:
+        >>> import torch
+        >>> import hamtorch as ham
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.Linear(64, 100), nn.ReLU(), nn.Linear(100, 10))
+        >>> model = ham.sparsify(model, density=0.1, data=torch.randn(256, 64))
+        >>> model[0].connections + model[2].connections
+        740
+    """
+    inner = unwrapped(model)
+    if [density, connections, fan_in].count(None) != 2:
+        raise ValueError("give exactly one of density, connections and fan_in")
+    budget = Budget(density, connections, fan_in)
+    samples = None if samples is None else check_integer("samples", samples, 1)
+    method: Method = FreshWiring(generator) if fresh else Refitting()
+    with torch.inference_mode(False), torch.no_grad():
+        sites = _sites(inner, skip, budget)
+        if data is None:
+            for site, quota in _quotas(sites, budget).items():
+                site.fill(method.without_data(site, quota))
+        else:
+            with Calibration(inner, sites) as calibration:
+                sites = calibration.read(data, samples)
+                quotas = _quotas(sites, budget)
+                if method.keeps_function:
+                    measure_sensitivities(inner, sites, calibration.batches, calibration.values)
+                with progress_bar(len(sites), "sparsify", "layer", progress) as bar:
+                    for site, examples in calibration.examples(method.keeps_function):
+                        site.fill(method.from_examples(site, quotas[site], examples))
+                        bar.update()
+        replace_modules(inner, {site.dense: site.compact for site in sites})
+    return model
+
+
+def _sites(model: nn.Module, skip: Any, budget: Budget) -> list[Site]:
+    """The layers that are to be converted."""
+    if dense_form(model):
+        raise ValueError(
+            f"a {type(model).__name__} cannot replace itself; put it in an nn.Sequential first"
+        )
+    skipped = skipped_modules(model, skip)
+    reasons = {
+        name: "skipped" if model.get_submodule(name) in skipped else reason
+        for name, reason in obstacles(model).items()
+    }
+    names = [name for name, reason in reasons.items() if reason is None]
+    if names and budget.fan_in is not None:
+        names = list(budget.fan_ins(names, "a layer that can be converted"))
+    if not names:
+        counts = Counter(reason or "not in fan_in" for reason in reasons.values())
+        causes = ", ".join(f"{reason}: {count}" for reason, count in counts.items())
+        raise ValueError(
+            "this model has no nn.Linear, nn.Conv2d or Conv1D that can be converted"
+            + (f" ({causes})" if causes else "; to prune a sparse model further, densify it first")
+        )
+    return [Site(name, model.get_submodule(name)) for name in names]
+
+
+def _quotas(sites: list[Site], budget: Budget) -> dict[Site, Quota]:
+    sizes = [site.weight.numel() for site in sites]
+    total = budget.total(sum(sizes), len(sites))
+    if total is not None:
+        shares = shares_by_size(total, [site.weight.shape for site in sites], sizes)
+        return dict(zip(sites, map(Quota, shares), strict=True))
+    fan_ins = budget.fan_ins([site.name for site in sites], "a layer that the data reaches")
+    quotas = {}
+    for site in sites:
+        neurons, size = site.weight.shape
+        quotas[site] = Quota(neurons * min(size, fan_ins[site.name]), is_even=True)
+    return quotas
