@@ -8,6 +8,7 @@ from torch import Tensor
 
 # The blue between tiles and at unknown positions, which no grey can be mistaken for.
 GUTTER = (0.35, 0.5, 0.7)
+_POSITIVE, _NEGATIVE = (0.75, 0.1, 0.1), (0.1, 0.25, 0.75)
 
 
 def contact_sheet(rows: Sequence[Tensor], levels: Tensor, shape: Sequence[int] | None) -> Tensor:
@@ -19,6 +20,24 @@ def contact_sheet(rows: Sequence[Tensor], levels: Tensor, shape: Sequence[int] |
     framed = torch.nn.functional.pad(tiles, (0, 0, 1, 1, 1, 1), value=torch.nan)
     sheet = framed.permute(0, 2, 1, 3, 4).flatten(0, 1).flatten(1, 2)
     return enlarge(torch.where(sheet.isnan(), sheet.new_tensor(GUTTER), sheet))
+
+
+def weight_sheet(weights: Tensor) -> Tensor:
+    """A square grid of neurons' `weights` (count, ...): red above zero, blue below, white at it.
+
+    Each has its own scale. A pixel with several channels shows the strongest.
+    """
+    pictures = as_pictures(weights.cpu().float())
+    values = pictures.gather(-1, pictures.abs().argmax(-1, keepdim=True))
+    # The root keeps weak connections visible.
+    ink = (values.abs() / values.abs().amax((1, 2), keepdim=True)).nan_to_num().sqrt()
+    colours = torch.where(values > 0, torch.tensor(_POSITIVE), torch.tensor(_NEGATIVE))
+    tiles = 1 + ink * (colours - 1)
+    columns = math.ceil(math.sqrt(len(tiles)))
+    framed = torch.nn.functional.pad(
+        tiles, (0, 0, 1, 1, 1, 1, 0, -len(tiles) % columns), value=0.75
+    )
+    return enlarge(framed.unflatten(0, (-1, columns)).transpose(1, 2).flatten(0, 1).flatten(1, 2))
 
 
 def enlarge(image: Tensor, least: int = 600) -> Tensor:

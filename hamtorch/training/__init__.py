@@ -10,6 +10,7 @@ from hamtorch.training.pictures import MemoryPictures
 from hamtorch.training.pruning import GradualPruning
 from hamtorch.training.rule import Batch, Rule
 from hamtorch.training.rules import DeltaRule, MarginRule
+from hamtorch.training.wiring_pictures import WiringPictures
 
 __all__ = [
     "AtomicCheckpointIO",
@@ -24,4 +25,5 @@ __all__ = [
     "RecallRule",
     "Rewiring",
     "Rule",
+    "WiringPictures",
 ]

@@ -11,11 +11,13 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor
 
+from hamtorch.models.names import named_layers
 from hamtorch.nn.layer import Layer
 from hamtorch.nn.masked import MaskedLayer
 from hamtorch.plots.sheets import enlarge
 from hamtorch.training.curves import measured_module
 from hamtorch.training.fitting import RunLogger
+from hamtorch.training.module import MemoryModule
 
 # Enough to show a trend, without the cost of a histogram at every epoch.
 _HISTOGRAMS = 10
@@ -32,6 +34,8 @@ class MemoryPictures(Callback):
     - `mask`: the first network's connections, white where kept, for up to 4,096 × 4,096.
     - `probe_recalled_target`: up to ten probes, what one step recalls from each, and their
       patterns, in labelled rows. Positions that differ from the pattern are red.
+
+    Any `LightningModule` gets the first two. If it has several layers, their names follow the tags.
 
     Args:
         flips: The damage to the pictured probes; by default the training value.
@@ -71,14 +75,15 @@ class MemoryPictures(Callback):
 
     @torch.no_grad()
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not (writers := _writers(trainer)):
+        if not (writers := writers_of(trainer)):
             return
-        module = measured_module(trainer)
-        data = module.examples
         images = {}
-        if (mask := _first_mask(module.layer)) is not None:
-            images["mask"] = enlarge(mask.float().unsqueeze(-1))
+        for suffix, layer in _layers_by_suffix(pl_module).items():
+            if (mask := _first_mask(layer)) is not None:
+                images[f"mask{suffix}"] = enlarge(mask.float().unsqueeze(-1))
+        data = pl_module.examples if isinstance(pl_module, MemoryModule) else None
         if data is not None and data.autoassociative:
+            module = measured_module(trainer)
             probes, targets = data.held_out(data.flips if self.flips is None else self.flips, 1)
             states = pl_module(probes.to(module.layer.centre))
             shape = (-1, *(self.shape or module.shape))
@@ -92,13 +97,18 @@ class MemoryPictures(Callback):
             writer.add_image(tag, image, trainer.current_epoch, dataformats="HWC")
 
     def _histogram(self, trainer: Trainer, epoch: int) -> None:
-        layer = measured_module(trainer).layer
-        writers = _writers(trainer)
-        if not writers or layer.connections == 0:
-            return
-        weights = _kept_weights(layer)
-        for writer in writers:
-            writer.add_histogram("weights", weights, epoch, bins=64)
+        layers = _layers_by_suffix(trainer.lightning_module)
+        for writer, (suffix, layer) in itertools.product(writers_of(trainer), layers.items()):
+            if layer.connections:
+                writer.add_histogram(f"weights{suffix}", _kept_weights(layer), epoch, bins=64)
+
+
+def _layers_by_suffix(module: LightningModule) -> dict[str, Layer]:
+    """The module's layers, by what their tags end in: their names, if there are several."""
+    layers = named_layers(module)
+    if not layers:
+        raise ValueError(f"this {type(module).__name__} holds no hamtorch layer to picture")
+    return {f"/{name}" if len(layers) > 1 else "": layer for name, layer in layers.items()}
 
 
 def _recall_sheet(probes: Tensor, states: Tensor, targets: Tensor, levels: Tensor) -> Tensor:
@@ -119,7 +129,8 @@ def _recall_sheet(probes: Tensor, states: Tensor, targets: Tensor, levels: Tenso
     return torch.from_numpy(np.array(sheet)) / 255
 
 
-def _writers(trainer: Trainer) -> list[Any]:
+def writers_of(trainer: Trainer) -> list[Any]:
+    """The TensorBoard writers of this process."""
     if not trainer.is_global_zero:
         return []
     return [

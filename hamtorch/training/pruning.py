@@ -1,25 +1,28 @@
 """Pruning during training."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 
-from hamtorch.nn.layer import Layer
+from hamtorch.models.names import named_layers, trained_layers
+from hamtorch.models.replicas import Replicas
 from hamtorch.support.checks import check_integer
 
 
 class GradualPruning(Callback):
-    """Prunes `module.layer` by magnitude, a little at a time, down to `fan_in` inputs a neuron.
+    """Prunes a module's layers by magnitude, a little at a time, down to `fan_in` inputs a neuron.
 
     The weights that remain take over from those that go, which pruning at once does not allow.
-    The fan-in falls fast at first and slowly at the end. Any layer that has `prune` will do, and
-    the state of the Trainer's optimisers follows the connections that stay.
+    The fan-in falls fast at first and slowly at the end. It serves every layer of ours that the
+    Trainer's optimisers train, and their state follows the connections that stay.
 
     Args:
         fan_in: The inputs that each neuron ends with.
         steps: The training step at which pruning is complete.
         every: The steps between two prunings.
+        skip: The names of modules to leave as they are.
 
     Example:
         >>> import lightning
@@ -36,45 +39,52 @@ class GradualPruning(Callback):
         [4]
     """
 
-    def __init__(self, fan_in: int, steps: int = 200, every: int = 5) -> None:
+    # An instance that format 2 pickled does not have it.
+    skip: str | Sequence[str] = ()
+
+    def __init__(
+        self, fan_in: int, steps: int = 200, every: int = 5, *, skip: str | Sequence[str] = ()
+    ) -> None:
+        self.skip = skip
         self.fan_in = check_integer("fan_in", fan_in, 1)
         self.steps = check_integer("steps", steps, 1)
         self.every = check_integer("every", every, 1)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        layer = _layer_of(pl_module)
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        is_averaged = any(isinstance(callback, WeightAveraging) for callback in callbacks)
-        if is_averaged and layer._weights_are_a_list:
-            raise ValueError(
-                f"GradualPruning shortens the weights of a {type(layer).__name__}, so weight "
-                "averaging cannot run beside it; prune a HebbianLayer, or average in a second fit"
-            )
+        for layer in named_layers(pl_module).values() if averages_weights(trainer) else ():
+            if layer._can_be_rewired and layer._weights_are_a_list:
+                raise ValueError(
+                    f"GradualPruning shortens the weights of a {type(layer).__name__}, so weight "
+                    "averaging cannot run beside it; prune a HebbianLayer, or average in a second "
+                    "fit"
+                )
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        step, layer = trainer.global_step, _layer_of(pl_module)
-        is_due = step == self.steps or (step < self.steps and step % self.every == 0)
-        if is_due and self.fan_in < layer.possible_inputs:
-            remaining = (1 - step / self.steps) ** 2
-            fan_in = round(self.fan_in * (layer.possible_inputs / self.fan_in) ** remaining)
-            layer.prune(fan_in=fan_in, optimizer=trainer.optimizers)
+        step = trainer.global_step
+        if step == self.steps or (step < self.steps and step % self.every == 0):
+            self._prune(trainer, remaining=(1 - step / self.steps) ** 2)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A run shorter than `steps` must still end within its budget.
-        layer = _layer_of(pl_module)
-        if layer.fan_ins().max() > self.fan_in:
-            layer.prune(fan_in=self.fan_in, optimizer=trainer.optimizers)
+        self._prune(trainer, remaining=0)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Weight averaging may since have brought back its copy, with an earlier mask.
-        self.on_train_end(trainer, pl_module)
+        self._prune(trainer, remaining=0)
+
+    def _prune(self, trainer: Trainer, remaining: float) -> None:
+        layers = trained_layers(trainer.lightning_module, trainer.optimizers, self.skip)
+        with Replicas(trainer.model).following_sizes():
+            for layer in layers.values():
+                fan_in = round(
+                    self.fan_in * max(1, layer.possible_inputs / self.fan_in) ** remaining
+                )
+                if layer.fan_ins().max() > fan_in:
+                    layer.prune(fan_in=fan_in, optimizer=trainer.optimizers)
 
 
-def _layer_of(module: LightningModule) -> Layer:
-    layer = getattr(module, "layer", None)
-    if not isinstance(layer, Layer) or type(layer).set_connections is Layer.set_connections:
-        raise ValueError(
-            "GradualPruning needs a module whose `layer` is a HebbianLayer, QuadraticLayer or "
-            f"CompactLayer, or a Layer that defines set_connections(), got {type(layer).__name__}"
-        )
-    return layer
+def averages_weights(trainer: Trainer) -> bool:
+    """Whether a callback keeps an averaged copy of the model."""
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    kinds = WeightAveraging, StochasticWeightAveraging
+    return any(isinstance(callback, kinds) for callback in callbacks)

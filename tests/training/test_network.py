@@ -1,5 +1,4 @@
 import copy
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,9 +10,10 @@ from torch.nn.functional import softplus
 import hamtorch as ham
 from hamtorch.patterns.levels import Levels
 from hamtorch.sparse.connections import block_diagonal
+from hamtorch.sparse.selection import strongest_connections
 from hamtorch.training import Batch, GradualPruning, MemoryModule, PatternData, RecallRule, Rewiring
 from hamtorch.training.fitting import fit
-from hamtorch.training.network.selection import strongest_connections
+from hamtorch.training.network.rewiring import _RecallRewirer
 from hamtorch.training.network.unrolling import BinaryNeurons, MultilevelNeurons, as_tiles, unroll
 from tests.stand_in import StandIn
 
@@ -178,7 +178,7 @@ def test_any_layer_is_pruned_and_trained_alike(callback, start):
 
 def test_the_rules_seed_draws_the_candidates(start, monkeypatch):
     patterns, layer = start
-    monkeypatch.setattr("hamtorch.training.network.rewiring._MAX_CANDIDATE_INPUTS", 3)
+    monkeypatch.setattr("hamtorch.training.network.scorer._MAX_CANDIDATE_INPUTS", 3)
     layer.restrict(torch.arange(40) < 20)
     candidates, masks = [], []
     for seed in (0, 0, 1):
@@ -195,16 +195,16 @@ def test_the_rules_seed_draws_the_candidates(start, monkeypatch):
 @pytest.mark.parametrize("compact", [False, True])
 def test_a_gpu_trains_in_deterministic_mode(compact, start):
     patterns, layer = start
-    rule, rewiring = RecallRule(steps=4, bits=4, symmetric=True), Rewiring(200, fan_in=6, every=2)
+    rule = RecallRule(steps=4, bits=4, symmetric=True)
     with StandIn("cuda", deterministic=True):
         layer = (layer.compact(trainable=True) if compact else layer).to("cuda")
         threshold, patterns = ham.MultilevelThreshold(device="cuda"), patterns.to("cuda")
         adam, batch = rule.optimizer(layer, threshold), Batch(patterns, patterns, threshold.stairs)
+        rewirer = _RecallRewirer(layer, adam, 4, connections=200, fan_in=6, every=2)
         for step in range(4):
             rule.learn(layer, threshold, batch, adam, step)
             adam.step()
-            trainer = SimpleNamespace(optimizers=[adam], global_step=step + 1)
-            rewiring.on_train_batch_end(trainer, SimpleNamespace(rule=rule))
+            rewirer.step()
         assert layer.connections <= 200
 
 

@@ -10,8 +10,8 @@ from hamtorch.sparse.connections import (
     symmetrized,
     values_from,
 )
+from hamtorch.sparse.selection import strongest_connections
 from hamtorch.storing.job import Job
-from hamtorch.training.network.selection import strongest_connections
 
 # An old connection's strength is at most 1, or 2 in a failing neuron, so new ones outrank them all.
 _NEW_STRENGTH = 3

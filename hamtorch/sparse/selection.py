@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from hamtorch.maths.masks import kth_largest
 from hamtorch.sparse.connections import Connections
 
 # Under two caps, a connection can lose its slot in one to a rival that the other then refuses.
@@ -35,6 +36,8 @@ def strongest_connections(
     Returns:
         Whether each candidate is kept, (candidates,).
     """
+    if networks == 1 and not (fan_in or fan_out or symmetric):
+        return _largest(strength, len(strength) if connections is None else connections)
     order = torch.arange(len(strength), device=strength.device)
     if symmetric:
         # The two directions become neighbours, which the stable sort below leaves them.
@@ -56,6 +59,15 @@ def strongest_connections(
         network = targets[order] // (len(candidates.counts) // networks)
         order = order[_ranks(network) < connections]
     return torch.zeros_like(strength, dtype=torch.bool).index_fill_(0, order, True)
+
+
+def _largest(values: Tensor, count: int) -> Tensor:
+    """The mask of the `count` largest `values`, the earlier first, in linear time."""
+    if not 0 < count < len(values):
+        return torch.full_like(values, count > 0, dtype=torch.bool)
+    cutoff = kth_largest(values, count)
+    above, tied = values > cutoff, values == cutoff
+    return above | (tied & (tied.cumsum(0) <= count - above.count_nonzero()))
 
 
 def _under_caps(caps: list[tuple[Tensor, int]]) -> Tensor:

@@ -1,0 +1,121 @@
+"""Scoring a layer's connections by autograd, under any loss and optimiser."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hamtorch.models.replicas import Replicas
+from hamtorch.models.scorer import Scorer
+from hamtorch.nn.layer import Layer
+from hamtorch.nn.module import input_of
+from hamtorch.nn.optimizer_state import WeightState, second_moments
+from hamtorch.sparse.connections import Connections, at_targets
+from hamtorch.sparse.sampling import random_entries
+
+# The connections that are tried, for each one that the layer has.
+_CANDIDATES_PER_CONNECTION = 4
+
+
+class GradientScorer(Scorer):
+    """A connection's strength is its weight, and a candidate's use is its gradient.
+
+    In the step before a round, the layer's output gains the field of random candidates whose
+    weights are zero. That changes no value, and backward passes then sum input × error for each
+    candidate, over all the batches of the step, in memory that follows their number.
+    """
+
+    def __init__(
+        self,
+        layer: Layer,
+        allowed: Tensor | None,
+        optimizers: Sequence[Optimizer],
+        replicas: Replicas,
+    ) -> None:
+        super().__init__(layer, allowed)
+        if layer.networks is not None:
+            raise ValueError("an ensemble can be rewired only under RecallRule")
+        # This refuses an optimiser whose state cannot follow.
+        WeightState(layer.weight_storage()[0], optimizers)
+        self._optimizers = optimizers
+        self._replicas = replicas
+        self._probe = _Probe(replicas)
+        self._remove_probe: Any = None
+        self._attach_probe()
+
+    @property
+    def has_gradients(self) -> bool:
+        candidates = self._probe.candidates
+        return candidates is not None and candidates.weights.grad is not None
+
+    def connections(self) -> Connections:
+        return self.layer.feature_connections()
+
+    def strength(self, connections: Connections) -> Tensor:
+        return connections.weights.abs() * at_targets(connections, connections.scale)
+
+    def prepare(self, connections: int, generator: torch.Generator) -> None:
+        device, shape = self.layer.centre.device, (self.layer.out_features, len(self.layer.centre))
+        counts, sources = random_entries(shape, _CANDIDATES_PER_CONNECTION * connections, generator)
+        ones = torch.ones_like(counts, dtype=torch.float32)
+        zeros = ones.new_zeros(len(sources))
+        candidates = Connections(counts, sources, zeros, ones, 0 * ones).to(device)
+        candidates.weights.requires_grad_()
+        self._probe.candidates = candidates
+        self._attach_probe()
+
+    def candidates(self, wanted: int, generator: torch.Generator) -> Connections:
+        candidates = self._probe.candidates
+        assert candidates is not None
+        weights = candidates.weights
+        gradient = torch.zeros_like(weights) if weights.grad is None else weights.grad
+        sizes = self._replicas.sum_(gradient).abs()
+        # Against the neuron's others, or the few neurons with the largest errors would take all.
+        typical = candidates.row_sums(sizes) / candidates.counts
+        uses = sizes / at_targets(candidates, typical)
+        # Neither a silent neuron nor a step that overflowed, as a scaled one may, says anything.
+        return candidates._replace(weights=uses.nan_to_num_(0))
+
+    def rewire(self, connections: Connections) -> None:
+        self._probe.candidates = None
+        self.layer.rewire(connections, self._optimizers)
+        weight, positions = self.layer.weight_storage()
+        entries = slice(None) if positions is None else positions
+        # From a second moment of zero, Adam's first steps would be several times too long.
+        for moment in second_moments(weight, self._optimizers):
+            values = moment.view(-1)[entries].float()
+            known = connections.row_sums(values.sign()).clamp_min(1)
+            means = at_targets(connections, connections.row_sums(values) / known)
+            moment.view(-1)[entries] = values.where(values > 0, means).to(moment.dtype)
+
+    def close(self) -> None:
+        self._remove_probe()
+
+    def _attach_probe(self) -> None:
+        """It stays between rounds, as compiled code would not notice it come and go."""
+        if self._remove_probe is None or not self._remove_probe.alive:
+            hook = self.layer.register_forward_hook(self._probe, with_kwargs=True, prepend=True)
+            self._remove_probe = weakref.finalize(self, hook.remove)
+
+
+class _Probe:
+    """The forward hook that adds the candidates' field. In a copy of the model it is idle."""
+
+    def __init__(self, replicas: Replicas | None = None) -> None:
+        self.candidates: Connections | None = None
+        self._replicas = replicas
+
+    def __call__(self, layer: Any, args: tuple, kwargs: dict, output: Tensor) -> Tensor | None:
+        if self._replicas is None or not torch.is_grad_enabled():
+            return None
+        self._replicas.notice_wrapper()
+        if self.candidates is None:
+            return None
+        field = layer._field_of(self.candidates, input_of(args, kwargs).detach())
+        return output + field.to(output.dtype)
+
+    def __reduce__(self) -> tuple:
+        return _Probe, ()

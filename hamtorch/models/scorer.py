@@ -1,0 +1,71 @@
+"""What a `Rewirer` needs to know of a layer: how good its connections are, and which to try."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from hamtorch.nn.layer import Layer
+from hamtorch.sparse.connections import Connections
+
+
+class Scorer(ABC):
+    """A `Rewirer`'s view of one layer. An ensemble is one block-diagonal network.
+
+    Args:
+        layer: The layer.
+        allowed: Boolean (out, in), the connections that it may have; by default all.
+
+    Attributes:
+        symmetric: Whether connections come and go in both directions together.
+        regrows_past_budget: Whether new connections are added to a full budget, and compete for it
+            in the next round. Otherwise they take the places of the weakest at once.
+    """
+
+    symmetric = False
+    regrows_past_budget = False
+
+    def __init__(self, layer: Layer, allowed: Tensor | None) -> None:
+        self.layer = layer
+        self.allowed = allowed
+
+    @abstractmethod
+    def connections(self) -> Connections:
+        """The present connections."""
+
+    @abstractmethod
+    def strength(self, connections: Connections) -> Tensor:
+        """How much each of some present connections would be missed."""
+
+    @abstractmethod
+    def candidates(self, wanted: int, generator: torch.Generator) -> Connections:
+        """Connections of which `wanted` may be added. A positive weight says how useful one is."""
+
+    @abstractmethod
+    def rewire(self, connections: Connections) -> None:
+        """Give the layer these connections."""
+
+    @property
+    def has_gradients(self) -> bool:
+        """Whether the last step said anything about candidates."""
+        return True
+
+    def prepare(self, connections: int, generator: torch.Generator) -> None:  # noqa: B027
+        """Get ready for a step that ends in a round, which leaves so many `connections`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of the layer, as there will be no more rounds."""
+
+    def permitted(self, connections: Connections) -> Connections:
+        """Those of `connections` that the layer may have."""
+        layer, size = self.layer, self.layer.centre.shape[-1]
+        has_no_loops = layer.possible_inputs < size
+        if self.allowed is None and not has_no_loops:
+            return connections
+        neurons, sources = connections.targets() % layer.out_features, connections.sources % size
+        is_permitted = (neurons != sources) | (not has_no_loops)
+        if self.allowed is not None:
+            is_permitted &= self.allowed[neurons, sources]
+            if self.symmetric:
+                is_permitted &= self.allowed[sources, neurons]
+        return connections.select(is_permitted)
