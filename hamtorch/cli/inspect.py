@@ -95,7 +95,7 @@ def run(args: Namespace) -> Report:
 
 def facts_of(memory: ham.Memory, path: Path) -> dict[str, Any]:
     """What is quick to say about the memory saved at `path`, with all of `memory.facts()`."""
-    from hamtorch.io.memories import format_version
+    from hamtorch.io.archive import format_version
 
     levels = memory.levels
     return {
