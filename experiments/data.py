@@ -29,17 +29,33 @@ def digits(count: int, seed: int, levels: int = 2) -> Tensor:
     return ham.quantize(_mnist()[chosen], levels)
 
 
+def idx_set(folder: Path, part: str) -> tuple[Tensor, Tensor]:
+    """The "train" or "t10k" images and labels in a folder of MNIST's usual four files."""
+    images, labels = (
+        torch.frombuffer(bytearray(gzip.decompress(path.read_bytes())), dtype=torch.uint8)
+        for path in sorted(folder.glob(f"{part}-*-ubyte.gz"))
+    )
+    return images[16:].view(-1, 28, 28), labels[8:].long()
+
+
 @cache
 def fashion_set(part: str = "train") -> tuple[Tensor, Tensor]:
     """Fashion-MNIST's "train" or "t10k" images and labels (Xiao, Rasul and Vollgraf)."""
     folder = Path("/usr/share/datasets/fashion-mnist")
     if not folder.is_dir():
         raise SystemExit("this experiment needs Debian's package dataset-fashion-mnist")
-    images, labels = (
-        torch.frombuffer(bytearray(gzip.decompress(path.read_bytes())), dtype=torch.uint8)
-        for path in sorted(folder.glob(f"{part}-*-ubyte.gz"))
-    )
-    return images[16:].view(-1, 28, 28), labels[8:].long()
+    return idx_set(folder, part)
+
+
+def sentences(seed: int) -> list[str]:
+    """The distinct sayings of 60 to 300 characters in Debian's `fortunes`, shuffled."""
+    folder = Path("/usr/share/games/fortunes")
+    if not folder.is_dir():
+        raise SystemExit("this experiment needs Debian's package fortunes")
+    texts = (path.read_text("utf-8", "ignore") for path in folder.iterdir() if not path.suffix)
+    sayings = {" ".join(saying.split()) for text in texts for saying in text.split("\n%\n")}
+    kept = sorted(saying for saying in sayings if 60 < len(saying) < 300)
+    return [kept[index] for index in torch.randperm(len(kept), generator=seeded(seed, "sayings"))]
 
 
 def fashion(count: int, seed: int) -> Tensor:
