@@ -66,21 +66,21 @@ class Budget:
         return {} if self.fan_in is None else dict.fromkeys(names, int(self.fan_in))
 
 
-def shares_by_size(total: int, shapes: Sequence[Sequence[int]], caps: Sequence[int]) -> list[int]:
-    """Split `total` among layers (out, in), with each share from 1 up to its cap.
+def shares_by_size(total: int, sizes: Sequence[int], caps: Sequence[int]) -> list[int]:
+    """Split `total` among layers of so many possible connections, each from 1 up to its cap.
 
-    Shares are in proportion to out + in, so that small layers stay denser. This is the Erdős-Rényi
-    rule of SET (Mocanu et al., 2018).
+    Shares follow the square roots of the sizes, so that small layers stay denser. For square layers
+    that is SET's Erdős-Rényi rule, out + in, which gives most of a CNN's budget to a wide head.
     """
-    sides, limits = np.sum(shapes, axis=1), np.asarray(caps)
-    low, high = 0.0, float((limits / sides).max())
+    roots, limits = np.sqrt(sizes), np.asarray(caps)
+    low, high = 0.0, float((limits / roots).max())
     for _ in range(_BISECTIONS):
         level = (low + high) / 2
-        if np.clip(level * sides, 1, limits).sum() < total:
+        if np.clip(level * roots, 1, limits).sum() < total:
             low = level
         else:
             high = level
-    exact = np.clip(high * sides, 1, limits)
+    exact = np.clip(high * roots, 1, limits)
     shares = exact.astype(int)
     # What rounding down leaves goes to the largest remainders.
     shares[np.argsort(shares - exact, kind="stable")[: total - shares.sum()]] += 1

@@ -102,8 +102,8 @@ class Rewirer:
         optimizers = distinct_optimizers(optimizer)
         layers = trained_layers(unwrapped(model), optimizers, skip)
         budget = Budget(density, connections, fan_in)
-        possible = sum(layer.possible_inputs * layer.out_features for layer in layers.values())
-        self._total = budget.total(possible, len(layers))
+        self._sizes = [layer.possible_inputs * layer.out_features for layer in layers.values()]
+        self._total = budget.total(sum(self._sizes), len(layers))
         self._fan_ins = budget.fan_ins(layers, _REWIRED)
         self._fan_out = None if fan_out is None else check_integer("fan_out", fan_out, 1)
         masks = _allowed_masks(allowed, layers)
@@ -193,9 +193,9 @@ class Rewirer:
         if self._total is not None:
             # No layer is pruned to make room for more than another has.
             slack = max(1, self._total / sum(shares))
-            layers = [self._scorers[name].layer for name in self._initial]
-            shapes = [(layer.out_features, layer.possible_inputs) for layer in layers]
-            shares = shares_by_size(self._total, shapes, [math.ceil(slack * n) for n in shares])
+            shares = shares_by_size(
+                self._total, self._sizes, [math.ceil(slack * n) for n in shares]
+            )
         remaining = max(0, 1 - step / self._last_step / _PRUNING_SHARE) ** 3
         limits = {}
         for (name, initial), share in zip(self._initial.items(), shares, strict=True):

@@ -127,7 +127,7 @@ def _quotas(sites: list[Site], budget: Budget) -> dict[Site, Quota]:
     sizes = [site.weight.numel() for site in sites]
     total = budget.total(sum(sizes), len(sites))
     if total is not None:
-        shares = shares_by_size(total, [site.weight.shape for site in sites], sizes)
+        shares = shares_by_size(total, sizes, sizes)
         return dict(zip(sites, map(Quota, shares), strict=True))
     fan_ins = budget.fan_ins([site.name for site in sites], "a layer that the data reaches")
     quotas = {}

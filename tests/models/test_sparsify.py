@@ -25,17 +25,16 @@ def error(model, dense, *inputs):
     return float((model.eval()(*inputs) - wanted).square().mean() / wanted.var(0).mean())
 
 
-def test_shares_follow_the_sides_up_to_the_caps():
-    shapes = (30, 70), (20, 30), (2, 20)
-    assert shares_by_size(172, shapes, [2100, 600, 40]) == [100, 50, 22]
-    assert shares_by_size(640, shapes, [2100, 600, 40]) == [400, 200, 40]
+def test_shares_follow_the_roots_up_to_the_caps():
+    sizes = [1600, 400, 25]
+    assert shares_by_size(130, sizes, sizes) == [80, 40, 10]
+    assert shares_by_size(625, sizes, sizes) == [400, 200, 25]
 
 
-@given(st.lists(st.tuples(st.integers(1, 99), st.integers(1, 99)), min_size=1), st.floats(0, 1))
-def test_shares_add_up(shapes, density):
-    caps = [rows * columns for rows, columns in shapes]
+@given(st.lists(st.integers(1, 9999), min_size=1), st.floats(0, 1))
+def test_shares_add_up(caps, density):
     total = max(len(caps), round(density * sum(caps)))
-    shares = shares_by_size(total, shapes, caps)
+    shares = shares_by_size(total, caps, caps)
     assert sum(shares) == total
     assert all(1 <= share <= cap for share, cap in zip(shares, caps, strict=True))
 
@@ -107,7 +106,7 @@ def test_hebbian_wiring_finds_groups_that_vary_together(generator):
     groups = torch.randperm(40, generator=generator) % 5
     rows = torch.randn(400, 5, generator=generator)[:, groups]
     rows = torch.cat([rows + 0.1 * torch.randn(400, 40), torch.ones(400, 9)], 1)
-    sources = hebbian_sources(torch.full((30,), 6), rows, generator).view(30, 6)
+    sources = hebbian_sources(torch.full((30,), 6), rows, 12, generator).view(30, 6)
     assert (sources.diff() > 0).all() and sources.max() < 40
     assert (groups[sources] == groups[sources[:, :1]]).all()
     assert len(groups[sources].unique()) == 5
