@@ -15,10 +15,15 @@ Data = Tensor | tuple | Mapping[str, Any] | Iterable[Any]
 
 
 class Batch(NamedTuple):
-    """The arguments of one call of the model."""
+    """The arguments of one call of the model, and whether it also runs on some of their rows."""
 
     args: tuple
     kwargs: dict[str, Any]
+    is_divisible: bool = True
+
+    def __str__(self) -> str:
+        keywords = (f"{name}={quoted(value)}" for name, value in self.kwargs.items())
+        return f"model({', '.join([*map(quoted, self.args), *keywords])})"
 
     @property
     def examples(self) -> int:
@@ -27,16 +32,17 @@ class Batch(NamedTuple):
 
     def output_of(self, model: nn.Module) -> Any:
         """Call `model` on a copy, as it may write into its input."""
-        args, kwargs = self.map(Tensor.clone)
-        return model(*args, **kwargs)
+        copy = self.map(Tensor.clone)
+        return model(*copy.args, **copy.kwargs)
 
     def thinned(self, kept: int) -> "Batch":
         """So many examples from all over the batch, which may be sorted by class."""
         count = self.examples
+        if kept >= count or not self.is_divisible:
+            return self
         order = torch.randperm(count, generator=seeded(0, "samples"), device="cpu")
-        return self.map(
-            lambda tensor: tensor[order[:kept].sort().values] if len(tensor) == count else tensor
-        )
+        rows = order[:kept].sort().values
+        return self.map(lambda tensor: tensor[rows] if len(tensor) == count else tensor)
 
     def tensors(self) -> list[Tensor]:
         """The arguments that can have a batch dimension."""
@@ -50,42 +56,42 @@ class Batch(NamedTuple):
             return change(value) if isinstance(value, Tensor) and value.ndim else value
 
         kwargs = {name: changed(value) for name, value in self.kwargs.items()}
-        return Batch(tuple(map(changed, self.args)), kwargs)
+        return self._replace(args=tuple(map(changed, self.args)), kwargs=kwargs)
 
 
-def batches_of(model: nn.Module, data: Data, samples: int | None) -> Iterator[Batch]:
-    """The batches of `data`, until they hold so many `samples`."""
+def batches_of(model: nn.Module, data: Data, device: torch.device) -> Iterator[Batch]:
+    """The batches of `data` that hold examples, on `device`."""
     if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
         raise ValueError("data is a Dataset, whose items are no batches; wrap it in a DataLoader")
-    is_one_batch = isinstance(data, Tensor | tuple | Mapping) or not isinstance(data, Iterable)
-    remaining = samples
-    for item in [data] if is_one_batch else data:
-        batch = _as_batch(model, item)
-        count = batch.examples
-        if remaining is not None and count > remaining:
-            batch = batch.thinned(remaining)
-        if count:
-            yield batch
-        if remaining is not None and (remaining := remaining - count) <= 0:
-            return
+    for item in [data] if _is_one_batch(data) else data:
+        batch = _as_batch(item, model)
+        if batch.examples:
+            yield batch.map(lambda tensor: tensor.to(device))
 
 
-def _as_batch(model: nn.Module, item: Any) -> Batch:
+def _is_one_batch(data: Any) -> bool:
+    if isinstance(data, list) and all(isinstance(item, Tensor) for item in data):
+        # A loader gives inputs and labels as a list too, but those are not of one kind.
+        return len({(item.ndim, item.dtype) for item in data}) > 1
+    return isinstance(data, Tensor | tuple | Mapping) or not isinstance(data, Iterable)
+
+
+def _as_batch(item: Any, model: nn.Module) -> Batch:
+    """`item` as arguments of the model, without what must be labels."""
+    forward, is_bound = inspect.getfullargspec(model.forward), inspect.ismethod(model.forward)
     if isinstance(item, Mapping):
-        batch = Batch((), dict(item))
+        names = item if forward.varkw else forward.args + forward.kwonlyargs
+        batch = Batch((), {name: value for name, value in item.items() if name in names})
     elif isinstance(item, tuple | list):
-        batch = Batch(tuple(item[: _positional_arguments(model)]), {})
+        # A tuple was put together for this call, but a loader's list was not.
+        optional = len(forward.defaults or ()) if isinstance(item, list) else 0
+        count = None if forward.varargs else max(1, len(forward.args) - is_bound - optional)
+        batch = Batch(tuple(item[:count]), {})
     else:
         batch = Batch((item,), {})
     if not batch.tensors():
         raise ValueError(
-            "data must be a batch of the model's input (a tensor, or a tuple or mapping of "
-            f"tensors) or a loader of such, but it holds {quoted(item)}"
+            "data must be a batch of the model's input (a tensor, a tuple of its arguments or a "
+            f"mapping of its keywords) or a loader of such, but it holds {quoted(item)}"
         )
     return batch
-
-
-def _positional_arguments(model: nn.Module) -> int | None:
-    """How many `forward` can take, or None for any number. Labels past them are left out."""
-    arguments = inspect.getfullargspec(model.forward)
-    return None if arguments.varargs else len(arguments.args) - inspect.ismethod(model.forward)

@@ -6,23 +6,29 @@ all of them wait at a layer until it is ready.
 """
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple, Self
 
 import torch
-from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
 from hamtorch.models.batches import Batch, Data, batches_of
 from hamtorch.models.method import Examples, Site
+from hamtorch.models.passes import Pass, evaluating, pause
 from hamtorch.nn.module import input_of
 from hamtorch.support.seeds import seeded
 
-# All batches are in flight together, so a loader is read only until their largest activations add
-# up to this many values: 512 MB in float32.
+# All examples are in flight together, so it takes no more than give one layer this many inputs and
+# outputs: 512 MB in float32.
 _MAX_LIVE_VALUES = 2**27
+# Each waits in two threads, and each of those has an OpenMP team of its own.
+_MAX_BATCHES = 128
+# A few examples show how large the activations are, before a large batch can exhaust the memory.
+_TRIAL_EXAMPLES = 4
 # A layer is fitted to at most this many rows, or windows of a convolution; more barely help.
 _MAX_ROWS = 2**14
 # A convolution's windows are cut out this many values at a time: 64 MB.
@@ -40,34 +46,9 @@ class _Call(NamedTuple):
     def rows(self) -> int:
         return self.output.numel() // len(self.site.weight)
 
-
-class _Coroutine(greenlet):
-    """Tells a run from a plain call of the model, which does not pause."""
-
-
-class _Run:
-    """One forward pass, which waits at its `call` until it is resumed. That is None at its end."""
-
-    def __init__(self, model: nn.Module, batch: Batch) -> None:
-        self.examples = batch.examples
-        self._coroutine = _Coroutine(batch.output_of)
-        self._wait(self._coroutine.switch(model))
-
-    def call_at(self, site: Site) -> _Call | None:
-        """The call at which it waits, if that is one of `site`."""
-        return self.call if self.call is not None and self.call.site is site else None
-
-    def resume(self, output: Tensor | None = None) -> None:
-        """Go on to the next call, with `output` in place of the layer's own if it is given."""
-        self._wait(self._coroutine.switch(output))
-
-    def close(self) -> None:
-        """Abandon the pass, and leave any context that it has entered."""
-        if self._coroutine:
-            self._coroutine.throw()
-
-    def _wait(self, result: Any) -> None:
-        self.call: _Call | None = result if self._coroutine else None
+    @property
+    def values(self) -> int:
+        return self.input.numel() + self.output.numel()
 
 
 class Calibration:
@@ -82,7 +63,7 @@ class Calibration:
 
     def __init__(self, model: nn.Module, sites: Sequence[Site]) -> None:
         self._model = model
-        self._sites = {site.dense: site for site in sites}
+        self._sites = sites
         self._device = sites[0].weight.device
         self._generator = seeded(0, "rows")
         self._stack = ExitStack()
@@ -94,32 +75,36 @@ class Calibration:
         self._repeated: set[Site] = set()
 
     def __enter__(self) -> Self:
-        self._stack.enter_context(_evaluating(self._model, self._device))
-        for dense in self._sites:
-            self._stack.enter_context(dense.register_forward_hook(self._pause, with_kwargs=True))
+        self._stack.enter_context(evaluating(self._model, self._device))
+        for site in self._sites:
+            hook = site.dense.register_forward_hook(partial(_pause_at, site), with_kwargs=True)
+            self._stack.enter_context(hook)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
     def read(self, data: Data, samples: int | None) -> list[Site]:
-        """Run the dense model on `data`, and give the sites that it reaches."""
-        live_values = 0
-        for batch in batches_of(self._model, data, samples):
-            self.batches.append(batch.map(lambda tensor: tensor.to(self._device)))
+        """Run the dense model on up to `samples` of `data`, and give the sites that it reaches."""
+        examples = live_values = 0
+        for batch in islice(batches_of(self._model, data, self._device), _MAX_BATCHES):
+            if samples is not None and batch.examples > _TRIAL_EXAMPLES:
+                batch = self._thinned(batch, samples - examples, _MAX_LIVE_VALUES - live_values)
+            self.batches.append(batch)
             sizes: dict[Site, int] = {}
-            for call in self._dense_calls(self.batches[-1]):
+            for call in self._dense_calls(batch):
                 if call.site in sizes:
                     self._repeated.add(call.site)
-                sizes[call.site] = call.input.numel() + call.output.numel()
+                sizes[call.site] = call.values
                 self._rows[call.site] += call.rows
-                self.values += sizes[call.site]
+                self.values += call.values
+            examples += batch.examples
             live_values += max(sizes.values(), default=0)
-            if live_values >= _MAX_LIVE_VALUES:
+            if samples is not None and (examples >= samples or live_values >= _MAX_LIVE_VALUES):
                 break
         if not self._rows:
             raise ValueError("data has no examples, or reaches no layer that can be converted")
-        return [site for site in self._sites.values() if site in self._rows]
+        return [site for site in self._sites if site in self._rows]
 
     def examples(self, keeps_function: bool) -> Iterator[tuple[Site, Examples]]:
         """Each site that was reached, with examples. Fill it before asking for the next.
@@ -127,101 +112,116 @@ class Calibration:
         The inputs are those that the filled sites before it give. With `keeps_function`, the
         targets are its outputs in the dense model, so it can make up for the others' errors.
         """
-        for site in self._rows:
-            if site in self._repeated:
-                yield site, self._dense_examples(site)
-        runs = [self._start(batch) for batch in self.batches]
+        yield from self._examples_of_repeated_sites()
+        passes = [self._start(batch) for batch in self.batches]
         references = [self._start(batch) for batch in self.batches if keeps_function]
-        while any(run.call for run in runs + references):
-            site = self._earliest(runs + references)
+        while waiting := [run.message.site for run in passes + references if run.message]:
+            site = next((site for site in self._rows if site in waiting), waiting[0])
             if site in self._rows and not site.is_filled:
-                calls = _paired_calls(site, runs, references or runs)
-                yield site, self._sampled(calls, _MAX_ROWS / self._rows[site])
+                calls = _paired_calls(site, passes, references or passes)
+                yield site, _joined(site, [self._sampled(call) for call in calls])
             for run in references:
-                if run.call_at(site):
+                if _call_at(site, run):
                     run.resume()
-            for run in runs:
-                if call := run.call_at(site):
+            for run in passes:
+                if call := _call_at(site, run):
                     run.resume(site.compact(call.input).to(call.output) if site.is_filled else None)
-        # Only a model that draws random numbers can have missed a site.
         for site in self._rows:
             if not site.is_filled:
-                raise ValueError(f"the same data reaches {site.name} only at times; skip it")
+                raise ValueError(f"the same data reaches {site.name!r} only at times; skip it")
 
-    def _pause(self, dense: nn.Module, args: tuple, kwargs: dict, output: Tensor) -> Tensor | None:
-        coroutine = getcurrent()
-        if not isinstance(coroutine, _Coroutine) or output.numel() == 0:
-            return None
-        caller: Any = coroutine.parent
-        return caller.switch(_Call(self._sites[dense], input_of(args, kwargs), output))
+    def check_replaced(self) -> None:
+        """Once the layers are swapped, raise unless the model runs without the dense ones."""
+        for call in self._dense_calls(self.batches[0].thinned(_TRIAL_EXAMPLES)):
+            if call.site.is_filled:
+                raise ValueError(
+                    f"the model also holds {call.site.name!r} outside its modules, as in a plain "
+                    "list, where it cannot be replaced; use an nn.ModuleList, or skip it"
+                )
 
-    def _start(self, batch: Batch) -> _Run:
-        run = _Run(self._model, batch)
+    def _start(self, batch: Batch) -> Pass:
+        run = Pass(self._model, batch)
         self._stack.callback(run.close)
+        run.resume()
         return run
 
     def _dense_calls(self, batch: Batch) -> Iterator[_Call]:
-        run = self._start(batch)
-        while run.call is not None:
-            yield run.call
-            run.resume()
+        try:
+            run = self._start(batch)
+            while run.message is not None:
+                yield run.message
+                run.resume()
+        except Exception as error:
+            error.add_note(f"sparsify had called the model on its data as {batch}.")
+            raise
 
-    def _dense_examples(self, site: Site) -> Examples:
-        """Examples from all of a site's calls, whose later inputs depend on the site itself."""
-        calls = (call for batch in self.batches for call in self._dense_calls(batch))
-        own_calls = (call for call in calls if call.site is site)
-        return self._sampled(own_calls, _MAX_ROWS / self._rows[site])
+    def _thinned(self, batch: Batch, examples: int, values: int) -> Batch:
+        """At most so many `examples` of `batch`, which give no layer over so many `values`."""
+        try:
+            calls = self._dense_calls(batch.thinned(_TRIAL_EXAMPLES))
+            largest = max((call.values for call in calls), default=1)
+        except Exception:
+            # Its rows belong together, as a graph's do. Any other error returns in the next pass.
+            return batch._replace(is_divisible=False)
+        return batch.thinned(min(examples, math.ceil(values * _TRIAL_EXAMPLES / largest)))
 
-    def _earliest(self, runs: list[_Run]) -> Site:
-        waited_for = [run.call.site for run in runs if run.call is not None]
-        in_order = (site for site in self._rows if site in waited_for)
-        return next(in_order, waited_for[0])
+    def _examples_of_repeated_sites(self) -> Iterator[tuple[Site, Examples]]:
+        """From all their calls in the dense model, as later inputs depend on the site itself."""
+        # One pass serves as many of them as there is room for.
+        groups: dict[int, list[Site]] = defaultdict(list)
+        values = 0
+        for site, rows in self._rows.items():
+            if site in self._repeated:
+                values += min(rows, _MAX_ROWS) * sum(site.weight.shape)
+                groups[values // _MAX_LIVE_VALUES].append(site)
+        for group in groups.values():
+            parts: dict[Site, list[Examples]] = {site: [] for site in group}
+            for batch in self.batches:
+                for call in self._dense_calls(batch):
+                    if call.site in parts:
+                        parts[call.site].append(self._sampled(call))
+            yield from ((site, _joined(site, parts.pop(site))) for site in group)
 
-    def _sampled(self, calls: Iterable[_Call], share: float) -> Examples:
-        """That share of the rows of one site's `calls`."""
+    def _sampled(self, call: _Call) -> Examples:
+        """This call's share of the rows to which its site is fitted."""
+        site, input, output = call
+        layer, share = site.compact, _MAX_ROWS / self._rows[site]
+        # Windows overlap, so those of a batch of images take many times its room.
+        pieces = 1 + call.rows * layer.in_features // _BLOCK_VALUES if input.ndim > 3 else 1
         inputs, targets = [], []
-        for site, input, output in calls:
-            layer, (neurons, size) = site.compact, site.weight.shape
-            # Windows overlap, so those of a batch of images take many times its room.
-            pieces = 1 + output.numel() // neurons * size // _BLOCK_VALUES if input.ndim > 3 else 1
-            for piece, outputs in zip(input.chunk(pieces), output.chunk(pieces), strict=True):
-                features = torch.atleast_2d(layer._to_features(piece))
-                count = features.shape[:-1].numel()
-                order = torch.randperm(count, generator=self._generator, device="cpu")
-                rows = torch.unravel_index(order[: math.ceil(share * count)], features.shape[:-1])
-                inputs.append(features[rows].to(site.dtype))
-                targets.append(torch.atleast_2d(layer._to_neurons(outputs))[rows].to(site.dtype))
-        examples = Examples(torch.cat(inputs), torch.cat(targets))
-        if not examples.targets.isfinite().all():
-            raise ValueError(f"data gives {site.name} values that are NaN or infinite")
-        return examples
+        for piece, outputs in zip(input.chunk(pieces), output.chunk(pieces), strict=True):
+            features = torch.atleast_2d(layer._to_features(piece))
+            count = features.shape[:-1].numel()
+            order = torch.randperm(count, generator=self._generator, device="cpu")
+            rows = torch.unravel_index(order[: math.ceil(share * count)], features.shape[:-1])
+            inputs.append(features[rows])
+            targets.append(torch.atleast_2d(layer._to_neurons(outputs))[rows])
+        return Examples(torch.cat(inputs), torch.cat(targets))
 
 
-def _paired_calls(site: Site, runs: list[_Run], references: list[_Run]) -> list[_Call]:
-    """The inputs that `site` gets in `runs`, with its outputs in the runs of the dense model."""
+def _pause_at(site: Site, dense: nn.Module, args: tuple, kwargs: dict, output: Tensor) -> Any:
+    return pause(_Call(site, input_of(args, kwargs), output)) if output.numel() else None
+
+
+def _call_at(site: Site, run: Pass) -> _Call | None:
+    return run.message if run.message is not None and run.message.site is site else None
+
+
+def _paired_calls(site: Site, passes: list[Pass], references: list[Pass]) -> list[_Call]:
+    """The inputs that `site` gets in `passes`, with its outputs in those of the dense model."""
     calls = []
-    for run, reference in zip(runs, references, strict=True):
-        call, wanted = run.call_at(site), reference.call_at(site)
+    for run, reference in zip(passes, references, strict=True):
+        call, wanted = _call_at(site, run), _call_at(site, reference)
         # A router sends other rows here in the two models, and then one call stands alone.
-        if call and wanted and call.rows == wanted.rows and call.rows % run.examples == 0:
+        if call and wanted and call.rows == wanted.rows and call.rows % run.batch.examples == 0:
             calls.append(call._replace(output=wanted.output))
         elif alone := call or wanted:
             calls.append(alone)
     return calls
 
 
-@contextmanager
-def _evaluating(model: nn.Module, device: torch.device) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    has_fast_path = torch.backends.mha.get_fastpath_enabled()
-    try:
-        model.eval()
-        # That path would hand the layers nested tensors.
-        torch.backends.mha.set_fastpath_enabled(False)
-        # These also undo any mode that runs leave behind, by ending their contexts out of turn.
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(has_fast_path)
-        for module, mode in modes.items():
-            module.training = mode
+def _joined(site: Site, parts: list[Examples]) -> Examples:
+    examples = Examples(*(torch.cat(rows).to(site.dtype) for rows in zip(*parts, strict=True)))
+    if not examples.targets.isfinite().all():
+        raise ValueError(f"data gives the layer {site.name!r} values that are NaN or infinite")
+    return examples

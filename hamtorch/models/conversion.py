@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from hamtorch.models.names import unwrapped
-from hamtorch.nn.base import Memory
+from hamtorch.models.names import parts_of_memories, unwrapped
 from hamtorch.nn.compact import CompactLayer
 from hamtorch.nn.compact_base import CompactBase
 from hamtorch.nn.convolution import CompactConv2d, settings_of
@@ -105,7 +104,7 @@ def blank_compact(dense: Any, trainable: bool = True) -> CompactBase:
     form, weight = str(dense_form(dense)), dense.weight
     options = {"trainable": trainable, "bias": dense.bias is not None, "device": weight.device}
     layer = _CONVERTERS[form].blank_compact(dense, **options)
-    layer.dense_form = form
+    layer.dense_form, layer.replaces_dense = form, True
     for parameter, original in zip(layer.parameters(), (weight, dense.bias), strict=False):
         parameter.requires_grad_(original.requires_grad)
     return layer.to(weight.dtype).train(dense.training)
@@ -142,7 +141,7 @@ def replace_modules(model: nn.Module, replacements: Mapping[nn.Module, nn.Module
 def densify(model: nn.Module) -> nn.Module:
     """Turn a model's sparse layers back into plain ones, in place, with zeros for what is pruned.
 
-    Each gets the class that `sparsify` replaced, or else `nn.Linear` or `nn.Conv2d`. The layers of
+    Each becomes an `nn.Linear`, an `nn.Conv2d`, or the `Conv1D` that it was. The layers of
     memories stay. Make a new optimiser afterwards.
 
     Args:
@@ -162,8 +161,7 @@ def densify(model: nn.Module) -> nn.Module:
         >>> int(ham.densify(model)[0].weight.count_nonzero())
         30
     """
-    memories = [module for module in unwrapped(model).modules() if isinstance(module, Memory)]
-    in_memories = {part for memory in memories for part in memory.modules()}
+    in_memories = parts_of_memories(unwrapped(model))
     replacements: dict[nn.Module, nn.Module] = {
         module: _to_dense(name, module)
         for name, module in model.named_modules()
@@ -210,7 +208,8 @@ def _own_obstacle(dense: Any, converter: Converter) -> str | None:
         return "parametrized"
     if type(dense).forward is not dense_class.forward or "forward" in vars(dense):
         return "own forward"
-    if dense._forward_hooks or dense._forward_pre_hooks or dense._backward_hooks:
+    forward_hooks = dense._forward_hooks or dense._forward_pre_hooks
+    if forward_hooks or dense._backward_hooks or dense._backward_pre_hooks:
         return "has hooks"
     is_plain = type(dense.weight) is nn.Parameter and dense.weight.layout == torch.strided
     if not (is_plain and dense.weight.is_floating_point() and dense.weight.numel()):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hamtorch.models.names import optimizers_of
 from hamtorch.models.replicas import Replicas
 from hamtorch.models.scorer import Scorer
 from hamtorch.nn.layer import Layer
@@ -59,7 +60,9 @@ class GradientScorer(Scorer):
 
     def prepare(self, connections: int, generator: torch.Generator) -> None:
         device, shape = self.layer.centre.device, (self.layer.out_features, len(self.layer.centre))
-        counts, sources = random_entries(shape, _CANDIDATES_PER_CONNECTION * connections, generator)
+        is_trained = self.layer.weight_storage()[0].requires_grad
+        count = _CANDIDATES_PER_CONNECTION * connections * is_trained
+        counts, sources = random_entries(shape, count, generator)
         ones = torch.ones_like(counts, dtype=torch.float32)
         zeros = ones.new_zeros(len(sources))
         candidates = Connections(counts, sources, zeros, ones, 0 * ones).to(device)
@@ -81,7 +84,7 @@ class GradientScorer(Scorer):
 
     def rewire(self, connections: Connections) -> None:
         self._probe.candidates = None
-        self.layer.rewire(connections, self._optimizers)
+        self.layer.rewire(connections, optimizers_of(self.layer, self._optimizers))
         weight, positions = self.layer.weight_storage()
         entries = slice(None) if positions is None else positions
         # From a second moment of zero, Adam's first steps would be several times too long.

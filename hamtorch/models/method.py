@@ -26,9 +26,9 @@ class Site:
         self.weight = as_matrix(dense, dense.weight)
         self.bias: Tensor | None = dense.bias
         if self.weight.is_meta:
-            raise ValueError(f"{name} is on the meta device; load or initialise the model first")
+            raise ValueError(f"the layer {name!r} is on the meta device; initialise it first")
         if not all(parameter.isfinite().all() for parameter in dense.parameters()):
-            raise ValueError(f"{name} has weights that are NaN or infinite")
+            raise ValueError(f"the layer {name!r} has weights that are NaN or infinite")
         self.compact = blank_compact(dense)
         self.sensitivity = self.weight.new_ones(len(self.weight), dtype=self.dtype)
         self.is_filled = False

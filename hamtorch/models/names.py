@@ -1,12 +1,13 @@
 """Finding a model's layers, and choosing among them by name."""
 
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from hamtorch.nn.base import Memory
 from hamtorch.nn.layer import Layer
 from hamtorch.support.checks import quoted
 
@@ -25,19 +26,37 @@ def named_layers(model: nn.Module) -> dict[str, Layer]:
     return {name: module for name, module in model.named_modules() if isinstance(module, Layer)}
 
 
-def trained_layers(
-    model: nn.Module, optimizers: Iterable[Optimizer], skip: str | Iterable[str] = ()
+def parts_of_memories(model: nn.Module) -> set[nn.Module]:
+    """The memories in `model`, and all that they hold."""
+    memories = [module for module in model.modules() if isinstance(module, Memory)]
+    return {part for memory in memories for part in memory.modules()}
+
+
+def optimizers_of(layer: Layer, optimizers: Iterable[Optimizer]) -> list[Optimizer]:
+    """Those that hold the weights of `layer`."""
+    weights = _weights_of(layer)
+    return [
+        optimizer
+        for optimizer in optimizers
+        if any(not weights.isdisjoint(group["params"]) for group in optimizer.param_groups)
+    ]
+
+
+def prunable_layers(
+    model: nn.Module, optimizers: Sequence[Optimizer], skip: str | Iterable[str]
 ) -> dict[str, Layer]:
-    """The layers whose connections can change and whose weights are trained. There must be one."""
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    trained = {tensor for group in groups for tensor in group["params"] if tensor.requires_grad}
-    skipped = skipped_modules(model, skip)
+    """The layers whose connections can change, of which there must be one.
+
+    They are those that `optimizers` train, and frozen ones outside memories. Any other is being
+    trained by an optimiser whose state would not follow.
+    """
+    skipped, in_memories = skipped_modules(model, skip), parts_of_memories(model)
     layers = {}
     for name, layer in named_layers(model).items():
         if layer not in skipped and layer._can_be_rewired:
             layer._check_has_values()
-            weights = (tensor for key, tensor in layer.named_parameters() if key != "bias")
-            if not trained.isdisjoint(weights):
+            is_frozen = not any(weight.requires_grad for weight in _weights_of(layer))
+            if layer not in in_memories if is_frozen else optimizers_of(layer, optimizers):
                 layers[name] = layer
     if not layers:
         raise ValueError(
@@ -63,7 +82,11 @@ def check_names(argument: str, names: Iterable[object], known: Collection[str], 
 
 def skipped_modules(model: nn.Module, skip: str | Iterable[str]) -> set[nn.Module]:
     """The modules that `skip` names, and all that they hold."""
-    names = [skip] if isinstance(skip, str) else list(skip)
+    names = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     modules = dict(model.named_modules(remove_duplicate=False))
     check_names("skip", names, modules.keys() - {""}, "a module of this model")
     return {part for name in names for part in modules[name].modules()}
+
+
+def _weights_of(layer: Layer) -> set[nn.Parameter]:
+    return {tensor for name, tensor in layer.named_parameters() if name != "bias"}

@@ -39,14 +39,13 @@ class Refitting:
         # A bias takes up the means. Without one, they are part of what is fitted.
         has_bias = site.bias is not None
         input_mean, target_mean = has_bias * inputs.mean(0), has_bias * targets.mean(0)
-        size = _root_mean_square(inputs - input_mean)
+        standard, size = _standardised(inputs, input_mean)
         # In these units, an error in any weight costs about the same.
         units = site.sensitivity.unsqueeze(1) * size
         weight = site.weight * units
         if len(size) > _MAX_REFITTED_INPUTS:
             mask = quota.mask(weight)
         else:
-            standard = (inputs - input_mean) / size
             gram = standard.T @ standard / len(inputs)
             gram.diagonal().add_(_RIDGE)
             wanted = (targets - target_mean) * site.sensitivity
@@ -56,10 +55,15 @@ class Refitting:
         return Connections.from_rows(weight, mask, target_mean - weight @ input_mean)
 
 
-def _root_mean_square(rows: Tensor) -> Tensor:
-    """That of each column, with a floor, since weights are divided by it."""
-    size = rows.square().mean(0).sqrt()
-    return size.clamp_min(1e-4 * size.mean()).where(size.any(), 1)
+def _standardised(inputs: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
+    """`inputs` about `mean`, over each one's root mean square; and that size, never zero."""
+    centred = inputs - mean
+    size = centred.square().mean(0).sqrt()
+    # What is left of a constant input is rounding. It ranks below all others, whatever their units.
+    varies = size > 8 * torch.finfo(size.dtype).eps * mean.abs()
+    floor = size.where(varies, torch.inf).min().nan_to_num(posinf=1) / 100
+    size = size.where(varies, floor)
+    return centred.mul_(varies / size), size
 
 
 def _sparse_solve(

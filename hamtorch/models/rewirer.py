@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 
 from hamtorch.models.budget import Budget, shares_by_size
 from hamtorch.models.gradient_scorer import GradientScorer
-from hamtorch.models.names import check_names, trained_layers, unwrapped
+from hamtorch.models.names import check_names, prunable_layers, unwrapped
 from hamtorch.models.replicas import Replicas
-from hamtorch.models.rounds import Limits, extent, rewired
+from hamtorch.models.rounds import Extent, extent, rewired
 from hamtorch.models.scorer import Scorer
 from hamtorch.nn.layer import Layer
 from hamtorch.nn.optimizer_state import distinct_optimizers
@@ -39,7 +39,8 @@ class Rewirer:
     (Evci et al., 2020). New weights start at zero, and the optimiser's state follows. A model
     that is past a limit falls to it, fast at first and slowly at the end.
 
-    It serves every layer of ours that the optimiser trains. DDP's processes keep one wiring.
+    It serves every layer of ours that the optimiser trains. A frozen one is only pruned, and a
+    frozen memory is left alone. DDP's processes keep one wiring.
 
     Args:
         model: Any module that holds such layers, or is one.
@@ -100,7 +101,7 @@ class Rewirer:
         self._every = usual if every is None else check_integer("every", every, 1)
         self._seed = check_integer("seed", seed)
         optimizers = distinct_optimizers(optimizer)
-        layers = trained_layers(unwrapped(model), optimizers, skip)
+        layers = prunable_layers(unwrapped(model), optimizers, skip)
         budget = Budget(density, connections, fan_in)
         self._sizes = [layer.possible_inputs * layer.out_features for layer in layers.values()]
         self._total = budget.total(sum(self._sizes), len(layers))
@@ -113,7 +114,7 @@ class Rewirer:
         }
         self._step = 0
         # Each layer's extent at the first step, from which its limits fall.
-        self._initial: dict[str, Limits] = {}
+        self._initial: dict[str, dict[str, int]] = {}
 
     @torch.no_grad()
     def step(self) -> None:
@@ -139,13 +140,15 @@ class Rewirer:
         """Resume from a step.
 
         Args:
-            state_dict: That of a `Rewirer` of the same layers and arguments.
+            state_dict: That of a `Rewirer` of the same layers and arguments. Load the model's
+                state first.
         """
         initial = dict(state_dict["initial"])
         if initial and initial.keys() != self._scorers.keys():
             other = min(initial.keys() ^ self._scorers.keys())
             raise ValueError(f"this state is of other layers: only one of the two has {other!r}")
         self._step, self._initial = state_dict["step"], initial
+        self._replicas.follow_sizes()
         self._prepare()
 
     def _scorer(self, layer: Layer, allowed: Tensor | None, optimizers: Sequence[Any]) -> Scorer:
@@ -168,7 +171,7 @@ class Rewirer:
         elif self._is_round(step) and self._regrown_share(step):
             for index, (name, limits) in enumerate(self._limits(step).items()):
                 generator = seeded(self._seed, "candidates", step, index)
-                self._scorers[name].prepare(limits["connections"], generator)
+                self._scorers[name].prepare(limits.connections, generator)
 
     def _rewire(self) -> None:
         share = self._regrown_share(self._step)
@@ -179,16 +182,18 @@ class Rewirer:
                 "model first runs",
                 stacklevel=4,
             )
-        with self._replicas.following_sizes():
-            for name, limits in self._limits(self._step).items():
-                scorer = self._scorers[name]
-                generator = seeded(self._seed, "candidates", self._step)
-                scorer.rewire(rewired(scorer, limits, share, generator))
+        for name, limits in self._limits(self._step).items():
+            scorer = self._scorers[name]
+            generator = seeded(self._seed, "candidates", self._step)
+            scorer.rewire(rewired(scorer, limits, share, generator))
+        self._replicas.follow_sizes()
 
-    def _limits(self, step: int) -> dict[str, Limits]:
+    def _limits(self, step: int) -> dict[str, Extent]:
         """Each layer's limits, falling from its initial extent cubically in their logarithms."""
         if not self._initial:
-            self._initial = {name: extent(scorer) for name, scorer in self._scorers.items()}
+            self._initial = {
+                name: extent(scorer)._asdict() for name, scorer in self._scorers.items()
+            }
         shares = [max(1, initial["connections"]) for initial in self._initial.values()]
         if self._total is not None:
             # No layer is pruned to make room for more than another has.
@@ -199,16 +204,13 @@ class Rewirer:
         remaining = max(0, 1 - step / self._last_step / _PRUNING_SHARE) ** 3
         limits = {}
         for (name, initial), share in zip(self._initial.items(), shares, strict=True):
-            final = {
-                "connections": share,
-                "fan_in": self._fan_ins.get(name),
-                "fan_out": self._fan_out,
-            }
-            limits[name] = {
+            final = Extent(share, self._fan_ins.get(name), self._fan_out)
+            values: Any = {
                 limit: round(value * max(1, initial[limit] / value) ** remaining)
-                for limit, value in final.items()
+                for limit, value in final._asdict().items()
                 if value is not None
             }
+            limits[name] = Extent(**values)
         return limits
 
 

@@ -1,6 +1,6 @@
 """One round of rewiring for one layer: what goes, and what takes its place."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,29 +9,34 @@ from hamtorch.models.scorer import Scorer
 from hamtorch.sparse.connections import Connections, values_from
 from hamtorch.sparse.selection import strongest_connections
 
-# The most "connections" of a network, and any "fan_in" and "fan_out".
-Limits = dict[str, int]
+
+class Extent(NamedTuple):
+    """The most connections of any one network of a layer, of a neuron and of an input."""
+
+    connections: int
+    fan_in: int | None = None
+    fan_out: int | None = None
 
 
-def extent(scorer: Scorer) -> Limits:
-    """The most connections of any one of its layer's networks, neurons and inputs."""
+def extent(scorer: Scorer) -> Extent:
+    """What its layer has at present."""
     connections = scorer.connections()
-    return {
-        "connections": int(connections.counts.view(scorer.layer.networks or 1, -1).sum(1).max()),
-        "fan_in": int(connections.counts.max()),
-        "fan_out": int(connections.sources.bincount(minlength=1).max()),
-    }
+    by_network = connections.counts.view(scorer.layer.networks or 1, -1).sum(1)
+    fan_outs = connections.sources.bincount(minlength=1)
+    return Extent(int(by_network.max()), int(connections.counts.max()), int(fan_outs.max()))
 
 
 def rewired(
-    scorer: Scorer, limits: Limits, share: float, generator: torch.Generator
+    scorer: Scorer, limits: Extent, share: float, generator: torch.Generator
 ) -> Connections:
     """The layer's next connections: its strongest within `limits`, and that `share` of new ones."""
     networks = scorer.layer.networks or 1
     old = scorer.connections()
     kept = scorer.permitted(old)
-    options: dict[str, Any] = {"networks": networks, "symmetric": scorer.symmetric, **limits}
-    kept = kept.select(strongest_connections(kept, scorer.strength(kept), **options))
+    options: dict[str, Any] = {"networks": networks, "symmetric": scorer.symmetric}
+    kept = kept.select(
+        strongest_connections(kept, scorer.strength(kept), **options | limits._asdict())
+    )
     regrown = int(share * len(kept.sources) / networks)
     if not regrown:
         return kept
@@ -56,20 +61,21 @@ def _with_more(
 
 
 def _with_swaps(
-    kept: Connections, strength: Tensor, candidates: Connections, count: int, limits: Limits
+    kept: Connections, strength: Tensor, candidates: Connections, count: int, limits: Extent
 ) -> Connections:
     """`kept`, with up to `count` of its weakest swapped for the best candidates that fit."""
     total = len(kept.sources)
     is_safe = strongest_connections(kept, strength, connections=total - count)
     is_useful = candidates.weights > 0
     offered = candidates.select(is_useful & _is_absent(candidates, kept.select(is_safe)))
-    if limits.keys() == {"connections"}:
+    if limits.fan_in is None and limits.fan_out is None:
         # No cap can turn a candidate away, so the others need not be sorted into the list.
         offered = _best(offered, connections=count)
     # The safe come first, then the candidates; the weak keep any places that are left.
     priority = torch.where(is_safe, torch.inf, -1 / strength)
     return _best(
-        offered.added(kept.targets(), kept.sources, priority), **limits | {"connections": total}
+        offered.added(kept.targets(), kept.sources, priority),
+        **limits._replace(connections=total)._asdict(),
     )
 
 

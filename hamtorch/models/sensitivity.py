@@ -1,8 +1,9 @@
 """How far each neuron moves a model's output, so that pruning can spare those that matter."""
 
 import math
+import warnings
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from hamtorch.models.batches import Batch
 from hamtorch.models.method import Site
+from hamtorch.models.passes import with_own_attributes
 from hamtorch.support.seeds import seeded
 
 # A backward pass keeps every activation, so it gets the examples that fit in this many values.
@@ -44,19 +46,25 @@ def measure_sensitivities(
             output.register_hook(partial(add_squares, site))
         return output
 
-    # A model that was written for inference alone may refuse gradients.
-    with ExitStack() as hooks, torch.enable_grad(), suppress(RuntimeError):
+    def backpropagate(batch: Batch) -> None:
+        leaves = tree_leaves(batch.output_of(with_own_attributes(model)))
+        outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad]
+        directions = [
+            torch.randn(output.shape, generator=generator, device="cpu").to(output)
+            for output in outputs
+        ]
+        if outputs:
+            torch.autograd.grad(outputs, zero, directions, allow_unused=True)
+
+    with ExitStack() as hooks, torch.enable_grad():
         for site in sites:
             hooks.enter_context(site.dense.register_forward_hook(partial(watch, site)))
-        for batch in batches:
-            kept = math.ceil(batch.examples * min(1, _MAX_VALUES / values))
-            leaves = tree_leaves(batch.thinned(kept).output_of(model))
-            outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad]
-            directions = [
-                torch.randn(output.shape, generator=generator, device="cpu").to(output)
-                for output in outputs
-            ]
-            torch.autograd.grad(outputs, zero, directions)
+        try:
+            for batch in batches:
+                backpropagate(batch.thinned(math.ceil(batch.examples * _MAX_VALUES / values)))
+        except RuntimeError as error:
+            # A model that was written for inference alone may refuse gradients.
+            warnings.warn(f"neurons count alike, as a backward pass failed: {error}", stacklevel=3)
     for site, total in squares.items():
         if total.any() and total.isfinite().all():
             site.sensitivity = (total / total.mean() + _FLOOR).sqrt()

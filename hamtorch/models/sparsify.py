@@ -21,6 +21,9 @@ from hamtorch.support.progress import progress_bar
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
+# Statistics of fewer rows than this choose worse than none.
+_MIN_ROWS = 32
+
 
 def sparsify(
     model: AnyModule,
@@ -49,13 +52,13 @@ def sparsify(
         fan_in: The inputs that each neuron keeps, or all that it has if those are fewer. A mapping
             gives layers' names their own, and leaves the other layers dense.
         data: A batch of the model's input (a tensor, a tuple of arguments or a mapping of
-            keywords), or a list or loader of such. What `forward` has no argument for, such as the
-            labels of (inputs, labels), is left out.
+            keywords), or a list or shuffled loader of such. Of a loader's [inputs, labels], the
+            model gets as many as `forward` requires. At most 128 batches are read.
         fresh: The model is not yet trained. Its layers get new weights, and wiring from the
             Hebbian statistics of `data`, or random wiring without.
         skip: The names of modules to leave dense, with all that they hold.
-        samples: The most examples of `data` to use, counted along its first dimension; None for
-            all. A loader is read no further once the activations would take 512 MB.
+        samples: The most examples of `data` to use, counted along its first dimension. It uses
+            fewer if one layer's activations would take over 512 MB. None lifts both limits.
         generator: The source of fresh wiring and weights; torch's default if None.
         progress: Whether to show a progress bar; by default, only on a terminal.
 
@@ -85,18 +88,32 @@ def sparsify(
         if data is None:
             for site, quota in _quotas(sites, budget).items():
                 site.fill(method.without_data(site, quota))
-        else:
-            with Calibration(inner, sites) as calibration:
-                sites = calibration.read(data, samples)
-                quotas = _quotas(sites, budget)
-                if method.keeps_function:
-                    measure_sensitivities(inner, sites, calibration.batches, calibration.values)
-                with progress_bar(len(sites), "sparsify", "layer", progress) as bar:
-                    for site, examples in calibration.examples(method.keeps_function):
-                        site.fill(method.from_examples(site, quotas[site], examples))
-                        bar.update()
-        replace_modules(inner, {site.dense: site.compact for site in sites})
+            replace_modules(inner, {site.dense: site.compact for site in sites})
+            return model
+        with Calibration(inner, sites) as calibration:
+            quotas = _quotas(calibration.read(data, samples), budget)
+            if method.keeps_function:
+                measure_sensitivities(inner, [*quotas], calibration.batches, calibration.values)
+            _fill_from_examples(quotas, method, calibration, progress)
+            try:
+                replace_modules(inner, {site.dense: site.compact for site in quotas})
+                calibration.check_replaced()
+            except BaseException:
+                replace_modules(inner, {site.compact: site.dense for site in quotas})
+                raise
     return model
+
+
+def _fill_from_examples(
+    quotas: dict[Site, Quota], method: Method, calibration: Calibration, progress: bool | None
+) -> None:
+    with progress_bar(len(quotas), "sparsify", "layer", progress) as bar:
+        for site, examples in calibration.examples(method.keeps_function):
+            if len(examples.inputs) < _MIN_ROWS:
+                site.fill(method.without_data(site, quotas[site]))
+            else:
+                site.fill(method.from_examples(site, quotas[site], examples))
+            bar.update()
 
 
 def _sites(model: nn.Module, skip: Any, budget: Budget) -> list[Site]:

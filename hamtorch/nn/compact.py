@@ -165,6 +165,7 @@ class CompactLayer(CompactBase):
             bias=layer._has_bias or bool(connections.bias.any()),
         )
         compact.dense_form = layer.dense_form or compact.dense_form
+        compact.replaces_dense = getattr(layer, "replaces_dense", False)
         return compact, exact
 
     @classmethod

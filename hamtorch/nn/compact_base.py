@@ -1,5 +1,6 @@
 """What the compact layers share: a list of connections, its random start, and its state dict."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hamtorch.nn.layer import Layer
+from hamtorch.nn.lazy_weight import READ_ONLY, LazyWeight
 from hamtorch.nn.module import ExactModule
 from hamtorch.nn.optimizer_state import replace_data
 from hamtorch.sparse.connections import Connections, at_targets
@@ -31,6 +33,8 @@ class CompactBase(Layer):
         bias: (out,).
     """
 
+    # Whether it has taken the place of a dense layer, whose holder may read `weight`.
+    replaces_dense = False
     offsets: Tensor
     sources: Tensor
     weights: Tensor
@@ -89,7 +93,16 @@ class CompactBase(Layer):
 
     @property
     def weight(self) -> Tensor:
-        """A sparse copy (out, in) of the weights, for code that expects a dense layer's."""
+        """A copy of the weights, for code that expects a dense layer's.
+
+        It is sparse, (out, in), and has no gradients. After `sparsify`, and in compiled code, it is
+        the dense layer's weight instead, with gradients, and is built only if its values are used.
+        """
+        if torch.compiler.is_compiling():
+            return self._dense_weight()
+        if self.replaces_dense:
+            like = self.weights if self.trainable else self.bias
+            return LazyWeight.of(self._dense_weight, self._dense_shape, like)
         connections = self.feature_connections()
         entries = torch.stack([connections.targets(), connections.sources.long()])
         shape = self.out_features, self.in_features
@@ -100,8 +113,8 @@ class CompactBase(Layer):
     @weight.setter
     def weight(self, value: Tensor) -> None:
         # `functional_call` assigns a state's placeholder, and afterwards the copy that it had read.
-        if value.ndim and not value.is_sparse:
-            raise AttributeError("a compact layer's weight is a copy; use rewire, or edit weights")
+        if not (isinstance(value, LazyWeight) or value.is_sparse or value.ndim == 0):
+            raise AttributeError(READ_ONLY)
 
     @torch.no_grad()
     def reset_parameters(self, *, generator: torch.Generator | None = None) -> None:
@@ -178,6 +191,15 @@ class CompactBase(Layer):
     def _state(self) -> str:
         return "sparse" if self.bit_width.is_meta or not self.bits else f"sparse, {self.bits}-bit"
 
+    @property
+    def _dense_shape(self) -> tuple[int, ...]:
+        shape = self.out_features, self.in_features
+        return shape[::-1] if self.dense_form == "Conv1D" else shape
+
+    def _dense_weight(self) -> Tensor:
+        matrix = self._matrix()
+        return matrix.T if self.dense_form == "Conv1D" else matrix.view(self._dense_shape)
+
     def _matrix(self) -> Tensor:
         """The scaled weights as a dense matrix (out, in), with gradients."""
         weights = self.weights.to(torch.promote_types(self.weights.dtype, self.scale.dtype))
@@ -243,9 +265,9 @@ class CompactBase(Layer):
         # They are signed, as torch cannot pickle uint16.
         if self.in_features <= 2**16:
             state[prefix + "sources"] = self.sources.short()
-        # Lenient loaders, such as Transformers', leave a dense layer random if its weight is
-        # missing. A weight of the wrong shape makes them raise.
-        if not self.centre.is_meta:
+        # `from_pretrained` leaves a dense layer random if its weight is missing, but raises on one
+        # of the wrong shape. Programs without such models keep a state of their tensors alone.
+        if "transformers.modeling_utils" in sys.modules and not self.centre.is_meta:
             state[prefix + "weight"] = self.centre.new_zeros(())
 
     def _load_from_state_dict(

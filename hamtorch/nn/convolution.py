@@ -60,6 +60,8 @@ class CompactConv2d(CompactBase):
     """
 
     dense_form = "Conv2d"
+    replaces_dense = True
+    groups = 1
 
     def __init__(
         self,
@@ -116,6 +118,10 @@ class CompactConv2d(CompactBase):
             f"stride={self.stride}, padding={self.padding!r}, dilation={self.dilation}, "
             f"connections={self.connections}"
         )
+
+    @property
+    def _dense_shape(self) -> tuple[int, ...]:
+        return self.out_channels, self.in_channels, *self.kernel_size
 
     def _field_of(self, connections: Connections, input: Tensor) -> Tensor:
         _, sources, weights, _, _ = connections

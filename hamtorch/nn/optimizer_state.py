@@ -171,6 +171,11 @@ def distinct_optimizers(optimizers: Optimizers) -> list[Optimizer]:
             kind = type(optimizer).__name__
             raise ValueError(f"optimizer must be a torch.optim.Optimizer or several, got {kind}")
         by_state[id(optimizer.state)] = optimizer
+        # `ZeroRedundancyOptimizer` keeps this process's share of the state in another.
+        if isinstance(inner := getattr(optimizer, "optim", None), Optimizer):
+            if getattr(optimizer, "parameters_as_bucket_view", False):
+                raise ValueError("weights that are rewired cannot be parameters_as_bucket_view")
+            by_state[id(inner.state)] = inner
     return list(by_state.values())
 
 

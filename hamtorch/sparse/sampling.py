@@ -39,13 +39,13 @@ def random_entries(
     """
     rows, columns = shape
     total, device = rows * columns, generator.device
-    if count >= total:
-        entries = torch.arange(total, device=device)
+    if count == 0 or count >= total:
+        entries = torch.arange(min(count, total), device=device)
     else:
         # Some spare gaps, so that the last rows are reached.
         size = count + 4 * math.isqrt(count)
         draws = torch.rand(size, generator=generator, device=device)
-        gaps = draws.neg_().log1p_().div_(math.log1p(-max(1, count) / total)).long() + 1
+        gaps = draws.neg_().log1p_().div_(math.log1p(-count / total)).long() + 1
         entries = gaps.cumsum_(0).sub_(1)
     offsets = torch.searchsorted(entries, columns * torch.arange(rows + 1, device=device))
     return offsets.diff(), (entries[: int(offsets[-1])] % columns).int()

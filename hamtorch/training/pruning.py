@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 
-from hamtorch.models.names import named_layers, trained_layers
+from hamtorch.models.names import named_layers, optimizers_of, prunable_layers
 from hamtorch.models.replicas import Replicas
 from hamtorch.support.checks import check_integer
 
@@ -15,8 +15,8 @@ class GradualPruning(Callback):
     """Prunes a module's layers by magnitude, a little at a time, down to `fan_in` inputs a neuron.
 
     The weights that remain take over from those that go, which pruning at once does not allow.
-    The fan-in falls fast at first and slowly at the end. It serves every layer of ours that the
-    Trainer's optimisers train, and their state follows the connections that stay.
+    The fan-in falls fast at first and slowly at the end. It serves every layer of ours but a
+    frozen memory's, and the optimisers' state follows the connections that stay.
 
     Args:
         fan_in: The inputs that each neuron ends with.
@@ -73,14 +73,13 @@ class GradualPruning(Callback):
         self._prune(trainer, remaining=0)
 
     def _prune(self, trainer: Trainer, remaining: float) -> None:
-        layers = trained_layers(trainer.lightning_module, trainer.optimizers, self.skip)
-        with Replicas(trainer.model).following_sizes():
-            for layer in layers.values():
-                fan_in = round(
-                    self.fan_in * max(1, layer.possible_inputs / self.fan_in) ** remaining
-                )
-                if layer.fan_ins().max() > fan_in:
-                    layer.prune(fan_in=fan_in, optimizer=trainer.optimizers)
+        layers = prunable_layers(trainer.lightning_module, trainer.optimizers, self.skip)
+        replicas = Replicas(trainer.model)
+        for layer in layers.values():
+            fan_in = round(self.fan_in * max(1, layer.possible_inputs / self.fan_in) ** remaining)
+            if layer.fan_ins().max() > fan_in:
+                layer.prune(fan_in=fan_in, optimizer=optimizers_of(layer, trainer.optimizers))
+        replicas.follow_sizes()
 
 
 def averages_weights(trainer: Trainer) -> bool:

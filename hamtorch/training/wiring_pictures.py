@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from hamtorch.models.conversion import as_matrix, dense_form
 from hamtorch.nn.layer import Layer
@@ -61,7 +62,7 @@ class WiringPictures(Callback):
         self._watchers = {
             name: _SparseWatcher(module) if isinstance(module, Layer) else _DenseWatcher(module)
             for name, module in pl_module.named_modules()
-            if isinstance(module, Layer) or dense_form(module)
+            if isinstance(module, Layer) or (dense_form(module) and not is_lazy(module.weight))
         }
         if not self._watchers:
             raise ValueError(f"this {type(pl_module).__name__} holds no layer to picture")

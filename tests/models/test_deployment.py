@@ -1,4 +1,5 @@
 import copy
+import sys
 from pathlib import Path
 
 import pytest
@@ -75,7 +76,7 @@ def test_the_wrong_kind_of_file_or_a_damaged_one_is_named(mlp, tmp_path):
         ham.load(path, into=mlp)
 
 
-def test_a_dense_model_refuses_a_sparse_state_even_leniently(mlp, pixels):
+def test_beside_transformers_a_dense_model_refuses_a_sparse_state(transformers, mlp, pixels):
     model = ham.sparsify(copy.deepcopy(mlp), 0.1)
     with pytest.raises(RuntimeError, match=r"size mismatch for 0\.weight"):
         mlp.load_state_dict(model.state_dict(), strict=False)
@@ -84,8 +85,40 @@ def test_a_dense_model_refuses_a_sparse_state_even_leniently(mlp, pixels):
         model[0].weight = torch.ones(48, 64)
 
 
+def test_elsewhere_a_state_has_the_keys_that_earlier_checkpoints_have(monkeypatch):
+    monkeypatch.delitem(sys.modules, "transformers.modeling_utils", raising=False)
+    layer = ham.CompactLayer(5, 5, fan_in=2, trainable=True)
+    assert layer.state_dict().keys() == layer.state_dict(keep_vars=True).keys()
+
+
+class TiedAutoencoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Linear(64, 9)
+
+    def forward(self, input):
+        return self.encoder(input.to(self.encoder.weight.dtype)).relu() @ self.encoder.weight
+
+
+def test_code_that_reads_a_weight_trains_and_exports_but_cannot_write(pixels):
+    model = ham.sparsify(TiedAutoencoder(), 0.3)
+    dense, layer = ham.densify(copy.deepcopy(model)), model.encoder
+    for each in (model, dense):
+        each(pixels).square().mean().backward()
+    entries = layer.feature_connections().targets(), layer.sources
+    torch.testing.assert_close(layer.weights.grad, dense.encoder.weight.grad[entries])
+    torch.testing.assert_close(
+        torch.export.export(model, (pixels,)).module()(pixels), dense(pixels)
+    )
+    assert torch.equal(layer.weight.data, dense.encoder.weight)
+    for write in (nn.init.zeros_, nn.init.normal_, lambda weight: weight.data.mul_(0)):
+        with pytest.raises(RuntimeError, match="is a copy"):
+            write(layer.weight)
+
+
 @pytest.fixture
 def transformers():
+    pytest.importorskip("transformers.modeling_utils")
     return pytest.importorskip("transformers")
 
 
@@ -106,6 +139,9 @@ def test_gpt2_goes_through_every_file_or_gets_an_error(gpt, tokens, tmp_path):
     whole = ham.sparsify(copy.deepcopy(gpt), 1)
     torch.testing.assert_close(whole(tokens).logits, dense(tokens).logits)
     expected = ham.sparsify(gpt, 0.3, data={"input_ids": tokens})(tokens).logits
+    assert torch.equal(
+        whole.transformer.h[0].mlp.c_fc.weight, dense.transformer.h[0].mlp.c_fc.weight
+    )
     gpt.save_pretrained(tmp_path / "sparse")
     with pytest.raises(RuntimeError, match="mismatch"):
         type(gpt).from_pretrained(tmp_path / "sparse")

@@ -152,7 +152,7 @@ def test_a_round_without_usable_gradients_swaps_nothing():
     assert all(torch.equal(model[index].sources, network()[index].sources) for index in (0, 3))
 
 
-def test_copies_and_abandoned_models_carry_nothing_of_the_rewirer():
+def test_a_copy_holds_no_optimiser_and_an_abandoned_model_no_hook():
     model, optimizer, rewirer = started(network())
     train(model, optimizer, rewirer, range(2))
     assert b"Adam" not in pickle.dumps(model)
@@ -169,6 +169,17 @@ def test_a_layer_far_too_large_to_be_dense_is_rewired():
         layer(inputs).square().sum().backward()
         rewirer.step()
     assert layer.connections == 200_000 and not torch.equal(layer.sources, before)
+
+
+def test_a_frozen_layer_is_pruned_but_not_rewired():
+    model = network()
+    model[0].requires_grad_(False)
+    before = model[0].weight.clone()
+    optimizer = torch.optim.Adam(model[3].parameters())
+    train(model, optimizer, ham.Rewirer(model, optimizer, 24, density=0.1, every=3), range(24))
+    after = model[0].weight.clone()
+    assert after.count_nonzero() == network(0.1)[0].connections
+    assert torch.equal(after[after != 0], before[after != 0])
 
 
 def test_mistakes_are_named(mlp):
@@ -216,6 +227,12 @@ def test_the_callback_does_what_a_loop_does_and_resumes(tmp_path):
     whole = fit([training.Rewiring(density=0.2, every=3), saving], 2)
     same(whole, loop[0], 1e-9)
     same(fit([training.Rewiring(density=0.2, every=3)], 2, tmp_path / "epoch=0.ckpt"), whole)
+
+
+def test_a_run_that_stops_short_of_its_budget_says_so():
+    with pytest.warns(UserWarning, match="pruned at once"):
+        model = fit([training.Rewiring(40, steps=500)], 1)
+    assert ham.summary(model).connections == 40
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -273,6 +290,7 @@ def test_two_processes_keep_one_wiring_and_sharding_works_or_is_refused(tmp_path
 
 def in_each_process(meeting, rank):
     from torch.distributed.fsdp import fully_shard
+    from torch.distributed.optim import ZeroRedundancyOptimizer
 
     torch.distributed.init_process_group("gloo", meeting, rank=rank, world_size=2)
     half = slice(4 * rank, 4 * rank + 4)
@@ -280,6 +298,20 @@ def in_each_process(meeting, rank):
     model, optimizer, rewirer = started(network(), density=0.2)
     train(nn.parallel.DistributedDataParallel(model), optimizer, rewirer, range(24), share=half)
     ham.save(model, str(rank))
+
+    # The same again, resumed into a model that is already wrapped, with sharded optimiser state.
+    def wrapped():
+        wrapper = nn.parallel.DistributedDataParallel(network())
+        optimizer = ZeroRedundancyOptimizer(wrapper.parameters(), torch.optim.Adam, lr=0.02)
+        return wrapper, optimizer, ham.Rewirer(wrapper, optimizer, 24, density=0.2, every=3)
+
+    train(*(first := wrapped()), range(7), share=half)
+    second = wrapped()
+    second[0].load_state_dict(first[0].state_dict())
+    second[1].optim.load_state_dict(first[1].optim.state_dict())
+    second[2].load_state_dict(first[2].state_dict())
+    train(*second, range(7, 24), share=half)
+    same(second[0].module, model, 1e-9)
 
     plain, sharded = network(), network()
     for module in (sharded[0], sharded[3], sharded):

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrizations, prune
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -117,9 +118,11 @@ def test_a_fresh_layer_has_the_dense_ones_fields_and_local_inputs(pixels):
     spreads = []
     for data in (pixels, None):
         model = ham.sparsify(copy.deepcopy(dense), fan_in=3, data=data, fresh=True)
-        assert model(noise).std().item() == pytest.approx(dense(noise).std().item(), rel=0.1)
+        assert model(noise).std(0).mean().item() == pytest.approx(3**-0.5, rel=0.15)
         spreads.append((model[0].sources.view(400, 3) // 8).float().std(1).mean())
     assert spreads[0] < 0.6 * spreads[1]
+    centred = ham.sparsify(copy.deepcopy(dense), fan_in=3, data=pixels, fresh=True)
+    torch.testing.assert_close(centred(pixels).mean(0), dense[0].bias)
 
 
 def test_a_generator_fixes_the_wiring_and_refitting_draws_nothing(mlp, pixels):
@@ -140,6 +143,83 @@ def test_every_form_of_data_gives_the_same(mlp, pixels):
     for data in ((pixels,), {"input": pixels}, list(pixels.split(7)), labelled, endless):
         model = ham.sparsify(copy.deepcopy(mlp), fan_in=32, data=data, samples=300)
         assert error(model, expected, pixels) < 1e-3
+
+
+class Calls(nn.Module):
+    """Two layers, under any `forward`."""
+
+    def __init__(self, forward):
+        super().__init__()
+        self.first, self.second, self.call = nn.Linear(64, 16), nn.Linear(16, 8), forward
+
+    def forward(self, input, extra=None):
+        return self.call(self, input) if extra is None else self.call(self, input, extra)
+
+
+def noisy(model, input):
+    hidden = model.first(input)
+    return model.second(hidden + torch.randn_like(hidden))
+
+
+def stateful(model, input):
+    model.kept = input[:, :16]
+    return model.second(model.first(input) + model.kept)
+
+
+def in_contexts(model, input):
+    with torch.inference_mode(), sdpa_kernel(SDPBackend.MATH):
+        return model.second(model.first(input))
+
+
+@pytest.mark.parametrize("forward", [noisy, stateful, in_contexts])
+def test_passes_do_not_disturb_one_another(forward, pixels):
+    dense = Calls(forward)
+    model = ham.sparsify(copy.deepcopy(dense), 1, data=list(pixels.split(70)))
+    torch.testing.assert_close(model.second.linear_weight(), dense.second.weight, atol=1e-3, rtol=0)
+    assert not (model.second.weights.is_inference() or torch.is_inference_mode_enabled())
+    assert torch.backends.cuda.flash_sdp_enabled() and not hasattr(model, "kept")
+
+
+def test_a_layer_that_a_plain_list_also_holds_is_refused(pixels):
+    model = Calls(lambda model, input: model.second(model.listed[0](input)))
+    model.listed = [model.first]
+    with pytest.raises(ValueError, match="also holds 'first'"):
+        ham.sparsify(model, 0.5, data=pixels)
+    assert type(model.first) is type(model.second) is nn.Linear
+
+
+def test_labels_are_no_optional_argument_and_a_graph_stays_whole(pixels):
+    sizes = []
+
+    def forward(model, input, edges=None):
+        sizes.append((len(input), edges is not None))
+        return model.second(model.first(input if edges is None else input[edges[0]]))
+
+    pair = [pixels, torch.zeros(300, dtype=torch.long)]
+    for data in (pair, [pair], {"input": pixels, "label": pair[1]}):
+        ham.sparsify(Calls(forward), 0.5, data=data, samples=100)
+    assert max(sizes) == (100, False) and not any(has_edges for _, has_edges in sizes)
+    ham.sparsify(Calls(forward), 0.5, data=(pixels, torch.arange(300).expand(2, 300)), samples=100)
+    assert sizes[-1] == (300, True)
+
+
+def test_a_large_batch_is_thinned_before_it_is_run(mlp, pixels, monkeypatch):
+    monkeypatch.setattr("hamtorch.models.calibration._MAX_LIVE_VALUES", 50 * (64 + 48))
+    sizes = []
+    mlp[1].register_forward_hook(lambda module, args, output: sizes.append(len(output)))
+    ham.sparsify(mlp, 0.5, data=pixels)
+    assert max(sizes) == 50
+
+
+def test_units_do_not_matter_and_a_few_rows_are_not_trusted(mlp, pixels):
+    scaled, units = copy.deepcopy(mlp), torch.ones(64).index_fill(0, torch.tensor(20), 2.0**26)
+    scaled[0].weight.data /= units
+    ham.sparsify(scaled, 0.3, data=pixels * units)
+    assert torch.equal(
+        scaled[0].sources, ham.sparsify(copy.deepcopy(mlp), 0.3, data=pixels)[0].sources
+    )
+    from_one = ham.sparsify(copy.deepcopy(mlp), 0.3, data=pixels[:1])
+    assert torch.equal(from_one(pixels), ham.sparsify(mlp, 0.3)(pixels))
 
 
 class Awkward(nn.Module):
@@ -211,6 +291,7 @@ def test_modes_statistics_dtypes_and_frozen_weights_are_kept(cnn, images):
         ({"skip": ["66"]}, "skip names '66'.*nearest names are '6'"),
         ({"skip": ["0", "3", "6"]}, "skipped: 3"),
         ({"density": None, "fan_in": {"1": 3}}, "fan_in names '1'"),
+        ({"skip": 3}, "names of modules"),
         ({"fan_in": 3}, "exactly one"),
         ({"density": 10}, "density must be"),
         ({"density": 0}, "needs one at least"),
@@ -249,7 +330,7 @@ def test_a_layer_too_wide_to_refit_keeps_the_weights_that_move_most(monkeypatch)
 
 
 @pytest.mark.parametrize("fresh", [False, True])
-def test_a_gpu_sparsifies_and_rewires(fresh, mlp, pixels):
+def test_a_gpu_sparsifies(fresh, mlp, pixels):
     with StandIn("cuda"):
         model = ham.sparsify(mlp.to("cuda"), 0.2, data=pixels, fresh=fresh)
         assert all(tensor.is_cuda for tensor in model.state_dict().values())

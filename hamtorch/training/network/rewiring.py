@@ -1,5 +1,6 @@
 """The callback that runs a `Rewirer`."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from hamtorch.models.budget import Budget
 from hamtorch.models.rewirer import Rewirer
 from hamtorch.models.scorer import Scorer
+from hamtorch.models.summary import summary
 from hamtorch.nn.layer import Layer
 from hamtorch.patterns.coercion import Values
 from hamtorch.support.checks import check_integer
@@ -94,6 +96,9 @@ class Rewiring(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         options: dict[str, Any] = {"allowed": self.allowed, "skip": self.skip, "every": self.every}
         rewirer_class, steps = Rewirer, trainer.estimated_stepping_batches
+        if trainer.max_steps > 0:
+            # That counts a step of each optimiser.
+            steps = min(steps, trainer.max_steps / len(trainer.optimizers))
         if isinstance(pl_module, MemoryModule):
             if not isinstance(trainer.optimizers[0], ConnectionAdam):
                 raise ValueError("Rewiring needs MemoryModule(..., rule=RecallRule(...))")
@@ -118,7 +123,16 @@ class Rewiring(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._rewirer is not None and trainer.global_step:
+            before = summary(pl_module).connections
             self._rewirer.finish()
+            dropped = before - summary(pl_module).connections
+            if dropped and not isinstance(pl_module, MemoryModule):
+                warnings.warn(
+                    f"training stopped before the budget was reached, so {dropped:,} connections "
+                    "were pruned at once, and checkpoints still have them; give Rewiring(steps=) "
+                    "and Trainer(min_steps=) the same number",
+                    stacklevel=2,
+                )
         self._release()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, _: BaseException) -> None:
