@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from statistics import mean
 from typing import NamedTuple
@@ -21,13 +21,13 @@ from experiments.data import fashion_set, idx_set
 from hamtorch.support.files import new_run_folder
 
 Split = tuple[Tensor, Tensor]
-_BATCH, _WEIGHT_DECAY, _LABEL_SMOOTHING = 128, 0.1, 0.05
+_BATCH, _WEIGHT_DECAY, _LABEL_SMOOTHING = 128, 0.2, 0.05
 _HEADER = ["Model", "Weights", "Rate", "Accuracy, %", "Range", "Seconds", "Of the dense time"]
 
 
 @dataclass(frozen=True)
 class Case:
-    """A model and its data. Each way of training tries its `rates`, and reports the best."""
+    """A model and its data. Each way of training tries its `rates`, and keeps the best."""
 
     model: Callable[[], nn.Module]
     data: Callable[[int], tuple[Split, Split]]
@@ -38,6 +38,7 @@ class Case:
     # A sparse model starts with this many times its budget.
     head_start: int = 1
     seeds: int = 3
+    tuning_seeds: int = 3
 
 
 class Result(NamedTuple):
@@ -52,6 +53,16 @@ def mlp(*sizes: int) -> nn.Sequential:
 
 
 def cnn() -> nn.Sequential:
+    return nn.Sequential(
+        nn.Unflatten(1, (1, 28, 28)),
+        *(nn.Conv2d(1, 64, 5, stride=2, padding=2), nn.ReLU()),
+        *(nn.Conv2d(64, 128, 3, padding=1), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Flatten(), *mlp(128 * 7 * 7, 128, 10)),
+    )
+
+
+def lean_cnn() -> nn.Sequential:
+    """A fifth of the weights of `cnn`, as it has no hidden linear layer."""
     return nn.Sequential(
         nn.Unflatten(1, (1, 28, 28)),
         *(nn.Conv2d(1, 64, 5, stride=2, padding=2), nn.ReLU()),
@@ -117,13 +128,12 @@ def train(case: Case, way: str, budget: int, rate: float, seed: int) -> Result:
 
 def rows_of(case: Case, ways: Sequence[str]) -> Iterator[list[object]]:
     def best(way: str, budget: int, rates: Sequence[float]) -> tuple[float, list[Result]]:
-        runs = {
-            rate: [train(case, way, budget, rate, seed) for seed in range(case.seeds)]
-            for rate in rates
-        }
-        means = {rate: round(mean(run.accuracy for run in runs[rate]), 2) for rate in rates}
-        print(way, budget or "", means, flush=True)
-        return max(runs.items(), key=lambda item: means[item[0]])
+        run = cache(partial(train, case, way, budget))
+        seeds = range(case.tuning_seeds)
+        means = {rate: mean(run(rate, seed).accuracy for seed in seeds) for rate in rates}
+        print(way, budget or "", {rate: round(means[rate], 2) for rate in rates}, flush=True)
+        rate = max(rates, key=means.__getitem__)
+        return rate, [run(rate, seed) for seed in range(case.seeds)]
 
     def row(way: str, rate: float, runs: list[Result]) -> list[object]:
         accuracies, seconds = [run.accuracy for run in runs], mean(run.seconds for run in runs)
@@ -166,7 +176,7 @@ def wide_rows(steps: int = 40) -> list[list[str]]:
 
 def main() -> None:
     parser = command_line(__doc__)
-    parser.add_argument("case", choices=["fashion", "mnist", "cnn", "table", "wide"])
+    parser.add_argument("case", choices=["fashion", "mnist", "cnn", "lean-cnn", "table", "wide"])
     parser.add_argument("--mnist", type=Path, help="the folder of MNIST's four .gz files")
     args = parser.parse_args()
     if args.case == "mnist" and args.mnist is None:
@@ -179,17 +189,19 @@ def main() -> None:
     if args.case == "fashion":
         model = partial(mlp, 784, 512, 512, 10)
         case = Case(
-            model, images(fashion_set), 10, [38_400], [5e-4, 1e-3, 2e-3], [1e-3, 2e-3, 4e-3]
+            model, images(fashion_set), 10, [38_400], [5e-4, 1e-3, 2e-3], [1.5e-3, 2e-3, 3e-3]
         )
     elif args.case == "mnist":
         model, data = partial(mlp, 784, 300, 100, 10), images(partial(idx_set, args.mnist))
         case, ways = Case(model, data, 25, [13_310, 5324, 2662], [1e-3, 2e-3], [4e-3, 8e-3], 4), []
-    elif args.case == "cnn":
-        case, ways = Case(cnn, images(fashion_set), 3, [17_491], [2e-3, 4e-3], [4e-3, 8e-3]), []
-    else:
+    elif args.case == "table":
         case = Case(partial(mlp, 30, 256, 256, 2), tumours, 40, [3686], [1e-3, 4e-3], [2e-3, 8e-3])
+    else:
+        model, budget = (cnn, 87_942) if args.case == "cnn" else (lean_cnn, 17_491)
+        rates = [2e-3, 4e-3], [3e-3, 6e-3]
+        case, ways = Case(model, images(fashion_set), 3, [budget], *rates, tuning_seeds=1), []
     if args.quick:
-        case = replace(case, epochs=1, seeds=1)
+        case = replace(case, seeds=1, tuning_seeds=1)
     report(path, _HEADER, rows_of(case, ways))
 
 

@@ -14,7 +14,7 @@ from hamtorch.models.scorer import Scorer
 from hamtorch.nn.layer import Layer
 from hamtorch.nn.module import input_of
 from hamtorch.nn.optimizer_state import WeightState, second_moments
-from hamtorch.sparse.connections import Connections, at_targets
+from hamtorch.sparse.connections import Connections, at_targets, values_from
 from hamtorch.sparse.sampling import random_entries
 
 # The connections that are tried, for each one that the layer has.
@@ -22,7 +22,10 @@ _CANDIDATES_PER_CONNECTION = 4
 
 
 class GradientScorer(Scorer):
-    """A connection's strength is its weight, and a candidate's use is its gradient.
+    """Scores present connections by their weights, and candidates by their gradients.
+
+    Where the optimiser keeps second moments, a strength is |weight| × √(the usual size of its
+    gradient), so that a large weight into a silent neuron does not hold its place.
 
     In the step before a round, the layer's output gains the field of random candidates whose
     weights are zero. That changes no value, and backward passes then sum input × error for each
@@ -56,7 +59,16 @@ class GradientScorer(Scorer):
         return self.layer.feature_connections()
 
     def strength(self, connections: Connections) -> Tensor:
-        return connections.weights.abs() * at_targets(connections, connections.scale)
+        present, scale = self.connections(), at_targets(connections, connections.scale)
+        squares = torch.zeros_like(present.weights, dtype=torch.float32)
+        for moment, entries in self._second_moments()[:1]:
+            squares += moment[entries]
+        # An optimiser's state may be held by one process alone.
+        squares = self._replicas.sum_(squares)
+        magnitudes = connections.weights.abs() * scale
+        if not squares.any():
+            return magnitudes
+        return magnitudes * (values_from(connections, present, squares).sqrt() / scale).sqrt()
 
     def prepare(self, connections: int, generator: torch.Generator) -> None:
         device, shape = self.layer.centre.device, (self.layer.out_features, len(self.layer.centre))
@@ -85,17 +97,21 @@ class GradientScorer(Scorer):
     def rewire(self, connections: Connections) -> None:
         self._probe.candidates = None
         self.layer.rewire(connections, optimizers_of(self.layer, self._optimizers))
-        weight, positions = self.layer.weight_storage()
-        entries = slice(None) if positions is None else positions
         # From a second moment of zero, Adam's first steps would be several times too long.
-        for moment in second_moments(weight, self._optimizers):
-            values = moment.view(-1)[entries].float()
+        for moment, entries in self._second_moments():
+            values = moment[entries].float()
             known = connections.row_sums(values.sign()).clamp_min(1)
             means = at_targets(connections, connections.row_sums(values) / known)
-            moment.view(-1)[entries] = values.where(values > 0, means).to(moment.dtype)
+            moment[entries] = values.where(values > 0, means).to(moment.dtype)
 
     def close(self) -> None:
         self._remove_probe()
+
+    def _second_moments(self) -> list[tuple[Tensor, Tensor | slice]]:
+        """Each that the optimisers hold, flat, with the index of the connections' entries in it."""
+        weight, positions = self.layer.weight_storage()
+        entries = slice(None) if positions is None else positions
+        return [(moment.view(-1), entries) for moment in second_moments(weight, self._optimizers)]
 
     def _attach_probe(self) -> None:
         """It stays between rounds, as compiled code would not notice it come and go."""

@@ -53,7 +53,7 @@ class Rewirer:
         allowed: Boolean (out, in), for a model of one layer, or a mapping of layers' names to such.
             Other connections go at the first step, and never return.
         skip: The names of modules whose wiring stays as it is.
-        every: The steps between two rounds; by default 100, or fewer in a short run.
+        every: The steps between two rounds; by default 200, or fewer in a short run.
         until: The share of `steps` after which the wiring is final.
         seed: Fixes the candidates. Give all processes the same.
 
@@ -75,7 +75,7 @@ class Rewirer:
         50
     """
 
-    _max_steps_per_round = 100
+    _max_steps_per_round = 200
 
     def __init__(
         self,

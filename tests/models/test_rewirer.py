@@ -71,6 +71,17 @@ def test_one_round_worked_by_hand():
     torch.testing.assert_close(state["exp_avg_sq"], 0.001999 * torch.tensor([1.0, 4, 25, 10]))
 
 
+@pytest.mark.parametrize(("make", "kept"), [(torch.optim.Adam, [1]), (torch.optim.SGD, [0])])
+def test_second_moments_expose_a_large_weight_that_does_nothing(make, kept):
+    layer = ham.HebbianLayer.from_weight([[9.0, 1]]).compact(trainable=True)
+    optimizer = make(layer.parameters())
+    rewirer = ham.Rewirer(layer, optimizer, 1, connections=1)
+    layer(torch.tensor([0.0, 1])).backward()
+    optimizer.step()
+    rewirer.step()
+    assert layer.sources.tolist() == kept
+
+
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("make", [torch.optim.AdamW, torch.optim.SGD, torch.optim.RMSprop])
 def test_it_finds_the_inputs_that_matter(make, masked):

@@ -36,7 +36,7 @@ class Rewiring(Callback):
         skip: The names of modules whose wiring stays as it is.
         steps: The training step at which the wiring is final; by default 75% of the run's, or of
             a memory's rule's.
-        every: The steps between two rounds; by default 100, or 25 for a memory, and fewer in a
+        every: The steps between two rounds; by default 200, or 25 for a memory, and fewer in a
             short run.
 
     Example:
