@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from hamtorch.maths.masks import strongest
+from hamtorch.maths.masks import kth_largest, strongest
 from hamtorch.models.names import check_names
 from hamtorch.support.checks import check_integer, check_number
 
@@ -66,21 +67,47 @@ class Budget:
         return {} if self.fan_in is None else dict.fromkeys(names, int(self.fan_in))
 
 
+def shares_by_importance(
+    total: int, weights: Sequence[Tensor], importances: Sequence[Tensor]
+) -> list[int]:
+    """Split `total` among layers with these `weights` (out, in), by their neurons' `importances`.
+
+    A neuron's importance is spread over its connections by their squares, and the best connections
+    of all layers are counted. Half of each share still goes by size, so that no layer is starved
+    on the word of a few examples.
+    """
+    sizes = [weight.numel() for weight in weights]
+    by_size = shares_by_size(total, sizes, sizes)
+    if not all(importance.any() and importance.isfinite().all() for importance in importances):
+        return by_size
+    scores = [
+        (normalize(weight.to(importance)).square_() * importance.unsqueeze(1)).flatten().cpu()
+        for weight, importance in zip(weights, importances, strict=True)
+    ]
+    cutoff = kth_largest(torch.cat(scores), total)
+    counts = [int((layer_scores >= cutoff).sum()) for layer_scores in scores]
+    return _proportional_shares(total, np.add(by_size, counts), sizes)
+
+
 def shares_by_size(total: int, sizes: Sequence[int], caps: Sequence[int]) -> list[int]:
     """Split `total` among layers of so many possible connections, each from 1 up to its cap.
 
     Shares follow the square roots of the sizes, so that small layers stay denser. For square layers
     that is SET's Erdős-Rényi rule, out + in, which gives most of a CNN's budget to a wide head.
     """
-    roots, limits = np.sqrt(sizes), np.asarray(caps)
-    low, high = 0.0, float((limits / roots).max())
+    return _proportional_shares(total, np.sqrt(sizes), caps)
+
+
+def _proportional_shares(total: int, claims: np.ndarray, caps: Sequence[int]) -> list[int]:
+    limits = np.asarray(caps)
+    low, high = 0.0, float((limits / claims).max())
     for _ in range(_BISECTIONS):
         level = (low + high) / 2
-        if np.clip(level * roots, 1, limits).sum() < total:
+        if np.clip(level * claims, 1, limits).sum() < total:
             low = level
         else:
             high = level
-    exact = np.clip(high * roots, 1, limits)
+    exact = np.clip(high * claims, 1, limits)
     shares = exact.astype(int)
     # What rounding down leaves goes to the largest remainders.
     shares[np.argsort(shares - exact, kind="stable")[: total - shares.sum()]] += 1

@@ -17,6 +17,8 @@ class Site:
         weight: The dense weight, (out, in).
         bias: The dense bias, or None.
         sensitivity: How far each neuron moves the model's output, against the others, (out,).
+        importance: The squared error of the model's output if each were constant, (out,); zero if
+            that is not known.
         is_filled: Whether `compact` has its connections.
     """
 
@@ -31,6 +33,7 @@ class Site:
             raise ValueError(f"the layer {name!r} has weights that are NaN or infinite")
         self.compact = blank_compact(dense)
         self.sensitivity = self.weight.new_ones(len(self.weight), dtype=self.dtype)
+        self.importance = torch.zeros_like(self.sensitivity)
         self.is_filled = False
 
     @property

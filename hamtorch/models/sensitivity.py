@@ -26,25 +26,29 @@ _FLOOR = 0.01
 def measure_sensitivities(
     model: nn.Module, sites: Sequence[Site], batches: Sequence[Batch], values: int
 ) -> None:
-    """Set each site's `sensitivity`, from `batches` whose activations are so many `values`.
+    """Set each site's `sensitivity` and `importance`, from `batches` that give so many `values`.
 
-    It is the root mean square of a neuron's gradient, for random directions of the output: the root
-    of the Gauss-Newton matrix's diagonal. Where no gradient arrives, neurons count alike.
+    The first is the root mean square of a neuron's gradient, for random directions of the output:
+    the root of the Gauss-Newton matrix's diagonal. Without gradients, neurons count alike.
     """
     squares = {site: torch.zeros_like(site.sensitivity) for site in sites}
     # Gradients are asked for this alone, so the weights' are neither computed nor touched.
     zero = torch.zeros((), device=sites[0].weight.device, requires_grad=True)
     generator = seeded(0, "directions")
 
-    def add_squares(site: Site, gradient: Tensor) -> None:
-        by_neuron = site.compact._to_neurons(gradient).reshape(-1, len(site.weight))
-        squares[site] += by_neuron.to(site.dtype).square().sum(0)
+    def add_squares(site: Site, output: Tensor, gradient: Tensor) -> None:
+        fields, gradients = (
+            site.compact._to_neurons(values).reshape(-1, len(site.weight)).to(site.dtype)
+            for values in (output, gradient)
+        )
+        squares[site] += gradients.square().sum(0)
+        site.importance += ((fields - fields.mean(0)) * gradients).square().sum(0)
 
     def watch(site: Site, dense: nn.Module, args: Any, output: Tensor) -> Tensor:
-        output = output + zero
-        if output.requires_grad:
-            output.register_hook(partial(add_squares, site))
-        return output
+        watched = output + zero
+        if watched.requires_grad:
+            watched.register_hook(partial(add_squares, site, output.detach()))
+        return watched
 
     def backpropagate(batch: Batch) -> None:
         leaves = tree_leaves(batch.output_of(with_own_attributes(model)))

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from hamtorch.models.batches import Data
-from hamtorch.models.budget import Budget, Quota, shares_by_size
+from hamtorch.models.budget import Budget, Quota, shares_by_importance
 from hamtorch.models.calibration import Calibration
 from hamtorch.models.conversion import dense_form, obstacles, replace_modules
 from hamtorch.models.fresh import FreshWiring
@@ -91,15 +91,16 @@ def sparsify(
             replace_modules(inner, {site.dense: site.compact for site in sites})
             return model
         with Calibration(inner, sites) as calibration:
-            quotas = _quotas(calibration.read(data, samples), budget)
+            sites = calibration.read(data, samples)
             if method.keeps_function:
-                measure_sensitivities(inner, [*quotas], calibration.batches, calibration.values)
+                measure_sensitivities(inner, sites, calibration.batches, calibration.values)
+            quotas = _quotas(sites, budget)
             _fill_from_examples(quotas, method, calibration, progress)
             try:
-                replace_modules(inner, {site.dense: site.compact for site in quotas})
+                replace_modules(inner, {site.dense: site.compact for site in sites})
                 calibration.check_replaced()
             except BaseException:
-                replace_modules(inner, {site.compact: site.dense for site in quotas})
+                replace_modules(inner, {site.compact: site.dense for site in sites})
                 raise
     return model
 
@@ -141,10 +142,10 @@ def _sites(model: nn.Module, skip: Any, budget: Budget) -> list[Site]:
 
 
 def _quotas(sites: list[Site], budget: Budget) -> dict[Site, Quota]:
-    sizes = [site.weight.numel() for site in sites]
-    total = budget.total(sum(sizes), len(sites))
+    weights = [site.weight for site in sites]
+    total = budget.total(sum(map(torch.numel, weights)), len(sites))
     if total is not None:
-        shares = shares_by_size(total, sizes, sizes)
+        shares = shares_by_importance(total, weights, [site.importance for site in sites])
         return dict(zip(sites, map(Quota, shares), strict=True))
     fan_ins = budget.fan_ins([site.name for site in sites], "a layer that the data reaches")
     quotas = {}

@@ -103,6 +103,14 @@ def test_neurons_that_the_output_ignores_lose_their_connections():
     assert model[0].fan_ins()[:4].sum() == 0 and model[1].weight.grad is None
 
 
+def test_a_branch_that_matters_more_gets_more_of_the_budget(pixels):
+    model = Calls(lambda model, input: model.first(input) + 0.01 * model.second(input))
+    model.second = nn.Linear(64, 16)
+    ham.sparsify(model, connections=200, data=pixels)
+    # All of the half that goes by importance, and an equal share of the half that goes by size.
+    assert connections(model) == [150, 50]
+
+
 def test_hebbian_wiring_finds_groups_that_vary_together(generator):
     groups = torch.randperm(40, generator=generator) % 5
     rows = torch.randn(400, 5, generator=generator)[:, groups]
