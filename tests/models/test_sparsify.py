@@ -222,12 +222,11 @@ def test_a_large_batch_is_thinned_before_it_is_run(mlp, pixels, monkeypatch):
 def test_units_do_not_matter_and_a_few_rows_are_not_trusted(mlp, pixels):
     scaled, units = copy.deepcopy(mlp), torch.ones(64).index_fill(0, torch.tensor(20), 2.0**26)
     scaled[0].weight.data /= units
-    ham.sparsify(scaled, 0.3, data=pixels * units)
-    assert torch.equal(
-        scaled[0].sources, ham.sparsify(copy.deepcopy(mlp), 0.3, data=pixels)[0].sources
-    )
-    from_one = ham.sparsify(copy.deepcopy(mlp), 0.3, data=pixels[:1])
-    assert torch.equal(from_one(pixels), ham.sparsify(mlp, 0.3)(pixels))
+    ham.sparsify(scaled, 0.3, data=pixels * units, skip=["2", "4"])
+    plain = ham.sparsify(copy.deepcopy(mlp), 0.3, data=pixels, skip=["2", "4"])
+    assert torch.equal(scaled[0].sources, plain[0].sources)
+    from_one = ham.sparsify(copy.deepcopy(mlp), fan_in=9, data=pixels[:1])
+    assert torch.equal(from_one(pixels), ham.sparsify(mlp, fan_in=9)(pixels))
 
 
 class Awkward(nn.Module):
