@@ -34,9 +34,9 @@ def rewired(
     old = scorer.connections()
     kept = scorer.permitted(old)
     options: dict[str, Any] = {"networks": networks, "symmetric": scorer.symmetric}
-    kept = kept.select(
-        strongest_connections(kept, scorer.strength(kept), **options | limits._asdict())
-    )
+    strength = scorer.strength(kept)
+    fits = strongest_connections(kept, strength, **options | limits._asdict())
+    kept = kept.select(fits)
     regrown = int(share * len(kept.sources) / networks)
     if not regrown:
         return kept
@@ -44,7 +44,7 @@ def rewired(
     if scorer.regrows_past_budget:
         new = _with_more(kept, candidates, regrown, networks, scorer.symmetric)
     else:
-        new = _with_swaps(kept, scorer.strength(kept), candidates, regrown, limits)
+        new = _with_swaps(kept, strength[fits], candidates, regrown, limits)
     # A connection that returns in the round that dropped it keeps its weight.
     return new._replace(weights=values_from(new, old, old.weights), scale=old.scale, bias=old.bias)
 

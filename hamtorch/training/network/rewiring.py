@@ -8,9 +8,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from hamtorch.models.budget import Budget
+from hamtorch.models.names import named_layers
 from hamtorch.models.rewirer import Rewirer
 from hamtorch.models.scorer import Scorer
-from hamtorch.models.summary import summary
 from hamtorch.nn.layer import Layer
 from hamtorch.patterns.coercion import Values
 from hamtorch.support.checks import check_integer
@@ -123,9 +123,10 @@ class Rewiring(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._rewirer is not None and trainer.global_step:
-            before = summary(pl_module).connections
+            layers = named_layers(pl_module).values()
+            before = sum(layer.connections for layer in layers)
             self._rewirer.finish()
-            dropped = before - summary(pl_module).connections
+            dropped = before - sum(layer.connections for layer in layers)
             if dropped and not isinstance(pl_module, MemoryModule):
                 warnings.warn(
                     f"training stopped before the budget was reached, so {dropped:,} connections "
