@@ -1,6 +1,6 @@
 """`save` and `load`, for memories and for models."""
 
-from typing import TypeVar, overload
+from typing import overload
 
 import torch
 from torch import nn
@@ -10,9 +10,8 @@ from hamtorch.io.memories import memory_record, read_memory
 from hamtorch.io.models import holds_model, model_record, read_model
 from hamtorch.models.names import unwrapped
 from hamtorch.nn.base import Memory
+from hamtorch.nn.module import AnyModule
 from hamtorch.support.files import StrPath, check_writable
-
-AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 
 def save(memory: nn.Module, path: StrPath) -> None:

@@ -13,7 +13,7 @@ from hamtorch.maths.masks import kth_largest, strongest
 from hamtorch.models.names import check_names
 from hamtorch.support.checks import check_integer, check_number
 
-# Halving this often settles the level to the last bit of a float64.
+# Enough bisections to settle the shares' common factor to the last bit of a float64.
 _BISECTIONS = 100
 
 
@@ -21,11 +21,11 @@ class Quota(NamedTuple):
     """The connections that one layer keeps, and whether each neuron keeps as many as the others."""
 
     connections: int
-    is_even: bool = False
+    per_neuron: bool = False
 
     def mask(self, weight: Tensor) -> Tensor:
         """The entries of `weight` (out, in) that stay, by their magnitude."""
-        rows = weight if self.is_even else weight.reshape(1, -1)
+        rows = weight if self.per_neuron else weight.reshape(1, -1)
         everywhere = torch.ones_like(rows, dtype=torch.bool)
         return strongest(rows, everywhere, self.connections // len(rows)).view(weight.shape)
 
@@ -92,8 +92,8 @@ def shares_by_importance(
 def shares_by_size(total: int, sizes: Sequence[int], caps: Sequence[int]) -> list[int]:
     """Split `total` among layers of so many possible connections, each from 1 up to its cap.
 
-    Shares follow the square roots of the sizes, so that small layers stay denser. For square layers
-    that is SET's Erdős-Rényi rule, out + in, which gives most of a CNN's budget to a wide head.
+    Shares follow the square roots of the sizes, so that small layers stay denser. SET's rule of
+    out + in agrees on square layers, but would give most of a CNN's budget to a wide head.
     """
     return _proportional_shares(total, np.sqrt(sizes), caps)
 

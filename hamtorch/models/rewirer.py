@@ -189,14 +189,14 @@ class Rewirer:
         self._replicas.follow_sizes()
 
     def _limits(self, step: int) -> dict[str, Extent]:
-        """Each layer's limits, falling from its initial extent cubically in their logarithms."""
+        """Each layer's limits at `step`: final × (initial / final) ** (1 - progress)³."""
         if not self._initial:
             self._initial = {
                 name: extent(scorer)._asdict() for name, scorer in self._scorers.items()
             }
         shares = [max(1, initial["connections"]) for initial in self._initial.values()]
         if self._total is not None:
-            # No layer is pruned to make room for more than another has.
+            # Under a falling budget, no layer's share is more than it started with.
             slack = max(1, self._total / sum(shares))
             shares = shares_by_size(
                 self._total, self._sizes, [math.ceil(slack * n) for n in shares]

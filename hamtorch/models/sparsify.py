@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,10 +16,9 @@ from hamtorch.models.method import Method, Site
 from hamtorch.models.names import skipped_modules, unwrapped
 from hamtorch.models.refitting import Refitting
 from hamtorch.models.sensitivity import measure_sensitivities
+from hamtorch.nn.module import AnyModule
 from hamtorch.support.checks import check_integer
 from hamtorch.support.progress import progress_bar
-
-AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 # Statistics of fewer rows than this choose worse than none.
 _MIN_ROWS = 32
@@ -151,5 +150,5 @@ def _quotas(sites: list[Site], budget: Budget) -> dict[Site, Quota]:
     quotas = {}
     for site in sites:
         neurons, size = site.weight.shape
-        quotas[site] = Quota(neurons * min(size, fan_ins[site.name]), is_even=True)
+        quotas[site] = Quota(neurons * min(size, fan_ins[site.name]), per_neuron=True)
     return quotas

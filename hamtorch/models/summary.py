@@ -86,7 +86,9 @@ def summary(model: nn.Module) -> Summary:
         kind, size = type(module).__name__, _bytes(module, recurse)
         if isinstance(module, Layer):
             possible = module.possible_inputs * module.out_features * (module.networks or 1)
-            rows.append(LayerSummary(name, kind, module.connections, possible, size, module._state))
+            rows.append(
+                LayerSummary(name, kind, module.connections, possible, size, module._summary_state)
+            )
             ours.append(rows[-1])
         elif own := {id(tensor): tensor.numel() for tensor in _matrices(module, recurse)}:
             reason = reasons.get(name, "not convertible")

@@ -188,7 +188,7 @@ class CompactBase(Layer):
         return self.weights.dtype if self.trainable else self.bias.dtype
 
     @property
-    def _state(self) -> str:
+    def _summary_state(self) -> str:
         return "sparse" if self.bit_width.is_meta or not self.bits else f"sparse, {self.bits}-bit"
 
     @property

@@ -11,10 +11,8 @@ from torch.nn import functional
 from hamtorch.nn.compact import CompactLayer
 from hamtorch.nn.compact_base import CompactBase
 from hamtorch.sparse.connections import Connections
-from hamtorch.sparse.convolution import sparse_conv2d
+from hamtorch.sparse.convolution import Pair, sparse_conv2d
 from hamtorch.support.checks import check_choice, check_integer, quoted
-
-Pair = tuple[int, int]
 
 _SETTINGS = (
     "in_channels",

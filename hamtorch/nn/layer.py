@@ -345,7 +345,7 @@ class Layer(ExactModule):
         return type(self).set_connections is not Layer.set_connections
 
     @property
-    def _state(self) -> str:
+    def _summary_state(self) -> str:
         """How `summary` says that it holds its connections."""
         return "own layer"
 

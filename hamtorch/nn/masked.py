@@ -384,7 +384,7 @@ class MaskedLayer(Layer):
         return self.masked_weight
 
     @property
-    def _state(self) -> str:
+    def _summary_state(self) -> str:
         return "masked"
 
     def _wiring_tensors(self) -> list[Tensor]:
