@@ -2,10 +2,12 @@
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import hamtorch as ham
+from hamtorch.cli.wording import with_options
 
 if TYPE_CHECKING:
     from hamtorch.io.source import PatternFile
@@ -50,12 +52,20 @@ def add_reading(parser: ArgumentParser, pictures: bool = True) -> None:
     group = parser.add_argument_group("reading the input, where it could mean two things")
     add = group.add_argument
     add("--shape", type=_shape, help="the shape of one pattern, such as 25 or 7x5 (rows x columns)")
-    add("--label-column", metavar="COLUMN", help="first, last, a heading, a number from 1, or none")
+    add(
+        "--label-column",
+        metavar="COLUMN",
+        help="first, last, a heading, a number from 1, a range such as 257:267, or none",
+    )
     add("--rows", metavar="FIRST:LAST", help="the lines of a table that hold the patterns")
     add("--array", metavar="NAME", help="the array or sheet to read from a file of several")
     add("--decimal", choices=["point", "comma"], help="the mark that starts a number's decimals")
+    add("--encoding", help="that of text, such as cp1252 (default: detected)")
+    add("--by-position", action="store_true", help="do not match columns to a memory's headings")
     add("--grey", action="store_true", help="make colour pictures grey")
     add("--depth", type=int, choices=[8], help="scale pictures of 16 bits to 8")
+    add("--white", type=int, help="the value of white in 16-bit pictures (default: 65535)")
+    add("--background", type=int, help="the grey behind transparent pixels (default: 255)")
     if pictures:
         add(
             "--size",
@@ -65,17 +75,25 @@ def add_reading(parser: ArgumentParser, pictures: bool = True) -> None:
         )
 
 
-def read_input(path: str, args: Namespace, **extra: Any) -> "PatternFile":
-    """Read `path` with the options of `add_reading`. Two levels make pictures black and white."""
-    from hamtorch.io.folders import holds_pictures
+def read_input(paths: list[str], args: Namespace, **extra: Any) -> "PatternFile":
+    """Read `paths` with the options of `add_reading`. Two levels make pictures black and white."""
+    from hamtorch.io.folders import list_files
+    from hamtorch.io.options import GapError
 
-    names = ("shape", "label_column", "rows", "array", "decimal", "depth")
-    options = {name: getattr(args, name) for name in names}
+    path = Path(paths[0]) if len(paths) == 1 else [Path(part) for part in paths]
+    names = ("shape", "label_column", "rows", "array", "decimal", "encoding", "by_position")
+    options = {name: getattr(args, name) for name in (*names, "depth", "white", "background")}
     levels = getattr(args, "levels", None)
     two_levels = levels == 2 or (isinstance(levels, list) and len(levels) == 2)
-    grey = args.grey or (two_levels and holds_pictures(Path(path)))
+    grey = args.grey or (two_levels and list_files(path).pictures)
     size = getattr(args, "picture_size", None)
-    return ham.read_patterns(path, grey=grey, size=size, **options, **extra)
+    try:
+        source = ham.read_patterns(path, grey=grey, size=size, **options, **extra)
+    except GapError as error:
+        if "--gaps" in args.options:
+            raise
+        raise ValueError(f"{error.reason}; fill it in, or remove that pattern") from None
+    return replace(source, hints=tuple(with_options(hint, args.options) for hint in source.hints))
 
 
 def _shape(text: str) -> tuple[int, ...]:

@@ -21,7 +21,6 @@ from hamtorch.comparison.regimes import REGIMES
 _SETTINGS: dict[str, tuple[Callable[[str], object], str]] = {
     "size": (int, "neurons in a network (default: 60)"),
     "count": (int, "random patterns in each network (default: 6)"),
-    "patterns": (str, "a file or folder of your own patterns, which sets size and count"),
     "levels": (count_or_numbers, "the number of levels, or a list such as -3,-1,1,3 (default: 2)"),
     "prior": (str, "hebb, covariance, storkey or projection (default: what suits the patterns)"),
     "min_weight": (float, "keep weights of at least this size (default: 4 for random patterns)"),
@@ -36,6 +35,9 @@ _SETTINGS: dict[str, tuple[Callable[[str], object], str]] = {
 def add_arguments(parser: ArgumentParser) -> None:
     for name, (kind, meaning) in _SETTINGS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, help=meaning)
+    parser.add_argument(
+        "--patterns", nargs="+", help="a file, folder or files of your own, to set size and count"
+    )
     parser.add_argument(
         "--regimes",
         nargs="+",
@@ -52,7 +54,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Report:
     arguments = {
         name: value
-        for name in (*_SETTINGS, "regimes")
+        for name in (*_SETTINGS, "patterns", "regimes")
         if (value := getattr(args, name)) is not None
     }
     source = None

@@ -89,7 +89,8 @@ def recalled_sheet(
 def _span(memory: Memory, values: Tensor) -> tuple[float, float]:
     """The values that show as black and white."""
     scale = PictureScale.of(memory) if PICTURES in memory.settings else None
-    if scale is not None and scale.white:
+    # Cameras fill only part of 16 bits, so deep pictures are shown over their own range.
+    if scale is not None and scale.white and scale.white <= 255:
         return scale.low, scale.high
     return span_of(values if memory.levels is None else memory.levels.values)
 
@@ -99,12 +100,12 @@ def _original_tiles(source: PatternFile, shown: list[int], span: tuple[float, fl
     style = source.pictures
     if not (style and style.white and source.changes and len(source.files) == len(source.values)):
         return [Tile(source.values[index], span) for index in shown]
-    options = Options(white=255, background=style.background)
+    options = Options(scale_to=255, white=style.deep_white, background=style.background)
     return [Tile(_thumbnail(source.files[index], options), (0, 255)) for index in shown]
 
 
 def _thumbnail(path: Path, options: Options) -> Tensor:
-    picture = read_pictures(path, options).values[0]
+    picture = read_pictures({path.stem: path}, options).values[0]
     step = int((picture.numel() / _THUMBNAIL_VALUES) ** 0.5) // 2 + 1
     return picture[::step, ::step].clone()
 

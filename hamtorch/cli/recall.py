@@ -26,7 +26,7 @@ _MAX_LISTED = 1000
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("memory", help="a memory file")
-    add("probes", help="a table or array file of probes, a picture, or a folder of pictures")
+    add("probes", nargs="+", help="a file of probes; or a folder or files, with one in each")
     add("--out", required=True, help="where to write the results; its suffix sets their format")
     add("--sheet", help="the before / after picture (default: OUT-sheet.png)")
     add("--known", metavar="FILE", help="a mask that is 1 or white where probes are known")
@@ -119,12 +119,14 @@ def _rounded(source: PatternFile, memory: ham.Memory, asked: bool) -> Tensor:
 def _known(source: PatternFile, memory: ham.Memory, args: Namespace) -> Tensor | None:
     """Where the probes are known, (1 or count, *shape); None if everywhere."""
     from hamtorch.io.companions import read_mask
+    from hamtorch.patterns.frames import HEADINGS
 
     gaps = source.values.isnan() if source.values.is_floating_point() else None
     gaps = gaps if gaps is not None and gaps.any() else None
     if args.known is None:
         return None if gaps is None else ~gaps
-    known = read_mask(Path(args.known), memory.shape).values
+    headings = None if args.by_position else memory.settings.get(HEADINGS)
+    known = read_mask(Path(args.known), source, headings).values
     if len(known) not in (1, len(source.values)):
         raise ValueError(
             f"{args.known} has {len(known):,} masks, but it needs one for all the probes, "
@@ -133,7 +135,7 @@ def _known(source: PatternFile, memory: ham.Memory, args: Namespace) -> Tensor |
     if gaps is not None and not args.gaps and (gaps & known).any():
         probe = source.name_of(int((gaps & known).nonzero()[0, 0]))
         raise ValueError(
-            f"{probe} of {args.probes} is blank or NaN where {args.known} says it is known; "
+            f"{probe} is blank or NaN where {args.known} says it is known; "
             "gaps=True takes those as unknown too"
         )
     return known if gaps is None else known & ~gaps
@@ -146,7 +148,7 @@ def _checked_outputs(results: Results, args: Namespace) -> Path:
     out = results.out
     paths = results.paths()
     sheet = sheet_path(args.sheet, out, "sheet", [out, *paths])
-    if out.exists() and out.samefile(args.probes):
+    if out.exists() and any(map(out.samefile, args.probes)):
         raise ValueError(f"{out} is an input, so it cannot be the output")
     if results.in_folder and out.is_file():
         raise ValueError(f"the results are a folder of pictures, and {out} is a file")

@@ -19,7 +19,7 @@ from hamtorch.cli.common import (
     read_input,
 )
 from hamtorch.cli.inspect import facts_of, facts_table
-from hamtorch.support.files import check_all_writable, check_writable, write_files
+from hamtorch.support.files import atomic_path, check_all_writable, check_writable, write_files
 from hamtorch.support.processes import local_device, on_main
 from hamtorch.support.tables import format_share
 
@@ -34,7 +34,7 @@ _POOR_RECALL, _NEGLIGIBLE_RECALL = 0.8, 0.25
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("input", nargs="?", help="a table or array file of patterns, or a folder of pictures")
+    add("input", nargs="*", help="a file of patterns; or a folder or files, with one in each")
     add("--out", required=True, help="the memory file to write")
     add("--sheet", help="the picture of what was stored (default: OUT-stored.png)")
     add("--targets", metavar="FILE", help="a label or pattern for each pattern to recall instead")
@@ -95,7 +95,7 @@ def run(args: Namespace) -> Report:
 
     start = None if args.start is None else ham.load(args.start)
     unrounded = source = levels = None
-    if args.input is not None:
+    if args.input:
         unrounded = read_input(args.input, args, like=start)
         source, levels = _on_levels(unrounded, args.levels, start)
     targets = None
@@ -114,8 +114,7 @@ def run(args: Namespace) -> Report:
     if targets is not None and len(targets.headings or ()) > 1:
         memory.settings.setdefault(TARGET_HEADINGS, list(targets.headings or ()))
     memory.cpu()
-    on_main(ham.save, memory, out)
-    on_main(lambda: write_files({sheet: stored_sheet(memory, unrounded, source)}))
+    on_main(lambda: _write(memory, out, {sheet: stored_sheet(memory, unrounded, source)}))
 
     measured, rows = _measured(memory, args)
     facts = facts_of(memory, out)
@@ -143,7 +142,7 @@ def run(args: Namespace) -> Report:
 
 
 def _check_together(args: Namespace) -> None:
-    if args.input is None and (args.start is None or args.targets):
+    if not args.input and (args.start is None or args.targets):
         raise ValueError("give a file or folder of patterns, or --start to store a memory anew")
     if args.forget and args.start is None:
         raise ValueError("--forget needs --start, the memory that holds those patterns")
@@ -159,7 +158,7 @@ def _check_together(args: Namespace) -> None:
 
 
 def _outputs(args: Namespace) -> tuple[Path, Path]:
-    inputs = [*filter(None, [args.input, args.targets, args.allowed])]
+    inputs = [*args.input, *filter(None, [args.targets, args.allowed])]
     out = check_writable(args.out, overwrite=args.overwrite, sources=inputs)
     from hamtorch.cli.pictures import sheet_path
     from hamtorch.io.images import is_sheet
@@ -169,6 +168,13 @@ def _outputs(args: Namespace) -> tuple[Path, Path]:
     stale = args.sheet is None and is_sheet(sheet)
     inputs += filter(None, [args.start])
     return out, check_writable(sheet, overwrite=args.overwrite or stale, sources=inputs)
+
+
+def _write(memory: ham.Memory, out: Path, sheets: dict[Path, bytes]) -> None:
+    """The memory takes the place of an old one last, so that any failure leaves that one."""
+    with atomic_path(out) as scratch:
+        ham.save(memory, scratch)
+        write_files(sheets)
 
 
 def _on_levels(

@@ -1,158 +1,196 @@
-"""The cells of a table, each a number or something else, wherever the table came from."""
+"""The cells of a table, and the numbers that they spell."""
 
 import math
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import Any
 
 import numpy as np
 
-from hamtorch.io.options import AmbiguityError, check_value_count
+from hamtorch.io.options import GapError, Options, ReadError, check_value_count
 
-# GAP marks an unknown value, and FAULT one that went wrong, such as #DIV/0! or infinity.
-EMPTY, WORD, NUMBER, TRUTH, GAP, FAULT = range(6)
-ERROR_CELL = re.compile(r"#(?:N/A|NV|[^\W\da-z_][^\sa-z,;]*[!?])")
+# Such as #N/A or #DIV/0!, in a spreadsheet of any language.
+ERROR_CELL = r"#(?:N/A|NV|[^\W\da-z_][^\sa-z,;]*[!?])"
+_FAULT = re.compile(rf"(?i:[-+]?inf(?:inity)?)|{ERROR_CELL}")
 _GAPS = {"?", "na", "n/a", "nan", "<na>", "none", "null"}
+_TRUTHS = {"true": "1", "false": "0"}
 _GROUPERS = " '\N{RIGHT SINGLE QUOTATION MARK}"
-_NUMBERS = {
+_NUMBER = {
     name: re.compile(
-        rf"[-+]?(?:(?:\d+(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?"
+        rf"[-+]?(?:(?:\d+(?:[{mark}]\d*)?|[{mark}]\d+)(?:e[-+]?\d+)?"
         rf"|[1-9]\d{{0,2}}(?:[{group}{_GROUPERS}]\d{{3}})+(?:[{mark}]\d*)?)"
     )
     for name, (mark, group) in {"point": (".", ","), "comma": (",", ".")}.items()
 }
-_USUAL = re.compile(r"-?\d{1,99}\.?\d*")
 _AS_PYTHON = {
     "point": str.maketrans("", "", "," + _GROUPERS),
     "comma": str.maketrans(",", ".", "." + _GROUPERS),
 }
 
-Cell = str | float
-Parser = Callable[[Cell], tuple[float, int]]
+
+def is_number(cell: str) -> bool:
+    """Whether `cell` is a number under either decimal mark, or is true or false."""
+    return cell.isdecimal() or bool(_readings(cell))
 
 
-class Word(str):
-    """Text that is known not to be a value, even if it spells a number."""
+def is_value(cell: str) -> bool:
+    """Whether `cell` is a number or stands in for one, as NaN and #DIV/0! do."""
+    return is_number(cell) or cell.lower() in _GAPS or bool(_FAULT.fullmatch(cell))
 
 
-@dataclass
-class Cells:
-    """A table without its blank rows, padded with empty cells to one width.
+def is_word(cell: str) -> bool:
+    """Whether `cell` is neither blank nor a value."""
+    return bool(cell) and not is_value(cell)
+
+
+def counts_from(start: int, cells: Sequence[str]) -> bool:
+    """Whether `cells` are exactly `start`, `start + 1` and so on, written as integers."""
+    return all(cell == str(number) for number, cell in enumerate(cells, start))
+
+
+@dataclass(frozen=True)
+class Table:
+    """Lines of cells, none of which is quoted or holds the `delimiter`.
 
     Attributes:
-        numbers: (rows, width), NaN where a cell is no number; float32 while that is exact.
-        kinds: (rows, width), what each cell is.
-        lengths: The cells that each row was written with.
-        lines: Each row's line in the file, from 1.
-        breaks: Whether a blank line comes before each row.
-        texts: Gives at least so many of a row's first cells, as they were written.
+        line_numbers: The place of each line in the file, from 1.
+        separator: What separated the cells in the file, if it was text.
     """
 
-    numbers: np.ndarray
-    kinds: np.ndarray
-    lengths: np.ndarray
-    lines: Sequence[int]
-    breaks: Sequence[bool]
-    texts: Callable[[int, int], list[str]]
+    lines: list[str]
+    line_numbers: Sequence[int]
+    delimiter: str = "\t"
+    separator: str = ""
 
-    @classmethod
-    def empty(
-        cls,
-        width: int,
-        lines: Sequence[int],
-        breaks: Sequence[bool],
-        texts: Callable[[int, int], list[str]],
-    ) -> "Cells":
-        """A table to `fill`."""
-        shape = (len(lines), width)
-        check_value_count(math.prod(shape), f"a table of {shape[0]:,} x {width:,}")
-        kinds, lengths = np.zeros(shape, np.uint8), np.full(len(lines), width)
-        return cls(np.zeros(shape, np.float32), kinds, lengths, lines, breaks, texts)
+    def cells(self, row: int) -> list[str]:
+        """The cells of a line."""
+        return [cell.strip() for cell in self.lines[row].split(self.delimiter)]
 
-    def text(self, row: int, column: int) -> str:
-        """One cell, as it was written."""
-        return "".join(self.texts(row, column + 1)[column : column + 1])
+    def filled(self, row: int) -> list[str]:
+        """Those cells of a line that are not blank."""
+        return list(filter(None, self.cells(row)))
 
-    def fill(self, row: int, cells: Sequence[Cell], parse: Parser) -> None:
-        """Parse `cells` into `row`."""
+    def select(self, rows: Sequence[int]) -> "Table":
+        """The table of those `rows` alone."""
+        lines = [self.lines[row] for row in rows]
+        return replace(self, lines=lines, line_numbers=[self.line_numbers[row] for row in rows])
+
+    def lengths(self) -> np.ndarray:
+        """The number of cells in each line."""
+        lengths = np.array([line.count(self.delimiter) for line in self.lines]) + 1
+        count, width = len(lengths), int(lengths.max())
+        check_value_count(count * width, f"a table of {count:,} x {width:,}")
+        return lengths
+
+    def columns(self, columns: Sequence[int]) -> dict[int, list[str]]:
+        """The cells of those `columns`. They are blank where a line is too short."""
+        texts: dict[int, list[str]] = {column: [] for column in columns}
+        reach = max(columns, default=0) + 1
+        for line in self.lines if columns else ():
+            cells = line.split(self.delimiter, reach)
+            for column, text in texts.items():
+                text.append(cells[column].strip() if column < len(cells) else "")
+        return texts
+
+    def numbers(self, columns: list[int], options: Options) -> np.ndarray:
+        """The values (lines, columns), in a dtype that holds them exactly."""
+        if (digits := self._single_digits()) is not None:
+            return digits[:, columns]
+        load = partial(
+            np.loadtxt, delimiter=self.delimiter, comments=None, usecols=columns, ndmin=2
+        )
         try:
-            numbers, kinds = zip(*map(parse, cells), strict=True)
-        except AmbiguityError as error:
-            raise AmbiguityError(f"line {self.lines[row]}: {error.reason}", error.remedy) from None
-        length = self.lengths[row] = len(cells)
-        self.put((row, slice(length)), np.array(numbers), kinds)
-        self.numbers[row, length:] = math.nan
+            # Before 2.3, NumPy only warned as it cut the fraction off an integer.
+            with warnings.catch_warnings(action="error", category=DeprecationWarning):
+                return load(self.lines, np.int64, max_rows=len(self.lines))
+        except (ValueError, DeprecationWarning):
+            decimal = options.decimal or self._decimal_mark(columns)
+        try:
+            # A point among decimal commas groups thousands, which NumPy must fail on.
+            swap = str.maketrans(",.", ".,")
+            lines = self.lines if decimal == "point" else [x.translate(swap) for x in self.lines]
+            values = load(lines, max_rows=len(lines))
+            if max(values.max(), -values.min()) < 2**53:
+                return values
+        except ValueError:
+            pass
+        values = load(self.lines, converters=lru_cache(2**16)(partial(_parse, decimal=decimal)))
+        if (wrong := np.isinf(values) if options.gaps else ~np.isfinite(values)).any():
+            row, index = divmod(int(wrong.argmax()), len(columns))
+            raise self._fault(row, columns[index], index in (0, len(columns) - 1), decimal)
+        return values
 
-    def put(self, index: tuple[int | slice, int | slice], numbers: np.ndarray, kinds: Any) -> None:
-        """Set the cells at `index`."""
-        if self.numbers.dtype == np.float32 and not _fit_float32(numbers):
-            self.numbers = self.numbers.astype(np.float64)
-        self.numbers[index], self.kinds[index] = numbers, kinds
+    def _single_digits(self) -> np.ndarray | None:
+        """All the cells, if each is one digit. Tables of bits are common, and need no parser."""
+        length = 2 * self.lines[0].count(self.delimiter) + 1
+        if any(len(line) != length for line in self.lines):
+            return None
+        text = np.frombuffer("".join(self.lines).encode("ascii", "replace"), np.uint8)
+        text = text.reshape(-1, length)
+        digits = text[:, ::2] - ord("0")
+        return (
+            digits if digits.max() <= 9 and (text[:, 1::2] == ord(self.delimiter)).all() else None
+        )
 
-
-def parser(decimal: str | None) -> Parser:
-    """Gives a cell's number and kind. Raises `AmbiguityError` if that needs a `decimal`."""
-    return lru_cache(2**16, typed=True)(partial(_parse, decimal=decimal))
-
-
-def decimal_mark(rows: Iterable[Sequence[Cell]], delimiter: str) -> str | None:
-    """Whether `rows` show a decimal "point" or "comma"; None if they leave it open."""
-    votes: Counter[str] = Counter()
-    inner: set[str] = set()
-    for number, row in enumerate(rows):
-        marked = (cell for cell in row if type(cell) is str and not cell.isdecimal())
-        for cell in list(dict.fromkeys(marked))[-20:]:
-            if len(marks := _readings(_plain(cell))) == 1:
-                votes.update(marks.keys())
-        inner.update(cell for cell in row[1:-1][:200] if number and type(cell) is str)
-    if votes:
-        return votes.most_common(1)[0][0]
-    # A program that prints three decimals prints them for every value, as in 1.000 -1.000.
-    fixed = all("." in cell for cell in inner if _readings(cell))
-    return "point" if fixed and delimiter != ";" else None
-
-
-def _fit_float32(numbers: np.ndarray) -> bool:
-    if numbers.dtype.kind == "i":
-        return numbers.min() >= -(2**24) and numbers.max() <= 2**24
-    return np.array_equal(numbers.astype(np.float32), numbers, equal_nan=True)
-
-
-def _parse(cell: Cell, decimal: str | None) -> tuple[float, int]:
-    if not isinstance(cell, str):
-        return float(cell), TRUTH if isinstance(cell, bool) else NUMBER
-    if isinstance(cell, Word):
-        return math.nan, WORD
-    if decimal == "point" and _USUAL.fullmatch(cell):
-        return float(cell), NUMBER
-    text = _plain(cell)
-    readings = _readings(text, decimal)
-    if len(set(readings.values())) > 1:
-        raise AmbiguityError(
-            f"{cell!r} could be {readings['point']:.12g} or {readings['comma']:.12g}",
+    def _decimal_mark(self, columns: list[int]) -> str:
+        """The mark that the first number with only one reading has."""
+        if self.delimiter == ",":
+            return "point"
+        doubtful, all_have_points = None, True
+        for row in range(len(self.lines)):
+            cells = self.cells(row)
+            for cell in dict.fromkeys(cells[column] for column in columns):
+                readings = _readings(cell)
+                if len(readings) == 1:
+                    return next(iter(readings))
+                if doubtful is None and len(set(readings.values())) > 1:
+                    doubtful = self.line_numbers[row], cell
+                all_have_points &= "." in cell or not readings
+        if doubtful is None:
+            return "point"
+        line, cell = doubtful
+        # No spreadsheet groups thousands by points between commas, or writes spaces as programs do.
+        if (self.separator == "," and "." in cell) or (self.separator == " " and all_have_points):
+            return "point"
+        raise ReadError(
+            f"line {line}: {cell!r} could be {_parse(cell, 'point'):.12g} or "
+            f"{_parse(cell, 'comma'):.12g}",
             'say which mark starts the decimals, with decimal="point" or decimal="comma"',
         )
-    for value in readings.values():
-        return value, NUMBER if math.isfinite(value) else FAULT
-    word = text.lower()
-    if word in ("true", "false"):
-        return float(word == "true"), TRUTH
-    if word.lstrip("+-") in ("inf", "infinity") or ERROR_CELL.fullmatch(text):
-        return math.nan, FAULT
-    return math.nan, GAP if word in _GAPS else WORD if word else EMPTY
+
+    def _fault(self, row: int, column: int, at_an_end: bool, decimal: str) -> ReadError:
+        cell = self.cells(row)[column]
+        where = f"line {self.line_numbers[row]}, column {column + 1}"
+        if math.isnan(_parse(cell, decimal)):
+            what = f"{cell!r} is NaN, not a number" if cell else "an empty cell is not a number"
+            return GapError(f"{where}: {what}", "probes may have unknown values, with gaps=True")
+        if decimal in _readings(cell):
+            return ReadError(f"{where}: {cell[:24]} is too large to keep exactly in this table")
+        if is_number(cell):
+            return ReadError(f"{where}: {cell[:24]!r} is not a number with a decimal {decimal}")
+        remedy = f"if that column holds labels, give label_column={column + 1}"
+        return ReadError(f"{where}: {cell[:24]!r} is not a number", remedy * at_an_end)
 
 
-def _plain(cell: str) -> str:
-    return cell if cell.isascii() else unicodedata.normalize("NFKC", cell).replace("−", "-")
-
-
-def _readings(text: str, decimal: str | None = None) -> dict[str, float]:
+def _readings(cell: str) -> dict[str, str]:
+    """`cell` as Python would write it, under each decimal mark that makes it a number."""
+    text = unicodedata.normalize("NFKC", cell).replace("−", "-").lower()
+    text = _TRUTHS.get(text, text)
     return {
-        name: float(text.translate(_AS_PYTHON[name]))
-        for name in ([decimal] if decimal else _NUMBERS)
-        if _NUMBERS[name].fullmatch(text)
+        mark: text.translate(_AS_PYTHON[mark])
+        for mark, number in _NUMBER.items()
+        if number.fullmatch(text)
     }
+
+
+def _parse(cell: str, decimal: str) -> float:
+    """The number in `cell`; NaN if that is unknown, and infinity if it is no float."""
+    cell = cell.strip()
+    if (text := _readings(cell).get(decimal)) is None:
+        return math.nan if not cell or cell.lower() in _GAPS else math.inf
+    value = float(text)
+    is_rounded = 2**53 <= abs(value) < math.inf and text.lstrip("+-").isdecimal()
+    return math.inf if is_rounded and value != int(text) else value

@@ -1,261 +1,150 @@
-"""Tells a table's columns of values from its labels, row numbers and notes."""
+"""Tells a table's columns of values from its labels, row numbers, totals and notes."""
 
-import math
 import re
-from bisect import bisect_left
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import numpy as np
+from hamtorch.io.cells import Table, counts_from, is_number, is_word
+from hamtorch.io.options import Options, ReadError
 
-from hamtorch.io import signs
-from hamtorch.io.cells import EMPTY, NUMBER, TRUTH, WORD, Cells
-from hamtorch.io.options import AmbiguityError, Options
-from hamtorch.io.rows import INDEX_HEADING, LABEL_HEADING, SUMMARY_LABEL, RowLayout
-
-# A heading with such a word may be over labels, or over one more measurement.
-_LABEL_WORD = re.compile(
-    r"(?i)(.*[\W_])?(label|class|classe|clase|klasse|target|category|outcome|species|cluster"
-    r"|group|id)([\W_].*)?"
+LABEL_HEADING = re.compile(
+    r"(?i)(label|name|target|file_?(name)?)s?|class|category|digit|letter|species|outcome|cluster"
 )
+INDEX_HEADING = re.compile(r"(?i)#|(.+[ _])?id|index|row|unnamed: 0(\.\d+)?")
+TOTAL = re.compile(
+    r"(?i)(grand |sub|row[ _]?)?(total[se]?|sum)|mean|average|avg"
+    r"|summe|gesamt|somme|somma|suma|totaal|итого|合计|合計|mittelwert|moyenne|promedio"
+)
+EXTREME = re.compile(r"(?i)(min|max)(imum)?")
+_POSITION = re.compile(r"(?i)(pixel|px|bit|neuron|\d+x)[\W_]?\d+")
 # Such as [1, 5% or "1 (cat)": a value gone wrong, and no label.
 _WRAPPED_NUMBER = re.compile(r"[^\w#]*\d+(?:[.,]\d+)?(?:[^\w:.)]*|\s.*)")
 
 
-@dataclass
-class Columns:
-    """Those `kept` as values, and the one that `names` the rows, from 0."""
+class Columns(NamedTuple):
+    """Those `kept` as values, from 0, with any `headings`; and any `names` of the rows."""
 
     kept: list[int]
-    names: int | None = None
-    digit_strings: bool = False
-    headings: list[str] = field(default_factory=list)
-    left_out: list[str] = field(default_factory=list)
+    headings: list[str]
+    names: list[str]
+    left_out: list[str]
 
 
-def value_columns(cells: Cells, rows: RowLayout, options: Options) -> Columns:
-    """Trim the table's end columns to its values. An unclear end raises `AmbiguityError`."""
-    return _ColumnTrimmer(cells, rows, options).result()
+def find_columns(body: Table, header: list[str], width: int, options: Options) -> Columns:
+    """The columns of `body`, whose longest row has `width` cells."""
+    first = [*body.cells(0), *[""] * width][:width]
+    # A column without numbers has none in the first row.
+    texts = body.columns([column for column, cell in enumerate(first) if not is_number(cell)])
+    headings = _headings(body, header, width, texts)
+    filled = [column for column in range(width) if any(texts.get(column, [True]))]
+    chosen = chosen_columns(options.label_column, filled, headings)
+    aside = {
+        column: "labels" if 2 * cells.count("") < len(cells) else "notes"
+        for column, cells in texts.items()
+        if _are_words({*cells} - {""})
+    }
+    aside |= dict.fromkeys(chosen, "labels")
+    numeric = [column for column in filled if column not in aside]
+    if not numeric:
+        raise ReadError("it has no column of values beside its labels")
+    if options.label_column != "none" and any(headings):
+        aside |= _by_heading(body, numeric, headings, options.headings or ())
+        numeric = [column for column in numeric if column not in aside]
+    kept = [column for column in range(numeric[0], numeric[-1] + 1) if column not in aside]
+    # Empty columns at the sides are margins, unless they are the unknown values of probes.
+    if options.gaps and len(kept) not in options.widths:
+        kept = [at for at in range(width) if at not in aside and (headings[at] or not header)]
+
+    labels = [at for at, what in aside.items() if what in ("labels", "notes") and at not in chosen]
+    labels.sort(key=lambda at: (not LABEL_HEADING.fullmatch(headings[at]), aside[at], at))
+    naming = chosen if len(chosen) == 1 else labels[:1]
+    left_out = [
+        f"{what} in column {repr(headings[at][:24]) if headings[at] else at + 1}"
+        + (", kept as names" if at in naming else "")
+        for at, what in sorted(aside.items())
+    ]
+    if margins := width - len(kept) - len(aside):
+        left_out.append(f"{margins:,} empty column{'s' * (margins > 1)}")
+    names = [as_name(cell) for at in naming for cell in texts.get(at) or body.columns([at])[at]]
+    return Columns(kept, [headings[at] for at in kept] if any(headings) else [], names, left_out)
 
 
-class _ColumnTrimmer:
-    def __init__(self, cells: Cells, rows: RowLayout, options: Options) -> None:
-        self.cells, self.rows, self.options = cells, rows, options
-        self.kinds, self.sample = cells.kinds[rows.body_index], cells.numbers[rows.sample()]
-        self.kept = list(range(int(cells.lengths[rows.body_index].max())))
-        self.headings = self._headings()
-        self.removed: dict[int, str] = {}
+def chosen_columns(choice: str | None, columns: Sequence[int], headings: list[str]) -> list[int]:
+    """Those of `columns`, from 0, that `label_column=` names."""
+    if choice in (None, "none"):
+        return []
+    names = [heading.lower() for heading in headings]
+    if choice in ("first", "last"):
+        return [columns[0 if choice == "first" else -1]]
+    if span := re.fullmatch(r"(\d{1,9})(?:[:-](\d{1,9}))?", str(choice)):
+        start, stop = int(span[1]) - 1, int(span[2] or span[1])
+        if columns[0] <= start < stop <= columns[-1] + 1:
+            return list(range(start, stop))
+    if str(choice).lower() in names:
+        return [names.index(str(choice).lower())]
+    raise ReadError(
+        f"it has no column {choice!r}; label_column= takes first, last, none, a heading, "
+        "a number from 1, or a range such as 3:5"
+    )
 
-    def result(self) -> Columns:
-        choice = self.options.label_column
-        self._peel(self._margin)
-        chosen = None if choice in (None, "none") else self._chosen(str(choice))
-        if chosen is not None:
-            self._remove(chosen, "labels")
-        self._peel(self._without_numbers)
-        if choice != "none" and self.headings:
-            self._peel(self._by_heading, ends=self.kept)
-        strings = [column for column in self.kept[:64] if self._holds_digit_strings(column)]
-        joined = bool(strings) and len(self.kept) - len(strings) <= 1
-        if joined:
-            self._peel(lambda column: None if column in strings else "labels")
-        elif choice != "none" and len(self.kept) > 1 and not (self._fits() or self._ragged()):
-            if self._counts_rows(self.kept[0]):
-                self._remove(self.kept[0], "row numbers")
-            if choice is None and len(self.kept) > 2 and not self._fits():
-                self._settle_numeric_labels()
-        labels = [column for column, what in self.removed.items() if what == "labels"]
-        labels.sort(key=lambda at: (at != chosen, not self._headed(at, LABEL_HEADING), at))
-        notes = [
-            f"{what} in {self._called(column)}"
-            + (", kept as names" if column in labels[:1] else "")
-            for column, what in sorted(self.removed.items())
-            if what != "blanks"
-        ]
-        if blanks := [*self.removed.values()].count("blanks"):
-            notes.append(f"{blanks:,} empty column{'s' * (blanks > 1)}")
-        headings = [self.headings[column] for column in self.kept] if self.headings else []
-        return Columns(self.kept, next(iter(labels), None), joined, headings, notes)
 
-    def _headings(self) -> list[str]:
-        cells, header, width = self.cells, self.rows.header, len(self.kept)
-        if header is None:
-            return []
-        length = int(cells.lengths[header])
-        texts = cells.texts(header, length)
-        # R writes no heading over its row names.
-        ended = (self.kinds[:, -1] != EMPTY).any() and length == width - 1
-        shifted = ended and (self.kinds[:, length] >= NUMBER).all() and self._is_index(0)
-        return ([""] * int(shifted) + texts + [""] * width)[:width]
+def as_name(cell: str) -> str:
+    """A label as it was written, but with 7.0 as 7."""
+    is_integer = "." in cell and re.fullmatch(r"-?\d+\.0+(e\+\d\d)?", cell)
+    return f"{float(cell):.0f}" if is_integer else cell
 
-    def _is_index(self, column: int) -> bool:
-        return bool((self.kinds[:, column] == WORD).all()) or self._ascends(column)
 
-    def _peel(self, judge: Callable[[int], str | None], ends: list[int] | None = None) -> None:
-        while len(self.kept) > 1:
-            columns = ends or [self.kept[0], self.kept[-1]]
-            verdict = next(((at, what) for at in columns if (what := judge(at))), None)
-            if verdict is None:
-                return
-            self._remove(*verdict)
-
-    def _remove(self, column: int, what: str) -> None:
-        del self.kept[bisect_left(self.kept, column)]
-        self.removed[column] = what
-
-    def _headed(self, column: int, pattern: re.Pattern[str]) -> bool:
-        return bool(self.headings and pattern.fullmatch(self.headings[column]))
-
-    def _called(self, column: int) -> str:
-        heading = self.headings[column] if self.headings else ""
-        return f"column {heading[:24]!r}" if heading else f"column {column + 1}"
-
-    def _fits(self) -> bool:
-        """Whether the columns left are as many as a pattern, or a line of its grid, needs."""
-        shape = self.options.pattern_shape
-        return shape is not None and len(self.kept) in (math.prod(shape), *shape[-1:])
-
-    def _ragged(self) -> bool:
-        return bool((self.cells.lengths[self.rows.body_index] <= self.kept[-1]).any())
-
-    def _chosen(self, choice: str) -> int:
-        headings = [heading.lower() for heading in self.headings]
-        if len(self.kept) == 1:
-            raise ValueError("it has one column, so label_column= would leave no values")
-        if choice in ("first", "last"):
-            return self.kept[0 if choice == "first" else -1]
-        headed = headings.index(choice.lower()) if choice.lower() in headings else -1
-        column = int(choice) - 1 if choice.isdecimal() else headed
-        if column in self.kept:
-            return column
-        raise ValueError(
-            f"it has no column {choice!r}; label_column= takes first, last, none, "
-            "a heading or a number from 1"
-        )
-
-    def _margin(self, column: int) -> str | None:
-        """An empty column is no part of the patterns, unless probes leave it blank as unknown."""
-        if (self.kinds[:, column] != EMPTY).any():
-            return None
-        if self.headings and self.headings[column]:
-            return "blanks" if self._odd_heading(column) else None
-        size = self.options.pattern_size
-        if self.options.gaps and size is not None:
-            words = (self.kinds[:, [self.kept[0], self.kept[-1]]] == WORD).any(0).sum()
-            if 0 <= size - (len(self.kept) - words) < 1:
-                return None
-            # Trailing separators are commoner than leading ones.
-            if column == self.kept[0] and (self.kinds[:, self.kept[-1]] == EMPTY).all():
-                return None
-        return "blanks"
-
-    def _without_numbers(self, column: int) -> str | None:
-        kinds = self.kinds[:, column]
-        if not (kinds == WORD).any() or ((kinds == NUMBER) | (kinds == TRUTH)).any():
-            return self._margin(column)
-        texts = {self.cells.text(row, column) for row in self.rows.sample()[:50]}
-        if all(map(_WRAPPED_NUMBER.fullmatch, texts)):
-            return None
-        sparse = (kinds == EMPTY).any() and len(self.rows.tops) == 1
-        constant = len(texts) == 1 and 2 < len(kinds) <= 50
-        return (
-            "notes"
-            if (sparse or constant) and not self._headed(column, LABEL_HEADING)
-            else "labels"
-        )
-
-    def _by_heading(self, column: int) -> str | None:
-        if self._headed(column, LABEL_HEADING):
-            return "labels"
-        unheaded = bool(self.headings) and column == self.kept[0] and not self.headings[column]
-        if self._headed(column, INDEX_HEADING) or (
-            unheaded and all(self.headings[column + 1 :][:2])
-        ):
-            return "row numbers" if self._ascends(column) else "labels"
+def series_numbers(headings: Sequence[str]) -> list[int] | None:
+    """The numbers in headings such as pixel0, pixel1; None if they are no such series."""
+    parts = [re.split(r"(\d{1,9})", heading.lower()) for heading in headings]
+    if {len(part) for part in parts} != {3} or len({(part[0], part[2]) for part in parts}) > 1:
         return None
+    return [int(part[1]) for part in parts]
 
-    def _holds_digit_strings(self, column: int) -> bool:
-        """Whether cells such as 0110 are digits side by side, and not one number."""
-        if self.options.pattern_size == 1:
-            return False
-        texts = [self.cells.text(row, column) for row in self.rows.body[:1]]
-        if not (texts[0].isdecimal() and len(texts[0]) > 1):
-            return False
-        texts = [self.cells.text(row, column) for row in self.rows.sample()[:100]]
-        length, count = Counter(map(len, texts)).most_common(1)[0]
-        bits, alone = set("".join(texts)) <= {"0", "1"}, len(self.kept) == 1
-        padded = any(text.startswith("0") and len(text) > 1 for text in texts)
-        if alone and 2 * count > len(texts):
-            return bits or length > 4
-        return bits and count == len(texts) and length > 2 and (padded or length > 7)
 
-    def _ascends(self, column: int) -> bool:
-        values = self.cells.numbers[self.rows.body_index, column]
-        return values[0] in (0, 1) and bool((np.diff(values) == 1).all())
+def _headings(body: Table, header: list[str], width: int, texts: dict[int, list[str]]) -> list[str]:
+    """A heading or a blank for each column. R writes none over its row names."""
+    if len(header) == width - 1 and any(map(is_number, texts.get(width - 1, ["0"]))):
+        index = body.columns([0])[0]
+        has_row_names = is_word(index[0]) or counts_from(0, index) or counts_from(1, index)
+        header = ["", *header] if has_row_names and len(header) > 1 else []
+    return [*header, *[""] * width][:width]
 
-    def _counts_rows(self, column: int) -> bool:
-        """Whether `column` runs 0, 1, 2 for longer than values of this table might by chance."""
-        count, size = len(self.rows.body), self.options.pattern_size
-        if count < (2 if len(self.kept) > 2 else 5) or not self._ascends(column):
-            return False
-        levels = len(np.unique(self.sample))
-        spare = size is not None and len(self.kept) > size
-        return spare or (count > 2 and (self._odd_values(column) or levels ** min(count, 20) > 1e4))
 
-    def _settle_numeric_labels(self) -> None:
-        """Two signs make an end column the labels; one alone raises `AmbiguityError`."""
-        size = self.options.pattern_size
-        spare = len(self.kept) - 1 == size
-        if size is not None and not spare:
-            return
-        ends = {"first": self.kept[0], "last": self.kept[-1]}
-        hints = {
-            end: self._odd_heading(column) + self._odd_values(column)
-            for end, column in ends.items()
-        }
-        end = max(hints, key=hints.__getitem__)
-        if hints[end] + (spare and min(hints.values()) == 0) > 1:
-            self._remove(ends[end], "totals" if self._adds_up(ends[end]) else "labels")
-            if len(self.kept) > 2 and not self._fits():
-                self._settle_numeric_labels()
-        elif spare:
-            raise AmbiguityError(
-                f"its rows have {len(self.kept)} values, one more than a pattern",
-                'if they hold labels, give label_column="first" or label_column="last"',
-            )
-        elif hints[end]:
-            raise signs.end_column_error(
-                {at: self._called(at) for end, at in ends.items() if hints[end]}
-            )
+def _are_words(cells: set[str]) -> bool:
+    if any(map(is_number, cells)):
+        return False
+    return any(is_word(cell) and not _WRAPPED_NUMBER.fullmatch(cell) for cell in cells)
 
-    def _odd_heading(self, column: int) -> bool:
-        """Whether it alone speaks of labels or totals, or breaks a series, as of pixel0, pixel1."""
-        if not self.headings:
-            return False
-        for pattern in (_LABEL_WORD, SUMMARY_LABEL):
-            if self._headed(column, pattern) and not self._headed(
-                self.kept[len(self.kept) // 2], pattern
-            ):
-                return True
-        stems = {at: re.sub(r"\d+", "0", self.headings[at].lower()) for at in self.kept[-40:]}
-        usual, count = Counter(stems.values()).most_common(1)[0]
-        template = re.sub(r"\d+", "0", self.headings[column].lower())
-        return "0" in usual and count >= max(3, len(stems) - 3) and template != usual
 
-    def _odd_values(self, column: int) -> bool:
-        """Whether `column` holds totals, or integers that the rest of the table would not."""
-        inner = [at for at in self.kept[1:-1] or self.kept if at != column]
-        if (self.kinds[:, column] == TRUTH).all() != (self.kinds[:, inner[0]] == TRUTH).all():
-            return True
-        column_values, rest = self.sample[:, column], self.sample[:, inner]
-        if signs.off_the_levels(column_values, rest) or self._adds_up(column):
-            return True
-        # Named columns are measurements, each on its own scale.
-        if self.headings and not self._odd_heading(column):
-            return False
-        return signs.like_labels(column_values, rest, len(self.kept))
-
-    def _adds_up(self, column: int) -> bool:
-        others = [at for at in self.kept if at != column]
-        return signs.adds_up(self.sample[:, column], self.sample[:, others])
+def _by_heading(
+    body: Table, columns: list[int], headings: list[str], wanted: Sequence[str]
+) -> dict[int, str]:
+    """Those of the `columns` of numbers whose heading says that they are not values."""
+    names = {column: headings[column].lower() for column in columns}
+    expected = {heading.strip().lower() for heading in wanted}
+    if expected and expected <= {*map(str.lower, headings)}:
+        return {column: "labels" for column, name in names.items() if name not in expected}
+    indices = [column for column in columns if INDEX_HEADING.fullmatch(names[column])]
+    if not names[columns[0]] and all(names[column] for column in columns[1:3]):
+        indices.append(columns[0])
+    aside = {
+        column: "row numbers" if counts_from(0, cells) or counts_from(1, cells) else "labels"
+        for column, cells in body.columns(indices).items()
+    }
+    aside |= {column: "labels" for column in columns if LABEL_HEADING.fullmatch(names[column])}
+    rest = [column for column in columns if column not in aside]
+    # Beside a minimum or a maximum, a mean is one more measurement.
+    while (
+        rest[2:] and TOTAL.fullmatch(names[rest[-1]]) and not any(map(EXTREME.fullmatch, headings))
+    ):
+        aside[rest.pop()] = "totals"
+    for end in (rest[0], rest[-1]) if len(rest) > 3 else ():
+        others = [names[column] for column in rest if column != end]
+        is_beside_pixels = not _POSITION.fullmatch(names[end]) and all(
+            map(_POSITION.fullmatch, others)
+        )
+        if is_beside_pixels or (names[end] == "y" and series_numbers(others)):
+            aside[end] = "labels"
+    # A file of targets has nothing but labels.
+    return aside if rest else dict(list(aside.items())[:-1])

@@ -8,29 +8,38 @@ from pathlib import Path, PurePosixPath
 
 from torch import Tensor
 
-from hamtorch.io.folders import holds_pictures, picture_suffixes
-from hamtorch.io.options import AmbiguityError, Options
-from hamtorch.io.patterns import read_patterns, read_with
+from hamtorch.io.folders import list_files
+from hamtorch.io.images import picture_suffixes
+from hamtorch.io.options import Options, ReadError
+from hamtorch.io.patterns import picture_size, read_with
 from hamtorch.io.shapes import FlatListError
 from hamtorch.io.source import PatternFile
 from hamtorch.plots.sheets import channel_axis
 
 
-def read_mask(path: Path, shape: tuple[int, ...]) -> PatternFile:
-    """Boolean masks (count, *shape), true where `path` is 1 or white. One serves all channels."""
+def read_mask(path: Path, probes: PatternFile, headings: tuple[str, ...] | None) -> PatternFile:
+    """Boolean masks (count, *shape), true where `path` is 1 or white. One serves all channels.
+
+    Its columns go by the probes' headings or the memory's `headings`, or else as the probes' did.
+    """
+    shape = tuple(probes.values.shape[1:])
     axis = channel_axis(shape)
     plane = tuple(side for at, side in enumerate(shape) if at != axis)
     with _without_options():
-        if holds_pictures(path):
+        if list_files(path).pictures:
             size = (plane[0], plane[1]) if len(plane) == 2 else None
-            source = read_with(path, Options(size=size, colour=False, white=255, expected=plane))
+            source = read_with(path, Options(size=size, colour=False, expected=plane))
         else:
             try:
-                source = read_with(path, Options(expected=shape))
+                source = read_with(
+                    path, Options(expected=shape, headings=probes.headings or headings)
+                )
             except ValueError:
                 if axis is None:
                     raise
                 source = read_with(path, Options(expected=plane))
+    if probes.order and not source.headings:
+        source = replace(source, values=source.values.flatten(1)[:, probes.order].view(-1, *shape))
     masks = _white_parts(source.values, path) if source.pictures else _ones(source.values, path)
     if axis is not None and masks.shape[1:] == plane:
         masks = masks.unsqueeze(axis + 1).expand(-1, *shape)
@@ -42,12 +51,12 @@ def read_targets(path: Path, keys: PatternFile, size: int | str | None = None) -
     count = len(keys.values)
     with _without_options():
         try:
-            if holds_pictures(path):
-                source = read_patterns(path, size=size)
-            else:
-                source = read_with(path, Options(count=count)).checked_distinct()
+            source = read_with(
+                path, Options(count=count, size=picture_size(size))
+            ).checked_distinct()
         except FlatListError:
             source = read_with(path, Options(count=count, shape=()))
+    source = replace(source, hints=())
     if len(source.values) != count:
         headed = source.text and len(source.values) == count + 1 and not source.values[0].any()
         hint = "; if its first 0 is pandas' heading, save it with header=False" if headed else ""
@@ -96,7 +105,7 @@ def _plain(names: tuple[str, ...]) -> list[str]:
 def read_allowed(path: Path, outputs: int, inputs: int) -> PatternFile:
     """The boolean matrix (outputs, inputs) of the connections that may exist."""
     with _without_options():
-        source = read_with(path, Options(expected=(inputs,), colour=False))
+        source = read_with(path, Options(expected=(inputs,), count=outputs, colour=False))
     if source.values.numel() != math.prod((outputs, inputs)):
         raise ValueError(f"{path} must have {outputs:,} rows of {inputs:,}, one for each neuron")
     return replace(source, values=_ones(source.values, path))
@@ -107,8 +116,10 @@ def _without_options() -> Iterator[None]:
     """A command's reading options are for its main input, so they cannot settle these cases."""
     try:
         yield
-    except AmbiguityError as error:
-        raise ValueError(f"{error.reason}; save it with nothing but its values") from None
+    except ReadError as error:
+        if not error.remedy:
+            raise
+        raise ValueError(f"{error.reason}; mend it, or save its values alone as .npy") from None
 
 
 def _ones(values: Tensor, path: Path) -> Tensor:

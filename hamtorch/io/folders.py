@@ -1,62 +1,77 @@
-"""Finds the pictures in a folder, and names them."""
+"""Finds the files in a folder or a list, and names them."""
 
 import os
 import re
 from collections import Counter
-from functools import cache
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from PIL import Image
+from hamtorch.io.images import is_sheet, picture_suffixes
 
-# Pillow only recognises the first five, and runs another program to draw EPS.
-_NOT_PICTURES = {"BUFR", "GRIB", "HDF5", "MPEG", "WMF", "EPS"}
-
-
-@cache
-def picture_formats() -> tuple[str, ...]:
-    """The names of the formats that Pillow decodes itself."""
-    Image.init()
-    return tuple(name for name in Image.ID if name not in _NOT_PICTURES)
+Paths = Path | Sequence[Path]
 
 
-@cache
-def picture_suffixes() -> frozenset[str]:
-    """Their suffixes, in lower case."""
-    formats = {*picture_formats(), "MPO"}
-    return frozenset(end for end, name in Image.registered_extensions().items() if name in formats)
+class Listing(NamedTuple):
+    """The `files` to read by their patterns' names, the `others`, and if those are `pictures`."""
+
+    files: dict[str, Path]
+    others: list[str]
+    pictures: bool
 
 
-def holds_pictures(path: Path) -> bool:
-    """Whether `path` is a picture or a folder."""
-    return path.is_dir() or path.suffix.lower() in picture_suffixes()
+def is_collection(paths: Paths) -> bool:
+    """Whether `paths` is a folder or a list, and so has one pattern a file."""
+    return not isinstance(paths, Path) or paths.is_dir()
 
 
-def pictures_under(folder: Path) -> tuple[dict[str, Path], list[str]]:
-    """The pictures in `folder` and below by name, with 2 before 10, and all else that is there."""
-    pictures: list[tuple[str, Path]] = []
-    others: list[str] = []
-    visited = set()
+def list_files(paths: Paths) -> Listing:
+    """The files that `paths` names. Where a folder has pictures, its other files are left out."""
+    paths = [paths] if isinstance(paths, Path) else paths
+    folders = [path.resolve() if path.is_dir() else path.parent.resolve() for path in paths]
+    root = Path(os.path.commonpath(folders))
+    found: dict[str, Path] = {}
+    for path, folder in zip(paths, folders, strict=True):
+        path.stat()
+        prefix = "".join(f"{part}/" for part in folder.relative_to(root).parts)
+        found |= dict(_walk(path, prefix, set())) if path.is_dir() else {prefix + path.name: path}
+    given = {*paths}
+    files = {
+        name: path
+        for name, path in found.items()
+        if path in given or (not _is_hidden(path.name) and path.is_file())
+    }
+    pictures = {name for name, path in files.items() if path.suffix.lower() in picture_suffixes()}
+    has_pictures = any(files[name] in given or not is_sheet(files[name]) for name in pictures)
+    files = {
+        name: path
+        for name, path in files.items()
+        if (name in pictures) == has_pictures or path in given
+    }
+    stems = [re.sub(r"(?i)(?<=[^/])\.[^./]*(\.gz)?$", "", name) for name in files]
+    uses = Counter(label.lower() for label in [*stems, *(set(files) - set(stems))])
+    named = {
+        stem if uses[stem.lower()] == 1 else name: path
+        for stem, (name, path) in zip(stems, files.items(), strict=True)
+    }
+    return Listing(named, [name for name in found if name not in files], has_pictures)
 
-    def visit(directory: Path, prefix: str) -> None:
-        visited.add(directory.resolve())
-        with os.scandir(directory) as entries:
-            ordered = sorted(entries, key=lambda entry: (_counting(entry.name), entry.name))
-        for entry in ordered:
-            path, name = directory / entry.name, prefix + entry.name
-            if entry.name.startswith((".", "__MACOSX")):
-                others.append(name)
-            elif entry.is_dir() and path.resolve() not in visited:
-                visit(path, f"{name}/")
-            elif entry.is_file() and path.suffix.lower() in picture_suffixes():
-                pictures.append((name, path))
-            else:
-                others.append(name)
 
-    visit(folder, "")
-    stems = [name.rpartition(".")[0] for name, _ in pictures]
-    uses = Counter(label.lower() for label in [*stems, *(name for name, _ in pictures)])
-    named = zip(stems, pictures, strict=True)
-    return {stem if uses[stem.lower()] == 1 else name: path for stem, (name, path) in named}, others
+def _walk(folder: Path, prefix: str, visited: set[Path]) -> Iterator[tuple[str, Path]]:
+    """All that is in `folder` and below, by name, with 2 before 10."""
+    visited.add(folder.resolve())
+    with os.scandir(folder) as entries:
+        ordered = sorted(entries, key=lambda entry: (_counting(entry.name), entry.name))
+    for entry in ordered:
+        path = folder / entry.name
+        if entry.is_dir() and not _is_hidden(entry.name) and path.resolve() not in visited:
+            yield from _walk(path, f"{prefix}{entry.name}/", visited)
+        else:
+            yield prefix + entry.name, path
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "__MACOSX", "~$"))
 
 
 def _counting(name: str) -> str:

@@ -1,13 +1,17 @@
-"""What a reader is told, and how it asks for more."""
+"""What a reader is told, its limits, and how it asks for more."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import BinaryIO
 
 MAX_VALUES = 2**27
+MAX_BYTES = 8 * MAX_VALUES + 2**16
 
 
-class AmbiguityError(ValueError):
-    """A file that could mean two things. The message ends with the argument that settles it."""
+class ReadError(ValueError):
+    """A file that cannot be read as it is. Any `remedy` names the argument that settles it."""
 
     def __init__(self, reason: str, remedy: str = "") -> None:
         super().__init__(f"{reason}; {remedy}" if remedy else reason)
@@ -15,17 +19,24 @@ class AmbiguityError(ValueError):
         self.remedy = remedy
 
 
+class GapError(ReadError):
+    """An unknown value, where none is allowed."""
+
+
+class NoNumbersError(ReadError):
+    """A file that holds no patterns at all, such as the notes in a folder."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The arguments of `read_patterns`, and what a memory adds to them.
+    """The arguments of `read_patterns`, and what a memory or another file adds to them.
 
     Attributes:
         expected: The shape of a memory's patterns. Unlike `shape`, it never cuts a row in pieces.
-        count: The number of patterns, if another file tells it.
-        headings: The names of its columns, in its order.
+        count: The number of patterns.
+        headings: The names of the columns, in the order wanted.
         colour: Whether pictures become colour or grey; by default they stay as they are.
-        white: The value that white pixels are scaled to; by default none is scaled.
-        background: The grey, from 0 to 255, behind transparent pixels; by default one is chosen.
+        scale_to: The value that white pixels are given; by default they keep their own.
     """
 
     shape: tuple[int, ...] | None = None
@@ -33,14 +44,16 @@ class Options:
     rows: tuple[int, int | None] | None = None
     array: str | None = None
     decimal: str | None = None
+    encoding: str | None = None
     size: tuple[int, int] | None = None
+    white: int | None = None
+    background: int | None = None
     gaps: bool = False
     expected: tuple[int, ...] | None = None
     count: int | None = None
     headings: tuple[str, ...] | None = None
     colour: bool | None = None
-    white: int | None = None
-    background: int | None = None
+    scale_to: int | None = None
 
     @property
     def pattern_shape(self) -> tuple[int, ...] | None:
@@ -48,12 +61,33 @@ class Options:
         return self.expected if self.shape is None else self.shape
 
     @property
-    def pattern_size(self) -> int | None:
-        """The number of values in one pattern, if it is known."""
-        return None if self.pattern_shape is None else math.prod(self.pattern_shape)
+    def widths(self) -> tuple[int, ...]:
+        """The values in a line of a pattern's grid and in a whole pattern; empty if unknown."""
+        shape = self.pattern_shape
+        return () if shape is None else (*shape[-1:], math.prod(shape))
 
 
 def check_value_count(count: int, what: str, remedy: str = "") -> None:
     """Refuse `what`, which would be `count` values, before any room is made for it."""
     if count > MAX_VALUES:
-        raise AmbiguityError(f"{what} is past the limit of {MAX_VALUES:,} values", remedy)
+        raise ReadError(f"{what} is past the limit of {MAX_VALUES:,} values", remedy)
+
+
+def chunks_of(file: BinaryIO, limit: int) -> Iterator[bytes]:
+    """The contents of `file`, which is refused as soon as they pass `limit` bytes."""
+    size = 0
+    while chunk := file.read(2**24):
+        if (size := size + len(chunk)) > limit:
+            raise ReadError(f"it is past the limit of {limit:,} bytes")
+        yield chunk
+
+
+@contextmanager
+def parsing(what: str) -> Iterator[None]:
+    """Blame the file for a library's errors, which are of every class when it is damaged."""
+    try:
+        yield
+    except (ReadError, MemoryError):
+        raise
+    except Exception as error:
+        raise ReadError(f"it is not a whole {what} ({error})") from None

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hamtorch.io.images import picture_bytes
+from hamtorch.io.images import THREADED_PIXELS, picture_bytes
 from hamtorch.io.scales import PictureScale
 from hamtorch.io.source import PatternFile, TextStyle
 from hamtorch.maths.row_index import RowIndex
@@ -36,7 +36,11 @@ def _write_workbook(file: BinaryIO, values: np.ndarray) -> None:
         raise ValueError(f"results of shape {rows.shape} do not fit on a sheet; write .npy or .csv")
     book = openpyxl.Workbook()
     for row in rows.astype(np.float64).tolist():
-        book.worksheets[0].append(row)
+        book.worksheets[0].append(list(map(repr, row)))
+    # openpyxl would round a number to 16 digits, but it writes text as it is.
+    for row in book.worksheets[0].iter_rows():
+        for cell in row:
+            cell.value, cell.data_type = cell.value.removesuffix(".0"), "n"
     book.save(file)
 
 
@@ -100,7 +104,7 @@ class Results:
         if scale is not None:
             pixels = scale.pixels(states, self.probes.layout)
             with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-                map_function = pool.map if pixels[0].size > 2**14 else map
+                map_function = pool.map if pixels[0].size > THREADED_PIXELS else map
                 pictures = map_function(partial(picture_bytes, white=scale.white), pixels)
                 return dict(zip(paths, pictures, strict=True))
         states = states.cpu().float() if states.dtype == torch.bfloat16 else states.cpu()

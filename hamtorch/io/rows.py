@@ -1,291 +1,214 @@
-"""Tells a table's rows of values from its titles, header, totals and notes."""
+"""Tells a table's rows of values from its titles, header, comments, totals and notes."""
 
+import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from itertools import islice, pairwise, takewhile
+from typing import NamedTuple
 
-import numpy as np
+from hamtorch.io.cells import ERROR_CELL, Table, counts_from, is_number, is_value, is_word
+from hamtorch.io.columns import EXTREME, INDEX_HEADING, LABEL_HEADING, TOTAL
+from hamtorch.io.options import NoNumbersError, Options, ReadError
 
-from hamtorch.io.cells import EMPTY, NUMBER, WORD, Cells
-from hamtorch.io.options import AmbiguityError, Options
-from hamtorch.io.signs import adds_up, sampling_step
-
-LABEL_HEADING = re.compile(r"(?i)(label|name|target|file_?(name)?)s?|class|category|digit|letter")
-INDEX_HEADING = re.compile(r"(?i)#|id|index|row|unnamed: 0(\.\d+)?")
-SUMMARY_LABEL = re.compile(
-    r"(?i)(grand |sub|row[ _]?)?(total[se]?|sum)|mean|average|avg"
-    r"|summe|gesamt|somme|somma|suma|totaal|итого|合计|合計|mittelwert|moyenne|promedio"
-)
-# These are also names, as Max is, so they count only if their values agree.
-_STATISTICS: dict[str, Callable[..., Any]] = {
-    "all": np.sum,
-    "min": np.min,
-    "max": np.max,
-    "median": np.median,
-    **dict.fromkeys(["std", "sd", "stdev"], partial(np.std, ddof=1)),
-}
+COMMENT = re.compile(rf" *(?!{ERROR_CELL})(?:#(?![,;\t])|%|//|```)")
+# A blank line, or a rule such as ---, = or |:-:|:-:|.
+_DIVIDER = re.compile(r"[-\s,;|=_~*+:]*")
+_STATISTIC = re.compile(rf"{TOTAL.pattern}|(min|max)(imum)?|all|median|std|sd|stdev")
+# This many cells are enough to tell what a line is.
+_SAMPLE = 16
 
 
-@dataclass
-class RowLayout:
-    """Which rows of `cells` are what.
+class Rows(NamedTuple):
+    """The rows of values in a table, and what else it had.
 
     Attributes:
-        body: The rows of values.
-        header: The row of column names.
-        tops: Where in `body` each block starts. Blank lines and titles divide blocks.
-        titles: The row that names each block, or None.
+        tops: Where in `body` each block starts. Blank lines, rules and titles divide blocks.
+        titles: The title of each block, if each has one.
     """
 
-    cells: Cells
-    body: list[int]
-    header: int | None = None
-    tops: list[int] = field(default_factory=list)
-    titles: list[int | None] = field(default_factory=list)
-    left_out: list[str] = field(default_factory=list)
-
-    @property
-    def body_index(self) -> slice | list[int]:
-        """`body` as an index, which copies nothing if it can."""
-        first, last = self.body[0], self.body[-1]
-        return slice(first, last + 1) if last - first + 1 == len(self.body) else self.body
-
-    def sample(self) -> list[int]:
-        """Enough evenly spread rows of the body to judge its values by."""
-        return self.body[:: sampling_step(len(self.body), self.cells.numbers.shape[1])]
-
-    def text(self, row: int) -> str:
-        """The first cells of `row` that are not empty."""
-        filled = np.flatnonzero(self.cells.kinds[row] != EMPTY)[:8]
-        return " ".join(self.cells.text(row, int(column)) for column in filled)
-
-    def note(self, what: str, row: int) -> str:
-        """Describes `row` for the account of what was left out."""
-        text = self.text(row)
-        return f"{what} on line {self.cells.lines[row]} ({text[:24]}{'...' * (len(text) > 24)})"
+    body: Table
+    header: list[str]
+    tops: list[int]
+    titles: list[str]
+    left_out: list[str]
 
 
-def pattern_rows(cells: Cells, options: Options) -> RowLayout:
-    """Classify the rows of `cells`. Raises `AmbiguityError` if a row's role is unclear."""
-    wordy = _wordy(cells)
-    lines = np.asarray(cells.lines)
+def find_rows(table: Table, options: Options) -> Rows:
+    """The parts of `table`. Raises `ReadError` if a line's role is unclear."""
+    model = _model_row(table)
+    is_row = _row_test(table, model)
+    rows = [row for row in range(len(table.lines)) if is_row(row)]
     first, last = options.rows or (1, None)
-    chosen = (lines >= first) & (lines <= (last or lines[-1]))
-    rows = RowLayout(cells, np.flatnonzero(chosen & ~wordy).tolist())
-    if not rows.body:
-        where = "" if chosen.all() else " in those rows="
-        raise ValueError(f"the file has no rows of numbers{where}")
-    summaries, numbered = [], None
-    if options.rows is None:
-        if len(rows.body) > 1 and _gives_sizes(rows):
-            rows.body.pop(0)
-        elif len(rows.body) > 1 and _is_header(rows):
-            numbered = rows.body.pop(0)
-        while _is_statistic(rows) or _is_summary(rows):
-            summaries.append(rows.body.pop())
-        if options.expected is None:
-            _refuse_odd_end_rows(rows)
-    above = list(range(rows.body[0]))
-    _find_blocks(rows, above)
-    usual = (cells.kinds[rows.body[0]] != EMPTY).sum()
-    # Of several rows of headings, the fullest with the most distinct names is the header.
-    full = [row for row in above[-3:] if usual <= 2 * (cells.kinds[row] != EMPTY).sum() + 1]
-    full = [row for row in full if cells.lengths[row] >= cells.lengths[rows.body[0]] - 2]
-    if full and (wordy[full].any() or numbered in full or _is_ramp(cells, full[-1])):
-        rows.header = max(full, key=lambda row: len({cells.text(row, at) for at in range(8)}))
-    kinds = {rows.header: "header"} | dict.fromkeys(summaries, "total or mean")
-    outside = [*above, *range(rows.body[-1] + 1, len(lines))]
-    rows.left_out += [rows.note(kinds[row], row) for row in outside if row in kinds]
-    rows.left_out += [
-        rows.note("title" if row < rows.body[0] else "note", row)
-        for row in outside
-        if row not in kinds and (wordy[row] or chosen[row])
-    ]
-    if skipped := int((~chosen & ~wordy).sum()):
-        rows.left_out.append(f"{skipped:,} lines of numbers outside the chosen rows")
-    return rows
-
-
-def _wordy(cells: Cells) -> np.ndarray:
-    """Which rows are words: those with no values, or with too few and words where none belong."""
-    values = (cells.kinds >= NUMBER).sum(1, np.int32)
-    if not values.any():
-        return values == 0
-    ranked = np.sort(values[values > 0])
-    usual = ranked[len(ranked) * 3 // 4]
-    wordy, short = values == 0, np.flatnonzero((values > 0) & (2 * values < usual))
-    full = np.flatnonzero(values >= usual)
-    labels = (cells.kinds[full[:100]] < NUMBER).all(0)
-    for row in short:
-        words = cells.kinds[row] == WORD
-        wordy[row] = (words & ~labels).any() or (words.any() and row < full[0] - 1)
-    # Lone numbers over several blocks name them, as those of digits do.
-    lone = short[cells.lengths[short] == 1]
-    if len(lone) > 1 and lone[0] < full[0] and lone[-1] < full[-1]:
-        wordy[lone] = True
-    return wordy
-
-
-def _gives_sizes(rows: RowLayout) -> bool:
-    """Whether the first row is such as `5 5 3`: unlike the rest, and counting their values."""
-    cells, (first, second) = rows.cells, rows.body[:2]
-    if cells.lengths[first] > 3 or cells.lengths[first] == cells.lengths[second]:
-        return False
-    counts = len(rows.body) - 1, (cells.kinds[rows.body[1:]] >= NUMBER).sum()
-    return np.nanprod(cells.numbers[first], dtype=float) in counts
-
-
-def _is_header(rows: RowLayout) -> bool:
-    """Whether a first row of numbers names the columns, as pandas' 0, 1, 2 does."""
-    cells, first = rows.cells, rows.body[0]
-    ends = [cells.text(first, column) for column in (0, int(cells.lengths[first]) - 1)]
-    if first > 0 and 2 * (cells.kinds[first - 1] == WORD).sum() > max(4, cells.lengths[first]):
-        return False
-    cornered = ends[0] == "" != cells.text(rows.body[1], 0)
-    if not _is_ramp(cells, first):
-        # pandas heads a series, or a frame of two, with too few numbers to show a ramp.
-        series = cornered and (cells.lengths[first] == 2 or cells.texts(first, 3) == ["", "0", "1"])
-        return first == 0 and (series or any(end.lower() == "label" for end in ends))
-    ramp = cells.numbers[first][cells.kinds[first] == NUMBER]
-    if cornered or any(
-        LABEL_HEADING.fullmatch(end) or INDEX_HEADING.fullmatch(end) for end in ends
+    body = [row for row in rows if first <= table.line_numbers[row] <= (last or math.inf)]
+    if not body:
+        raise ReadError("the file has no rows of numbers in those rows=")
+    skipped = {*rows} - {*body} if options.rows else set()
+    while (header := _header(table, model, body[0], is_row)) is None and _is_title(
+        table, body, model
     ):
-        return True
-    rest = cells.numbers[rows.sample()[1:]]
-    if not (rest := rest[np.isfinite(rest)]).size:
-        return True
-    counts = ramp[0] in (0, 1) and (np.diff(ramp) == 1).all()
-    if counts and not np.isin(ramp, rest).all() and ramp[-1] != rest.max():
-        return True
-    if counts or not rest.min() <= np.median(ramp) <= rest.max():
-        raise _end_row_error(rows, 0, "counts upwards, so it could be a header or a pattern")
-    return False
+        # A lone number over the first block shows that such numbers name the blocks.
+        is_lone = len(table.filled(body.pop(0))) == 1
+        body = [row for row in body if not is_lone or row == body[-1] or table.filled(row)[1:]]
+    if header is None and len(body) > 1 and _has_corner(table, body, options):
+        header = body.pop(0)
+    totals = _totals(table, body) if options.rows is None else []
+    body = [row for row in body if row not in totals]
+    tops, titles = _blocks(table, body, len(model))
+
+    left_out = [f"{len(skipped):,} lines of numbers outside the chosen rows"] if skipped else []
+    for row in sorted({*range(len(table.lines))}.difference(body, titles, skipped)):
+        line = table.lines[row]
+        what = "comment" if COMMENT.match(line) else "title" if row < body[0] else "note"
+        what = "header" if row == header else "total" if row in totals else what
+        if not _DIVIDER.fullmatch(line):
+            left_out.append(f"{what} on line {table.line_numbers[row]} ({_excerpt(table, row)})")
+    headings = [] if header is None else _headings(table, header)
+    names = [" ".join(table.filled(row)) for row in titles]
+    return Rows(table.select(body), headings, tops, names, left_out)
 
 
-def _is_ramp(cells: Cells, row: int) -> bool:
-    steps = np.diff(cells.numbers[row][cells.kinds[row] == NUMBER])
-    # Times and wavelengths are often rounded or uneven.
-    rising = len(steps) > 1 and (steps > 0).all()
-    return bool(rising and (len(steps) > 7 or np.allclose(steps, steps[0])))
-
-
-def _labels(cells: Cells, row: int) -> list[str]:
-    words = np.flatnonzero(cells.kinds[row] == WORD)[:3]
-    return [cells.text(row, int(at)).rstrip(":") for at in words]
-
-
-def _without_summaries(rows: RowLayout) -> np.ndarray:
-    """The values of the body, less the rows at its end whose labels speak of statistics."""
-    count = len(rows.body) - 1
-    while count > 2 and any(
-        SUMMARY_LABEL.fullmatch(label) or label.lower() in _STATISTICS
-        for label in _labels(rows.cells, rows.body[count - 1])
-    ):
-        count -= 1
-    return rows.cells.numbers[rows.body_index][:count]
-
-
-def _is_statistic(rows: RowLayout) -> bool:
-    """Whether the last row is such as the maximum of the others, by its label and its values."""
-    cells, last = rows.cells, rows.body[-1]
-    for label in _labels(cells, last) if len(rows.body) > 2 else ():
-        if statistic := _STATISTICS.get(label.lower()):
-            expected, values = statistic(_without_summaries(rows), axis=0), cells.numbers[last]
-            compared = np.isfinite(expected) & np.isfinite(values)
-            return compared.sum() > 2 and np.allclose(
-                values[compared], expected[compared], 1e-5, 0.006
-            )
-    return False
-
-
-def _is_summary(rows: RowLayout) -> bool:
-    """Whether the last row is the total or mean of the others, by its label and its values."""
-    if len(rows.body) < 3:
-        return False
-    cells, last = rows.cells, rows.body[-1]
-    labels = _labels(cells, last)
-    named = any(map(SUMMARY_LABEL.fullmatch, labels))
-    table, values = cells.numbers[rows.body_index][:-1], cells.numbers[last]
-    agrees = False
-    # A mean may have a total above it, and the other way round.
-    for others in (table, _without_summaries(rows)) if named else (table,):
-        totals = others.sum(0, np.float64)
-        compared = np.flatnonzero(np.isfinite(totals) & np.isfinite(values))
-        for expected, slack in ((totals, 1e-6), (totals / len(others), 0.006)):
-            agree = np.isclose(values, expected, rtol=1e-6, atol=slack)[compared]
-            # Numbered labels at the ends need not add up.
-            agrees |= bool(agree[2:-1].all() and agree.sum() >= min(3, max(1, len(compared))))
-    if named and agrees:
-        return True
-    if named:
-        raise _end_row_error(rows, -1, f"is called {labels[0]!r}, so it may not be a pattern")
-    # One or two numbers often agree by chance.
-    if agrees and len(compared) > 2:
-        inner = compared[1:] if len(compared) > 3 else compared
-        seen = table[:: len(table) // 2000 + 1, inner]
-        spread = np.ptp(seen)
-        distinct = np.isin(values[inner], seen).all() or spread < 0.1
-        if not distinct:
-            raise _end_row_error(rows, -1, "is the total or mean of the others")
-    return False
-
-
-def _refuse_odd_end_rows(rows: RowLayout) -> None:
-    """A total on top, or an end row off the two levels of the rest, is probably no pattern."""
-    if len(rows.body) < 4:
-        return
-    numbers = rows.cells.numbers
-    few = numbers[rows.body_index, 1:64]
-    few = few[:, np.isfinite(few).all(0)]
-    if adds_up(few[0], few[1:].T):
-        raise _end_row_error(rows, 0, "is the total or mean of the others")
-    levels = np.unique(numbers[rows.sample()[1:-1], 2:-1])
-    levels = levels[np.isfinite(levels)]
-    for end in (0, -1) if len(levels) == 2 and numbers.shape[1] > 7 else ():
-        values = numbers[rows.body[end], 2:-1]
-        if len(np.setdiff1d(values[np.isfinite(values)], levels)) > 1:
-            raise _end_row_error(rows, end, "has other values than the rest, so may be no pattern")
-
-
-def _end_row_error(rows: RowLayout, end: int, reason: str) -> AmbiguityError:
-    lines = [rows.cells.lines[row] for row in rows.body]
-    if lines[0] == lines[-1]:
-        return AmbiguityError(
-            f"a list on line {lines[0]} {reason}", "save the patterns alone, as rows"
-        )
-    without = lines[1:] if end == 0 else lines[:-1]
-    return AmbiguityError(
-        f"line {lines[end]} {reason}",
-        f'give rows="{without[0]}:{without[-1]}" to leave it out, '
-        f'or rows="{lines[0]}:{lines[-1]}" to keep it',
+def header_question(table: Table, first: int, second: int) -> ReadError:
+    """Whether row `first` is a header."""
+    lines = table.line_numbers[first], table.line_numbers[second]
+    return ReadError(
+        f"line {lines[0]} could be a header or a pattern",
+        f'give rows="{lines[1]}:" to leave it out, or rows="{lines[0]}:" to keep it',
     )
 
 
-def _find_blocks(rows: RowLayout, above: list[int]) -> None:
-    """Fill in `tops` and `titles`. Words amid values must head each block, or repeat the top."""
-    cells, body = rows.cells, np.array(rows.body)
-    after_words = np.diff(body, prepend=body[0] - 1) > 1
-    tops = np.flatnonzero(after_words | np.asarray(cells.breaks)[body] | (body == body[0]))
-    rows.tops, rows.titles = tops.tolist(), [None] * len(tops)
-    if not after_words.any():
-        return
-    amid = np.setdiff1d(np.arange(body[0], body[-1]), body).tolist()
-    repeated = {rows.text(row) for row in above[-3:]}
-    if all(rows.text(row) in repeated for row in amid):
-        rows.left_out += [rows.note("repeated header", row) for row in amid]
-    elif above and after_words[tops[1:]].all() and _alike(cells, [above[-1], *amid]):
-        rows.titles = (body[tops] - 1).tolist()
-        rows.left_out += [rows.note("note", row) for row in sorted({*amid} - {*rows.titles})]
-        above.pop()
-    else:
-        raise AmbiguityError(
-            f"line {cells.lines[amid[0]]}: {rows.text(amid[0])[:20]!r} is not a row of numbers",
+def _model_row(table: Table) -> list[str]:
+    """The cells of a typical row of values: one with as many as most rows have, or more."""
+    rows = [row for row, line in enumerate(table.lines) if line]
+    sample = dict.fromkeys(rows[:4] + rows[len(rows) // 2 :][:4] + rows[-4:])
+    plain = [row for row in sample if not COMMENT.match(table.lines[row])]
+    # Names such as #ff0000 look like comments.
+    named = [row for row in sample if re.match(r"[#%]\w", table.lines[row])]
+    for candidates in (plain, named):
+        counts = {row: sum(map(is_value, table.filled(row)[:_SAMPLE])) for row in candidates}
+        if ranked := sorted(filter(counts.get, counts), key=counts.__getitem__):
+            return table.cells(ranked[len(ranked) * 2 // 3])
+    raise NoNumbersError("the file has no rows of numbers")
+
+
+def _row_test(table: Table, model: list[str]) -> Callable[[int], bool]:
+    """Tells whether a line has values, and more of them than words where `model` has its own."""
+    places = list(islice((at for at, cell in enumerate(model) if is_value(cell)), _SAMPLE))
+    # Most lines are settled by their start: numbers stand where the model's first two do.
+    mark, count = re.escape(table.delimiter), min(len(places), 2)
+    number = rf" *[-+]?\d[\d.eE+-]* *(?:{mark}|$)"
+    is_plain = re.compile(rf"(?! *[#%/])(?:[^{mark}]*{mark}){{{places[0]}}}{number * count}").match
+
+    def is_row(row: int) -> bool:
+        if is_plain(table.lines[row]):
+            return True
+        cells = table.cells(row)
+        is_name = is_word(model[0]) and len(cells) == len(model) and cells[0][1:2].strip()
+        if COMMENT.match(table.lines[row]) and not is_name:
+            return False
+        placed = [cells[at] for at in places if at < len(cells)]
+        words = sum(map(is_word, placed))
+        return words < sum(map(is_value, placed)) if words else any(map(is_value, cells))
+
+    return is_row
+
+
+def _header(table: Table, model: list[str], top: int, is_row: Callable[[int], bool]) -> int | None:
+    """Of the last lines of words above row `top`, the one that names the most columns."""
+    reach = next(at for at in reversed(range(len(model))) if is_value(model[at])) + 1
+    names = {}
+    for row in range(max(top - 6, 0), top):
+        line, cells = table.lines[row], _headings(table, row)
+        if COMMENT.match(line):
+            # `np.savetxt` writes its header as a comment. Between spaces, any sentence might fit.
+            is_sentence = table.separator == " " and not re.fullmatch(r"\D+\d+", cells[-1])
+            fits = len(cells) == len(model) > 1 and not (is_sentence or any(map(is_value, cells)))
+        else:
+            # R writes no heading over its row names.
+            fits = reach <= len(cells) + 1 and reach <= 2 * len(table.filled(row)) + 1
+        if fits and not (is_row(row) or _DIVIDER.fullmatch(line)):
+            names[row] = len({*cells} - {""}), row
+    return max(names, key=names.__getitem__, default=None)
+
+
+def _headings(table: Table, row: int) -> list[str]:
+    line = table.lines[row]
+    line = line.lstrip("#%/ \t") if COMMENT.match(line) else line
+    return [cell.strip() for cell in line.split(table.delimiter)]
+
+
+def _is_title(table: Table, body: list[int], model: list[str]) -> bool:
+    """Whether the first row is far shorter than the rest, or gives their sizes as `3 25` does."""
+    cells = table.cells(body[0])
+    if len(cells) >= len(model) or len(body) == 1:
+        return False
+    sizes = len(body) - 1, (len(body) - 1) * sum(map(is_value, model))
+    gives_sizes = all(map(str.isdecimal, cells)) and math.prod(map(int, cells[:4])) in sizes
+    return len(cells) <= 3 and (gives_sizes or len(cells) == 1 or 2 * len(cells) < len(model))
+
+
+def _has_corner(table: Table, body: list[int], options: Options) -> bool:
+    """Whether a first row of numbers is a header, by a heading or a blank over the row names."""
+    cells, below = table.cells(body[0]), table.cells(body[1])
+    if len(cells) == len(below) - 1 > 1 and counts_from(0, cells):
+        return True
+    corner = next(column for column, cell in enumerate(below) if cell)
+    has_corner = cells[corner : corner + 1] == [""] and not (
+        options.gaps and len(cells) in options.widths
+    )
+    for cell, under in (
+        *zip(cells[corner:][:1], below[corner:], strict=False),
+        (cells[-1], below[-1]),
+    ):
+        is_heading = LABEL_HEADING.fullmatch(cell) or INDEX_HEADING.fullmatch(cell)
+        has_corner |= bool(is_heading) or (is_word(cell) and is_number(under))
+    numbers = list(filter(is_number, cells)) if has_corner else []
+    if numbers and (counts_from(0, numbers) or counts_from(1, numbers)):
+        return True
+    if len({*numbers}) == len(numbers) > 2 and options.rows is None and not options.gaps:
+        raise header_question(table, *body[:2])
+    return False
+
+
+def _totals(table: Table, body: list[int]) -> list[int]:
+    """The rows at either end that are called a total or another statistic."""
+
+    def is_called(row: int, name: re.Pattern[str]) -> bool:
+        cells = table.filled(row)
+        return any(name.fullmatch(cell.rstrip(":")) for cell in (*cells[:2], cells[-1]))
+
+    rows = list(takewhile(lambda row: is_called(row, _STATISTIC), body[:1:-1]))
+    # Max is also a name, but not beside Min.
+    if len(extremes := [row for row in rows if is_called(row, EXTREME)]) == 1:
+        rows.remove(*extremes)
+    return rows + [row for row in body[:-2][:1] if is_called(row, TOTAL)]
+
+
+def _blocks(table: Table, body: list[int], width: int) -> tuple[list[int], list[int]]:
+    """Where in `body` each block starts, and the rows of their titles if each has one."""
+    repeated = {*table.lines[: body[0]]}
+    tops, titles, strays = [], [], []
+    for index, (above, row) in enumerate(pairwise([-1, *body])):
+        if index and row == above + 1:
+            continue
+        between = {at: table.lines[at] for at in range(above + 1, row)}
+        # A row that was commented out divides nothing.
+        if index and all(
+            COMMENT.match(x) and not any(map(str.isalpha, x)) for x in between.values()
+        ):
+            continue
+        words = [at for at, x in between.items() if not (COMMENT.match(x) or _DIVIDER.fullmatch(x))]
+        tops.append(index)
+        titles += [at for at in words[-1:] if not 1 < len(table.filled(at)) == width]
+        strays += [at for at in words if index and between[at] not in repeated]
+    if strays and len(titles) < len(tops):
+        raise ReadError(
+            f"line {table.line_numbers[strays[0]]}: {_excerpt(table, strays[0])!r} is not a row "
+            "of numbers",
             "mend it, or choose the lines to read with rows=",
         )
+    return tops, titles if strays else []
 
 
-def _alike(cells: Cells, titles: list[int]) -> bool:
-    """Whether `titles` are all short, unlike a header or a row of faulty values."""
-    return bool(((cells.kinds[titles] != EMPTY).sum(1) <= 4).all())
+def _excerpt(table: Table, row: int) -> str:
+    text = " ".join(table.filled(row)[:_SAMPLE])
+    return text if len(text) <= 24 else f"{text[:24]}..."

@@ -16,13 +16,14 @@ from hamtorch.plots.sheets import as_pictures, channel_axis
 
 # The keys of `Memory.settings` that say how its patterns and targets were read.
 PICTURES, TARGET_PICTURES = "pictures", "target_pictures"
+_KEPT = ("white", "background", "deep_white")
 
 
 def reading_settings(patterns: PatternFile, targets: PatternFile | None) -> dict[str, Any]:
     """What a memory keeps of the files that it was made from, so that probes are read alike."""
     styles = {PICTURES: patterns.pictures, TARGET_PICTURES: targets and targets.pictures}
     settings: dict[str, Any] = {
-        key: {"white": style.white, "background": style.background}
+        key: {name: getattr(style, name) for name in _KEPT}
         for key, style in styles.items()
         if style
     }
@@ -38,6 +39,7 @@ class PictureScale:
     high: float
     white: int | None = 255
     background: int | None = None
+    deep_white: int | None = None
     levels: Levels | None = None
 
     @classmethod
@@ -62,12 +64,14 @@ class PictureScale:
         """`base`, but so that pictures get the size, channels and depth of the patterns."""
         axis = channel_axis(self.shape)
         sides = tuple(side for at, side in enumerate(self.shape) if at != axis)
+        is_deep = (self.white or 0) > 255
         return replace(
             base,
             size=base.size or (sides if len(sides) == 2 else None),
             colour=axis is not None and self.shape[axis] == 3 if len(sides) == 2 else base.colour,
-            white=self.white,
-            background=self.background,
+            scale_to=(is_deep and base.white) or self.white,
+            white=base.white or self.deep_white or (self.white if is_deep else None),
+            background=self.background if base.background is None else base.background,
             expected=None,
         )
 
@@ -111,6 +115,4 @@ def span_of(values: Tensor) -> tuple[float, float]:
 
 def _kept(memory: Memory, key: str) -> dict[str, Any] | None:
     kept = memory.settings.get(key)
-    if not isinstance(kept, dict):
-        return None
-    return {"white": kept.get("white"), "background": kept.get("background")}
+    return {name: kept.get(name) for name in _KEPT} if isinstance(kept, dict) else None

@@ -22,10 +22,11 @@ class TextStyle(NamedTuple):
 
 
 class PictureStyle(NamedTuple):
-    """The value of white (None for floating-point pixels), and the grey behind transparency."""
+    """How pictures were read: as `Options` has `scale_to`, `background` and `white`."""
 
     white: int | None
     background: int | None
+    deep_white: int | None
     folder: bool
 
 
@@ -40,6 +41,7 @@ class PatternFile:
         left_out: Each thing in the file or folder that is not in `values`.
         changes: Each thing that was done to the values, such as resizing.
         files: The files that were read.
+        hints: What else the file might mean, each with the argument that would read it so.
     """
 
     values: Tensor
@@ -48,10 +50,11 @@ class PatternFile:
     left_out: tuple[str, ...] = ()
     changes: tuple[str, ...] = ()
     files: tuple[Path, ...] = ()
+    hints: tuple[str, ...] = ()
     # The names of the columns, if they are more than numbers.
     headings: tuple[str, ...] | None = None
-    # All distinct headings, which name the patterns if those turn out to be the columns.
-    column_names: tuple[str, ...] | None = None
+    # The file's column for each of those, if they were put in another order.
+    order: tuple[int, ...] | None = None
     text: TextStyle | None = None
     pictures: PictureStyle | None = None
     # The shape that one pattern has in the file, and so a result should have.
@@ -60,12 +63,13 @@ class PatternFile:
     origins: tuple[int, ...] | None = None
 
     def summary(self) -> str:
-        """A few lines that say what was read, what was left out and what was changed."""
+        """A few lines that say what was read, left out and changed, and any hints."""
         count, shape = len(self.values), " x ".join(map(str, self.values.shape[1:])) or "1"
         lines = [f"Read {count:,} pattern{'s' * (count != 1)} of {shape} from {self.form}"]
         for heading, items in {"Left out": self.left_out, "Changed": self.changes}.items():
             more = [f"and {len(items) - 8:,} more"] if len(items) > 8 else []
             lines += [f"{heading}: {'; '.join([*items[:8], *more])}"] if items else []
+        lines += [f"Hint: {hint}" for hint in self.hints]
         return "\n".join(map(printable, lines))
 
     def facts(self) -> dict[str, Any]:
@@ -77,11 +81,17 @@ class PatternFile:
             "names": None if self.names is None else list(self.names),
             "left_out": list(self.left_out),
             "changes": list(self.changes),
+            "hints": list(self.hints),
         }
 
     def name_of(self, index: int) -> str:
         """What messages call the pattern at `index`."""
         return f"pattern {index}" if self.names is None else repr(self.names[index])
+
+    def unnamed(self) -> "PatternFile":
+        """These patterns, whose labels turned out not to be one for each."""
+        left_out = tuple(note.removesuffix(", kept as names") for note in self.left_out)
+        return replace(self, names=None, left_out=left_out)
 
     def distinct_values(self) -> Tensor:
         """The values that occur in these patterns, in ascending order."""

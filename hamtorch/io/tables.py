@@ -1,220 +1,163 @@
-"""Finds the patterns among a table's cells, by the rules in docs/files.md."""
+"""Reads the patterns in a table, by the rules in docs/files.md."""
 
-import math
-import re
 from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 import torch
 
-from hamtorch.io import signs
-from hamtorch.io.cells import EMPTY, FAULT, GAP, NUMBER, WORD, Cells
-from hamtorch.io.columns import Columns, value_columns
-from hamtorch.io.options import AmbiguityError, Options
-from hamtorch.io.rows import SUMMARY_LABEL, RowLayout, pattern_rows
+from hamtorch.io.cells import Table, counts_from
+from hamtorch.io.columns import find_columns, series_numbers
+from hamtorch.io.numbering import has_row_numbers, is_numbered_header
+from hamtorch.io.options import Options, ReadError
+from hamtorch.io.rows import Rows, find_rows
 from hamtorch.io.source import PatternFile
 from hamtorch.patterns.frames import column_order
+from hamtorch.patterns.precision import survives
 
-_SHAPE_REMEDY = "give shape=({}, {}) if each block is a pattern, or shape={} if each line is"
-_PATTERN_NAME = re.compile(r"(?i)(pat(tern)?|sample|image|img|memory|example)[\W_]?\d+")
-_POSITION_NAME = re.compile(r"(?i)(pixel|px|bit|neuron|unit|feature|dim|pos(ition)?)[\W_]?\d+")
+DIGIT_STRINGS = "digit strings"
 
 
-def patterns_in(cells: Cells, options: Options, drawn: bool = False) -> PatternFile:
-    """The values in `cells`, as rows or as grids, with their names and what was left out."""
-    if drawn:
-        options = replace(options, label_column="none", rows=options.rows or (1, None))
-    rows = pattern_rows(cells, options)
-    columns = value_columns(cells, rows, options)
-    numbers = _digit_strings(cells, rows, columns) if columns.digit_strings else None
-    if numbers is None:
-        numbers = _numbers(cells, rows, columns, options.gaps)
-    names = None
-    if columns.names is not None:
-        names = tuple(_name(cells, row, columns.names) for row in rows.body)
-        if options.rows is None:
-            _refuse_totals(rows, names)
-    order = None if columns.digit_strings else _order(columns.headings, options.headings)
-    numbers = numbers if order is None else numbers[:, order]
-    distinct = len(set(columns.headings)) == numbers.shape[1]
-    headings = columns.headings if order is None else [columns.headings[index] for index in order]
-    # pandas heads unnamed columns with their numbers.
-    named = distinct and headings != [str(index) for index in range(len(headings))]
-    height = _grid_height(cells, rows, numbers.shape[1], options, drawn, labelled=bool(names))
+def read_table(table: Table, options: Options, drawn: bool = False) -> PatternFile:
+    """The values of `table`: a list, rows or grids. A `drawn` table has nothing but bits."""
+    rows = find_rows(table, options)
+    body, lengths = rows.body, rows.body.lengths()
+    kept, headings, names, left_out = find_columns(body, rows.header, int(lengths.max()), options)
+    # Notes may follow the values, so only a row that ends early is ragged.
+    _refuse_ragged(body, lengths, lengths > kept[-1])
+    digits = _digit_strings(rows, kept, options)
+    values = body.numbers(kept, options) if digits is None else digits
+    height = _grid_height(rows, values.shape[1], options, drawn, labelled=all(names or [""]))
     if height > 1:
-        numbers = numbers.reshape(-1, height, numbers.shape[1])
-        names = names and tuple(max(names[top : top + height], key=len) for top in rows.tops)
-    elif options.pattern_shape is None and len(numbers) != options.count:
-        _refuse_ambiguous_layout(numbers, names, columns.headings)
-    titles = [title for title in rows.titles if title is not None]
-    if names is None and len(titles) == len(numbers) > 1:
-        names, unused = tuple(map(rows.text, titles)), []
-    else:
-        unused = [rows.note("heading", title) for title in titles]
-    return PatternFile(
-        torch.from_numpy(np.ascontiguousarray(numbers)),
-        "digit strings" if columns.digit_strings else "a table",
-        names,
-        (*unused[:1], *rows.left_out, *unused[1:], *columns.left_out),
-        () if order is None else ("columns put in the order of their headings",),
-        headings=tuple(headings) if named else None,
-        column_names=tuple(columns.headings) if distinct else None,
-    )
-
-
-def _name(cells: Cells, row: int, column: int) -> str:
-    """A label as it was written, but with 7.0 as 7."""
-    text = cells.text(row, column)
-    integer_match = "." in text and re.fullmatch(r"-?\d+\.0+(e\+\d\d)?", text)
-    return f"{float(text):.0f}" if integer_match else text
-
-
-def _refuse_totals(rows: RowLayout, names: tuple[str, ...]) -> None:
-    for row, name in zip(rows.body, names, strict=True):
-        if SUMMARY_LABEL.fullmatch(name):
-            raise AmbiguityError(
-                f"line {rows.cells.lines[row]} is called {name!r}, so it may not be a pattern",
-                "choose the lines to read with rows=",
-            )
-
-
-def _refuse_ambiguous_layout(
-    numbers: np.ndarray, names: tuple[str, ...] | None, headings: list[str]
-) -> None:
-    """Ask where the rows may be something else than whole patterns."""
-    count, width = numbers.shape
-    if count > width > 1 and (
-        (headings and all(map(_PATTERN_NAME.fullmatch, headings[:8])))
-        or (names and all(map(_POSITION_NAME.fullmatch, names[:8])))
+        values = values.reshape(-1, height, values.shape[1])
+        names = names and [max(names[top : top + height], key=len) for top in rows.tops]
+    elif digits is None:
+        is_named = bool(headings or names)
+        if not headings and is_numbered_header(body, kept, values, options):
+            values, names, is_named = values[1:], names[1:], True
+            left_out.insert(0, f"header on line {body.line_numbers[0]} (0 to {len(kept) - 1})")
+        elif has_row_numbers(body, kept, values, options, is_headed=bool(headings)):
+            values, headings = values[:, 1:], headings[1:]
+            left_out.append(f"row numbers in column {kept[0] + 1}")
+        # Only a heading or a name shows that one line is one pattern.
+        if values.shape[1] == 1 or (len(values) == 1 and not is_named):
+            values = values.ravel()
+    form = "a table" if digits is None else DIGIT_STRINGS
+    source = PatternFile(_narrowed(values), form, tuple(names), (*rows.left_out, *left_out))
+    if 2 * names.count("") >= len(names):
+        source = replace(source.unnamed(), names=tuple(rows.titles) or None)
+    # pandas heads unnamed columns with their numbers.
+    if (
+        digits is None
+        and height == 1
+        and len({*headings}) == len(headings)
+        and not counts_from(0, headings)
     ):
-        raise signs.orientation_error(count, width, "are named as if each column were a pattern")
-    if width in (3, 4) and count > 11 and _lists_coordinates(numbers[:, :-1]):
-        raise AmbiguityError(
-            "its first columns list every place in a grid, so each row may be just one value",
-            f"save one pattern a row, or give shape={width} if each row is one",
+        return _in_order(source, headings, options.headings)
+    return source
+
+
+def _refuse_ragged(body: Table, lengths: np.ndarray, is_whole: np.ndarray) -> None:
+    if not is_whole.all():
+        other = int(np.argmax(is_whole != is_whole[0]))
+        raise ReadError(
+            f"the rows are ragged: line {body.line_numbers[other]} has {lengths[other]} values, "
+            f"but line {body.line_numbers[0]} has {lengths[0]}",
+            "mend it, or choose the lines to read with rows=",
         )
-    sample = numbers[:200]
-    # Short lines that often repeat are seldom whole patterns.
-    if 1 < width <= min(32, count // 2) and len(np.unique(sample, axis=0)) <= 0.9 * len(sample):
-        raise AmbiguityError(
-            f"its {count:,} lines of {width} often repeat, so they may be parts of patterns",
-            f"give shape={width} if each line is a pattern, shape={count} if each column is, "
-            f"or such as shape=({width}, {width}) if they are grids",
-        )
-    plain = not headings or headings[0].isdecimal()
-    if not (names or (headings and _POSITION_NAME.fullmatch(headings[0]))):
-        signs.refuse_transposed(numbers, by_shape=not _series(headings) or plain, named=not plain)
-    elif names and _series(list(names[:8])):
-        signs.refuse_transposed(numbers, by_shape=True, named=True)
 
 
-def _lists_coordinates(coordinates: np.ndarray) -> bool:
-    sides = [len(np.unique(column)) for column in coordinates.T]
-    is_full_grid = (
-        min(sides) > 1
-        and math.prod(sides) == len(coordinates)
-        and (coordinates == coordinates.round()).all()
-    )
-    return bool(is_full_grid and len(np.unique(coordinates, axis=0)) == len(coordinates))
+def _narrowed(values: np.ndarray) -> torch.Tensor:
+    """`values` in the first of float32, float64 and their own dtype that holds them all."""
+    exact = torch.from_numpy(np.ascontiguousarray(values))
+    if values.dtype.kind == "f":
+        narrow = values.astype(np.float32, order="C")
+        return torch.from_numpy(narrow) if ((narrow == values) | np.isnan(narrow)).all() else exact
+    if max(int(values.max()), -int(values.min())) <= 2**24:
+        return exact.float()
+    return exact.double() if survives(exact, torch.float64) else exact
 
 
-def _series(headings: list[str]) -> list[int] | None:
-    """The numbers in headings such as pixel0, pixel1; None if they are no such series."""
-    parts = [re.split(r"(\d{1,9})", heading.lower()) for heading in headings]
-    if {len(part) for part in parts} != {3} or len({(part[0], part[2]) for part in parts}) > 1:
+def _digit_strings(rows: Rows, kept: list[int], options: Options) -> np.ndarray | None:
+    """The digits of cells such as 0110, if their form shows that those are not numbers."""
+    first = rows.body.cells(0)
+    column = max(kept[:2], key=lambda at: len(first[at]))
+    cell = first[column]
+    if options.widths[-1:] == (1,) or len(cell) < 2 or (len(kept) > 1 and cell.strip("01")):
         return None
-    return [int(part[1]) for part in parts]
+    strings = rows.body.columns([column])[column]
+    digits, lengths = "".join(strings), np.array(list(map(len, strings)))
+    if not (digits.isascii() and digits.isdecimal()):
+        return None
+    are_bits, are_alike = not digits.strip("01"), 2 * (lengths == len(cell)).sum() > len(lengths)
+    is_padded = are_bits and any(text[0] == "0" for text in strings if len(text) > 2)
+    is_too_long = are_alike and len(cell) > (7 if are_bits else 18)
+    # A column that is as long as a pattern is one pattern of numbers.
+    fits_shape = len(cell) in options.widths and (are_bits or len(strings) not in options.widths)
+    in_grids = 1 < len(rows.tops) < len(strings) and options.count is None
+    if not (
+        is_padded or is_too_long or (len(kept) == 1 and are_alike and (fits_shape or in_grids))
+    ):
+        return None
+    if len(kept) > 1:
+        raise ReadError(
+            f"column {column + 1} has strings of digits, beside other numbers",
+            'give label_column="first" or "last" if those are labels',
+        )
+    _refuse_ragged(rows.body, lengths, lengths == len(cell))
+    return (np.frombuffer(digits.encode(), np.uint8) - ord("0")).reshape(len(strings), -1)
 
 
-def _order(headings: list[str], expected: tuple[str, ...] | None) -> list[int] | None:
-    """The columns in the order of the `expected` headings, or of a series; None if they are so."""
-    order = column_order(headings, expected) if expected else None
-    if order is None and (numbers := _series(headings)) and len(set(numbers)) == len(numbers):
-        order = sorted(range(len(numbers)), key=numbers.__getitem__)
-    return None if order is None or order == sorted(order) else order
-
-
-def _numbers(cells: Cells, rows: RowLayout, columns: Columns, gaps: bool) -> np.ndarray:
-    """The cells of those rows and columns, which must all be numbers."""
-    kept, lengths = columns.kept, cells.lengths[rows.body]
-    if (lengths <= kept[-1]).any() and (lengths != lengths[0]).any():
-        other = int(np.argmax((lengths > kept[-1]) != (lengths[0] > kept[-1])))
-        raise _ragged(cells, rows, lengths, other)
-    even = kept[-1] - kept[0] + 1 == len(kept)
-    selection = (rows.body_index, slice(kept[0], kept[-1] + 1) if even else slice(None))
-    kinds, numbers = cells.kinds[selection], cells.numbers[selection]
-    if not even:
-        kinds, numbers = kinds[:, kept], numbers[:, kept]
-    if kinds.min() >= NUMBER and kinds.max() < GAP:
-        return numbers
-    wrong = (kinds == WORD) | (kinds == FAULT) if gaps else ~np.isfinite(numbers)
-    if wrong.any():
-        index, kept_index = divmod(int(wrong.argmax()), len(kept))
-        row, column, kind = rows.body[index], kept[kept_index], kinds[index, kept_index]
-        where = f"line {cells.lines[row]}, column {column + 1}"
-        cell_text = cells.text(row, column)[:20]
-        if kind in (EMPTY, GAP):
-            what = (
-                f"{cell_text!r} is NaN, not a number"
-                if cell_text
-                else "an empty cell is not a number"
-            )
-            raise AmbiguityError(
-                f"{where}: {what}", "probes may have unknown values, with gaps=True"
-            )
-        edge = kind == WORD and kept_index in (0, len(kept) - 1)
-        remedy = f"if that column holds labels, give label_column={column + 1}" if edge else ""
-        raise AmbiguityError(f"{where}: {cell_text!r} is not a number", remedy)
-    return numbers
-
-
-def _digit_strings(cells: Cells, rows: RowLayout, columns: Columns) -> np.ndarray:
-    strings = ["".join(cells.text(row, column) for column in columns.kept) for row in rows.body]
-    lengths = np.array([len(string) for string in strings])
-    if (lengths != lengths[0]).any():
-        raise _ragged(cells, rows, lengths, int(np.argmax(lengths != lengths[0])))
-    for row, string in zip(rows.body, strings, strict=True):
-        if not re.fullmatch("[0-9]+", string):
-            raise ValueError(f"line {cells.lines[row]}: {string[:20]!r} is not a string of digits")
-    digits = np.frombuffer("".join(strings).encode(), np.uint8) - ord("0")
-    return digits.reshape(len(strings), -1).astype(np.float32)
-
-
-def _ragged(cells: Cells, rows: RowLayout, lengths: np.ndarray, other: int) -> AmbiguityError:
-    lines = [cells.lines[rows.body[index]] for index in (0, other, -1)]
-    return AmbiguityError(
-        f"the rows are ragged: line {lines[1]} has {lengths[other]} values, "
-        f"but line {lines[0]} has {lengths[0]}",
-        "mend it, or choose the lines to read with rows=",
-    )
-
-
-def _grid_height(
-    cells: Cells, rows: RowLayout, width: int, options: Options, drawn: bool, labelled: bool
-) -> int:
+def _grid_height(rows: Rows, width: int, options: Options, drawn: bool, labelled: bool) -> int:
     """The lines that each pattern takes: those of a block, if the blocks are grids, or else 1."""
-    heights = np.diff([*rows.tops, len(rows.body)])
-    height, blocks = Counter(heights.tolist()).most_common(1)[0]
-    size, remedy = options.pattern_size, _SHAPE_REMEDY.format(height, width, width)
-    if width == size or (height == 1 and not drawn):
+    heights = np.diff([*rows.tops, len(rows.body.lines)])
+    height, count = Counter(heights.tolist()).most_common(1)[0]
+    if len(heights) == 1 or heights.max() == 1 or options.widths[-1:] == (width,):
         return 1
-    if len(heights) == 1:
-        if drawn and size is None and height > 1:
-            raise AmbiguityError(f"its {height} lines could be one picture, or {height}", remedy)
+    is_told = options.widths[:1] == (width,) or bool(rows.titles)
+    if (labelled and not options.widths) or (rows.header and not is_told):
         return 1
-    if size is None and not drawn and (labelled or rows.header is not None):
-        return 1
-    if blocks == len(heights):
-        # Two wide blocks may well be a list of patterns with a blank line in it.
-        if size is None and not drawn and width > height * (1.5 if blocks == 2 else 3):
-            raise AmbiguityError(f"blank lines divide it into {blocks} blocks of {height}", remedy)
+    # Wide blocks may well be rows of patterns with blank lines among them.
+    is_wide = width > height * (1.5 if len(heights) == 2 else 3)
+    if count == len(heights) and (is_told or not is_wide or (drawn and count > 2)):
         return height
-    if size is not None or drawn or (height > 2 and width <= 2 * heights.max()):
+    if count == len(heights):
+        raise ReadError(
+            f"blank lines divide it into {count} blocks of {height}",
+            f"give shape=({height}, {width}) if each block is a pattern, "
+            f"or shape={width} if each line is",
+        )
+    if is_told or drawn or (height > 2 and width <= 2 * height):
         odd = int(np.argmax(heights != height))
-        raise AmbiguityError(
-            f"the block at line {cells.lines[rows.body[rows.tops[odd]]]} has {heights[odd]} lines, "
+        raise ReadError(
+            f"the block at line {rows.body.line_numbers[rows.tops[odd]]} has {heights[odd]} lines, "
             f"but another has {height}",
             f"mend it, or give shape={width} if each line is a pattern",
         )
     return 1
+
+
+def _in_order(
+    source: PatternFile, headings: list[str], wanted: tuple[str, ...] | None
+) -> PatternFile:
+    """The columns in the order of the `wanted` headings, or of a series such as pixel0, pixel1."""
+    order = column_order(headings, wanted) if wanted else None
+    if wanted and order is None:
+        known = {heading.strip().lower() for heading in wanted}
+        unknown = [heading for heading in headings if heading.lower() not in known]
+        if 0 < len(unknown) < len(headings):
+            raise ReadError(
+                f"its heading {unknown[0]!r} is not among those expected, though others are",
+                "rename it, or give by_position=True to take the columns as they stand",
+            )
+    if order is None and (numbers := series_numbers(headings)):
+        order = sorted(range(len(numbers)), key=numbers.__getitem__)
+    if order is None or order == sorted(order):
+        return replace(source, headings=tuple(headings))
+    return replace(
+        source,
+        values=source.values[:, order],
+        headings=tuple(headings[column] for column in order),
+        order=tuple(order),
+        changes=("columns put in the order of their headings",),
+    )

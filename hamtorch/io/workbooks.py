@@ -1,88 +1,104 @@
 """Excel workbooks."""
 
 import io
+import re
 import warnings
 import zipfile
 from dataclasses import replace
-from typing import Any
+from typing import Any, BinaryIO
 
-import numpy as np
-import openpyxl
-
-from hamtorch.io.cells import NUMBER, Cell, Cells, Word, decimal_mark, parser
-from hamtorch.io.options import AmbiguityError, Options, check_value_count
+from hamtorch.io.cells import Table, is_number
+from hamtorch.io.options import NoNumbersError, Options, ReadError, chunks_of, parsing
 from hamtorch.io.source import PatternFile
-from hamtorch.io.tables import patterns_in
+from hamtorch.io.tables import read_table
+
+MAX_CELLS, MAX_XML_BYTES = 2**24, 2**29
 
 
-def read_workbook(data: bytes, options: Options) -> PatternFile:
+def read_workbook(file: BinaryIO, options: Options) -> PatternFile:
     """The patterns on the one sheet that is a table of numbers, or on that named by `array`."""
-    sheets = _sheets(data)
-    if options.array is not None and options.array not in sheets:
-        raise ValueError(f"it has no sheet {options.array!r}, only {', '.join(map(repr, sheets))}")
-    tables = {
-        name: _cells(rows, options.decimal)
-        for name, rows in sheets.items()
-        if rows and options.array in (None, name)
-    }
+    # openpyxl's warnings are about styles and drawings.
+    with parsing(".xlsx workbook"), warnings.catch_warnings(action="ignore"):
+        sheets = _sheets(io.BytesIO(b"".join(chunks_of(file, MAX_XML_BYTES))), options.array)
     # A sheet of notes may hold a number or two, but no row of them.
-    widest = {name: (cells.kinds >= NUMBER).sum(1).max() for name, cells in tables.items()}
-    candidates = [name for name in tables if widest[name] >= min(3, max(1, *widest.values()))]
+    widest = {
+        name: max(map(_count_numbers, rows[:100]), default=0) for name, rows in sheets.items()
+    }
+    candidates = [name for name in sheets if widest[name] >= min(3, max(1, *widest.values()))]
     if not candidates:
-        raise ValueError("the workbook has no rows of numbers")
+        raise NoNumbersError("the workbook has no rows of numbers")
     if len(candidates) > 1:
-        raise AmbiguityError(
+        raise ReadError(
             f"the sheets {', '.join(map(repr, candidates))} all hold numbers",
             f'choose one, as with array="{candidates[0]}"',
         )
-    table = patterns_in(tables[candidates[0]], options)
-    others = [f"sheet {name!r}" for name, rows in sheets.items() if rows and name != candidates[0]]
-    return replace(table, form=f"sheet {candidates[0]!r}", left_out=(*table.left_out, *others))
-
-
-def _sheets(data: bytes) -> dict[str, dict[int, list[Cell]]]:
-    """The rows of each sheet that are not blank, by their numbers."""
-    try:
-        size = sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).infolist())
-        check_value_count(size // 8, f"a workbook of {size:,} bytes, unpacked,")
-        # Its warnings are about styles and drawings.
-        with warnings.catch_warnings(action="ignore"):
-            book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
-            return {sheet.title: _rows(sheet) for sheet in book.worksheets}
-    except AmbiguityError:
-        raise
-    except Exception as error:
-        raise ValueError(f"it is not a whole .xlsx workbook ({error})") from None
-
-
-def _rows(sheet: Any) -> dict[int, list[Cell]]:
-    # Some programs record a wrong extent, which would cut the table short.
-    sheet.reset_dimensions()
-    rows = {}
-    for number, row in enumerate(sheet.iter_rows(values_only=True), 1):
-        cells = [cell if isinstance(cell, int | float) else _text(cell) for cell in row]
-        while cells and cells[-1] == "":
-            cells.pop()
-        if cells:
-            rows[number] = cells
-    return rows
-
-
-def _text(cell: object) -> str:
-    return "" if cell is None else cell.strip() if isinstance(cell, str) else Word(cell)
-
-
-def _cells(numbered: dict[int, list[Cell]], decimal: str | None) -> Cells:
-    lines, rows = list(numbered), list(numbered.values())
-
-    def texts(row: int, count: int) -> list[str]:
-        return list(map(str, rows[row][:count]))
-
-    width = max(map(len, rows))
-    cells = Cells.empty(width, lines, (np.diff(lines, prepend=0) > 1).tolist(), texts)
-    parse = parser(decimal or decimal_mark(rows[:100], ";"))
-    for index, row in enumerate(rows):
-        cells.fill(index, row, parse)
+    rows = sheets.pop(candidates[0])
     # A sheet does not record the blanks that end a row.
-    cells.lengths[:] = width
-    return cells
+    width, mark = max(map(len, rows)), "," if options.decimal == "comma" else "."
+    _check_cell_count(width * sum(map(bool, rows)))
+    lines = [
+        "\t".join(_text(cell, mark) for cell in row) + "\t" * (bool(row) * width - len(row))
+        for row in rows
+    ]
+    has_fractions = any(isinstance(cell, float) for row in rows for cell in row)
+    options = replace(options, decimal=options.decimal or ("point" if has_fractions else None))
+    source = read_table(Table(lines, range(1, len(lines) + 1)), options)
+    others = [f"sheet {name!r}" for name, rows in sheets.items() if rows]
+    return replace(source, form=f"sheet {candidates[0]!r}", left_out=(*source.left_out, *others))
+
+
+def _sheets(data: io.BytesIO, chosen: str | None) -> dict[str, list[list[Any]]]:
+    """The rows of the `chosen` sheet or of all, with the saved results of their formulas."""
+    import openpyxl
+
+    archive = zipfile.ZipFile(data)
+    if (size := sum(part.file_size for part in archive.infolist())) > MAX_XML_BYTES:
+        raise ReadError(f"its {size:,} bytes, unpacked, are past the limit of {MAX_XML_BYTES:,}")
+    book = openpyxl.load_workbook(data, read_only=True)
+    if chosen not in (None, *book.sheetnames):
+        raise ReadError(f"it has no sheet {chosen!r}, only {', '.join(map(repr, book.sheetnames))}")
+    sheets: dict[str, list[list[Any]]] = {}
+    cell_count = 0
+    for sheet in [sheet for sheet in book.worksheets if chosen in (None, sheet.title)]:
+        # Some programs record a wrong extent, which would cut the table short.
+        sheet.reset_dimensions()
+        rows = sheets[sheet.title] = []
+        for row in sheet.iter_rows(values_only=True):
+            _check_cell_count(cell_count := cell_count + max(len(row), 1))
+            rows.append(list(row))
+        if not any(map(_is_formula, (cell for row in rows for cell in row if cell))):
+            continue
+        # Programs that cannot calculate save no result, or 0, and ask Excel to do it on opening.
+        is_stale = re.search(rb'fullCalcOnLoad="(1|true)"', archive.read("xl/workbook.xml"))
+        results = openpyxl.load_workbook(data, read_only=True, data_only=True)[sheet.title]
+        results.reset_dimensions()
+        for number, (row, cells) in enumerate(zip(rows, results.iter_rows(), strict=True), 1):
+            for column, cell in enumerate(cells):
+                is_missing = cell.value is None and cell.data_type != "str"
+                if row[column] != cell.value and _is_formula(row[column]):
+                    if is_missing or (is_stale and cell.value == 0):
+                        raise ReadError(
+                            f"line {number}, column {column + 1} of sheet {sheet.title!r} is a "
+                            "formula with no saved result; open it in a spreadsheet and save it"
+                        )
+                    row[column] = cell.value
+    return sheets
+
+
+def _is_formula(cell: object) -> bool:
+    return cell.startswith("=") if isinstance(cell, str) else "Formula" in type(cell).__name__
+
+
+def _count_numbers(row: list[Any]) -> int:
+    return sum(is_number(str(cell)) for cell in row if cell is not None)
+
+
+def _check_cell_count(count: int) -> None:
+    if count > MAX_CELLS:
+        raise ReadError(f"it is past the limit of {MAX_CELLS:,} cells, blank ones included")
+
+
+def _text(cell: object, decimal_mark: str) -> str:
+    if isinstance(cell, float):
+        return repr(cell).replace(".", decimal_mark)
+    return "" if cell is None else " ".join(str(cell).split())

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pytest
 import scipy.io
 import torch
@@ -103,7 +104,7 @@ def test_deep_greys_and_the_background_are_kept_for_probes(run):
     deep = np.random.default_rng(0).integers(0, 4096, (2, 6, 6)).astype(np.uint16)
     save_all("deep", dict(zip("ab", deep, strict=True)))
     save_all("shallow", {"b": (deep[1] // 16).astype("u1")})
-    run("store deep --out m")
+    run("store deep --white 4095 --out m")
     run("recall m shallow --out o")
     assert np.array_equal(Image.open("o/b.png"), deep[1])
     alpha = 255 * BITS.reshape(3, 5, 5).astype("u1")
@@ -114,7 +115,7 @@ def test_deep_greys_and_the_background_are_kept_for_probes(run):
             for at, grey in enumerate([0, 255])
         },
     )
-    run("store icons --out i --hidden")
+    run("store icons --out i --hidden --background 128")
     assert run("recall i icons/0.png --out i.png")["distances"] == [0]
 
 
@@ -188,16 +189,17 @@ def test_labels_targets_and_forgetting(run, command):
             for row, label in zip(BITS, [7, 2, 0], strict=True)
         )
     )
-    assert "give --label-column 26 if it does" in command("store p.csv --out m")[2]
+    assert "if so, give --label-column last" in command("store p.csv --hidden --out whole")[1]
     stored = run("store p.csv --label-column last --shape 5x5 --hidden --out m")
     assert (stored["input"]["names"], stored["kind"]) == (["7", "2", "0"], "hidden")
-    assert run("recall m p.csv --out o.csv")["names"] == ["7", "2", "0"]
+    assert run("recall m p.csv --label-column last --out o.csv")["names"] == ["7", "2", "0"]
+    assert "give --label-column first or" in command("recall m p.csv --out o.npy")[2]
     for word, left in {"0": ("7", "2"), "index:0": ("2", "0")}.items():
         run(f"store --start m --forget {word} --out less --overwrite")
         assert ham.load("less").names == left
     Path("t.txt").write_text("0\n1\n2\n")
     run("store p.csv --label-column last --targets t.txt --hidden --out pairs")
-    run("recall pairs p.csv --out values.txt")
+    run("recall pairs p.csv --label-column last --out values.txt")
     assert Path("values.txt").read_text() == "0\n1\n2\n"
 
 
@@ -207,6 +209,57 @@ def test_probe_columns_are_matched_by_their_headings(run):
     run("store p.csv --out m")
     run("recall m q.csv --out o.csv")
     assert Path("o.csv").read_text() == "61.5,1.5,2.5\n"
+
+
+def test_masks_follow_headings_and_a_renamed_heading_is_a_question(run, command):
+    Path("p.csv").write_text("a,b,c,d\n8,12,198,157\n123,57,15,129\n0,0,190,60\n")
+    Path("q.csv").write_text("d,c,b,a,Ziffer\n157,198,0,0,4\n")
+    run("store p.csv --out m")
+    for mask in ("d,c,b,a\n1,1,0,0\n", "c,a,d,b\n1,0,1,0\n", "1,1,0,0\n"):
+        Path("k.csv").write_text(mask)
+        found = run("recall m q.csv --known k.csv --out o.npy --overwrite")
+        assert (found["patterns"], found["distances"]) == ([0], [0])
+    Path("q.csv").write_text("a (cm),b,c,d\n123,57,15,129\n")
+    error = command("recall m q.csv --out n.npy")[2]
+    assert "'a (cm)'" in error and "--by-position" in error
+    assert run("recall m q.csv --out n.npy --by-position")["patterns"] == [1]
+
+
+def test_several_paths_are_one_pattern_each(run, command):
+    for name, bits in zip(LETTERS, BITS, strict=True):
+        np.savetxt(f"{name}.pat", bits.reshape(5, 5), "%d")
+    assert run("store T.pat L.pat X.pat --hidden --out m")["input"]["names"] == ["T", "L", "X"]
+    assert run("recall m X.pat T.pat --out o.npy")["names"] == ["X", "T"]
+    assert np.array_equal(np.load("o.npy"), BITS[[2, 0]].reshape(2, 5, 5))
+    assert "--shape 5x5" in command("store T.pat --hidden --out one")[1]
+
+
+def test_a_workbook_of_results_is_exact(run):
+    np.save("p.npy", floats := np.random.default_rng(0).normal(size=(5, 20)))
+    run("store p.npy --out m")
+    run("recall m p.npy --out o.xlsx")
+    assert np.array_equal([*openpyxl.load_workbook("o.xlsx").active.values], floats)
+
+
+def test_store_keeps_the_old_memory_if_the_sheet_cannot_be_written(letters, command, run):
+    resource = pytest.importorskip("resource")
+    run("store probes.csv --hidden --out m --overwrite")
+    before, limits = files(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    room = len(before[Path("m")]) + 200
+    assert len(before[Path("m-stored.png")]) > room
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        code, _, err = command("store probes.csv --hidden --noise 0.1 --out m --overwrite")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (code, "m-stored.png: File too large" in err, files()) == (1, True, before)
+
+
+def test_advice_on_blanks_suits_the_command(letters, command):
+    Path("p.csv").write_text(Path("probes.csv").read_text().replace(",1,", ",,", 1))
+    for line in ("store p.csv --out n", "store p.csv --start m --out n"):
+        assert command(line)[2].endswith("fill it in, or remove that pattern\n")
+    assert "with --gaps" in command("recall m p.csv --out o.csv")[2]
 
 
 def test_wiring_options_reach_the_memory(run, generator):
@@ -260,7 +313,7 @@ def test_a_temperature_is_seeded(letters, run):
         ("recall m probes.csv --out o.csv --known signs.npy", "mask of 0 and 1"),
         ("recall m probes.csv --out o.csv --array x", "--array does not apply"),
         ("recall m short.npy --out o.csv", "takes patterns of shape (5, 5)"),
-        ("store probes.csv --out n --size 4", "--size, --grey and --depth are for pictures"),
+        ("store probes.csv --out n --size 4", "--background are for pictures"),
         ("store probes.csv --out n --targets two.npy", "2 targets, for 3 patterns"),
         ("store close.npy --out n --levels 2", "would be the same pattern once rounded"),
         (

@@ -1,5 +1,6 @@
 import gzip
 import os
+import pickle
 import struct
 
 import numpy as np
@@ -47,7 +48,7 @@ def test_arrays_of_any_dtype_and_order(dtype, tmp_path):
 def test_faulty_arrays_name_the_cause(tmp_path, monkeypatch):
     path = tmp_path / "p.npy"
     for array, cause in [
-        (np.array([[print]]), "not a whole .npy"),
+        (np.array([[print]]), "could run code"),
         (np.array([[1, np.nan]]), "NaN"),
         (np.ones((0, 3)), "empty"),
         (np.ones(9), "shape=9"),
@@ -65,9 +66,9 @@ def test_faulty_arrays_name_the_cause(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(np.finfo(np.longdouble).eps > 1e-17, reason="long doubles are doubles here")
-def test_long_doubles_that_would_merge_are_refused(tmp_path):
+def test_long_doubles_that_would_be_rounded_are_refused(tmp_path):
     np.save(tmp_path / "p.npy", 1 + np.finfo(np.longdouble).eps * np.eye(2, dtype=np.longdouble))
-    with pytest.raises(ValueError, match="would be the same pattern"):
+    with pytest.raises(ValueError, match="long doubles"):
         ham.read_patterns(tmp_path / "p.npy")
 
 
@@ -92,11 +93,12 @@ def test_several_arrays_are_a_doubt(tmp_path):
 
 
 @pytest.mark.parametrize("shape", [(16,), (4, 4)])
-def test_matlab_columns_and_pages_are_a_doubt(shape, tmp_path):
+def test_matlab_columns_and_pages_get_a_hint(shape, tmp_path):
     patterns = PICTURES[:, :, :4].reshape(3, *shape)
     scipy.io.savemat(path := tmp_path / "p.mat", {"P": np.moveaxis(patterns, 0, -1)})
-    with pytest.raises(ValueError, match="first axis or the last"):
-        ham.read_patterns(path)
+    found = ham.read_patterns(path)
+    assert found.values.shape == (*shape, 3)
+    assert f"give shape={shape[0] if len(shape) == 1 else shape}" in found.summary()
     assert ham.read_patterns(path, shape=shape).values.tolist() == patterns.tolist()
 
 
@@ -106,3 +108,50 @@ def test_a_shape_never_scrambles_patterns(tmp_path):
     for shape in [(5, 4), (10,), (2, 10)]:
         with pytest.raises(ValueError, match=r"holds 3 of shape \(4, 5\)"):
             ham.read_patterns(path, shape=shape)
+
+
+@pytest.mark.parametrize("protocol", [0, 2, 5])
+@pytest.mark.parametrize("name", ["p.pickle.gz", "p.gz"])
+def test_a_pickle_is_called_one(name, protocol, tmp_path):
+    (tmp_path / name).write_bytes(gzip.compress(pickle.dumps({"T": PICTURES}, protocol)))
+    with pytest.raises(ValueError, match=r"is a pickle.*\.npz"):
+        ham.read_patterns(tmp_path / name)
+
+
+def matlab_string(name):
+    """A variable of MATLAB's class `string`, which SciPy cannot write."""
+
+    def element(kind, data):
+        return struct.pack("<2I", kind, len(data)) + data + bytes(-len(data) % 8)
+
+    numbers = [
+        (6, struct.pack("<2I", 13, 0)),
+        (5, struct.pack("<2i", 1, 1)),
+        (1, b""),
+        (6, bytes(4)),
+    ]
+    parts = [(6, struct.pack("<2I", 17, 0)), (1, name), (1, b"MCOS"), (1, b"string")]
+    parts.append((14, b"".join(element(*part) for part in numbers)))
+    return element(14, b"".join(element(*part) for part in parts))
+
+
+def test_matlab_strings_cells_and_first_axes_of_one(tmp_path):
+    scipy.io.savemat(path := tmp_path / "p.mat", {"X": PICTURES[:1]})
+    path.write_bytes(path.read_bytes() + matlab_string(b"note"))
+    assert ham.read_patterns(path).values.tolist() == PICTURES[:1].tolist()
+    names = np.array(["T", "L", "XX"], object)
+    scipy.io.savemat(path, {"X": PICTURES, "names": names, "note": "abc"}, do_compression=True)
+    assert ham.read_patterns(path).names == ("T", "L", "XX")
+    scipy.io.savemat(path, {"X": PICTURES[0]}, format="4")
+    assert ham.read_patterns(path).values.tolist() == PICTURES[0].tolist()
+
+
+def test_a_range_of_label_columns_is_left_out(tmp_path):
+    table = np.c_[PICTURES[0], np.eye(4)[::-1], 7 + np.arange(4)]
+    np.save(tmp_path / "p.npy", table)
+    np.savetxt(tmp_path / "p.txt", table, "%d", "\t")
+    for name in ("p.npy", "p.txt"):
+        found = ham.read_patterns(tmp_path / name, label_column="6:10")
+        assert (found.values.tolist(), found.names) == (PICTURES[0].tolist(), None)
+        with pytest.raises(ValueError, match="no column '6:11'"):
+            ham.read_patterns(tmp_path / name, label_column="6:11")

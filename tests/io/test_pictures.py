@@ -3,7 +3,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
 import hamtorch as ham
 
@@ -57,20 +57,17 @@ def test_colour_and_faint_greys_are_kept(tmp_path):
         ham.read_patterns(tmp_path, grey=True).on_levels(2)
 
 
-@pytest.mark.parametrize(
-    ("colours", "background"),
-    [
-        ([(200, 0, 0), (255, 140, 0), (255, 255, 0)], 255),
-        ([(200, 0, 0), (250, 250, 250)], 0),
-        ([(0, 0, 0), (255, 255, 255)], 128),
-    ],
-)
-def test_a_folder_has_one_background_on_which_nothing_vanishes(colours, background, tmp_path):
-    for number, colour in enumerate(colours):
+def test_transparency_is_white_unless_a_picture_would_vanish(tmp_path):
+    colours = [(200, 0, 0), (0, 0, 0), (255, 255, 255)]
+    for number, colour in enumerate(colours[:2]):
         icon(colour).save(tmp_path / f"{number}.png")
-    values = ham.read_patterns(tmp_path).values.numpy()
-    assert (values[:, GREY == 0] == background).all()
-    assert [np.resize(each[0, 8], 3).tolist() for each in values] == list(map(list, colours))
+    assert (ham.read_patterns(tmp_path).values[:, GREY == 0] == 255).all()
+    icon(colours[2]).save(tmp_path / "2.png")
+    with pytest.raises(ValueError, match=r"2 would vanish .* background=128"):
+        ham.read_patterns(tmp_path)
+    values = ham.read_patterns(tmp_path, background=128).values.numpy()
+    assert (values[:, GREY == 0] == 128).all()
+    assert values[:, 0, 8].tolist() == list(map(list, colours))
 
 
 def test_every_page_is_a_pattern(tmp_path):
@@ -86,9 +83,57 @@ def test_deep_greys_keep_their_levels_unless_asked(white, tmp_path):
     row = [0, 1, 2, white // 3, white]
     Image.fromarray(np.array([row], np.uint16)).save(tmp_path / "a.png")
     assert ham.read_patterns(tmp_path).values.tolist() == [[row]]
-    assert ham.read_patterns(tmp_path, depth=8).values.tolist() == [[[0, 0, 0, 85, 255]]]
+    assert ("white=" in ham.read_patterns(tmp_path).summary()) == (white < 65535)
+    assert ham.read_patterns(tmp_path, depth=8).values[0, 0, -1] == round(white / 257)
+    assert ham.read_patterns(tmp_path, depth=8, white=white).values.tolist() == [
+        [[0, 0, 0, 85, 255]]
+    ]
     Image.fromarray(np.array([[0, 0, 0, 255, 85]], np.uint8)).save(tmp_path / "b.png")
-    assert ham.read_patterns(tmp_path).values[1].tolist() == [[0, 0, 0, white, white // 3]]
+    assert ham.read_patterns(tmp_path, white=white).values[1].tolist() == [
+        [0, 0, 0, white, white // 3]
+    ]
+
+
+@pytest.mark.parametrize("white", [1, 15, 100, 255, 1000, 65535])
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_pgm_gives_the_values_that_it_stores(white, plain, tmp_path):
+    row = np.linspace(0, white, min(white + 1, 2000)).astype("u1" if white < 256 else ">u2")
+    data = " ".join(map(str, row)).encode() if plain else row.tobytes()
+    (tmp_path / "a.pgm").write_bytes(b"P%d %d 1 %d\n" % (2 if plain else 5, len(row), white) + data)
+    assert ham.read_patterns(tmp_path).values.tolist() == [[row.tolist()]]
+
+
+def tiff(pixels, **changed):
+    """An uncompressed TIFF of one row, in layouts that Pillow does not write."""
+    bands, kind = pixels.shape[1], {"u": 1, "i": 2, "f": 3}[pixels.dtype.kind]
+    tags = {"ImageWidth": len(pixels), "ImageLength": 1, "BitsPerSample": 8 * pixels.itemsize}
+    tags |= {"PhotometricInterpretation": 1 + (bands > 1), "SamplesPerPixel": bands}
+    tags |= {"SampleFormat": kind, "StripOffsets": 8, "StripByteCounts": pixels.nbytes} | changed
+    entries = sorted((ExifTags.Base[name], 3, 1, value) for name, value in tags.items())
+    directory = b"".join(struct.pack("<HHII", *entry) for entry in entries) + bytes(4)
+    start = struct.pack("<2sHI", b"II", 42, 8 + pixels.nbytes)
+    return start + pixels.tobytes() + struct.pack("<H", len(entries)) + directory
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bands", "tags", "cause"),
+    [
+        *((dtype, 1, {}, None) for dtype in ("u1", "<u2", "<i2", "<i4", "<f4")),
+        ("i1", 1, {}, "signed bytes"),
+        ("<u4", 1, {}, "unsigned 32-bit"),
+        ("u1", 4, {"ExtraSamples": 0}, "a band that is no colour"),
+        ("<u2", 3, {"PlanarConfiguration": 2}, "planes of 16-bit"),
+        ("<u2", 1, {"PhotometricInterpretation": 0}, "white as 0"),
+    ],
+)
+def test_a_tiff_gives_the_values_that_it_stores_or_is_refused(dtype, bands, tags, cause, tmp_path):
+    pixels = (257 * np.arange(-4, 4 * bands - 4)).astype(dtype).reshape(4, bands)
+    (tmp_path / "a.tif").write_bytes(tiff(pixels, **tags))
+    if cause is None:
+        assert ham.read_patterns(tmp_path).values.tolist() == [pixels.T.tolist()]
+    else:
+        with pytest.raises(ValueError, match=cause):
+            ham.read_patterns(tmp_path, depth=8)
 
 
 def test_deep_colour_is_never_cut_unasked_or_merged(tmp_path):

@@ -1,4 +1,6 @@
 import json
+import re
+import zipfile
 
 import numpy as np
 import openpyxl
@@ -33,6 +35,14 @@ SAVED = {
     "note on first row": CLEAN.replace("\n", ",checked,by me\n", 1),
     "total": NAMED + "Total,2,1,2,1\n",
     "total and mean": NAMED + "Sum,2,1,2,1\nMean,0.67,0.33,0.67,0.33\n",
+    "total on top": "Total,2,1,2,1\n" + NAMED,
+    "total that is out of date": NAMED + "total:,1,1,1,1\n",
+    "pandas index alone": "0,1.0,0,1,1\n1,0.0,0,1,0\n2,1.0,1,0,0\n",
+    "printed frame": "   0  1  2  3\n0  1  0  1  1\n1  0  0  1  0\n2  1  1  0  0\n",
+    "names like comments": NAMED.replace("y", "#1").replace("z", "%z") + "# w,1,1,1,1\n",
+    "colours as names": NAMED.replace("x", "#ff0").replace("y", "#0ff").replace("z", "#00f"),
+    "name of two lines": NAMED.replace("y", '"y,\nor ""why"""'),
+    "words amid": "1,0,x,1,1\n0,0,y,1,0\n1,1,z,0,0\n",
     "decimal commas": CLEAN.replace(",", ";").replace("1", "1,0"),
     "three decimals": CLEAN.replace("0", "0.000").replace("1", "1.000"),
     "words": CLEAN.replace("1", "TRUE").replace("0", "false"),
@@ -59,6 +69,9 @@ GRIDS = {
     "bits": BITS,
     "numbers": BITS.replace("0", "0 ").replace("1", "1 "),
     "ruled": BITS.replace("\n\n", "\n-----\n"),
+    "ruled drawing": BITS.replace("\n\n", "\n=\n").replace("0", " ").replace("1", "*") + "=",
+    "ruled by a third symbol": BITS.replace("\n\n", "\n---\n").replace("0", ".").replace("1", "#"),
+    "ones on spaces": BITS.replace("0", " "),
     "hashes": BITS.replace("0", ".").replace("1", "#"),
     "stars under sizes": "3 3 3\n\n" + BITS.replace("0", ".").replace("1", "*"),
     "spaced crosses": BITS.replace("0", "o ").replace("1", "X "),
@@ -130,7 +143,6 @@ def test_names_survive_any_common_encoding(encoding, names, read):
         ([["", "label", *PIXELS], *([at, *row] for at, row in enumerate(LABELLED))], {}),
         ([[*range(16), "y"], *([*row[1:], row[0]] for row in LABELLED)], {}),
         (LABELLED, {"label_column": "first"}),
-        (LABELLED, {"shape": 16}),
         ([["# label", *PIXELS], *LABELLED], {}),
         ([[row[0], " ".join(map(str, row[1:]))] for row in LABELLED], {"label_column": 1}),
         ([[*row[1:], row[0]] for row in LABELLED], {"label_column": "last"}),
@@ -152,7 +164,7 @@ def test_what_is_left_out_is_said(read):
         "title on line 1",
         "comment on line 2",
         "header on line 3",
-        "total or mean on line 7",
+        "total on line 7",
     ]:
         assert part in found.summary()
     assert len(found.facts()["left_out"]) == 6
@@ -161,36 +173,19 @@ def test_what_is_left_out_is_said(read):
 @pytest.mark.parametrize(
     ("content", "asks", "answer", "expected"),
     [
-        (lines(LABELLED), "label_column=1", {"label_column": 1}, WIDE),
-        (
-            lines([*row, 7] for row in WIDE),
-            "column 17",
-            {"label_column": "none"},
-            [[*row, 7] for row in WIDE],
-        ),
-        ("y,x1,x2,x3\n" + CLEAN, "column 'y'", {"label_column": "y"}, [row[1:] for row in TABLE]),
-        ("Total,2,1,2,1\n" + NAMED, "line 1 is called", {"rows": "2:"}, TABLE),
-        (lines(zip(*WIDE[:3], strict=True)), "shape=16 if each column", {"shape": 16}, WIDE[:3]),
-        (
-            lines(row for grid in LETTERS for row in grid),
-            "if they are grids",
-            {"shape": (3, 3)},
-            LETTERS,
-        ),
-        (
-            lines([digit, *row] for digit, row in zip(DIGITS, GREYS, strict=True)),
-            "column 1 is",
-            {"label_column": 1},
-            GREYS,
-        ),
-        (CLEAN + "2,1,2,1\n", 'rows="1:3"', {"rows": "1:3"}, TABLE),
-        (NAMED + "total,1,1,1,1\n", "is called 'total'", {"rows": ":4"}, [*TABLE, [1] * 4]),
+        ("0,1,1\n1,0,1\n", 'label_column="none"', {"label_column": "none"}, [[0, 1, 1], [1, 0, 1]]),
+        ("0,1,1\n1,0,1\n", "label_column=1", {"label_column": 1}, [[1, 1], [0, 1]]),
+        ("t,a,b\n0,.5,2\n1,.25,3\n", "row numbers", {"label_column": "t"}, [[0.5, 2], [0.25, 3]]),
+        (",5,3,9,1\n" + NAMED, 'rows="2:"', {"rows": "2:"}, TABLE),
+        ("5,1 0 1\n7,0 1 1\n", "one comma", {"decimal": "comma"}, [[5.1, 0, 1], [7, 1, 1]]),
+        ("7,0110\n2,1001\n", "label_column", {"label_column": 1}, [[0, 1, 1, 0], [1, 0, 0, 1]]),
+        ("250000\n310500\n", "one list of 2", {"shape": 1}, [[250000], [310500]]),
+        ("10\n11\n", "one list of 2", {"shape": 1}, [[10], [11]]),
         ("0,1,2\n2,2,0\n", "a header or a pattern", {"rows": "1:"}, [[0, 1, 2], [2, 2, 0]]),
         ("0;3.000\n1.000;0\n", "3 or 3000", {"decimal": "comma"}, [[0, 3000], [1000, 0]]),
         ("1;1,000\n0;2\n", "decimal=", {"decimal": "point"}, [[1, 1000], [0, 2]]),
         (CLEAN.replace("\n", ",")[:-1], "shape=12", {"shape": 4}, TABLE),
         (CLEAN.replace(",", "\n"), "one list of 12", {"shape": 4}, TABLE),
-        ("###\n.#.\n.#.\n", r"shape=\(3, 3\)", {"shape": (3, 3)}, LETTERS[:1]),
         (lines([*WIDE[:3], [], *WIDE[3:]]), "2 blocks of 3", {"shape": 16}, WIDE),
     ],
 )
@@ -220,6 +215,9 @@ def test_a_doubt_names_the_argument_that_settles_it(content, asks, answer, expec
         (b"[[1 0]\n ...\n [0 1]]", "missing rows"),
         (b"##.\n.#.\n\n##.\n.#.\n\n#..\n", "block at line 7 has 1 lines"),
         (b"#.o\n.#.\n", "two symbols"),
+        (b'"x,1,0\ny,0,1\n', "line 1 opens a quotation"),
+        (b"9007199254740993,0.5\n1,2\n", "line 1, column 1: 9007199254740993 is too large"),
+        (b"1.5;2\n1;2,5\n", "line 2, column 2: '2,5' is not a number with a decimal point"),
         (bytes(range(256)), "it is not text"),
     ],
 )
@@ -243,7 +241,6 @@ def test_blanks_are_unknown_in_probes(top, read):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_random_tables_come_back_whole_under_any_trimmings(seed, read):
-    """Long tables take NumPy's parser, and short ones Python's."""
     random = np.random.default_rng(seed)
     count, size = random.choice([3, 9, 60]), random.choice([12, 25, 26, 65])
     pools = [[-1, 1], [0, 1], range(4), range(256), random.normal(size=9999).tolist()]
@@ -288,3 +285,68 @@ def test_workbooks_follow_the_same_rules(tmp_path):
         ham.read_patterns(path)
     with pytest.raises(ValueError, match="line 3, column 3: '#DIV/0!'"):
         ham.read_patterns(path, array="data Copy")
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [[1, 2, 3], [4, 5, 6], [7, 8, 9]],
+        np.arange(64).reshape(4, 16).tolist(),
+        np.arange(64.0).reshape(16, 4).T.tolist(),
+        [[0.0, 1.0, 2.0], [7.5, 3.5, 0.5]],
+        [*TABLE, [2, 1, 2, 1]],
+        [[2**53 + 1, 5], [2**53, -(2**62) - 1]],
+        [[2**24 + 1, 5], [0, 1e300]],
+        [[1, 1, 1], [1, 1, 1]],
+        [[11, 1, 11], [1, 11, 11]],
+    ],
+)
+@pytest.mark.parametrize("separator", [",", " "])
+def test_a_number_is_data(rows, separator, read):
+    found = read(lines(rows).replace(",", separator))
+    assert (found.values.tolist(), found.left_out) == (rows, ())
+
+
+def test_a_line_of_spaces_is_a_row_of_a_drawing(read):
+    found = read("###\n   \n###\n\n# #\n # \n# #\n")
+    assert found.values.tolist() == [[[1, 1, 1], [0, 0, 0], [1, 1, 1]], LETTERS[2]]
+
+
+def test_lone_numbers_name_the_grids_under_them(read):
+    found = read(GRIDS["titled numbers"].translate(str.maketrans("TLX", "724")))
+    assert (found.values.tolist(), found.names) == (LETTERS, ("7", "2", "4"))
+
+
+@pytest.mark.parametrize(("encoding", "name"), [("cp1252", "Señor"), ("shift_jis", "猫")])
+def test_a_guessed_encoding_is_said_and_can_be_given(encoding, name, read):
+    text = NAMED.replace("x", name)
+    assert "guessed to be" in read(text.encode(encoding)).summary()
+    for found in (read(text.encode(encoding), encoding=encoding), read(text)):
+        assert (found.names[0], found.hints) == (name, ())
+    for wrong in ("utf-8", "no such"):
+        with pytest.raises(ValueError, match=f"not {wrong} text"):
+            read(text.encode(encoding), encoding=wrong)
+
+
+def test_a_formula_gives_its_saved_result_or_is_refused(tmp_path):
+    book = openpyxl.Workbook()
+    for row in ([3, 4, "=A1*2"], [5, 1, "=A2*2"]):
+        book.active.append(row)
+    book.save(path := tmp_path / "p.xlsx")
+    with zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+
+    def with_results(*results):
+        sheet = parts["xl/worksheets/sheet1.xml"]
+        for result in results:
+            sheet = re.sub(rb"<v ?/>|<v></v>", b"<v>%d</v>" % result, sheet, count=1)
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, data in (parts | {"xl/worksheets/sheet1.xml": sheet}).items():
+                archive.writestr(name, data)
+        return path
+
+    assert ham.read_patterns(with_results(6, 10)).values.tolist() == [[3, 4, 6], [5, 1, 10]]
+    # XlsxWriter saves 0 for each result, and asks for a calculation.
+    for results in ([], [0, 0]):
+        with pytest.raises(ValueError, match=r"line 1, column 3 .* no saved result"):
+            ham.read_patterns(with_results(*results))

@@ -1,4 +1,4 @@
-"""Labels, totals and layouts that only the values or a heading's meaning give away."""
+"""Headings set numbers aside. Values never do, and at most give a hint."""
 
 import numpy as np
 import pytest
@@ -32,30 +32,32 @@ def saved(tmp_path):
 
 @pytest.mark.parametrize("suffix", [".csv", ".npy"])
 @pytest.mark.parametrize(
-    ("table", "asks", "answer", "expected"),
+    ("table", "answer", "expected"),
     [
-        (np.c_[LABELS, DIGITS], "column 1 is", {"label_column": 1}, DIGITS),
-        (np.c_[BITS, np.arange(8) % 2], "column 26 is", {"label_column": 26}, BITS),
-        (np.c_[np.arange(8) // 4, BITS], "column 1 is", {"label_column": 1}, BITS),
-        (np.c_[LARGE, [0, 1, 1, 0, 1]], "column 785 is", {"label_column": 785}, LARGE),
-        (np.c_[FLOATS, FLOATS.sum(1)], "column 25 is", {"label_column": 25}, FLOATS),
-        (GREYS.T, "shape=49 if each column", {"shape": 49}, GREYS),
-        (
-            DIGITS.T + GREYS[0, :30],
-            "shape=64 if each column",
-            {"shape": 64},
-            DIGITS + GREYS[0, :30, None],
-        ),
+        (np.c_[LABELS + 20, DIGITS], {"label_column": "first"}, DIGITS),
+        (np.c_[BITS, LABELS[:8]], {"label_column": "last"}, BITS),
+        (np.c_[LABELS[:7], GREYS], {"label_column": "first"}, GREYS),
+        (np.c_[FLOATS, LABELS[:12]], {"label_column": "last"}, FLOATS),
+        (GREYS.T, {"shape": 49}, GREYS),
+        (BITS[0].reshape(5, 5), {"shape": (5, 5)}, BITS[:1].reshape(1, 5, 5)),
     ],
 )
-def test_values_raise_a_doubt(table, asks, answer, expected, suffix, saved):
-    with pytest.raises(ValueError, match=asks):
-        ham.read_patterns(saved(table, suffix))
-    assert np.array_equal(ham.read_patterns(saved(table, suffix), **answer).values, expected)
+def test_a_suspicion_is_a_hint_whose_option_works(table, answer, expected, suffix, saved):
+    found = ham.read_patterns(path := saved(table, suffix))
+    assert np.array_equal(found.values, table)
+    ((option, value),) = answer.items()
+    assert f"{option}={value!r}".replace("'", '"') in found.summary()
+    assert np.array_equal(ham.read_patterns(path, **answer).values, expected)
+
+
+def test_labels_like_the_values_are_hinted_at_by_the_width_of_text_alone(saved):
+    table = np.c_[LARGE, [0, 1, 1, 0, 1]]
+    assert 'label_column="last"' in ham.read_patterns(saved(table)).facts()["hints"][0]
+    assert ham.read_patterns(saved(table, ".npy")).hints == ()
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".npy"])
-def test_clean_tables_raise_none(suffix, saved):
+def test_clean_tables_come_back_whole(suffix, saved):
     digits = datasets.load_digits()
     ordered = digits.data[np.argsort(digits.target, kind="stable")]
     measured = [datasets.load_wine().data[:count] for count in (3, 25, 64)]
@@ -63,19 +65,28 @@ def test_clean_tables_raise_none(suffix, saved):
     tables = [digits.data[:360], ordered[::4], datasets.load_iris().data, np.eye(50), np.tri(26)]
     for table in [*tables, *measured, counts, BITS, GREYS, FLOATS]:
         assert np.array_equal(ham.read_patterns(saved(table, suffix)).values, table)
+    for table in (digits.data[:360], BITS, GREYS, FLOATS[:9]):
+        assert ham.read_patterns(saved(table, suffix)).hints == ()
 
 
-def test_headings_that_name_patterns_are_a_doubt_and_then_names(saved):
+def test_headings_name_patterns_that_are_columns(saved):
     names = [f"pattern{at}" for at in range(12)]
-    with pytest.raises(ValueError, match="shape=24 if each column"):
-        ham.read_patterns(path := saved([names, *FLOATS.T]))
-    found = ham.read_patterns(path, shape=24)
+    found = ham.read_patterns(saved([names, *FLOATS.T]), shape=24)
     assert (found.values.tolist(), list(found.names)) == (FLOATS.tolist(), names)
+
+
+@pytest.mark.parametrize(
+    ("heading", "is_label"), [("age", False), ("y", True), ("Class", True), ("class_id", True)]
+)
+def test_a_heading_says_whether_integers_beside_floats_are_labels(heading, is_label, saved):
+    rows = [[label + 2, *row] for label, row in zip(LABELS, FLOATS, strict=False)]
+    found = ham.read_patterns(saved([[heading, *(f"x{at}" for at in range(24))], *rows]))
+    assert found.values.tolist() == (FLOATS.tolist() if is_label else rows)
 
 
 def test_statistics_beside_and_below_are_left_out(saved):
     table = np.c_[FLOATS, FLOATS.sum(1)]
-    below = {"min": table.min(0), "Summe": table.sum(0), "std": table.std(0, ddof=1)}
+    below = {"min": table.min(0), "max": table.max(0), "Summe": table.sum(0), "std": table.std(0)}
     rows = [*zip(["Max", *WORDS], table, strict=False), *below.items()]
     found = ham.read_patterns(
         saved([["", *WORDS[:24], "Total"], *([at, *row] for at, row in rows)])
@@ -87,10 +98,6 @@ def test_statistics_beside_and_below_are_left_out(saved):
 @pytest.mark.parametrize(
     ("rows", "cause"),
     [
-        ([GREYS.sum(0), *GREYS], "line 1 is the total"),
-        ([np.linspace(400, 700, 49).round(1), *GREYS], "a header or a pattern"),
-        ([[*WORDS[:24], "class_id"], *BITS], "column 'class_id'"),
-        ([[*place, value] for place, value in np.ndenumerate(BITS)], "just one value"),
         ([["P ="], ["  1.0e+03 *"], *FLOATS], "printed for a screen"),
         ([[" Columns 1 through 24"], *FLOATS, [" Columns 25 through 48"], *FLOATS], "a screen"),
     ],
@@ -107,8 +114,7 @@ def test_labels_beside_arrays(tmp_path):
         found = ham.read_patterns(tmp_path / name)
         assert (found.values.tolist(), found.names) == (DIGITS.tolist(), tuple(map(str, LABELS)))
     scipy.io.savemat(tmp_path / "p.mat", {"X": DIGITS[:, :5].T, "y": LABELS})
-    with pytest.raises(ValueError, match="first axis or the last"):
-        ham.read_patterns(tmp_path / "p.mat")
+    assert ham.read_patterns(tmp_path / "p.mat", shape=5).names == tuple(map(str, LABELS))
 
 
 def test_targets_as_people_save_them(saved, tmp_path):
@@ -122,6 +128,15 @@ def test_targets_as_people_save_them(saved, tmp_path):
         assert read_targets(path, keys).values.tolist() == LABELS.tolist()
 
 
+@pytest.mark.parametrize(
+    "targets", [[250000, 310500], [10001, 10011], [10, 11], ["02134", "94105"]]
+)
+def test_a_target_is_one_number(targets, saved):
+    keys = ham.read_patterns(saved(BITS[:2], ".npy"))
+    found = read_targets(saved([target] for target in targets), keys)
+    assert found.values.tolist() == list(map(int, targets))
+
+
 def test_targets_go_to_the_patterns_that_they_name(saved, tmp_path):
     (folder := tmp_path / "pets").mkdir()
     for name, pixels in zip("abc", GREYS, strict=False):
@@ -131,21 +146,3 @@ def test_targets_go_to_the_patterns_that_they_name(saved, tmp_path):
     assert read_targets(saved(rows), keys).values.tolist() == [1, 2, 3]
     with pytest.raises(ValueError, match="no target for 'b'"):
         read_targets(saved([*rows[:3], ["pets/d.png", 2]]), keys)
-
-
-def test_no_icon_vanishes_on_the_background(tmp_path):
-    def draw(*greys):
-        for grey in greys:
-            icon = np.dstack([np.full((4, 4), grey), 255 * np.eye(4)]).astype("u1")
-            Image.fromarray(icon).save(tmp_path / f"{grey}.png")
-
-    draw(0, 128, 255)
-    icons = ham.read_patterns(tmp_path).values.int()
-    assert (icons[:, 0, 0] - icons[:, 0, 1]).abs().min() >= 63
-    memory = ham.store(icons, hidden=True)
-    memory.settings["pictures"] = {"white": 255, "background": 0}
-    with pytest.raises(ValueError, match="0 would vanish on the black"):
-        ham.read_patterns(tmp_path, like=memory)
-    draw(64, 192)
-    with pytest.raises(ValueError, match="255 would vanish"):
-        ham.read_patterns(tmp_path)
