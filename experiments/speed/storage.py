@@ -76,7 +76,7 @@ def _files() -> Iterator[Race]:
 
 
 def _reading() -> Iterator[Race]:
-    reason = "it also checks for titles, labels and ambiguity, or for values that are not finite"
+    reason = "it also finds the format, titles and labels, and checks every value"
     for name, path, others in reading_speed.cases(Path(), 4000):
         for peer, read in list(others.items())[:1]:
             yield Race(

@@ -14,7 +14,9 @@ from hamtorch.io.options import GapError, Options, ReadError, check_value_count
 
 # Such as #N/A or #DIV/0!, in a spreadsheet of any language.
 ERROR_CELL = r"#(?:N/A|NV|[^\W\da-z_][^\sa-z,;]*[!?])"
-_FAULT = re.compile(rf"(?i:[-+]?inf(?:inity)?)|{ERROR_CELL}")
+# Such as $5, (5), 5% or 5-, which only a spreadsheet can evaluate.
+_DRESSED = r"[-+]?[$€£¥(][-$€£¥ ]*\d[\d.,' ]*\)?|[-+]?\d[\d.,' ]*[$€£¥%-]"
+_FAULT = re.compile(rf"(?i:[-+]?inf(?:inity)?)|{ERROR_CELL}|{_DRESSED}")
 _GAPS = {"?", "na", "n/a", "nan", "<na>", "none", "null"}
 _TRUTHS = {"true": "1", "false": "0"}
 _GROUPERS = " '\N{RIGHT SINGLE QUOTATION MARK}"
@@ -37,7 +39,7 @@ def is_number(cell: str) -> bool:
 
 
 def is_value(cell: str) -> bool:
-    """Whether `cell` is a number or stands in for one, as NaN and #DIV/0! do."""
+    """Whether `cell` is a number or stands in for one, as NaN, #DIV/0! and 5% do."""
     return is_number(cell) or cell.lower() in _GAPS or bool(_FAULT.fullmatch(cell))
 
 
@@ -48,7 +50,7 @@ def is_word(cell: str) -> bool:
 
 def counts_from(start: int, cells: Sequence[str]) -> bool:
     """Whether `cells` are exactly `start`, `start + 1` and so on, written as integers."""
-    return all(cell == str(number) for number, cell in enumerate(cells, start))
+    return all(cell.isdecimal() and int(cell) == at for at, cell in enumerate(cells, start))
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Table:
 
     def cells(self, row: int) -> list[str]:
         """The cells of a line."""
-        return [cell.strip() for cell in self.lines[row].split(self.delimiter)]
+        return list(map(str.strip, self.lines[row].split(self.delimiter)))
 
     def filled(self, row: int) -> list[str]:
         """Those cells of a line that are not blank."""

@@ -17,7 +17,7 @@ TOTAL = re.compile(
 )
 EXTREME = re.compile(r"(?i)(min|max)(imum)?")
 _POSITION = re.compile(r"(?i)(pixel|px|bit|neuron|\d+x)[\W_]?\d+")
-# Such as [1, 5% or "1 (cat)": a value gone wrong, and no label.
+# Such as [1 or "1 (cat)": a value gone wrong, and no label.
 _WRAPPED_NUMBER = re.compile(r"[^\w#]*\d+(?:[.,]\d+)?(?:[^\w:.)]*|\s.*)")
 
 
@@ -36,6 +36,9 @@ def find_columns(body: Table, header: list[str], width: int, options: Options) -
     # A column without numbers has none in the first row.
     texts = body.columns([column for column, cell in enumerate(first) if not is_number(cell)])
     headings = _headings(body, header, width, texts)
+    # A column that the memory has is one of values, whatever is in it.
+    wanted = {heading.strip().lower() for heading in options.headings or ()}
+    texts = {at: cells for at, cells in texts.items() if headings[at].lower() not in wanted}
     filled = [column for column in range(width) if any(texts.get(column, [True]))]
     chosen = chosen_columns(options.label_column, filled, headings)
     aside = {
@@ -48,7 +51,7 @@ def find_columns(body: Table, header: list[str], width: int, options: Options) -
     if not numeric:
         raise ReadError("it has no column of values beside its labels")
     if options.label_column != "none" and any(headings):
-        aside |= _by_heading(body, numeric, headings, options.headings or ())
+        aside |= _by_heading(body, numeric, headings, wanted)
         numeric = [column for column in numeric if column not in aside]
     kept = [column for column in range(numeric[0], numeric[-1] + 1) if column not in aside]
     # Empty columns at the sides are margins, unless they are the unknown values of probes.
@@ -118,13 +121,12 @@ def _are_words(cells: set[str]) -> bool:
 
 
 def _by_heading(
-    body: Table, columns: list[int], headings: list[str], wanted: Sequence[str]
+    body: Table, columns: list[int], headings: list[str], wanted: set[str]
 ) -> dict[int, str]:
     """Those of the `columns` of numbers whose heading says that they are not values."""
     names = {column: headings[column].lower() for column in columns}
-    expected = {heading.strip().lower() for heading in wanted}
-    if expected and expected <= {*map(str.lower, headings)}:
-        return {column: "labels" for column, name in names.items() if name not in expected}
+    if wanted and wanted <= {*names.values()}:
+        return {column: "labels" for column, name in names.items() if name not in wanted}
     indices = [column for column in columns if INDEX_HEADING.fullmatch(names[column])]
     if not names[columns[0]] and all(names[column] for column in columns[1:3]):
         indices.append(columns[0])

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from hamtorch.io.images import is_sheet, picture_suffixes
 
 Paths = Path | Sequence[Path]
+_SUFFIX = re.compile(r"(?i)(?<=[^/])\.[^./]*(\.gz)?$")
 
 
 class Listing(NamedTuple):
@@ -28,50 +29,41 @@ def is_collection(paths: Paths) -> bool:
 def list_files(paths: Paths) -> Listing:
     """The files that `paths` names. Where a folder has pictures, its other files are left out."""
     paths = [paths] if isinstance(paths, Path) else paths
-    folders = [path.resolve() if path.is_dir() else path.parent.resolve() for path in paths]
-    root = Path(os.path.commonpath(folders))
-    found: dict[str, Path] = {}
+    folders = [(path if path.is_dir() else path.parent).resolve() for path in paths]
+    root = os.path.commonpath(folders)
+    listed: dict[str, Path] = {}
+    found: dict[str, Path | None] = {}
     for path, folder in zip(paths, folders, strict=True):
         path.stat()
         prefix = "".join(f"{part}/" for part in folder.relative_to(root).parts)
-        found |= dict(_walk(path, prefix, set())) if path.is_dir() else {prefix + path.name: path}
-    given = {*paths}
-    files = {
-        name: path
-        for name, path in found.items()
-        if path in given or (not _is_hidden(path.name) and path.is_file())
-    }
+        if path.is_dir():
+            found.update(_walk(path, prefix, set()))
+        else:
+            found[prefix + path.name] = listed[prefix + path.name] = path
+    files = {name: path for name, path in found.items() if path}
     pictures = {name for name, path in files.items() if path.suffix.lower() in picture_suffixes()}
-    has_pictures = any(files[name] in given or not is_sheet(files[name]) for name in pictures)
-    files = {
-        name: path
-        for name, path in files.items()
-        if (name in pictures) == has_pictures or path in given
-    }
-    stems = [re.sub(r"(?i)(?<=[^/])\.[^./]*(\.gz)?$", "", name) for name in files]
-    uses = Counter(label.lower() for label in [*stems, *(set(files) - set(stems))])
+    has_pictures = any(name in listed or not is_sheet(files[name]) for name in pictures)
+    names = [name for name in files if name in listed or (name in pictures) == has_pictures]
+    stems = [_SUFFIX.sub("", name) for name in names]
+    uses = Counter(label.lower() for label in [*stems, *({*names} - {*stems})])
     named = {
-        stem if uses[stem.lower()] == 1 else name: path
-        for stem, (name, path) in zip(stems, files.items(), strict=True)
+        stem if uses[stem.lower()] == 1 else name: files[name]
+        for stem, name in zip(stems, names, strict=True)
     }
-    return Listing(named, [name for name in found if name not in files], has_pictures)
+    return Listing(named, sorted(found.keys() - {*names}, key=_counting), has_pictures)
 
 
-def _walk(folder: Path, prefix: str, visited: set[Path]) -> Iterator[tuple[str, Path]]:
-    """All that is in `folder` and below, by name, with 2 before 10."""
+def _walk(folder: Path, prefix: str, visited: set[Path]) -> Iterator[tuple[str, Path | None]]:
+    """The names in `folder` and below, with 2 before 10, and the paths of its visible files."""
     visited.add(folder.resolve())
     with os.scandir(folder) as entries:
         ordered = sorted(entries, key=lambda entry: (_counting(entry.name), entry.name))
     for entry in ordered:
-        path = folder / entry.name
-        if entry.is_dir() and not _is_hidden(entry.name) and path.resolve() not in visited:
+        path, is_visible = folder / entry.name, not entry.name.startswith((".", "__MACOSX", "~$"))
+        if is_visible and entry.is_dir() and path.resolve() not in visited:
             yield from _walk(path, f"{prefix}{entry.name}/", visited)
         else:
-            yield prefix + entry.name, path
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith((".", "__MACOSX", "~$"))
+            yield prefix + entry.name, path if is_visible and entry.is_file() else None
 
 
 def _counting(name: str) -> str:

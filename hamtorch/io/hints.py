@@ -12,11 +12,20 @@ from hamtorch.io.source import PatternFile
 def hints_for(source: PatternFile, options: Options) -> list[str]:
     """The hints for a table or an array that was read as one pattern a row."""
     shape, hints = tuple(source.values.shape), []
-    count, width = shape[0], shape[-1]
-    if len(shape) == 3 and count == shape[1] != width:
-        hints.append(f"the patterns may lie along the last axis; if so, give shape={shape[:2]}")
-    if len(shape) != 2 or min(shape) < 2:
+    is_table = len(shape) == 2 and min(shape) > 1
+    if is_table and source.text and not (source.headings or options.rows) and shape[1] > 3:
+        first, second = source.values[:2].diff().gt(0).all(1)
+        if first and not second:
+            hints.append(
+                "the first row rises, so it may be a header; rows= chooses the lines to read"
+            )
+    if options.pattern_shape is not None:
         return hints
+    if len(shape) == 3 and shape[0] == shape[1] != shape[2]:
+        hints.append(f"the patterns may lie along the last axis; if so, give shape={shape[:2]}")
+    if not is_table:
+        return hints
+    count, width = shape
     if not (source.names or source.headings) and min(shape) > 2 and max(shape) <= 2 * min(shape):
         hints.append(f"it may be one picture; if so, give shape={shape}")
     if count > 2 * width and (_is_square(count) or len(source.names or ()) == width):

@@ -281,11 +281,11 @@ def _scaled(name: str, pixels: np.ndarray, own: int | None, white: int | None) -
 
 
 def _check_size(picture: _Picture, first: _Picture, count: int) -> None:
-    sizes = [f"{item.pixels.shape[1]}x{item.pixels.shape[0]}" for item in (first, picture)]
-    if sizes[0] != sizes[1]:
+    if picture.pixels.shape[:2] != first.pixels.shape[:2]:
+        sizes = [f"{item.pixels.shape[1]}x{item.pixels.shape[0]}" for item in (first, picture)]
         raise ReadError(
             f"{first.name} is {sizes[0]} but {picture.name} is {sizes[1]}",
             f'resize them all with size=, such as size="{sizes[0]}" or size=128',
         )
-    what = f"a set of {count:,} pictures of {sizes[0]}"
-    check_value_count(count * picture.pixels.size, what, "give a smaller size=, such as size=256")
+    remedy = "give a smaller size=, such as size=256"
+    check_value_count(count * picture.pixels.size, f"a set of {count} such pictures", remedy)

@@ -18,7 +18,9 @@ _SAMPLE = 20_000
 def unbracketed(text: str) -> Table | None:
     """The innermost lists of `text` as rows, if they hold most of it, as Python and JSON print."""
     sample = text[:_SAMPLE] + "]"
-    if not (inner := _GROUP.findall(sample)) or 2 * sum(map(_digits, inner)) <= _digits(sample):
+    # One number in round brackets is no list.
+    inner = _GROUP.findall(re.sub(r"\([\d.]+\)", "", sample) if "(" in sample else sample)
+    if not inner or 2 * sum(map(_digits, inner)) <= _digits(sample):
         return None
     lines: list[tuple[int, str]] = []
     groups, end, number = list(_GROUP.finditer(text)), 0, 1

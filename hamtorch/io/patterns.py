@@ -148,8 +148,7 @@ def read_with(paths: Paths, options: Options, listing: Listing | None = None) ->
                 source = replace(source, pictures=source.pictures._replace(folder=True))
         elif isinstance(paths, Path) and not is_collection(paths):
             source = read_file(paths, options)
-            if options.pattern_shape is None:
-                source = replace(source, hints=(*source.hints, *hints_for(source, options)))
+            source = replace(source, hints=(*source.hints, *hints_for(source, options)))
         else:
             source = _one_pattern_each(listing.files, options, skips=isinstance(paths, Path))
         source = in_shape(replace(source, left_out=(*listing.others, *source.left_out)), options)

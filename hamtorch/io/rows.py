@@ -2,9 +2,12 @@
 
 import math
 import re
+from bisect import bisect, bisect_left
 from collections.abc import Callable
-from itertools import islice, pairwise, takewhile
+from itertools import islice, takewhile
 from typing import NamedTuple
+
+import numpy as np
 
 from hamtorch.io.cells import ERROR_CELL, Table, counts_from, is_number, is_value, is_word
 from hamtorch.io.columns import EXTREME, INDEX_HEADING, LABEL_HEADING, TOTAL
@@ -37,22 +40,23 @@ def find_rows(table: Table, options: Options) -> Rows:
     """The parts of `table`. Raises `ReadError` if a line's role is unclear."""
     model = _model_row(table)
     is_row = _row_test(table, model)
-    rows = [row for row in range(len(table.lines)) if is_row(row)]
+    rows = list(filter(is_row, range(len(table.lines))))
     first, last = options.rows or (1, None)
-    body = [row for row in rows if first <= table.line_numbers[row] <= (last or math.inf)]
+    line_of = table.line_numbers.__getitem__
+    start, stop = bisect_left(rows, first, key=line_of), bisect(rows, last or math.inf, key=line_of)
+    body, skipped = rows[start:stop], rows[:start] + rows[stop:]
     if not body:
         raise ReadError("the file has no rows of numbers in those rows=")
-    skipped = {*rows} - {*body} if options.rows else set()
-    while (header := _header(table, model, body[0], is_row)) is None and _is_title(
-        table, body, model
-    ):
+    while (header := _header(table, model, body[0], is_row)) is None:
+        if not _is_title(table, body, model, options.gaps):
+            break
         # A lone number over the first block shows that such numbers name the blocks.
         is_lone = len(table.filled(body.pop(0))) == 1
         body = [row for row in body if not is_lone or row == body[-1] or table.filled(row)[1:]]
     if header is None and len(body) > 1 and _has_corner(table, body, options):
         header = body.pop(0)
     totals = _totals(table, body) if options.rows is None else []
-    body = [row for row in body if row not in totals]
+    body = [row for row in body if row not in totals] if totals else body
     tops, titles = _blocks(table, body, len(model))
 
     left_out = [f"{len(skipped):,} lines of numbers outside the chosen rows"] if skipped else []
@@ -95,7 +99,8 @@ def _row_test(table: Table, model: list[str]) -> Callable[[int], bool]:
     places = list(islice((at for at, cell in enumerate(model) if is_value(cell)), _SAMPLE))
     # Most lines are settled by their start: numbers stand where the model's first two do.
     mark, count = re.escape(table.delimiter), min(len(places), 2)
-    number = rf" *[-+]?\d[\d.eE+-]* *(?:{mark}|$)"
+    decimal = "." if table.delimiter == "," else ".,"
+    number = rf" *[-+]?\d[\d{decimal}eE+-]* *(?:{mark}|$)"
     is_plain = re.compile(rf"(?! *[#%/])(?:[^{mark}]*{mark}){{{places[0]}}}{number * count}").match
 
     def is_row(row: int) -> bool:
@@ -136,9 +141,11 @@ def _headings(table: Table, row: int) -> list[str]:
     return [cell.strip() for cell in line.split(table.delimiter)]
 
 
-def _is_title(table: Table, body: list[int], model: list[str]) -> bool:
+def _is_title(table: Table, body: list[int], model: list[str], gaps: bool) -> bool:
     """Whether the first row is far shorter than the rest, or gives their sizes as `3 25` does."""
-    cells = table.cells(body[0])
+    cells, filled = table.cells(body[0]), table.filled(body[0])
+    # A spreadsheet pads such as `Year, 2024` to its width.
+    cells = filled if is_word(filled[0]) and not gaps else cells
     if len(cells) >= len(model) or len(body) == 1:
         return False
     sizes = len(body) - 1, (len(body) - 1) * sum(map(is_value, model))
@@ -187,10 +194,9 @@ def _blocks(table: Table, body: list[int], width: int) -> tuple[list[int], list[
     """Where in `body` each block starts, and the rows of their titles if each has one."""
     repeated = {*table.lines[: body[0]]}
     tops, titles, strays = [], [], []
-    for index, (above, row) in enumerate(pairwise([-1, *body])):
-        if index and row == above + 1:
-            continue
-        between = {at: table.lines[at] for at in range(above + 1, row)}
+    for index in [0, *(np.flatnonzero(np.diff(body) > 1) + 1).tolist()]:
+        above = body[index - 1] + 1 if index else 0
+        between = {row: table.lines[row] for row in range(above, body[index])}
         # A row that was commented out divides nothing.
         if index and all(
             COMMENT.match(x) and not any(map(str.isalpha, x)) for x in between.values()

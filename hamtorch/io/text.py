@@ -103,7 +103,11 @@ def _delimited(lines: list[str], options: Options) -> Table:
                 'give label_column="first" or "last", or decimal="comma"',
             )
         lines = lines if options.decimal == "comma" else [x.replace(",", " ") for x in lines]
-    if separator != " " and not any('"' in line for line in lines):
+    if separator == " ":
+        lines = [line.strip() for line in lines]
+    # Quotes, and white space that lines cells up, take more than a split.
+    marks = ('"', "  ", "\t") if separator == " " else ('"',)
+    if not any(mark in line for mark in marks for line in lines):
         return Table(lines, range(1, len(lines) + 1), separator, separator)
     numbers, tabbed, numbered = [], [], enumerate([*lines, None], 1)
     for number, line in numbered:

@@ -69,6 +69,12 @@ def test_clean_tables_come_back_whole(suffix, saved):
         assert ham.read_patterns(saved(table, suffix)).hints == ()
 
 
+def test_a_header_of_numbers_is_data_and_gets_a_hint(saved):
+    found = ham.read_patterns(path := saved([np.linspace(400, 700, 49).round(1), *GREYS]))
+    assert len(found.values) == 8 and "may be a header" in found.summary()
+    assert ham.read_patterns(path, rows="2:").values.tolist() == GREYS.tolist()
+
+
 def test_headings_name_patterns_that_are_columns(saved):
     names = [f"pattern{at}" for at in range(12)]
     found = ham.read_patterns(saved([names, *FLOATS.T]), shape=24)

@@ -35,6 +35,7 @@ SAVED = {
     "note on first row": CLEAN.replace("\n", ",checked,by me\n", 1),
     "total": NAMED + "Total,2,1,2,1\n",
     "total and mean": NAMED + "Sum,2,1,2,1\nMean,0.67,0.33,0.67,0.33\n",
+    "padded facts": "Year,2024,,,\n,0,1,2,3\n" + NAMED,
     "total on top": "Total,2,1,2,1\n" + NAMED,
     "total that is out of date": NAMED + "total:,1,1,1,1\n",
     "pandas index alone": "0,1.0,0,1,1\n1,0.0,0,1,0\n2,1.0,1,0,0\n",
@@ -218,6 +219,8 @@ def test_a_doubt_names_the_argument_that_settles_it(content, asks, answer, expec
         (b'"x,1,0\ny,0,1\n', "line 1 opens a quotation"),
         (b"9007199254740993,0.5\n1,2\n", "line 1, column 1: 9007199254740993 is too large"),
         (b"1.5;2\n1;2,5\n", "line 2, column 2: '2,5' is not a number with a decimal point"),
+        (b"a,b\n1,(2.5)\n3,(4.5)\n", "line 2, column 2: '.2.5.' is not a number"),
+        (b"$5,$6,1\n7,8,9\n", "line 1, column 1: '.5' is not a number"),
         (bytes(range(256)), "it is not text"),
     ],
 )
