@@ -87,6 +87,7 @@ def read_pt(file: BinaryIO, options: Options) -> PatternFile:
 def read_mat(file: BinaryIO, options: Options) -> PatternFile:
     """The patterns among MATLAB's variables."""
     import scipy.io
+    from scipy.sparse import issparse
 
     # SciPy warns of MATLAB's own classes, such as strings, which hold no patterns.
     with parsing(".mat file"), warnings.catch_warnings(action="ignore"):
@@ -96,7 +97,20 @@ def read_mat(file: BinaryIO, options: Options) -> PatternFile:
         check_value_count(_mat_size(data), "the size of its variables")
         variables = scipy.io.loadmat(data).items()
         arrays = dict(_fields({name: value for name, value in variables if name[:2] != "__"}))
+        check_value_count(
+            sum(math.prod(x.shape) for x in arrays.values()), "the size of its arrays"
+        )
+        arrays = {name: x.toarray() if issparse(x) else x for name, x in arrays.items()}
     return _chosen(arrays, MATLAB, options)
+
+
+def stacked(arrays: list[np.ndarray]) -> np.ndarray:
+    """`arrays` along a new first axis, unless their common dtype would round integers."""
+    stack = np.stack(arrays)
+    for array, layer in zip(arrays, stack, strict=True):
+        if array.dtype.kind != stack.dtype.kind and (layer.astype(array.dtype) != array).any():
+            raise ReadError("it has integers too large to keep exactly beside its other values")
+    return stack
 
 
 def _in_memory(file: BinaryIO) -> io.BytesIO:
@@ -140,7 +154,7 @@ def _expanded_size(item: Any, sizes: dict[int, int]) -> int:
 def _is_labelled(item: Any) -> bool:
     """Whether `item` is a pattern and its label, as a `Dataset` gives them."""
     pair = isinstance(item, list | tuple) and len(item) == 2
-    return pair and isinstance(item[0], torch.Tensor) and item[0].ndim > 0 == np.ndim(item[1])
+    return pair and isinstance(item[0], torch.Tensor) and item[0].ndim > 0 and not np.ndim(item[1])
 
 
 def _from_torch(part: Any) -> np.ndarray:
@@ -173,13 +187,10 @@ def _mat_size(data: io.BytesIO) -> int:
     return total
 
 
-def _fields(variables: dict[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
+def _fields(variables: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """MATLAB's variables as arrays, and the fields of its structs as such as `set.X`."""
     for name, value in variables.items():
-        if hasattr(value, "toarray"):
-            check_value_count(math.prod(value.shape), f"{name}, of shape {value.shape},")
-            yield name, value.toarray()
-        elif type(value) is np.ndarray and value.dtype.names and value.size == 1:
+        if type(value) is np.ndarray and value.dtype.names and value.size == 1:
             yield from _fields({f"{name}.{key}": value[key].item() for key in value.dtype.names})
         elif value.dtype == object and len({np.shape(cell) for cell in value.flat}) == 1:
             yield name, np.stack(list(value.flat))
@@ -195,7 +206,7 @@ def _chosen(arrays: dict[str, np.ndarray], form: str, options: Options) -> Patte
     candidates = matrices or [name for name in numeric if arrays[name].size > 1] or numeric
     alike = len({arrays[name].shape for name in candidates}) == 1
     if options.array == "all" and alike and "all" not in arrays:
-        stack = np.stack([arrays[name] for name in candidates])
+        stack = stacked([arrays[name] for name in candidates])
         others = tuple(f"array {name!r}" for name in arrays if name not in candidates)
         source = _patterns(stack, "several arrays", options)
         return replace(source, names=tuple(candidates), left_out=others)
@@ -216,18 +227,19 @@ def _chosen(arrays: dict[str, np.ndarray], form: str, options: Options) -> Patte
         listed = ", ".join(f"{name} {arrays[name].shape}" for name in candidates[:6])
         raise ReadError(
             f"it holds {len(candidates)} arrays that could be the patterns: {listed}",
-            f'choose one, as with array="{name}"' + ', or array="all" if each is one' * alike,
+            f'choose one, as with array="{name}"'
+            + (', or array="all" if each is one' if alike else ""),
         )
     array = arrays.pop(name)
     source = _patterns(array, f"{form} {name!r}" if name else form, options)
-    counts = array.shape[:1] + array.shape[-1:] * (form == MATLAB)
+    counts = (*array.shape[:1], *array.shape[-1:]) if form == MATLAB else array.shape[:1]
     vectors = [
         key for key, other in arrays.items() if np.squeeze(other).ndim == 1 and other.size in counts
     ]
     labels = [key for key in vectors if LABEL_HEADING.fullmatch(key.rpartition(".")[2])]
     labels += [key for key in vectors if arrays[key].dtype.kind in "biuUS" or key in targets]
     labels = [] if source.names else labels[:1]
-    notes = [f"array {key!r}" + ", kept as names" * (key in labels) for key in arrays]
+    notes = [f"array {key!r}" + (", kept as names" if key in labels else "") for key in arrays]
     names = _names(arrays[labels[0]]) if labels else source.names
     return replace(source, names=names, left_out=(*source.left_out, *notes))
 
@@ -247,7 +259,7 @@ def _patterns(array: np.ndarray, form: str, options: Options) -> PatternFile:
             raise ReadError(f"an array of shape {array.shape} has no label_column=")
         columns = chosen_columns(options.label_column, range(array.shape[1]), [])
         names = _names(array[:, columns]) if len(columns) == 1 else None
-        notes = [f"labels in column {options.label_column}" + ", kept as names" * bool(names)]
+        notes = [f"labels in column {options.label_column}" + (", kept as names" if names else "")]
         array = np.delete(array, columns, axis=1)
     if array.dtype.kind == "u" and array.itemsize == 8 and array.max(initial=0) >= 2**63:
         raise ReadError("it holds whole numbers of 2**63 or more, which torch cannot")

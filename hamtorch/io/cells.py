@@ -14,9 +14,9 @@ from hamtorch.io.options import GapError, Options, ReadError, check_value_count
 
 # Such as #N/A or #DIV/0!, in a spreadsheet of any language.
 ERROR_CELL = r"#(?:N/A|NV|[^\W\da-z_][^\sa-z,;]*[!?])"
-# Such as $5, (5), 5% or 5-, which only a spreadsheet can evaluate.
-_DRESSED = r"[-+]?[$€£¥(][-$€£¥ ]*\d[\d.,' ]*\)?|[-+]?\d[\d.,' ]*[$€£¥%-]"
-_FAULT = re.compile(rf"(?i:[-+]?inf(?:inity)?)|{ERROR_CELL}|{_DRESSED}")
+# Such as $5, (5), <5, 5% or 5-: values, but no plain numbers.
+_FORMATTED = r"[-+]?[$€£¥(<>][-$€£¥ ]*\d[\d.,' ]*\)?|[-+]?\d[\d.,' ]*[$€£¥%-]"
+_FAULT = re.compile(rf"(?i:[-+]?inf(?:inity)?)|{ERROR_CELL}|{_FORMATTED}")
 _GAPS = {"?", "na", "n/a", "nan", "<na>", "none", "null"}
 _TRUTHS = {"true": "1", "false": "0"}
 _GROUPERS = " '\N{RIGHT SINGLE QUOTATION MARK}"
@@ -50,7 +50,7 @@ def is_word(cell: str) -> bool:
 
 def counts_from(start: int, cells: Sequence[str]) -> bool:
     """Whether `cells` are exactly `start`, `start + 1` and so on, written as integers."""
-    return all(cell.isdecimal() and int(cell) == at for at, cell in enumerate(cells, start))
+    return all(cell.isdecimal() and float(cell) == at for at, cell in enumerate(cells, start))
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,14 @@ class Table:
     Attributes:
         line_numbers: The place of each line in the file, from 1.
         separator: What separated the cells in the file, if it was text.
+        notation: What it was rewritten from, if not from a table, such as "digit strings".
     """
 
     lines: list[str]
     line_numbers: Sequence[int]
     delimiter: str = "\t"
     separator: str = ""
+    notation: str = ""
 
     def cells(self, row: int) -> list[str]:
         """The cells of a line."""
@@ -139,7 +141,7 @@ class Table:
 
     def _decimal_mark(self, columns: list[int]) -> str:
         """The mark that the first number with only one reading has."""
-        if self.delimiter == ",":
+        if self.delimiter == "," or self.notation:
             return "point"
         doubtful, all_have_points = None, True
         for row in range(len(self.lines)):
@@ -173,8 +175,9 @@ class Table:
             return ReadError(f"{where}: {cell[:24]} is too large to keep exactly in this table")
         if is_number(cell):
             return ReadError(f"{where}: {cell[:24]!r} is not a number with a decimal {decimal}")
+        may_be_label = at_an_end and is_word(cell)
         remedy = f"if that column holds labels, give label_column={column + 1}"
-        return ReadError(f"{where}: {cell[:24]!r} is not a number", remedy * at_an_end)
+        return ReadError(f"{where}: {cell[:24]!r} is not a number", remedy if may_be_label else "")
 
 
 def _readings(cell: str) -> dict[str, str]:

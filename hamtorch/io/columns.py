@@ -15,14 +15,21 @@ TOTAL = re.compile(
     r"(?i)(grand |sub|row[ _]?)?(total[se]?|sum)|mean|average|avg"
     r"|summe|gesamt|somme|somma|suma|totaal|итого|合计|合計|mittelwert|moyenne|promedio"
 )
-EXTREME = re.compile(r"(?i)(min|max)(imum)?")
+_EXTREME = re.compile(r"(?i)(min|max)(imum)?")
 _POSITION = re.compile(r"(?i)(pixel|px|bit|neuron|\d+x)[\W_]?\d+")
 # Such as [1 or "1 (cat)": a value gone wrong, and no label.
 _WRAPPED_NUMBER = re.compile(r"[^\w#]*\d+(?:[.,]\d+)?(?:[^\w:.)]*|\s.*)")
 
 
 class Columns(NamedTuple):
-    """Those `kept` as values, from 0, with any `headings`; and any `names` of the rows."""
+    """The parts of a table's rows.
+
+    Attributes:
+        kept: The columns of values, from 0.
+        headings: Theirs, if the table has a header.
+        names: The name of each row, if a column gives them.
+        left_out: A note on each other column.
+    """
 
     kept: list[int]
     headings: list[str]
@@ -41,32 +48,34 @@ def find_columns(body: Table, header: list[str], width: int, options: Options) -
     texts = {at: cells for at, cells in texts.items() if headings[at].lower() not in wanted}
     filled = [column for column in range(width) if any(texts.get(column, [True]))]
     chosen = chosen_columns(options.label_column, filled, headings)
-    aside = {
+    set_aside = {
         column: "labels" if 2 * cells.count("") < len(cells) else "notes"
         for column, cells in texts.items()
         if _are_words({*cells} - {""})
     }
-    aside |= dict.fromkeys(chosen, "labels")
-    numeric = [column for column in filled if column not in aside]
+    set_aside |= dict.fromkeys(chosen, "labels")
+    numeric = [column for column in filled if column not in set_aside]
     if not numeric:
         raise ReadError("it has no column of values beside its labels")
     if options.label_column != "none" and any(headings):
-        aside |= _by_heading(body, numeric, headings, wanted)
-        numeric = [column for column in numeric if column not in aside]
-    kept = [column for column in range(numeric[0], numeric[-1] + 1) if column not in aside]
+        set_aside |= _by_heading(body, numeric, headings, wanted)
+        numeric = [column for column in numeric if column not in set_aside]
+    kept = [column for column in range(numeric[0], numeric[-1] + 1) if column not in set_aside]
     # Empty columns at the sides are margins, unless they are the unknown values of probes.
     if options.gaps and len(kept) not in options.widths:
-        kept = [at for at in range(width) if at not in aside and (headings[at] or not header)]
+        kept = [
+            at for at in range(width) if at not in set_aside and (headings[at] or not header)
+        ] or kept
 
-    labels = [at for at, what in aside.items() if what in ("labels", "notes") and at not in chosen]
-    labels.sort(key=lambda at: (not LABEL_HEADING.fullmatch(headings[at]), aside[at], at))
+    labels = [at for at in set_aside.keys() - chosen if set_aside[at] in ("labels", "notes")]
+    labels.sort(key=lambda at: (not LABEL_HEADING.fullmatch(headings[at]), set_aside[at], at))
     naming = chosen if len(chosen) == 1 else labels[:1]
     left_out = [
         f"{what} in column {repr(headings[at][:24]) if headings[at] else at + 1}"
         + (", kept as names" if at in naming else "")
-        for at, what in sorted(aside.items())
+        for at, what in sorted(set_aside.items())
     ]
-    if margins := width - len(kept) - len(aside):
+    if margins := width - len(kept) - len(set_aside):
         left_out.append(f"{margins:,} empty column{'s' * (margins > 1)}")
     names = [as_name(cell) for at in naming for cell in texts.get(at) or body.columns([at])[at]]
     return Columns(kept, [headings[at] for at in kept] if any(headings) else [], names, left_out)
@@ -109,7 +118,9 @@ def _headings(body: Table, header: list[str], width: int, texts: dict[int, list[
     """A heading or a blank for each column. R writes none over its row names."""
     if len(header) == width - 1 and any(map(is_number, texts.get(width - 1, ["0"]))):
         index = body.columns([0])[0]
-        has_row_names = is_word(index[0]) or counts_from(0, index) or counts_from(1, index)
+        # Two bits may well be 0 and 1.
+        counts = counts_from(1, index) or (len(index) > 2 and counts_from(0, index))
+        has_row_names = is_word(index[0]) or counts
         header = ["", *header] if has_row_names and len(header) > 1 else []
     return [*header, *[""] * width][:width]
 
@@ -130,23 +141,22 @@ def _by_heading(
     indices = [column for column in columns if INDEX_HEADING.fullmatch(names[column])]
     if not names[columns[0]] and all(names[column] for column in columns[1:3]):
         indices.append(columns[0])
-    aside = {
+    set_aside = {
         column: "row numbers" if counts_from(0, cells) or counts_from(1, cells) else "labels"
         for column, cells in body.columns(indices).items()
     }
-    aside |= {column: "labels" for column in columns if LABEL_HEADING.fullmatch(names[column])}
-    rest = [column for column in columns if column not in aside]
+    set_aside |= {column: "labels" for column in columns if LABEL_HEADING.fullmatch(names[column])}
+    rest = [column for column in columns if column not in set_aside]
     # Beside a minimum or a maximum, a mean is one more measurement.
-    while (
-        rest[2:] and TOTAL.fullmatch(names[rest[-1]]) and not any(map(EXTREME.fullmatch, headings))
-    ):
-        aside[rest.pop()] = "totals"
+    if not any(map(_EXTREME.fullmatch, headings)):
+        while len(rest) > 2 and TOTAL.fullmatch(names[rest[-1]]):
+            set_aside[rest.pop()] = "totals"
     for end in (rest[0], rest[-1]) if len(rest) > 3 else ():
         others = [names[column] for column in rest if column != end]
         is_beside_pixels = not _POSITION.fullmatch(names[end]) and all(
             map(_POSITION.fullmatch, others)
         )
         if is_beside_pixels or (names[end] == "y" and series_numbers(others)):
-            aside[end] = "labels"
+            set_aside[end] = "labels"
     # A file of targets has nothing but labels.
-    return aside if rest else dict(list(aside.items())[:-1])
+    return set_aside if rest else dict(list(set_aside.items())[:-1])

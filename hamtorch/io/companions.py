@@ -12,7 +12,6 @@ from hamtorch.io.folders import list_files
 from hamtorch.io.images import picture_suffixes
 from hamtorch.io.options import Options, ReadError
 from hamtorch.io.patterns import picture_size, read_with
-from hamtorch.io.shapes import FlatListError
 from hamtorch.io.source import PatternFile
 from hamtorch.plots.sheets import channel_axis
 
@@ -50,12 +49,7 @@ def read_targets(path: Path, keys: PatternFile, size: int | str | None = None) -
     """One target for each of the `keys`: a label, a pattern, or a picture of `size`."""
     count = len(keys.values)
     with _without_options():
-        try:
-            source = read_with(
-                path, Options(count=count, size=picture_size(size))
-            ).checked_distinct()
-        except FlatListError:
-            source = read_with(path, Options(count=count, shape=()))
+        source = read_with(path, Options(count=count, size=picture_size(size))).checked_distinct()
     source = replace(source, hints=())
     if len(source.values) != count:
         headed = source.text and len(source.values) == count + 1 and not source.values[0].any()

@@ -5,6 +5,7 @@ import re
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -24,8 +25,8 @@ class Format(NamedTuple):
     options: tuple[str, ...] = ()
 
 
-def _refuse_pickle(file: BinaryIO, options: Options) -> PatternFile:
-    raise ReadError("it is a pickle, and loading one could run code; save its arrays as .npz")
+def _refuse(reason: str, file: BinaryIO, options: Options) -> PatternFile:
+    raise ReadError(f"it is {reason}; save its arrays as .npz")
 
 
 _TEXT = Format(read_text, b"", options=("rows", "decimal", "encoding"))
@@ -42,7 +43,12 @@ _FORMATS = (
     # MATLAB's -ascii option writes text under the suffix .mat. Version 4 has only numbers.
     Format(read_mat, rb"MATLAB \d\.\d MAT|..\0\0.{8}[\0\x01]\0\0\0[^\0]\0\0\0\w", (), ("array",)),
     Format(read_idx, rb"\0\0[\x08\x09\x0b-\x0e][\x01-\x08]"),
-    Format(_refuse_pickle, rb"\x80[\x02-\x05]|\([dl]p\d\n", (".pkl", ".pickle", ".joblib")),
+    Format(partial(_refuse, "a Matrix Market file"), rb"%%MatrixMarket"),
+    Format(
+        partial(_refuse, "a pickle, and loading one could run code"),
+        rb"\x80[\x02-\x05]|\([dl]p\d\n",
+        (".pkl", ".pickle", ".joblib"),
+    ),
 )
 
 

@@ -75,7 +75,7 @@ def read_pictures(paths: dict[str, Path], options: Options) -> PatternFile:
         layers = [np.broadcast_to(np.atleast_3d(layer), shape) for layer in layers]
     values = np.stack(layers)
     changes = sorted({change for picture in pictures for change in picture.changes})
-    changes += [f"scaled so that white is {white}"] * (whites != {white})
+    changes += [f"scaled so that white is {white}"] if whites != {white} else []
     hints = []
     if 65535 in whites and options.white is None and max(p.pixels.max() for p in pictures) < 2**14:
         hints.append("its 16-bit values are all low; if white is such as 4095, give white=4095")
@@ -192,7 +192,7 @@ def _check_tiff(name: str, image: Any) -> None:
         "planes of 16-bit colour": bits == 16 and is_planar,
         "deep greys with white as 0": bits > 8 and tags.get("PhotometricInterpretation") == 0,
     }
-    for layout in filter(layouts.get, layouts):
+    if layout := next(filter(layouts.get, layouts), None):
         raise ReadError(f"{name} is a TIFF with {layout}, which cannot be read; save it as .npy")
 
 

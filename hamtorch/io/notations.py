@@ -1,25 +1,30 @@
-"""Rewrites bracketed lists and character drawings as tables."""
+"""Rewrites bracketed lists, character drawings and strings of digits as tables."""
 
 import re
+from collections import Counter
+from dataclasses import replace
 
-from hamtorch.io.cells import Table
-from hamtorch.io.options import ReadError, check_value_count
+from hamtorch.io.cells import Table, is_number
+from hamtorch.io.options import Options, ReadError, check_value_count
 
+DRAWING, DIGIT_STRINGS = "character grids", "digit strings"
 _GROUP = re.compile(r"[\[({]([^\[\](){}]*)[\])}]")
+# Such as (5), `cell (12, 40)` or x[3].
+_NO_LIST = re.compile(r"\([\d.]+\)|(?<=\w) ?\([^()[]*\)|(?<=\w)\[\d+\]")
 _WRAPPING = re.compile(r"""\b(?:\w+\.)?(?:array|tensor)\(|dtype=[\w.]+|[\[\](){},;:='"]""")
 # From the surest background to the surest ink. Of a drawing's two symbols, the later is 1.
 _SYMBOLS = ".·_-□○░⬜oO+xX*%&@●■▓█⬛#"
 _INKS = _SYMBOLS[_SYMBOLS.index("+") :] + "1"
 _RULE = re.compile(r"([-=_~*+])\1*")
 _SEPARATORS = re.compile(r"[\s,;]")
+_DIGIT_STRING = re.compile(r"[0-9?]+")
 _SAMPLE = 20_000
 
 
-def unbracketed(text: str) -> Table | None:
+def from_brackets(text: str) -> Table | None:
     """The innermost lists of `text` as rows, if they hold most of it, as Python and JSON print."""
     sample = text[:_SAMPLE] + "]"
-    # One number in round brackets is no list.
-    inner = _GROUP.findall(re.sub(r"\([\d.]+\)", "", sample) if "(" in sample else sample)
+    inner = _GROUP.findall(_NO_LIST.sub("", sample)) if _GROUP.search(sample) else []
     if not inner or 2 * sum(map(_digits, inner)) <= _digits(sample):
         return None
     lines: list[tuple[int, str]] = []
@@ -43,26 +48,30 @@ def unbracketed(text: str) -> Table | None:
         for offset, part in enumerate(inside.split("\n") if matrix else [inside.replace(";", " ")]):
             rows = ("\t".join(row.split()) for row in part.split(";"))
             lines += [(number + offset, row) for row in rows if row]
-        lines += [(number, "")] * matrix
+        if matrix:
+            lines.append((number, ""))
         number, end = number + group[1].count("\n"), group.end()
-    return Table([line for _, line in lines], [number for number, _ in lines])
+    return Table(
+        [line for _, line in lines], [number for number, _ in lines], notation="bracketed lists"
+    )
 
 
-def undrawn(lines: list[str], shape: tuple[int, ...] | None) -> tuple[Table | None, str]:
+def from_drawing(lines: list[str], shape: tuple[int, ...] | None) -> tuple[Table | None, str]:
     """A drawing in two symbols, or in one on spaces, as 0 and 1; and the symbols for those."""
     head = [line[:_SAMPLE] for line in lines[:200]]
     # Ones that touch, and leave gaps of several sizes, are no numbers.
     ones = {tuple(line.split()) for line in head if "1" in line and not line.strip("1 ")}
-    alphabet = _SYMBOLS + "1" * (len(ones) > 1 and any("111" in "|".join(row) for row in ones))
+    are_ink = len(ones) > 1 and any("111" in "|".join(row) for row in ones)
+    alphabet = _SYMBOLS + "1" if are_ink else _SYMBOLS
     is_drawn = re.compile(rf"[{re.escape(alphabet)}?\s,;]+").fullmatch
     drawn = sum(len(_SEPARATORS.sub("", line)) for line in head if is_drawn(line))
     digits = (_digits(line) for line in head if not is_drawn(line))
-    if not drawn or drawn <= (4 if "1" in alphabet else 1) * sum(digits):
+    if not drawn or drawn <= (4 if are_ink else 1) * sum(digits):
         return None, ""
     rows = [line.rstrip() for line in lines if is_drawn(line)]
     # A rule may be of a third symbol, and one symbol alone on its line may name a letter.
-    telling = [row for row in rows if len(row) > 1 and not _RULE.fullmatch(row)]
-    used = {*_SEPARATORS.sub("", "".join(telling or rows))} - {"?"}
+    mixed = [row for row in rows if len(row) > 1 and not _RULE.fullmatch(row)]
+    used = {*_SEPARATORS.sub("", "".join(mixed or rows))} - {"?"}
     symbols = "".join(sorted(used, key=alphabet.index))
     if len(symbols) > 2:
         raise ReadError(f"a character grid needs two symbols, but this one has {symbols!r}")
@@ -86,7 +95,47 @@ def undrawn(lines: list[str], shape: tuple[int, ...] | None) -> tuple[Table | No
             return "\t".join(row.translate(bits))
         return " ".join(line.split())
 
-    return Table(list(map(rewritten, lines)), range(1, len(lines) + 1)), symbols
+    return Table(list(map(rewritten, lines)), range(1, len(lines) + 1), notation=DRAWING), symbols
+
+
+def spelled_out(table: Table, options: Options) -> Table:
+    """`table` with a cell for each digit, if its values are such as 0110, which is no number."""
+    head = range(min(len(table.lines), 200))
+    if table.notation or options.pattern_size == 1 or options.label_column == "none":
+        return table
+    strings, has_other_numbers = [], False
+    for row in head:
+        cells = table.filled(row)
+        # A string has a few labels beside it at most.
+        if len(cells) > 4 and is_number(cells[-3]) and is_number(cells[-2]):
+            return table
+        digits = sorted(filter(_DIGIT_STRING.fullmatch, cells), key=len)
+        if digits and len(digits[-1]) > max(map(len, digits[:-1]), default=1):
+            strings.append(digits[-1])
+            has_other_numbers |= sum(map(is_number, cells)) > 1
+    if not strings:
+        return table
+    length, count = Counter(map(len, strings)).most_common(1)[0]
+    strings = [string for string in strings if 2 * len(string) > length]
+    are_bits = not "".join(strings).strip("01?")
+    is_padded = any(string[0] == "0" or "?" in string for string in strings)
+    in_blocks = "" in table.lines[1 : head[-1]] and options.count is None
+    # A column that is as long as a pattern is one pattern of numbers.
+    fits_shape = length in options.widths and (are_bits or count not in options.widths)
+    is_shaped = (fits_shape or (in_blocks and (are_bits or is_padded))) and not has_other_numbers
+    if not (
+        is_shaped or length > (7 if are_bits else 19) or (are_bits and is_padded and length > 2)
+    ):
+        return table
+    if has_other_numbers and options.label_column is None:
+        raise ReadError(
+            f"{strings[0][:24]} could be a string of digits beside a label, or one number",
+            'give label_column="first" or "last" for the label, or label_column="none"',
+        )
+    mark = re.escape(table.delimiter)
+    string = re.compile(rf"(?<![^{mark} ])[0-9?]{{{length // 2 + 1},}}(?![^{mark} ])")
+    lines = [string.sub(lambda match: table.delimiter.join(match[0]), line) for line in table.lines]
+    return replace(table, lines=lines, notation=DIGIT_STRINGS)
 
 
 def _digits(text: str) -> int:

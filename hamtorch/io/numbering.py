@@ -1,17 +1,17 @@
-"""pandas' numbering: a first row or column of 0, 1, 2, which are the only numbers set aside."""
+"""pandas' numbering: a first row or column of exactly 0, 1, 2, written as integers."""
 
 import numpy as np
 
 from hamtorch.io.cells import Table, counts_from, is_number
 from hamtorch.io.options import Options, ReadError
-from hamtorch.io.rows import header_question
 
+# A row that chance would give less often than this is not taken for data.
 _NEGLIGIBLE = 1e-5
 
 
-def is_numbered_header(body: Table, kept: list[int], values: np.ndarray, options: Options) -> bool:
+def has_numbered_header(body: Table, kept: list[int], values: np.ndarray, options: Options) -> bool:
     """Whether the first row of `values` numbers the columns. Asks if it could be a pattern."""
-    if options.rows is not None or not _starts_with_count(values):
+    if options.rows is not None or body.notation or not _starts_with_count(values):
         return False
     cells = body.cells(0)
     if not counts_from(0, [cells[column] for column in kept]):
@@ -19,7 +19,11 @@ def is_numbered_header(body: Table, kept: list[int], values: np.ndarray, options
     if options.count is not None:
         return len(values) > options.count
     if _are_integers(body.cells(1), kept) and _could_be_data(values):
-        raise header_question(body, 0, 1)
+        first, second = body.line_numbers[:2]
+        raise ReadError(
+            f"line {first} counts from 0, so it could be a header or a pattern",
+            f'give rows="{second}:" to leave it out, or rows="{first}:" to keep it',
+        )
     return True
 
 
@@ -28,19 +32,22 @@ def has_row_numbers(
 ) -> bool:
     """Whether the first column of `values` numbers the rows. Asks if it could be values."""
     column, width = kept[0], len(kept)
-    if options.label_column is not None or width in options.widths:
+    if options.label_column is not None or body.notation or width in options.widths:
         return False
     if not (_starts_with_count(values.T) and counts_from(0, body.columns([column])[column])):
         return False
     if width - 1 in options.widths:
         return True
-    # pandas gives its numbers no heading, so a heading speaks for data.
-    if is_headed == (_are_integers(body.cells(0), kept) and _could_be_data(values.T)):
-        return not is_headed
-    raise ReadError(
-        f"column {column + 1} counts from 0, so it could be row numbers or values",
-        f'give label_column={column + 1} to leave it out, or label_column="none" to keep it',
-    )
+    could_be_data = _are_integers(body.cells(0), kept) and _could_be_data(values.T)
+    # pandas gives its numbers no heading, so a heading speaks for data too.
+    if could_be_data and is_headed:
+        return False
+    if could_be_data or is_headed:
+        raise ReadError(
+            f"column {column + 1} counts from 0, so it could be row numbers or values",
+            f'give label_column={column + 1} to leave it out, or label_column="none" to keep it',
+        )
+    return True
 
 
 def _are_integers(cells: list[str], kept: list[int]) -> bool:

@@ -33,7 +33,7 @@ class Options:
 
     Attributes:
         expected: The shape of a memory's patterns. Unlike `shape`, it never cuts a row in pieces.
-        count: The number of patterns.
+        count: The number of patterns, where another file tells it, as keys do for their targets.
         headings: The names of the columns, in the order wanted.
         colour: Whether pictures become colour or grey; by default they stay as they are.
         scale_to: The value that white pixels are given; by default they keep their own.
@@ -49,6 +49,7 @@ class Options:
     white: int | None = None
     background: int | None = None
     gaps: bool = False
+    by_position: bool = False
     expected: tuple[int, ...] | None = None
     count: int | None = None
     headings: tuple[str, ...] | None = None
@@ -61,8 +62,13 @@ class Options:
         return self.expected if self.shape is None else self.shape
 
     @property
+    def pattern_size(self) -> int | None:
+        """The number of values in one pattern, if it is known."""
+        return None if self.pattern_shape is None else math.prod(self.pattern_shape)
+
+    @property
     def widths(self) -> tuple[int, ...]:
-        """The values in a line of a pattern's grid and in a whole pattern; empty if unknown."""
+        """The lengths that a line can have, as one of a grid or as a pattern; none if unknown."""
         shape = self.pattern_shape
         return () if shape is None else (*shape[-1:], math.prod(shape))
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hamtorch.io.arrays import stacked
 from hamtorch.io.folders import Listing, Paths, is_collection, list_files
 from hamtorch.io.formats import read_file, refuse_unused
 from hamtorch.io.hints import hints_for
@@ -68,7 +69,7 @@ def read_patterns(
         gaps: Allow blank cells, NaN and `?`, which become NaN.
         like: A memory that these are probes for. They get its shape, and pictures its size,
             colour and range of values.
-        by_position: Take the columns as they stand, and not by the headings of `like`.
+        by_position: Take the columns as they stand, whatever their headings.
 
     Returns:
         The tensor `values`, the patterns' `names` or None, and lists of what was `left_out`, of
@@ -118,6 +119,7 @@ def read_patterns(
         white=None if white is None else check_integer("white=", white, 1, 65535),
         background=None if background is None else check_integer("background=", background, 0, 255),
         gaps=gaps,
+        by_position=by_position,
         expected=None if like is None else like.shape,
         headings=None if like is None or by_position else like.settings.get(HEADINGS),
     )
@@ -170,26 +172,26 @@ def _one_pattern_each(files: dict[str, Path], options: Options, skips: bool) -> 
                     raise
                 left_out.append(f"{path.name}, which has no numbers")
                 continue
-            whole = tuple(part.values.squeeze().shape)
-            part = in_shape(part, options if options.widths else Options(shape=whole))
+            options = replace(options, headings=options.headings or part.headings)
+            shape = tuple(part.values.squeeze().shape)
+            part = in_shape(part, options if options.widths else Options(shape=shape))
             first = next(iter(parts.values()), part)
             if len(part.values) > 1:
                 raise ReadError(f"it holds {len(part.values):,} patterns, where each file is one")
             if part.values.shape != first.values.shape:
                 raise ReadError(
-                    f"its shape is {whole}, but that of {first.files[0].name} is "
+                    f"its shape is {shape}, but that of {first.files[0].name} is "
                     f"{tuple(first.values.shape[1:])}",
-                    "if each file is one pattern, give its shape=",
+                    "each file is one pattern, so join any tables of several; or give shape=",
                 )
         parts[name] = part
         check_value_count(len(parts) * part.values.numel(), f"the size of {len(parts):,} files")
         left_out += [f"{note} of {path.name}" for note in part.unnamed().left_out]
-        options = replace(options, headings=options.headings or part.headings)
     if not parts:
         raise ReadError("the folder has no pictures, tables or arrays")
     return replace(
         first,
-        values=torch.from_numpy(np.concatenate([part.values.numpy() for part in parts.values()])),
+        values=torch.from_numpy(stacked([part.values.numpy()[0] for part in parts.values()])),
         form="one file each",
         names=tuple(parts),
         left_out=tuple(left_out),
@@ -218,7 +220,8 @@ def _check_finite(source: PatternFile, gaps: bool) -> None:
     if source.values.sum().isfinite():
         return
     wrong = source.values.isinf() if gaps else ~source.values.isfinite()
-    for index, *_ in wrong.nonzero()[:1].tolist():
+    if wrong.any():
+        index = int(wrong.nonzero()[0, 0])
         if source.values[index].isinf().any():
             raise ValueError(f"{source.name_of(index)} holds infinity")
         remedy = "probes may have unknown values, with gaps=True"

@@ -16,6 +16,7 @@ from hamtorch.io.scales import PictureScale
 from hamtorch.io.source import PatternFile, TextStyle
 from hamtorch.maths.row_index import RowIndex
 from hamtorch.nn.base import Memory
+from hamtorch.patterns.precision import survives
 from hamtorch.support.files import bytes_of
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": " ", ".dat": " ", ".data": " ", ".out": " "}
@@ -34,13 +35,13 @@ def _write_workbook(file: BinaryIO, values: np.ndarray) -> None:
     rows = values.reshape(len(values), -1)
     if rows.shape[1] > _SHEET_COLUMNS or len(rows) > _SHEET_ROWS:
         raise ValueError(f"results of shape {rows.shape} do not fit on a sheet; write .npy or .csv")
+    if not survives(torch.from_numpy(rows), torch.float64):
+        raise ValueError("a sheet would round these integers; write .npy or .csv")
     book = openpyxl.Workbook()
-    for row in rows.astype(np.float64).tolist():
-        book.worksheets[0].append(list(map(repr, row)))
-    # openpyxl would round a number to 16 digits, but it writes text as it is.
-    for row in book.worksheets[0].iter_rows():
-        for cell in row:
-            cell.value, cell.data_type = cell.value.removesuffix(".0"), "n"
+    for number, row in enumerate(rows.astype(np.float64).tolist(), 1):
+        for column, value in enumerate(row, 1):
+            # openpyxl would round a number to 16 digits, but it writes text as it is.
+            book.worksheets[0].cell(number, column, repr(value).removesuffix(".0")).data_type = "n"
     book.save(file)
 
 

@@ -3,85 +3,72 @@
 import math
 import re
 from bisect import bisect, bisect_left
-from collections.abc import Callable
 from itertools import islice, takewhile
 from typing import NamedTuple
 
 import numpy as np
 
 from hamtorch.io.cells import ERROR_CELL, Table, counts_from, is_number, is_value, is_word
-from hamtorch.io.columns import EXTREME, INDEX_HEADING, LABEL_HEADING, TOTAL
+from hamtorch.io.columns import INDEX_HEADING, LABEL_HEADING, TOTAL
 from hamtorch.io.options import NoNumbersError, Options, ReadError
 
 COMMENT = re.compile(rf" *(?!{ERROR_CELL})(?:#(?![,;\t])|%|//|```)")
 # A blank line, or a rule such as ---, = or |:-:|:-:|.
 _DIVIDER = re.compile(r"[-\s,;|=_~*+:]*")
-_STATISTIC = re.compile(rf"{TOTAL.pattern}|(min|max)(imum)?|all|median|std|sd|stdev")
-# This many cells are enough to tell what a line is.
+# These are also names, as Max is, so one alone is not taken for a statistic.
+_NAME_OR_STATISTIC = re.compile(r"(?i)min|max|all|sd")
+STATISTIC = re.compile(rf"{TOTAL.pattern}|min(imum)?|max(imum)?|all|sd|median|std|stdev")
+# This many cells tell what a line is, and titles lie within this many lines of an end.
 _SAMPLE = 16
 
 
 class Rows(NamedTuple):
-    """The rows of values in a table, and what else it had.
+    """The parts of a table.
 
     Attributes:
-        tops: Where in `body` each block starts. Blank lines, rules and titles divide blocks.
+        body: The rows of values.
+        header: The cells of its header, if it has one.
+        block_starts: Where in `body` each block starts. Blank lines, rules and titles divide them.
         titles: The title of each block, if each has one.
+        left_out: A note on each line that is in none of those.
     """
 
     body: Table
     header: list[str]
-    tops: list[int]
+    block_starts: list[int]
     titles: list[str]
     left_out: list[str]
 
 
 def find_rows(table: Table, options: Options) -> Rows:
     """The parts of `table`. Raises `ReadError` if a line's role is unclear."""
-    model = _model_row(table)
-    is_row = _row_test(table, model)
-    rows = list(filter(is_row, range(len(table.lines))))
+    typical = _typical_row(table)
+    rows = _rows_like(typical, table)
     first, last = options.rows or (1, None)
     line_of = table.line_numbers.__getitem__
     start, stop = bisect_left(rows, first, key=line_of), bisect(rows, last or math.inf, key=line_of)
     body, skipped = rows[start:stop], rows[:start] + rows[stop:]
     if not body:
         raise ReadError("the file has no rows of numbers in those rows=")
-    while (header := _header(table, model, body[0], is_row)) is None:
-        if not _is_title(table, body, model, options.gaps):
-            break
-        # A lone number over the first block shows that such numbers name the blocks.
-        is_lone = len(table.filled(body.pop(0))) == 1
-        body = [row for row in body if not is_lone or row == body[-1] or table.filled(row)[1:]]
-    if header is None and len(body) > 1 and _has_corner(table, body, options):
-        header = body.pop(0)
-    totals = _totals(table, body) if options.rows is None else []
+    header, body = _under_header(table, body, skipped, typical, options)
+    totals = _totals(table, body) if options.rows is None else set()
     body = [row for row in body if row not in totals] if totals else body
-    tops, titles = _blocks(table, body, len(model))
+    block_starts, titles = _blocks(table, body, len(typical))
 
-    left_out = [f"{len(skipped):,} lines of numbers outside the chosen rows"] if skipped else []
+    left_out = [f"lines of numbers outside the chosen rows ({len(skipped):,})"] if skipped else []
     for row in sorted({*range(len(table.lines))}.difference(body, titles, skipped)):
         line = table.lines[row]
-        what = "comment" if COMMENT.match(line) else "title" if row < body[0] else "note"
-        what = "header" if row == header else "total" if row in totals else what
+        role = "comment" if COMMENT.match(line) else "title" if row < body[0] else "note"
+        role = "header" if row == header else "total" if row in totals else role
         if not _DIVIDER.fullmatch(line):
-            left_out.append(f"{what} on line {table.line_numbers[row]} ({_excerpt(table, row)})")
+            left_out.append(f"{role} on line {table.line_numbers[row]} ({_excerpt(table, row)})")
     headings = [] if header is None else _headings(table, header)
     names = [" ".join(table.filled(row)) for row in titles]
-    return Rows(table.select(body), headings, tops, names, left_out)
+    return Rows(table.select(body), headings, block_starts, names, left_out)
 
 
-def header_question(table: Table, first: int, second: int) -> ReadError:
-    """Whether row `first` is a header."""
-    lines = table.line_numbers[first], table.line_numbers[second]
-    return ReadError(
-        f"line {lines[0]} could be a header or a pattern",
-        f'give rows="{lines[1]}:" to leave it out, or rows="{lines[0]}:" to keep it',
-    )
-
-
-def _model_row(table: Table) -> list[str]:
-    """The cells of a typical row of values: one with as many as most rows have, or more."""
+def _typical_row(table: Table) -> list[str]:
+    """The cells of a line that has as many values as most lines have, or more."""
     rows = [row for row, line in enumerate(table.lines) if line]
     sample = dict.fromkeys(rows[:4] + rows[len(rows) // 2 :][:4] + rows[-4:])
     plain = [row for row in sample if not COMMENT.match(table.lines[row])]
@@ -94,45 +81,70 @@ def _model_row(table: Table) -> list[str]:
     raise NoNumbersError("the file has no rows of numbers")
 
 
-def _row_test(table: Table, model: list[str]) -> Callable[[int], bool]:
-    """Tells whether a line has values, and more of them than words where `model` has its own."""
-    places = list(islice((at for at, cell in enumerate(model) if is_value(cell)), _SAMPLE))
-    # Most lines are settled by their start: numbers stand where the model's first two do.
-    mark, count = re.escape(table.delimiter), min(len(places), 2)
-    decimal = "." if table.delimiter == "," else ".,"
-    number = rf" *[-+]?\d[\d{decimal}eE+-]* *(?:{mark}|$)"
-    is_plain = re.compile(rf"(?! *[#%/])(?:[^{mark}]*{mark}){{{places[0]}}}{number * count}").match
+def _rows_like(typical: list[str], table: Table) -> list[int]:
+    """The lines that have values, rather than words, where the `typical` row has its values."""
+    places = list(islice((at for at, cell in enumerate(typical) if is_value(cell)), _SAMPLE))
 
     def is_row(row: int) -> bool:
-        if is_plain(table.lines[row]):
-            return True
         cells = table.cells(row)
-        is_name = is_word(model[0]) and len(cells) == len(model) and cells[0][1:2].strip()
+        is_full = len(cells) == len(typical) and cells.count("") <= typical.count("")
+        is_name = is_full and is_word(typical[0]) and cells[0][1:2] != " "
         if COMMENT.match(table.lines[row]) and not is_name:
             return False
         placed = [cells[at] for at in places if at < len(cells)]
-        words = sum(map(is_word, placed))
-        return words < sum(map(is_value, placed)) if words else any(map(is_value, cells))
+        words, values = sum(map(is_word, placed)), sum(map(is_value, placed))
+        if not words:
+            return any(map(is_value, cells))
+        return words < values or (is_full and words == values)
 
-    return is_row
+    # Away from the ends, a line is settled far more quickly by its first two numbers.
+    mark, decimal = re.escape(table.delimiter), "." if table.delimiter == "," else ".,"
+    numbers = rf" *[-+]?\d[\d{decimal}]*(?:[eE][-+]?\d+)? *(?:{mark}|$)" * min(len(places), 2)
+    starts_as_row = re.compile(rf"(?! *[#%/])(?:[^{mark}]*{mark}){{{places[0]}}}{numbers}").match
+    middle = range(_SAMPLE, len(table.lines) - _SAMPLE)
+    lines = enumerate(table.lines)
+    return [row for row, line in lines if (row in middle and starts_as_row(line)) or is_row(row)]
 
 
-def _header(table: Table, model: list[str], top: int, is_row: Callable[[int], bool]) -> int | None:
-    """Of the last lines of words above row `top`, the one that names the most columns."""
-    reach = next(at for at in reversed(range(len(model))) if is_value(model[at])) + 1
-    names = {}
-    for row in range(max(top - 6, 0), top):
+def _under_header(
+    table: Table, body: list[int], skipped: list[int], typical: list[str], options: Options
+) -> tuple[int | None, list[int]]:
+    """The header, if there is one, and `body` without it or any titles that are numbers."""
+
+    def length(row: int) -> int:
+        # The blanks of a probe are values, and other blanks only pad a line.
+        return len(table.cells(row) if options.gaps else table.filled(row))
+
+    width = len(typical) if options.gaps else len(typical) - typical.count("")
+    top = next((row for row in body[:_SAMPLE] if length(row) >= min(width, 4)), body[0])
+    above = {*range(max(top - 6, 0), top)}.difference(body[:_SAMPLE], skipped)
+    if (header := _header(table, above, typical)) is not None:
+        return header, body[bisect(body, header) :]
+    if body[0] < top and options.rows is None and _is_title(table, body, typical):
+        # A lone number over the first block shows that such numbers name the blocks.
+        is_lone = length(body[0]) == 1
+        body = [row for row in body[1:-1] if not is_lone or length(row) > 1] + body[-1:]
+    if len(body) > 1 and _has_corner(table.cells(body[0]), table.cells(body[1]), options):
+        return body[0], body[1:]
+    return None, body
+
+
+def _header(table: Table, rows: set[int], typical: list[str]) -> int | None:
+    """Of those `rows` of words, the one that names the most columns."""
+    width = next(at for at in reversed(range(len(typical))) if is_value(typical[at])) + 1
+    name_counts = {}
+    for row in rows:
         line, cells = table.lines[row], _headings(table, row)
         if COMMENT.match(line):
             # `np.savetxt` writes its header as a comment. Between spaces, any sentence might fit.
             is_sentence = table.separator == " " and not re.fullmatch(r"\D+\d+", cells[-1])
-            fits = len(cells) == len(model) > 1 and not (is_sentence or any(map(is_value, cells)))
+            fits = len(cells) == len(typical) and not (is_sentence or any(map(is_value, cells)))
         else:
             # R writes no heading over its row names.
-            fits = reach <= len(cells) + 1 and reach <= 2 * len(table.filled(row)) + 1
-        if fits and not (is_row(row) or _DIVIDER.fullmatch(line)):
-            names[row] = len({*cells} - {""}), row
-    return max(names, key=names.__getitem__, default=None)
+            fits = len(cells) >= width - 1 and len(table.filled(row)) >= width // 2
+        if fits and not _DIVIDER.fullmatch(line):
+            name_counts[row] = len({*cells} - {""}), row
+    return max(name_counts, key=name_counts.__getitem__, default=None)
 
 
 def _headings(table: Table, row: int) -> list[str]:
@@ -141,78 +153,76 @@ def _headings(table: Table, row: int) -> list[str]:
     return [cell.strip() for cell in line.split(table.delimiter)]
 
 
-def _is_title(table: Table, body: list[int], model: list[str], gaps: bool) -> bool:
-    """Whether the first row is far shorter than the rest, or gives their sizes as `3 25` does."""
-    cells, filled = table.cells(body[0]), table.filled(body[0])
-    # A spreadsheet pads such as `Year, 2024` to its width.
-    cells = filled if is_word(filled[0]) and not gaps else cells
-    if len(cells) >= len(model) or len(body) == 1:
-        return False
-    sizes = len(body) - 1, (len(body) - 1) * sum(map(is_value, model))
-    gives_sizes = all(map(str.isdecimal, cells)) and math.prod(map(int, cells[:4])) in sizes
-    return len(cells) <= 3 and (gives_sizes or len(cells) == 1 or 2 * len(cells) < len(model))
+def _is_title(table: Table, body: list[int], typical: list[str]) -> bool:
+    """Whether a short first row is one number, a fact such as `Year, 2024`, or the sizes."""
+    cells, count = table.filled(body[0]), len(body) - 1
+    if all(map(str.isdecimal, cells)) and len(cells) > 1:
+        sizes = count, count * sum(map(is_value, typical))
+        return cells == table.cells(body[0]) and math.prod(map(float, cells)) in sizes
+    return len(cells) <= 2 and 2 * len(cells) <= len(typical)
 
 
-def _has_corner(table: Table, body: list[int], options: Options) -> bool:
-    """Whether a first row of numbers is a header, by a heading or a blank over the row names."""
-    cells, below = table.cells(body[0]), table.cells(body[1])
-    if len(cells) == len(below) - 1 > 1 and counts_from(0, cells):
-        return True
+def _has_corner(cells: list[str], below: list[str], options: Options) -> bool:
+    """Whether a first row of numbers is a header, by what it has over the names of the rows."""
+    if len(cells) == len(below) - 1:
+        return len(cells) > 1 and counts_from(0, cells)
     corner = next(column for column, cell in enumerate(below) if cell)
-    has_corner = cells[corner : corner + 1] == [""] and not (
-        options.gaps and len(cells) in options.widths
-    )
-    for cell, under in (
-        *zip(cells[corner:][:1], below[corner:], strict=False),
-        (cells[-1], below[-1]),
-    ):
-        is_heading = LABEL_HEADING.fullmatch(cell) or INDEX_HEADING.fullmatch(cell)
-        has_corner |= bool(is_heading) or (is_word(cell) and is_number(under))
-    numbers = list(filter(is_number, cells)) if has_corner else []
-    if numbers and (counts_from(0, numbers) or counts_from(1, numbers)):
+    if len(cells) <= corner:
+        return False
+    is_blank = not cells[corner] and not (options.gaps and len(cells) in options.widths)
+    ends = cells[corner], cells[-1]
+    is_heading = any(LABEL_HEADING.fullmatch(end) or INDEX_HEADING.fullmatch(end) for end in ends)
+    is_over_number = any(is_word(cells[at]) and is_number(below[at]) for at in (corner, -1))
+    if not (is_blank or is_heading or is_over_number):
+        return False
+    numbers = list(filter(is_number, cells))
+    if numbers and counts_from(0, numbers):
         return True
-    if len({*numbers}) == len(numbers) > 2 and options.rows is None and not options.gaps:
-        raise header_question(table, *body[:2])
-    return False
+    # Headings, such as years or wavelengths, are distinct.
+    is_labelled = (is_blank and is_word(below[corner])) or (
+        is_heading and "".join(numbers).isdecimal()
+    )
+    return is_labelled and len(numbers) > 1 and len({*numbers}) == len(numbers)
 
 
-def _totals(table: Table, body: list[int]) -> list[int]:
-    """The rows at either end that are called a total or another statistic."""
+def _totals(table: Table, body: list[int]) -> set[int]:
+    """The last rows that are called a total or another statistic, and a total in the first."""
 
     def is_called(row: int, name: re.Pattern[str]) -> bool:
         cells = table.filled(row)
         return any(name.fullmatch(cell.rstrip(":")) for cell in (*cells[:2], cells[-1]))
 
-    rows = list(takewhile(lambda row: is_called(row, _STATISTIC), body[:1:-1]))
-    # Max is also a name, but not beside Min.
-    if len(extremes := [row for row in rows if is_called(row, EXTREME)]) == 1:
-        rows.remove(*extremes)
-    return rows + [row for row in body[:-2][:1] if is_called(row, TOTAL)]
+    rows = {*takewhile(lambda row: is_called(row, STATISTIC), body[:1:-1])}
+    names = {row for row in rows if is_called(row, _NAME_OR_STATISTIC)}
+    rows -= names if len(names) == 1 else set()
+    return rows | {body[0]} if len(body) > 2 and is_called(body[0], TOTAL) else rows
 
 
 def _blocks(table: Table, body: list[int], width: int) -> tuple[list[int], list[int]]:
     """Where in `body` each block starts, and the rows of their titles if each has one."""
-    repeated = {*table.lines[: body[0]]}
-    tops, titles, strays = [], [], []
+    top_lines = {*table.lines[: body[0]]}
+    starts, titles, strays = [], [], []
     for index in [0, *(np.flatnonzero(np.diff(body) > 1) + 1).tolist()]:
-        above = body[index - 1] + 1 if index else 0
-        between = {row: table.lines[row] for row in range(above, body[index])}
+        between = range(body[index - 1] + 1 if index else 0, body[index])
+        lines = {row: table.lines[row] for row in between if not COMMENT.match(table.lines[row])}
         # A row that was commented out divides nothing.
-        if index and all(
-            COMMENT.match(x) and not any(map(str.isalpha, x)) for x in between.values()
-        ):
+        if index and not lines and not any(map(str.isalpha, table.lines[between[0]])):
             continue
-        words = [at for at, x in between.items() if not (COMMENT.match(x) or _DIVIDER.fullmatch(x))]
-        tops.append(index)
-        titles += [at for at in words[-1:] if not 1 < len(table.filled(at)) == width]
-        strays += [at for at in words if index and between[at] not in repeated]
-    if strays and len(titles) < len(tops):
+        starts.append(index)
+        words = [row for row, line in lines.items() if not _DIVIDER.fullmatch(line)]
+        strays += [row for row in words if index and lines[row] not in top_lines]
+        # A title may be such as +, but is not as long as a row.
+        title = words or [row for row, line in lines.items() if len(line.strip()) == 1]
+        if title and (width == 1 or len(table.filled(title[-1])) != width):
+            titles.append(title[-1])
+    if strays and len(titles) < len(starts):
         raise ReadError(
             f"line {table.line_numbers[strays[0]]}: {_excerpt(table, strays[0])!r} is not a row "
             "of numbers",
             "mend it, or choose the lines to read with rows=",
         )
-    return tops, titles if strays else []
+    are_names = len(titles) == len(starts) and len({table.lines[row] for row in titles}) > 1
+    return starts, titles if are_names else []
 
 
 def _excerpt(table: Table, row: int) -> str:

@@ -8,10 +8,6 @@ from hamtorch.io.options import Options, ReadError
 from hamtorch.io.source import PatternFile
 
 
-class FlatListError(ReadError):
-    """A plain list of values, which could be one pattern, several, or a label for each."""
-
-
 def in_shape(source: PatternFile, options: Options) -> PatternFile:
     """`source` with one pattern along its first axis."""
     file_shape, shape = tuple(source.values.shape), options.pattern_shape
@@ -19,8 +15,11 @@ def in_shape(source: PatternFile, options: Options) -> PatternFile:
     if total == 0 or not file_shape:
         raise ReadError(f"it is empty of patterns: its shape is {file_shape}")
     if shape is None:
+        # A list has a number for each of several patterns, whichever way it runs.
+        if options.count is not None and len(_sides(file_shape)) <= 1:
+            return _shaped(source, (total,) if options.count == 1 and total > 1 else ())
         if len(file_shape) == 1:
-            raise FlatListError(
+            raise ReadError(
                 f"it is one list of {total:,} values, which could be one pattern or several",
                 f"give the shape= of a pattern, such as shape={total} for one",
             )
@@ -44,7 +43,8 @@ def in_shape(source: PatternFile, options: Options) -> PatternFile:
     raise ReadError(
         f"{wanted}, but it holds {file_shape[0]:,} of shape {file_shape[1:] or (1,)}",
         'if one column holds labels, give label_column="first" or label_column="last"'
-        * (file_shape[1:] == (size + 1,)),
+        if file_shape[1:] == (size + 1,)
+        else "",
     )
 
 

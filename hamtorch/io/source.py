@@ -22,7 +22,14 @@ class TextStyle(NamedTuple):
 
 
 class PictureStyle(NamedTuple):
-    """How pictures were read: as `Options` has `scale_to`, `background` and `white`."""
+    """How pictures were read, so that probes can be read alike.
+
+    Attributes:
+        white: The value of white once they were read; None for floating-point pixels.
+        background: Any grey that was given to lie behind transparency.
+        deep_white: Any value that was given as white in files of 16 bits.
+        folder: Whether they were a folder, a list or several pages.
+    """
 
     white: int | None
     background: int | None

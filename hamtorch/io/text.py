@@ -4,9 +4,7 @@ import codecs
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain
 from typing import BinaryIO
 
 import chardet
@@ -16,11 +14,11 @@ from hamtorch.io.cells import Table, is_value
 from hamtorch.io.options import NoNumbersError, Options, ReadError, chunks_of
 from hamtorch.io.rows import COMMENT
 from hamtorch.io.source import PatternFile, TextStyle
-from hamtorch.io.tables import DIGIT_STRINGS, read_table
+from hamtorch.io.tables import read_table
 
 MAX_TEXT_BYTES, MAX_LINES = 2**28, 2**23
 _SEPARATORS = {"\t": "tab", ";": "semicolon", "|": "bar", ",": "comma", " ": "space"}
-_REMARK = re.compile(r"(?<=[\d,;]) +#[ a-z].*")
+_REMARK = re.compile(r"(?<=[\d,;]) +#(?: .*|[a-z]\D*$)")
 # MATLAB's screen scales a matrix by one factor, and it and R wrap wide ones.
 _FOR_SCREEN = re.compile(r"(?m)^ *(?:\d\.\d+e[-+]\d+ \*|Columns \d+ through \d+|\[,\d+\] .*) *$")
 
@@ -33,31 +31,16 @@ def read_text(file: BinaryIO, options: Options) -> PatternFile:
             f"{shown[0].strip()[:24]!r} shows that it was printed for a screen, perhaps scaled or "
             "wrapped; save it as CSV, as writematrix and write.csv do"
         )
-    table, symbols = notations.unbracketed(text), ""
+    table, symbols = notations.from_brackets(text), ""
     if table is None:
         lines = text.split("\n")
-        table, symbols = notations.undrawn(lines, options.pattern_shape)
-    if table is None:
-        table = _delimited(lines, options)
-        form = f"{_SEPARATORS[table.separator]}-separated text"
-    else:
-        # Neither notation is pandas', so neither has its numbering.
-        options = replace(
-            options,
-            rows=options.rows or (1, None),
-            label_column=options.label_column or "none",
-            decimal="point",
-        )
-        form = "character grids" if symbols else "bracketed lists"
-    source = read_table(table, options, drawn=bool(symbols))
-    joined = bool(symbols) or source.form == DIGIT_STRINGS
-    grids = source.values.ndim == 3 or bool(symbols)
-    return replace(
-        source,
-        form=DIGIT_STRINGS if source.form == DIGIT_STRINGS else form,
-        hints=hints,
-        text=TextStyle("" if joined else table.separator or " ", symbols, grids),
-    )
+        table, symbols = notations.from_drawing(lines, options.pattern_shape)
+        table = table or _delimited(lines, options)
+    source = read_table(table, f"{_SEPARATORS.get(table.separator)}-separated text", options)
+    is_joined = source.form in (notations.DRAWING, notations.DIGIT_STRINGS)
+    in_grids = source.values.ndim == 3 or bool(symbols)
+    style = TextStyle("" if is_joined else table.separator or " ", symbols, in_grids)
+    return replace(source, hints=(*hints, *source.hints), text=style)
 
 
 def _decoded(file: BinaryIO, encoding: str | None) -> tuple[str, tuple[str, ...]]:
@@ -94,27 +77,15 @@ def _delimited(lines: list[str], options: Options) -> Table:
     filled = filled or [line for line in lines if line]
     sample = [line[:400] for line in filled[len(filled) // 2 :][:4] + filled[:2] + filled[-2:]]
     separator = _separator(sample, options.decimal)
-    rows = [line for line in sample if line.strip()[-1:].isdecimal()]
-    if separator == " " and rows and all(line.count(",") == 1 < line.count(" ") for line in rows):
-        # One comma in each line sets off a label, unless it is a decimal mark.
-        if re.search(r"\d,\d", rows[0]) and not (options.decimal or options.label_column):
-            raise ReadError(
-                "the one comma in each line could end a label or start decimals",
-                'give label_column="first" or "last", or decimal="comma"',
-            )
-        lines = lines if options.decimal == "comma" else [x.replace(",", " ") for x in lines]
     if separator == " ":
+        if _commas_end_labels(sample, options):
+            lines = [line.replace(",", " ") for line in lines]
         lines = [line.strip() for line in lines]
-    # Quotes, and white space that lines cells up, take more than a split.
-    marks = ('"', "  ", "\t") if separator == " " else ('"',)
-    if not any(mark in line for mark in marks for line in lines):
-        return Table(lines, range(1, len(lines) + 1), separator, separator)
-    numbers, tabbed, numbered = [], [], enumerate([*lines, None], 1)
-    for number, line in numbered:
-        if line is not None:
-            numbers.append(number)
-            tabbed.append(_tabbed(line, separator, number, numbered))
-    return Table(tabbed, numbers, "\t", separator)
+    if any('"' in line for line in lines):
+        return _unquoted(lines, separator)
+    if separator == " " and any("  " in line or "\t" in line for line in lines):
+        lines = [" ".join(line.split()) for line in lines]
+    return Table(lines, range(1, len(lines) + 1), separator, separator)
 
 
 def _separator(sample: list[str], decimal: str | None) -> str:
@@ -131,20 +102,45 @@ def _separator(sample: list[str], decimal: str | None) -> str:
     best = max(present, key=score) if len(present) > 1 else next(iter(present), " ")
     # Tabs that only line values up are white space, and not empty cells.
     rows = [line for line in sample if line[:1].isdecimal() and len(line) < 400]
-    is_uneven = len({line.count("\t") for line in rows}) > 1 == len({len(x.split()) for x in rows})
-    return " " if best == "\t" and is_uneven else best
+    tab_counts, lengths = {row.count("\t") for row in rows}, {len(row.split()) for row in rows}
+    return " " if best == "\t" and len(tab_counts) > 1 and len(lengths) == 1 else best
 
 
-def _tabbed(line: str, separator: str, number: int, rest: Iterator[tuple[int, str | None]]) -> str:
-    """`line` with tabs between its cells. One that is quoted may take some of the `rest`."""
-    if '"' not in line or COMMENT.match(line):
-        if separator == " ":
-            return "\t".join(line.split())
-        return line if separator == "\t" else line.replace("\t", " ").replace(separator, "\t")
-    line = " ".join(line.split()) if separator == " " else line
-    source = chain([line], (later if later is None else f" {later}" for _, later in rest))
+def _commas_end_labels(sample: list[str], options: Options) -> bool:
+    """Whether spaced values share their lines with labels, as in `7,255 0 255`."""
+    rows = [line for line in sample if re.search(r"\d +-?\d", line)]
+    if options.decimal == "comma" or not rows:
+        return False
+    if not all("," in row and row.count(",") < min(row.count(" "), 3) for row in rows):
+        return False
+    if re.search(r"\d,\d", rows[0]) and not (options.decimal or options.label_column):
+        raise ReadError(
+            "the comma in each line could end a label or start decimals",
+            'give label_column="first" or "last", or decimal="comma"',
+        )
+    return True
+
+
+def _unquoted(lines: list[str], separator: str) -> Table:
+    """The table of `lines` with quoted cells, which may hold separators and line breaks."""
+
+    def cleaned(line: str) -> str:
+        # A quote that nothing closes is a word of its own between spaces, as in word vectors.
+        if COMMENT.match(line) or (separator == " " and line.count('"') % 2):
+            line = line.replace('"', "'")
+        if separator != " ":
+            return f"{line} "
+        # A comment stays one cell, as # alone in a cell would be a heading.
+        return f'"{line}"' if re.match(r"# +[^-\d]", line) else " ".join(line.split())
+
+    reader = csv.reader([*map(cleaned, lines), "end"], delimiter=separator, skipinitialspace=True)
+    rows, numbers = [], [1]
     try:
-        cells = next(csv.reader(source, delimiter=separator, skipinitialspace=True))  # type: ignore[arg-type]
-    except csv.Error:
-        raise ReadError(f"line {number} opens a quotation that never ends") from None
-    return "\t".join(cell.replace("\t", " ") for cell in cells)
+        for cells in reader:
+            rows.append("\t".join([cell.replace("\t", " ") for cell in cells]))
+            numbers.append(reader.line_num + 1)
+    except csv.Error as error:
+        raise ReadError(f"line {numbers[-1]} is not delimited text ({error})") from None
+    if rows.pop() != "end":
+        raise ReadError(f"line {numbers[-2]} opens a quotation that never ends")
+    return Table(rows, numbers[:-2], "\t", separator)

@@ -20,11 +20,10 @@ def read_workbook(file: BinaryIO, options: Options) -> PatternFile:
     # openpyxl's warnings are about styles and drawings.
     with parsing(".xlsx workbook"), warnings.catch_warnings(action="ignore"):
         sheets = _sheets(io.BytesIO(b"".join(chunks_of(file, MAX_XML_BYTES))), options.array)
-    # A sheet of notes may hold a number or two, but no row of them.
-    widest = {
-        name: max(map(_count_numbers, rows[:100]), default=0) for name, rows in sheets.items()
-    }
-    candidates = [name for name in sheets if widest[name] >= min(3, max(1, *widest.values()))]
+    # A sheet of notes may hold a number or two, but no rows of them.
+    counts = {name: list(map(_count_numbers, rows[:100])) for name, rows in sheets.items()}
+    candidates = [name for name in sheets if sum(count for count in counts[name] if count > 1) > 2]
+    candidates = candidates or [name for name in sheets if any(counts[name])]
     if not candidates:
         raise NoNumbersError("the workbook has no rows of numbers")
     if len(candidates) > 1:
@@ -37,14 +36,14 @@ def read_workbook(file: BinaryIO, options: Options) -> PatternFile:
     width, mark = max(map(len, rows)), "," if options.decimal == "comma" else "."
     _check_cell_count(width * sum(map(bool, rows)))
     lines = [
-        "\t".join(_text(cell, mark) for cell in row) + "\t" * (bool(row) * width - len(row))
+        "\t".join(_text(cell, mark) for cell in row) + "\t" * (width - len(row)) if row else ""
         for row in rows
     ]
     has_fractions = any(isinstance(cell, float) for row in rows for cell in row)
     options = replace(options, decimal=options.decimal or ("point" if has_fractions else None))
-    source = read_table(Table(lines, range(1, len(lines) + 1)), options)
+    source = read_table(Table(lines, range(1, len(lines) + 1)), f"sheet {candidates[0]!r}", options)
     others = [f"sheet {name!r}" for name, rows in sheets.items() if rows]
-    return replace(source, form=f"sheet {candidates[0]!r}", left_out=(*source.left_out, *others))
+    return replace(source, left_out=(*source.left_out, *others))
 
 
 def _sheets(data: io.BytesIO, chosen: str | None) -> dict[str, list[list[Any]]]:

@@ -221,7 +221,7 @@ def test_masks_follow_headings_and_a_renamed_heading_is_a_question(run, command)
         assert (found["patterns"], found["distances"]) == ([0], [0])
     Path("q.csv").write_text("a (cm),b,c,d\n123,57,15,129\n")
     error = command("recall m q.csv --out n.npy")[2]
-    assert "'a (cm)'" in error and "--by-position" in error
+    assert "no heading 'a'" in error and "--by-position" in error
     assert run("recall m q.csv --out n.npy --by-position")["patterns"] == [1]
 
 
@@ -234,11 +234,14 @@ def test_several_paths_are_one_pattern_each(run, command):
     assert "--shape 5x5" in command("store T.pat --hidden --out one")[1]
 
 
-def test_a_workbook_of_results_is_exact(run):
+def test_a_workbook_of_results_is_exact(run, command):
     np.save("p.npy", floats := np.random.default_rng(0).normal(size=(5, 20)))
     run("store p.npy --out m")
     run("recall m p.npy --out o.xlsx")
     assert np.array_equal([*openpyxl.load_workbook("o.xlsx").active.values], floats)
+    np.save("p.npy", [[2**53 + 1, 5], [1, 2]])
+    run("store p.npy --out large")
+    assert "would round" in command("recall large p.npy --out large.xlsx")[2]
 
 
 def test_store_keeps_the_old_memory_if_the_sheet_cannot_be_written(letters, command, run):

@@ -44,6 +44,13 @@ def test_a_file_that_was_listed_is_never_left_out(tmp_path):
 
 
 def test_files_are_matched_by_their_headings(tmp_path):
-    (tmp_path / "a.csv").write_text("age,height\n30,180\n")
-    (tmp_path / "b.csv").write_text("height,age\n150,60\n")
-    assert ham.read_patterns(tmp_path).values.tolist() == [[30, 180], [60, 150]]
+    (tmp_path / "a.csv").write_text("age,height\n30,180\n31,181\n")
+    (tmp_path / "b.csv").write_text("height,age\n150,60\n151,61\n")
+    assert ham.read_patterns(tmp_path).values[1].tolist() == [[60, 150], [61, 151]]
+
+
+def test_stacking_never_rounds_an_integer(tmp_path):
+    (tmp_path / "a.csv").write_text("9007199254740993,1\n")
+    (tmp_path / "b.csv").write_text("0.5,1\n")
+    with pytest.raises(ValueError, match="too large to keep exactly"):
+        ham.read_patterns(tmp_path)

@@ -55,6 +55,9 @@ WRITERS = {
     "shared lists.pt": lambda path: torch.save([[[0.0] * 1000] * 1000] * 1000, path),
     "strides.pt": lambda path: torch.save(torch.ones(1).expand(2**14, 2**14), path),
     "sparse.mat": lambda path: scipy.io.savemat(path, {"x": scipy.sparse.eye(2**14, format="csc")}),
+    "sparse fields.mat": lambda path: scipy.io.savemat(
+        path, {"s": dict.fromkeys("abc", scipy.sparse.eye(2**13, format="csc"))}
+    ),
     "struct.mat": compressed_struct,
     "far column.xlsx": far_column,
 }

@@ -69,8 +69,9 @@ def test_clean_tables_come_back_whole(suffix, saved):
         assert ham.read_patterns(saved(table, suffix)).hints == ()
 
 
-def test_a_header_of_numbers_is_data_and_gets_a_hint(saved):
-    found = ham.read_patterns(path := saved([np.linspace(400, 700, 49).round(1), *GREYS]))
+@pytest.mark.parametrize("ends", [(400, 700), (4000, 650)])
+def test_a_header_of_numbers_is_data_and_gets_a_hint(ends, saved):
+    found = ham.read_patterns(path := saved([np.linspace(*ends, 49).round(1), *GREYS]))
     assert len(found.values) == 8 and "may be a header" in found.summary()
     assert ham.read_patterns(path, rows="2:").values.tolist() == GREYS.tolist()
 
@@ -129,6 +130,8 @@ def test_targets_as_people_save_them(saved, tmp_path):
     assert keys.values.tolist() == DIGITS.tolist()
     for path in (both, saved(np.eye(10)[LABELS])):
         assert read_targets(path, keys).values.tolist() == np.eye(10)[LABELS].tolist()
+    scipy.io.savemat(tmp_path / "p.mat", {"X": DIGITS, "y": LABELS})
+    assert read_targets(tmp_path / "p.mat", keys).values.tolist() == LABELS.tolist()
     for top in ([], [["", 0]]):
         path = saved([*top, *enumerate(LABELS)])
         assert read_targets(path, keys).values.tolist() == LABELS.tolist()

@@ -36,6 +36,16 @@ SAVED = {
     "total": NAMED + "Total,2,1,2,1\n",
     "total and mean": NAMED + "Sum,2,1,2,1\nMean,0.67,0.33,0.67,0.33\n",
     "padded facts": "Year,2024,,,\n,0,1,2,3\n" + NAMED,
+    "wavelengths over names": ",500,400,450,410\n" + NAMED,
+    "dates as headings": "name,2020-01,2020-02,0-4,10+\n" + NAMED,
+    "facts over a header": "Gain,5\nExposure,100\n\nname,a,b,c,d\n" + NAMED,
+    "sizes and words": "3,4,setosa,versicolor,virginica\n" + CLEAN,
+    "padded with zeros": CLEAN.replace("0", "000").replace("1", "001"),
+    "brackets in names": "".join(f'"cell (1234, 5678)",{line}\n' for line in CLEAN.split()),
+    "word vectors": NAMED.replace("x", '"').replace("y", "%").replace(",", " "),
+    "named like statistics": NAMED.replace("z", "SD"),
+    "comment over quotes": "# a b c\n" + CLEAN.replace(",", " ").replace("1", '"1"'),
+    "comment over quotes": "# a b c\n" + CLEAN.replace(",", " ").replace("1", '"1"'),
     "total on top": "Total,2,1,2,1\n" + NAMED,
     "total that is out of date": NAMED + "total:,1,1,1,1\n",
     "pandas index alone": "0,1.0,0,1,1\n1,0.0,0,1,0\n2,1.0,1,0,0\n",
@@ -177,8 +187,9 @@ def test_what_is_left_out_is_said(read):
         ("0,1,1\n1,0,1\n", 'label_column="none"', {"label_column": "none"}, [[0, 1, 1], [1, 0, 1]]),
         ("0,1,1\n1,0,1\n", "label_column=1", {"label_column": 1}, [[1, 1], [0, 1]]),
         ("t,a,b\n0,.5,2\n1,.25,3\n", "row numbers", {"label_column": "t"}, [[0.5, 2], [0.25, 3]]),
-        (",5,3,9,1\n" + NAMED, 'rows="2:"', {"rows": "2:"}, TABLE),
-        ("5,1 0 1\n7,0 1 1\n", "one comma", {"decimal": "comma"}, [[5.1, 0, 1], [7, 1, 1]]),
+        ("01001,2\n00100,4\n", "or one number", {"label_column": "none"}, [[1001, 2], [100, 4]]),
+        ("7,1 0 1 1,a\n2,0 0 1 0,b\n", "end a label", {"label_column": 1}, TABLE[:2]),
+        ("5,1 0 1\n7,0 1 1\n", "start decimals", {"decimal": "comma"}, [[5.1, 0, 1], [7, 1, 1]]),
         ("7,0110\n2,1001\n", "label_column", {"label_column": 1}, [[0, 1, 1, 0], [1, 0, 0, 1]]),
         ("250000\n310500\n", "one list of 2", {"shape": 1}, [[250000], [310500]]),
         ("10\n11\n", "one list of 2", {"shape": 1}, [[10], [11]]),
@@ -221,6 +232,12 @@ def test_a_doubt_names_the_argument_that_settles_it(content, asks, answer, expec
         (b"1.5;2\n1;2,5\n", "line 2, column 2: '2,5' is not a number with a decimal point"),
         (b"a,b\n1,(2.5)\n3,(4.5)\n", "line 2, column 2: '.2.5.' is not a number"),
         (b"$5,$6,1\n7,8,9\n", "line 1, column 1: '.5' is not a number"),
+        (b"1,0\n0,1\n1,0,1,1,1\n0,1,1,0,1\n1,1,0,0,0\n", "ragged"),
+        (b"T,1,0,,\nL,1,0,1,1\nX,0,0,1,1\n", "line 1, column 4: an empty cell"),
+        (b"1,2\n3,4\n7,8x\n", "line 3, column 2: '8x'"),
+        (b",1,2\n3,4,5\n6,7,8\n", "line 1, column 1: an empty cell"),
+        (b"s,Pb,Cd\na,<0.1,<0.5\nb,1.2,3\n", "line 2, column 2: '<0.1'"),
+        (b"%%MatrixMarket matrix coordinate real general\n2 2 1\n1 1 5\n", "Matrix Market"),
         (bytes(range(256)), "it is not text"),
     ],
 )
@@ -315,9 +332,23 @@ def test_a_line_of_spaces_is_a_row_of_a_drawing(read):
     assert found.values.tolist() == [[[1, 1, 1], [0, 0, 0], [1, 1, 1]], LETTERS[2]]
 
 
-def test_lone_numbers_name_the_grids_under_them(read):
-    found = read(GRIDS["titled numbers"].translate(str.maketrans("TLX", "724")))
-    assert (found.values.tolist(), found.names) == (LETTERS, ("7", "2", "4"))
+@pytest.mark.parametrize("names", ["704", "A+-"])
+@pytest.mark.parametrize("text", [TITLED, GRIDS["titled numbers"]])
+def test_lone_numbers_and_signs_name_the_grids_under_them(text, names, read):
+    found = read(text.translate(str.maketrans("TLX", names)))
+    assert (found.values.tolist(), found.names) == (LETTERS, tuple(names))
+
+
+def test_strings_of_bits_may_be_long_or_have_gaps(read):
+    bits = np.random.default_rng(0).integers(0, 2, (3, 4900)).tolist()
+    assert read(lines(bits).replace(",", "")).values.tolist() == bits
+    found = read("??11\n0010\n11?0\n", gaps=True).values.nan_to_num(9)
+    assert found.tolist() == [[9, 9, 1, 1], [0, 0, 1, 0], [1, 1, 9, 0]]
+
+
+def test_a_probe_of_one_known_value_is_no_title(read):
+    found = read("2024\n1,2,3\n4,,\n5,6,7\n", shape=3, gaps=True).values.nan_to_num(9)
+    assert found.tolist() == [[1, 2, 3], [4, 9, 9], [5, 6, 7]]
 
 
 @pytest.mark.parametrize(("encoding", "name"), [("cp1252", "Señor"), ("shift_jis", "猫")])
