@@ -45,7 +45,6 @@ SAVED = {
     "word vectors": NAMED.replace("x", '"').replace("y", "%").replace(",", " "),
     "named like statistics": NAMED.replace("z", "SD"),
     "comment over quotes": "# a b c\n" + CLEAN.replace(",", " ").replace("1", '"1"'),
-    "comment over quotes": "# a b c\n" + CLEAN.replace(",", " ").replace("1", '"1"'),
     "total on top": "Total,2,1,2,1\n" + NAMED,
     "total that is out of date": NAMED + "total:,1,1,1,1\n",
     "pandas index alone": "0,1.0,0,1,1\n1,0.0,0,1,0\n2,1.0,1,0,0\n",
