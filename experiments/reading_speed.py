@@ -32,6 +32,8 @@ def cases(folder, count):
     yield f"CSV, {count:,} x 784 greys, header and labels", path, table_readers(path, header=True)
     np.savetxt(path := folder / "real.csv", random.normal(size=(count // 4, 384)), "%.6f", ",")
     yield f"CSV, {count // 4:,} x 384 decimals", path, table_readers(path)
+    np.savetxt(path := folder / "bits.csv", greys > 0, "%d", ",")
+    yield f"CSV, {count:,} x 784 bits", path, table_readers(path)
     np.savetxt(path := folder / "small.csv", greys[:10, :100] > 0, "%d", ",")
     yield "CSV, 10 x 100 bits", path, table_readers(path)
     np.save(path := folder / "greys.npy", np.tile(greys, (6, 1)).astype("f4"))

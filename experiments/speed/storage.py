@@ -78,7 +78,7 @@ def _files() -> Iterator[Race]:
 def _reading() -> Iterator[Race]:
     reason = "it also finds the format, titles and labels, and checks every value"
     for name, path, others in reading_speed.cases(Path(), 4000):
-        for peer, read in list(others.items())[:1]:
+        for peer, read in others.items():
             yield Race(
                 f"`read_patterns`, {name}", partial(ham.read_patterns, path), peer, read, reason
             )

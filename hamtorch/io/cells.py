@@ -182,6 +182,9 @@ class Table:
 
 def _readings(cell: str) -> dict[str, str]:
     """`cell` as Python would write it, under each decimal mark that makes it a number."""
+    # Normalising would make 102 of 10².
+    if not cell.isascii() and any(char.isdigit() and not char.isdecimal() for char in cell):
+        return {}
     text = unicodedata.normalize("NFKC", cell).replace("−", "-").lower()
     text = _TRUTHS.get(text, text)
     return {

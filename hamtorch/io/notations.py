@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import replace
+from itertools import islice
 
 from hamtorch.io.cells import Table, is_number
 from hamtorch.io.options import Options, ReadError, check_value_count
@@ -17,7 +18,7 @@ _SYMBOLS = ".·_-□○░⬜oO+xX*%&@●■▓█⬛#"
 _INKS = _SYMBOLS[_SYMBOLS.index("+") :] + "1"
 _RULE = re.compile(r"([-=_~*+])\1*")
 _SEPARATORS = re.compile(r"[\s,;]")
-_DIGIT_STRING = re.compile(r"[0-9?]+")
+_DIGIT_STRING = re.compile(r"[0-9?]{2,}")
 _SAMPLE = 20_000
 
 
@@ -100,34 +101,34 @@ def from_drawing(lines: list[str], shape: tuple[int, ...] | None) -> tuple[Table
 
 def spelled_out(table: Table, options: Options) -> Table:
     """`table` with a cell for each digit, if its values are such as 0110, which is no number."""
-    head = range(min(len(table.lines), 200))
     if table.notation or options.pattern_size == 1 or options.label_column == "none":
         return table
-    strings, has_other_numbers = [], False
-    for row in head:
-        cells = table.filled(row)
+    rows = []
+    for row in range(min(len(table.lines), 200)):
+        cells = (cell for cell in table.filled(row) if is_number(cell) or "?" in cell)
         # A string has a few labels beside it at most.
-        if len(cells) > 4 and is_number(cells[-3]) and is_number(cells[-2]):
+        if len(numerals := list(islice(cells, 4))) > 3:
             return table
-        digits = sorted(filter(_DIGIT_STRING.fullmatch, cells), key=len)
-        if digits and len(digits[-1]) > max(map(len, digits[:-1]), default=1):
-            strings.append(digits[-1])
-            has_other_numbers |= sum(map(is_number, cells)) > 1
-    if not strings:
+        if numerals:
+            rows.append(sorted(numerals, key=len))
+    strings = [
+        longest
+        for *others, longest in rows
+        if _DIGIT_STRING.fullmatch(longest) and all(len(cell) < len(longest) for cell in others)
+    ]
+    if 2 * len(strings) <= len(rows):
         return table
     length, count = Counter(map(len, strings)).most_common(1)[0]
-    strings = [string for string in strings if 2 * len(string) > length]
     are_bits = not "".join(strings).strip("01?")
     is_padded = any(string[0] == "0" or "?" in string for string in strings)
-    in_blocks = "" in table.lines[1 : head[-1]] and options.count is None
+    is_no_number = length > (7 if are_bits else 19) or (are_bits and is_padded and length > 2)
+    has_labels = 2 * sum(len(numerals) > 1 for numerals in rows) > len(rows)
     # A column that is as long as a pattern is one pattern of numbers.
     fits_shape = length in options.widths and (are_bits or count not in options.widths)
-    is_shaped = (fits_shape or (in_blocks and (are_bits or is_padded))) and not has_other_numbers
-    if not (
-        is_shaped or length > (7 if are_bits else 19) or (are_bits and is_padded and length > 2)
-    ):
+    in_grids = "" in table.lines[1 : len(rows)] and (are_bits or is_padded) and not options.count
+    if not (is_no_number or ((fits_shape or in_grids) and not has_labels)):
         return table
-    if has_other_numbers and options.label_column is None:
+    if has_labels and options.label_column is None:
         raise ReadError(
             f"{strings[0][:24]} could be a string of digits beside a label, or one number",
             'give label_column="first" or "last" for the label, or label_column="none"',

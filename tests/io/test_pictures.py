@@ -70,6 +70,16 @@ def test_transparency_is_white_unless_a_picture_would_vanish(tmp_path):
     assert values[:, 0, 8].tolist() == list(map(list, colours))
 
 
+def test_probes_follow_what_a_memory_of_format_2_kept_of_its_pictures(tmp_path):
+    deep = 4095 * (GREY // 255).astype(np.uint16)
+    memory = ham.store(deep[None], hidden=True)
+    memory.settings["pictures"] = {"white": 4095, "background": 0}
+    Image.fromarray(deep).save(tmp_path / "deep.png")
+    Image.fromarray(GREY).save(tmp_path / "shallow.png")
+    icon((255, 255, 255)).save(tmp_path / "transparent.png")
+    assert ham.read_patterns(tmp_path, like=memory).values.tolist() == [deep.tolist()] * 3
+
+
 def test_every_page_is_a_pattern(tmp_path):
     pages = [Image.fromarray(np.roll(GREY, shift)) for shift in range(3)]
     pages[0].save(tmp_path / "a.tif", save_all=True, append_images=pages[1:])

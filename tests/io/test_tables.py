@@ -237,6 +237,7 @@ def test_a_doubt_names_the_argument_that_settles_it(content, asks, answer, expec
         (b",1,2\n3,4,5\n6,7,8\n", "line 1, column 1: an empty cell"),
         (b"s,Pb,Cd\na,<0.1,<0.5\nb,1.2,3\n", "line 2, column 2: '<0.1'"),
         (b"%%MatrixMarket matrix coordinate real general\n2 2 1\n1 1 5\n", "Matrix Market"),
+        ("1,10²\n2,3\n".encode(), "'10²' is not a number"),
         (bytes(range(256)), "it is not text"),
     ],
 )
@@ -317,6 +318,7 @@ def test_workbooks_follow_the_same_rules(tmp_path):
         [[2**53 + 1, 5], [2**53, -(2**62) - 1]],
         [[2**24 + 1, 5], [0, 1e300]],
         [[1, 1, 1], [1, 1, 1]],
+        [[10000000, 5], [2, 3], [4, 7]],
         [[11, 1, 11], [1, 11, 11]],
     ],
 )
