@@ -77,7 +77,7 @@ def run(args: Namespace) -> Report:
     if args.attractors:
         options: dict[str, Any] = {"repeats": 0} if memory.count > _MAX_RADII else {}
         if args.patterns is not None:
-            options["patterns"] = read_input(args.patterns, args, like=memory).values
+            options["patterns"] = read_input([args.patterns], args, like=memory).values
         attractors = ham.attractors(memory, seed=args.seed, **options)
         data["attractors"] = attractors.summary()
         attractors_text = f"\n\n{attractors}"
