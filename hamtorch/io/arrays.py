@@ -22,7 +22,7 @@ from hamtorch.io.options import (
     Options,
     ReadError,
     check_value_count,
-    chunks_of,
+    in_memory,
     parsing,
 )
 from hamtorch.io.source import PatternFile
@@ -51,7 +51,7 @@ def read_idx(file: BinaryIO, options: Options) -> PatternFile:
 
 def read_npz(file: BinaryIO, options: Options) -> PatternFile:
     """The patterns among several NumPy arrays."""
-    with parsing(".npz archive of numbers"), zipfile.ZipFile(_in_memory(file)) as archive:
+    with parsing(".npz archive of numbers"), zipfile.ZipFile(in_memory(file)) as archive:
         parts = {name.removesuffix(".npy"): archive.open(name) for name in archive.namelist()}
         headers = {name: _npy_header(part) for name, part in parts.items()}
         count = sum(_value_count(shape, dtype) for shape, _, dtype in headers.values())
@@ -66,9 +66,12 @@ def read_npz(file: BinaryIO, options: Options) -> PatternFile:
 def read_pt(file: BinaryIO, options: Options) -> PatternFile:
     """The patterns in a tensor, or in a list or dictionary of them, from `torch.save`."""
     with parsing(".pt file of tensors"):
-        if zipfile.is_zipfile(data := _in_memory(file)):
+        if zipfile.is_zipfile(data := in_memory(file)):
             size = sum(part.file_size for part in zipfile.ZipFile(data).infolist())
-            check_value_count(size // 8 - 2**13, f"an archive of {size:,} bytes, unpacked,")
+            if size > MAX_BYTES:
+                raise ReadError(
+                    f"its {size:,} bytes, unpacked, are past the limit of {MAX_BYTES:,}"
+                )
         data.seek(0)
         try:
             saved = torch.load(data, map_location="cpu", weights_only=True)
@@ -91,7 +94,7 @@ def read_mat(file: BinaryIO, options: Options) -> PatternFile:
 
     # SciPy warns of MATLAB's own classes, such as strings, which hold no patterns.
     with parsing(".mat file"), warnings.catch_warnings(action="ignore"):
-        data = _in_memory(file)
+        data = in_memory(file)
         if data.getvalue().startswith(b"MATLAB 7.3"):
             raise ReadError("it is of MATLAB's version 7.3; save it with -v7")
         check_value_count(_mat_size(data), "the size of its variables")
@@ -111,10 +114,6 @@ def stacked(arrays: list[np.ndarray]) -> np.ndarray:
         if array.dtype.kind != stack.dtype.kind and (layer.astype(array.dtype) != array).any():
             raise ReadError("it has integers too large to keep exactly beside its other values")
     return stack
-
-
-def _in_memory(file: BinaryIO) -> io.BytesIO:
-    return io.BytesIO(b"".join(chunks_of(file, MAX_BYTES)))
 
 
 def _npy_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype]:

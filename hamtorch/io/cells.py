@@ -59,7 +59,8 @@ class Table:
 
     Attributes:
         line_numbers: The place of each line in the file, from 1.
-        separator: What separated the cells in the file, if it was text.
+        delimiter: What separates the cells in `lines`; a tab if they had to be rewritten.
+        separator: What separated them in the file, if it was text.
         notation: What it was rewritten from, if not from a table, such as "digit strings".
     """
 
@@ -100,7 +101,10 @@ class Table:
         return texts
 
     def numbers(self, columns: list[int], options: Options) -> np.ndarray:
-        """The values (lines, columns), in a dtype that holds them exactly."""
+        """The values (lines, columns), in a dtype that holds them exactly.
+
+        The quickest parser that can is used: of digits, integers, floats, and then of any cell.
+        """
         if (digits := self._single_digits()) is not None:
             return digits[:, columns]
         load = partial(
@@ -195,10 +199,10 @@ def _readings(cell: str) -> dict[str, str]:
 
 
 def _parse(cell: str, decimal: str) -> float:
-    """The number in `cell`; NaN if that is unknown, and infinity if it is no float."""
+    """The number in `cell`; NaN if it is unknown, and infinity if no float holds it."""
     cell = cell.strip()
     if (text := _readings(cell).get(decimal)) is None:
         return math.nan if not cell or cell.lower() in _GAPS else math.inf
     value = float(text)
-    is_rounded = 2**53 <= abs(value) < math.inf and text.lstrip("+-").isdecimal()
-    return math.inf if is_rounded and value != int(text) else value
+    is_large_integer = 2**53 <= abs(value) < math.inf and text.lstrip("+-").isdecimal()
+    return math.inf if is_large_integer and value != int(text) else value

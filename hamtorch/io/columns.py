@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from hamtorch.io.cells import Table, counts_from, is_number, is_word
 from hamtorch.io.options import Options, ReadError
+from hamtorch.patterns.frames import plain_heading
 
 LABEL_HEADING = re.compile(
     r"(?i)(label|name|target|file_?(name)?)s?|class|category|digit|letter|species|outcome|cluster"
@@ -44,7 +45,7 @@ def find_columns(body: Table, header: list[str], width: int, options: Options) -
     texts = body.columns([column for column, cell in enumerate(first) if not is_number(cell)])
     headings = _headings(body, header, width, texts)
     # A column that the memory has is one of values, whatever is in it.
-    wanted = {heading.strip().lower() for heading in options.headings or ()}
+    wanted = {*map(plain_heading, options.headings or ())}
     texts = {at: cells for at, cells in texts.items() if headings[at].lower() not in wanted}
     filled = [column for column in range(width) if any(texts.get(column, [True]))]
     chosen = chosen_columns(options.label_column, filled, headings)

@@ -230,10 +230,11 @@ def _picture(name: str, image: Any, options: Options) -> _Picture:
     image = image if turn is None else image.transpose(turn)
     if image.mode.startswith(("I", "F")):
         image = Image.fromarray(np.asarray(image).astype("f4" if image.mode == "F" else "i4"))
-    elif image.has_transparency_data and image.convert("RGBA").getextrema()[3][0] < 255:
+    elif image.has_transparency_data and (rgba := image.convert("RGBA")).getextrema()[3][0] < 255:
         grey = 255 if options.background is None else options.background
-        origin = origin or hash(image.convert("RGBA").convert("RGBa").tobytes())
-        image = _flattened(name, image.convert("RGBA"), grey)
+        # Premultiplied, as what lies under a transparent pixel is no part of the picture.
+        origin = origin or hash(rgba.convert("RGBa").tobytes())
+        image = _flattened(name, rgba, grey)
         changes.append(f"put on a background of {grey}")
     elif image.mode not in ("L", "RGB"):
         image = image.convert("L" if image.mode == "1" else "RGB")

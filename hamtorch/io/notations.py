@@ -99,7 +99,7 @@ def from_drawing(lines: list[str], shape: tuple[int, ...] | None) -> tuple[Table
     return Table(list(map(rewritten, lines)), range(1, len(lines) + 1), notation=DRAWING), symbols
 
 
-def spelled_out(table: Table, options: Options) -> Table:
+def with_digits_split(table: Table, options: Options) -> Table:
     """`table` with a cell for each digit, if its values are such as 0110, which is no number."""
     if table.notation or options.pattern_size == 1 or options.label_column == "none":
         return table

@@ -1,5 +1,6 @@
 """What a reader is told, its limits, and how it asks for more."""
 
+import io
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,6 +36,7 @@ class Options:
         expected: The shape of a memory's patterns. Unlike `shape`, it never cuts a row in pieces.
         count: The number of patterns, where another file tells it, as keys do for their targets.
         headings: The names of the columns, in the order wanted.
+        white: The value of white in files of 16 bits.
         colour: Whether pictures become colour or grey; by default they stay as they are.
         scale_to: The value that white pixels are given; by default they keep their own.
     """
@@ -86,6 +88,11 @@ def chunks_of(file: BinaryIO, limit: int) -> Iterator[bytes]:
         if (size := size + len(chunk)) > limit:
             raise ReadError(f"it is past the limit of {limit:,} bytes")
         yield chunk
+
+
+def in_memory(file: BinaryIO, limit: int = MAX_BYTES) -> io.BytesIO:
+    """A copy of `file` for a parser that seeks, which a pipe cannot and gzip does slowly."""
+    return io.BytesIO(b"".join(chunks_of(file, limit)))
 
 
 @contextmanager

@@ -69,7 +69,7 @@ class PictureScale:
             base,
             size=base.size or (sides if len(sides) == 2 else None),
             colour=axis is not None and self.shape[axis] == 3 if len(sides) == 2 else base.colour,
-            scale_to=(is_deep and base.white) or self.white,
+            scale_to=base.white if is_deep and base.white else self.white,
             white=base.white or self.deep_white or (self.white if is_deep else None),
             background=self.background if base.background is None else base.background,
             expected=None,

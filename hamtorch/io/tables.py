@@ -8,18 +8,18 @@ import torch
 
 from hamtorch.io.cells import Table, counts_from
 from hamtorch.io.columns import find_columns, series_numbers
-from hamtorch.io.notations import DRAWING, spelled_out
+from hamtorch.io.notations import DRAWING, with_digits_split
 from hamtorch.io.numbering import has_numbered_header, has_row_numbers
 from hamtorch.io.options import Options, ReadError
 from hamtorch.io.rows import Rows, find_rows
 from hamtorch.io.source import PatternFile
-from hamtorch.patterns.frames import column_order
+from hamtorch.patterns.frames import column_order, plain_heading
 from hamtorch.patterns.precision import survives
 
 
 def read_table(table: Table, form: str, options: Options) -> PatternFile:
     """The values of `table`: one list, rows or grids. Its `form` is for the summary."""
-    table = spelled_out(table, options)
+    table = with_digits_split(table, options)
     rows = find_rows(table, options)
     body, lengths = rows.body, rows.body.lengths()
     kept, headings, names, left_out = find_columns(body, rows.header, int(lengths.max()), options)
@@ -101,8 +101,8 @@ def _in_order(source: PatternFile, headings: list[str], options: Options) -> Pat
         return source
     order = column_order(headings, options.headings) if options.headings else None
     if options.headings and order is None:
-        lowered = {heading.lower() for heading in headings}
-        missing = [name for name in options.headings if name.strip().lower() not in lowered]
+        present = {*map(plain_heading, headings)}
+        missing = [name for name in options.headings if plain_heading(name) not in present]
         if 0 < len(missing) < len(options.headings):
             raise ReadError(
                 f"it has no heading {missing[0]!r}, though it has others that are expected",

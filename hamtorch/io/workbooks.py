@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, BinaryIO
 
 from hamtorch.io.cells import Table, is_number
-from hamtorch.io.options import NoNumbersError, Options, ReadError, chunks_of, parsing
+from hamtorch.io.options import NoNumbersError, Options, ReadError, in_memory, parsing
 from hamtorch.io.source import PatternFile
 from hamtorch.io.tables import read_table
 
@@ -19,7 +19,7 @@ def read_workbook(file: BinaryIO, options: Options) -> PatternFile:
     """The patterns on the one sheet that is a table of numbers, or on that named by `array`."""
     # openpyxl's warnings are about styles and drawings.
     with parsing(".xlsx workbook"), warnings.catch_warnings(action="ignore"):
-        sheets = _sheets(io.BytesIO(b"".join(chunks_of(file, MAX_XML_BYTES))), options.array)
+        sheets = _sheets(in_memory(file, MAX_XML_BYTES), options.array)
     # A sheet of notes may hold a number or two, but no rows of them.
     counts = {name: list(map(_count_numbers, rows[:100])) for name, rows in sheets.items()}
     candidates = [name for name in sheets if sum(count for count in counts[name] if count > 1) > 2]
@@ -57,7 +57,7 @@ def _sheets(data: io.BytesIO, chosen: str | None) -> dict[str, list[list[Any]]]:
     if chosen not in (None, *book.sheetnames):
         raise ReadError(f"it has no sheet {chosen!r}, only {', '.join(map(repr, book.sheetnames))}")
     sheets: dict[str, list[list[Any]]] = {}
-    cell_count = 0
+    cell_count, results = 0, None
     for sheet in [sheet for sheet in book.worksheets if chosen in (None, sheet.title)]:
         # Some programs record a wrong extent, which would cut the table short.
         sheet.reset_dimensions()
@@ -65,23 +65,29 @@ def _sheets(data: io.BytesIO, chosen: str | None) -> dict[str, list[list[Any]]]:
         for row in sheet.iter_rows(values_only=True):
             _check_cell_count(cell_count := cell_count + max(len(row), 1))
             rows.append(list(row))
-        if not any(map(_is_formula, (cell for row in rows for cell in row if cell))):
-            continue
-        # Programs that cannot calculate save no result, or 0, and ask Excel to do it on opening.
-        is_stale = re.search(rb'fullCalcOnLoad="(1|true)"', archive.read("xl/workbook.xml"))
-        results = openpyxl.load_workbook(data, read_only=True, data_only=True)[sheet.title]
-        results.reset_dimensions()
-        for number, (row, cells) in enumerate(zip(rows, results.iter_rows(), strict=True), 1):
-            for column, cell in enumerate(cells):
-                is_missing = cell.value is None and cell.data_type != "str"
-                if row[column] != cell.value and _is_formula(row[column]):
-                    if is_missing or (is_stale and cell.value == 0):
-                        raise ReadError(
-                            f"line {number}, column {column + 1} of sheet {sheet.title!r} is a "
-                            "formula with no saved result; open it in a spreadsheet and save it"
-                        )
-                    row[column] = cell.value
+        if any(_is_formula(cell) for row in rows for cell in row if cell):
+            results = results or openpyxl.load_workbook(data, read_only=True, data_only=True)
+            is_stale = re.search(rb'fullCalcOnLoad="(1|true)"', archive.read("xl/workbook.xml"))
+            _fill_in_results(rows, results[sheet.title], bool(is_stale))
     return sheets
+
+
+def _fill_in_results(rows: list[list[Any]], results: Any, is_stale: bool) -> None:
+    """Replace the formulas in `rows` by the cells of `results`, the same sheet as last calculated.
+
+    A program that cannot calculate saves no result; or saves 0, and marks the book as stale.
+    """
+    results.reset_dimensions()
+    for number, (row, cells) in enumerate(zip(rows, results.iter_rows(), strict=True), 1):
+        for column, cell in enumerate(cells):
+            if row[column] == cell.value or not _is_formula(row[column]):
+                continue
+            if (cell.value is None and cell.data_type != "str") or (is_stale and cell.value == 0):
+                raise ReadError(
+                    f"line {number}, column {column + 1} of sheet {results.title!r} is a "
+                    "formula with no saved result; open it in a spreadsheet and save it"
+                )
+            row[column] = cell.value
 
 
 def _is_formula(cell: object) -> bool:

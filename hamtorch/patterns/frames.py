@@ -63,7 +63,7 @@ def column_order(headings: Sequence[str], expected: Sequence[str]) -> list[int] 
 
     Case and surrounding spaces count only where they tell two headings apart.
     """
-    for key in (str, _plain):
+    for key in (str, plain_heading):
         indices = {key(heading): index for index, heading in enumerate(headings)}
         order = [indices.get(key(heading), -1) for heading in expected]
         if sorted(order) == list(range(len(headings))):
@@ -162,11 +162,12 @@ def _mismatch(headings: Sequence[str], expected: Sequence[str], name: str) -> Va
 
 def _unmatched(headings: Sequence[str], others: Iterable[str]) -> list[str]:
     """Those of `headings` that are left once each of `others` has taken one."""
-    spare = Counter(map(_plain, headings)) - Counter(map(_plain, others))
-    return [heading for heading in headings if _plain(heading) in spare]
+    spare = Counter(map(plain_heading, headings)) - Counter(map(plain_heading, others))
+    return [heading for heading in headings if plain_heading(heading) in spare]
 
 
-def _plain(heading: str) -> str:
+def plain_heading(heading: str) -> str:
+    """`heading` without the case and surrounding spaces that matching ignores."""
     return heading.strip().lower()
 
 
