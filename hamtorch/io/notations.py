@@ -121,7 +121,9 @@ def with_digits_split(table: Table, options: Options) -> Table:
     length, count = Counter(map(len, strings)).most_common(1)[0]
     are_bits = not "".join(strings).strip("01?")
     is_padded = any(string[0] == "0" or "?" in string for string in strings)
-    is_no_number = length > (7 if are_bits else 19) or (are_bits and is_padded and length > 2)
+    # Round amounts are also written in 0 and 1, but their lengths vary.
+    is_long = count == len(strings) and length > (7 if are_bits else 19)
+    is_no_number = is_long or (are_bits and is_padded and length > 2)
     has_labels = 2 * sum(len(numerals) > 1 for numerals in rows) > len(rows)
     # A column that is as long as a pattern is one pattern of numbers.
     fits_shape = length in options.widths and (are_bits or count not in options.widths)
