@@ -20,3 +20,10 @@ def seeded(seed: int, *stream: int | str) -> torch.Generator:
 def drawing_device(generator: torch.Generator | None) -> torch.device:
     """Where to draw random numbers, so that a seed gives the same ones for every target device."""
     return torch.device("cpu") if generator is None else generator.device
+
+
+def draw_normal(tensor: torch.Tensor, deviation: float, generator: torch.Generator | None) -> None:
+    """Fill `tensor` with normal draws, which are the same on every device and in every dtype."""
+    if not tensor.is_meta:
+        draws = torch.randn(tensor.shape, generator=generator, device=drawing_device(generator))
+        tensor.detach().copy_(draws.mul_(deviation))
