@@ -6,7 +6,6 @@ A process must do that before it loads an exported program that uses one.
 from collections.abc import Callable
 from typing import Any
 
-from hamtorch.sparse import convolution, lookup, masking, products, search, steps, threshold  # noqa: F401
 from hamtorch.sparse.dispatch import PLAIN_DEFINITIONS
 
 __all__ = ["decompositions"]

@@ -684,6 +684,11 @@ def _tiled_work(rows: np.ndarray, neurons: int, sources: Tensor) -> int:
     return _WORK_PER_TILE_ROW * tiles * sources.numel() + rows.size + len(rows) * neurons
 
 
+def takes_tiles(rows: np.ndarray, neurons: int, sources: Tensor) -> bool:
+    """Whether tiles are the quickest way to multiply `rows` by W."""
+    return len(rows) >= _MIN_TILED_ROWS and not _takes_dense_product(rows, neurons, sources)
+
+
 def _takes_dense_product(rows: np.ndarray, neurons: int, sources: Tensor) -> bool:
     batch, size = rows.shape
     padding = 0 if batch < _MIN_TILED_ROWS else -batch % (TILE_BYTES // rows.itemsize)

@@ -71,6 +71,7 @@ SAMPLES = {
     "threshold, few fields": lambda: (torch.randn(3, 5).T.requires_grad_(), *levels(2), 2.0),
     "threshold_backward": lambda: (*torch.randn(2, 7, 9).double(), *levels(4), None),
     "threshold_backward, a scalar": lambda: (*torch.randn(2), *levels(2), 0.5),
+    "winners": lambda: (torch.randn(9, 4), 1, *layer((), False)[1:], *torch.randn(2, 3)),
     "masked": lambda: (torch.randn(60, 50).T.requires_grad_(), torch.rand(50, 60) < 0.5),
 }
 

@@ -4,7 +4,17 @@ import lazy_loader
 
 __getattr__, _, _ = lazy_loader.attach(
     __name__,
-    ["convolution", "layers", "lookup", "matching", "planes", "records", "tiles", "widening"],
+    [
+        "convolution",
+        "layers",
+        "lookup",
+        "matching",
+        "planes",
+        "records",
+        "tiles",
+        "widening",
+        "winners",
+    ],
 )
 
 # A row of a tile, which holds one value for each of many rows of a batch. Its sums take 8 of AVX2's
