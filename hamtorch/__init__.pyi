@@ -15,6 +15,7 @@ from .export.verilog import export_verilog as export_verilog
 from .io.patterns import read_patterns as read_patterns
 from .io.saving import load as load
 from .io.saving import save as save
+from .maths.association import associate as associate
 from .memories.kind import MemoryKind as MemoryKind
 from .memories.registry import register_kind as register_kind
 from .memories.sizing import fewest_connections as fewest_connections
@@ -30,7 +31,10 @@ from .nn.convolution import CompactConv2d as CompactConv2d
 from .nn.hebbian import HebbianLayer as HebbianLayer
 from .nn.hidden import HiddenMemory as HiddenMemory
 from .nn.layer import Layer as Layer
+from .nn.lazy_adam import LazyAdam as LazyAdam
 from .nn.memory import AssociativeMemory as AssociativeMemory
+from .nn.memory_layer import MemoryLayer as MemoryLayer
+from .nn.pooling import MemoryPooling as MemoryPooling
 from .nn.quadratic import QuadraticLayer as QuadraticLayer
 from .nn.record import Record as Record
 from .nn.result import Recall as Recall

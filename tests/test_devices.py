@@ -131,6 +131,19 @@ def lightning_loader(there):
 
 
 @job
+def learned_memories(there):
+    found, rows = [], there(torch.randn(90, 6, generator=seeded(), device="cpu"))
+    for options in ({"heads": 2}, {"top": 1, "fan_in": 3}, {"top": 1}):
+        layer = ham.MemoryLayer.from_patterns(rows, rows.sign(), slots=70, **options)
+        layer(rows + 0.1).square().sum().backward()
+        layer.write(rows[:9].flip(1), rows[:9])
+        found += [layer(rows + 0.1), layer.usage]
+    pooling = ham.MemoryPooling(6, device=rows.device, generator=seeded())
+    is_real = rows[:, 0] > 0
+    return found, pooling(rows, is_real), ham.associate(rows, rows, top=1, mask=is_real)
+
+
+@job
 def store(there):
     memory = ham.store(there(BINARY), fan_in=12, bits=4, hidden=False, logdir="logs")
     ham.save(memory, "memory")

@@ -16,7 +16,10 @@ def circuit_of(memory: Memory) -> Circuit:
         ValueError: If `memory` runs code of the user's own, which no circuit can hold.
     """
     if not isinstance(memory, Memory):
-        raise ValueError(f"export takes a memory, got {type(memory).__name__}")
+        raise ValueError(
+            f"export takes a memory such as store returns, got {type(memory).__name__}; other "
+            "modules go to ONNX by torch.onnx.export"
+        )
     to_circuit = kind_of(memory).to_circuit
     if to_circuit is None:
         raise UnsupportedFormatError(

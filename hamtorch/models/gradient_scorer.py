@@ -133,7 +133,7 @@ class _Probe:
         self._replicas.notice_wrapper()
         if self.candidates is None:
             return None
-        field = layer._field_of(self.candidates, input_of(args, kwargs).detach())
+        field = layer._field_of(self.candidates, input_of(args, kwargs).detach(), *args[1:])
         return output + field.to(output.dtype)
 
     def __reduce__(self) -> tuple:

@@ -121,8 +121,8 @@ class CompactConv2d(CompactBase):
     def _dense_shape(self) -> tuple[int, ...]:
         return self.out_channels, self.in_channels, *self.kernel_size
 
-    def _field_of(self, connections: Connections, input: Tensor) -> Tensor:
-        _, sources, weights, _, _ = connections
+    def _field_of(self, connections: Connections, input: Tensor, *_: Any) -> Tensor:
+        sources, weights = connections.sources, connections.weights
         return self._convolve(input, connections.offsets(), sources, weights, None, None)
 
     def _to_features(self, input: Tensor) -> Tensor:

@@ -388,10 +388,10 @@ class Layer(ExactModule):
         """An output as (*, out), with the leading dimensions that `_to_features` gives."""
         return output
 
-    def _field_of(self, connections: Connections, input: Tensor) -> Tensor:
-        """What other connections would add to the output, but for their scale and bias."""
-        _, sources, weights, _, _ = connections
-        return sparse_linear(self._to_features(input), connections.offsets(), sources, weights)
+    def _field_of(self, connections: Connections, input: Tensor, *_: Any) -> Tensor:
+        """What other connections, but for their scale and bias, would add to a call's output."""
+        offsets, sources, weights = connections.offsets(), connections.sources, connections.weights
+        return sparse_linear(self._to_features(input), offsets, sources, weights)
 
     def _wiring_tensors(self) -> list[Tensor]:
         """Tensors that change whenever the list does, but for its weights and bias."""

@@ -74,7 +74,11 @@ class WeightState:
 
     def restrict(self, keep: Tensor) -> None:
         """Start afresh wherever the boolean `keep`, of the weight's shape, is False."""
-        self._update(lambda values, initial: values.copy_(values.where(keep, initial)))
+
+        def restricted(values: Tensor, initial: Tensor | float) -> Tensor:
+            return values * keep if values.is_sparse else values.copy_(values.where(keep, initial))
+
+        self._update(restricted)
 
     @torch.no_grad()
     def _update(self, change: Callable[[Tensor, Tensor | float], Tensor]) -> None:

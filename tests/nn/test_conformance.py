@@ -67,6 +67,31 @@ class Convolution(nn.Module):
         return self.layer(input.reshape(-1, 2, 2, 5)).reshape(input.shape)
 
 
+class Pooling(nn.Module):
+    """A pooling that takes rows as sets of five items, of which the first is padding."""
+
+    def __init__(self, **options):
+        super().__init__()
+        self.pooling = ham.MemoryPooling(4, queries=5, beta=9, **options)
+
+    def forward(self, input):
+        items = input.unflatten(-1, (5, 4))
+        is_real = torch.arange(5, device=input.device).expand(items.shape[:-1]) > 0
+        return self.pooling(items, mask=is_real)
+
+
+def learned(slots, **options):
+    """A memory layer that has been written to, and a blank one."""
+    blank = sized(ham.MemoryLayer, SIZE, SIZE, slots, **options)
+
+    def build(generator):
+        layer = blank(generator=generator)
+        layer.write(*torch.randn(2, slots // 2, SIZE, generator=generator))
+        return layer
+
+    return build, blank
+
+
 # For each name: how to build one from a generator, and one from its size alone.
 MODULES = {
     "hebbian layer": (pruned, sized(ham.HebbianLayer, SIZE, SIZE)),
@@ -91,6 +116,10 @@ MODULES = {
     "compact memory": (lambda g: dense_memory(g).compact(), over(ham.CompactLayer)),
     "keyed memory": (keyed_memory, over(ham.HebbianLayer)),
     "hidden memory": (hidden_memory, sized(ham.HiddenMemory, SIZE)),
+    "few slots": learned(30, heads=3),
+    "many slots": learned(150, top=2),
+    "compact slots": learned(150, top=2, heads=2, fan_in=10),
+    "pooling": (lambda g: Pooling(generator=g), Pooling),
 }
 MEMORIES = [name for name in MODULES if name.endswith("memory")]
 only_memories = pytest.mark.parametrize("name", MEMORIES)
@@ -149,7 +178,9 @@ def test_a_module_built_on_the_meta_device_comes_to_life(way, name, module, prob
     assigned.load_state_dict(module.state_dict(), assign=True)
     usual = MODULES[name][1]()
     for key, buffer in blank.named_buffers():
-        assert "prior" in key or torch.equal(buffer, usual.get_buffer(key))
+        assert (
+            key.endswith("sources") or "prior" in key or torch.equal(buffer, usual.get_buffer(key))
+        )
     blank.load_state_dict(module.state_dict())
     for other in (blank, assigned):
         assert torch.equal(other(probes), module(probes))
@@ -165,7 +196,7 @@ def test_leading_dimensions_containers_and_vmap(module, probes):
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
-@pytest.mark.parametrize("name", ["hebbian layer", "8-bit layer", "trainable layer"])
+@pytest.mark.parametrize("name", ["hebbian layer", "8-bit layer", "trainable layer", "few slots"])
 @pytest.mark.parametrize("bias", [True, False])
 def test_a_transformer_evaluates_as_it_trains(name, bias, module, generator):
     block = nn.TransformerEncoderLayer(SIZE, 2, SIZE, dropout=0, batch_first=True)
@@ -259,6 +290,10 @@ def test_tracing_and_add_graph(module, probes, tmp_path, events):
         "trainable layer",
         "convolution",
         "hidden memory",
+        "few slots",
+        "many slots",
+        "compact slots",
+        "pooling",
     ],
 )
 def test_onnxruntime_gives_the_same(name, module, probes, tmp_path):
@@ -289,6 +324,8 @@ def ddp_rank(meeting, rank):
             torch.manual_seed(seed)
             # Ranks must agree on shapes, and those of a compact layer depend on its weights.
             own = build(torch.Generator().manual_seed(seed if build is pruned else 0))
+            # Like a batch norm's statistics, the usage of slots is each rank's own.
+            own.train(not isinstance(own, ham.MemoryLayer))
             models.append(nn.Sequential(nn.Linear(SIZE, SIZE), own))
         alone, shared = models[0], nn.parallel.DistributedDataParallel(models[1])
         probes = torch.randn(8, SIZE, generator=torch.Generator().manual_seed(0))

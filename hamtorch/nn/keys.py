@@ -1,0 +1,236 @@
+"""The keys of one head of a `MemoryLayer`, dense or compact. Only their directions count."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hamtorch.maths.association import top_in_blocks
+from hamtorch.maths.masks import as_factor, strongest
+from hamtorch.nn.compact import CompactLayer
+from hamtorch.nn.module import ExactModule
+from hamtorch.sparse.connections import Connections, at_targets
+from hamtorch.sparse.dispatch import is_traced
+from hamtorch.sparse.products import sparse_linear, widened_sources
+from hamtorch.sparse.winners import winners
+from hamtorch.support.seeds import draw_normal
+
+# Added to 1 − cosine, of which it exceeds the rounding error in float32.
+MIN_DISTANCE = 1e-6
+# The typical weight, whatever a key's size. A default step of Adam turns a key by a fiftieth.
+_WEIGHT_SIZE = 0.05
+# Keeps the length of a key of zeros, and its gradient, finite.
+_MIN_SQUARED_LENGTH = 1e-12
+
+
+class Keys(Protocol):
+    """One key for each slot."""
+
+    in_features: int
+
+    @property
+    def table(self) -> Tensor:
+        """The parameter that holds the keys."""
+
+    def __call__(self, queries: Tensor, slots: Tensor | None = None) -> Tensor:
+        """The cosines of unit `queries` (rows, in) to all keys, or to their `slots` (rows, top).
+
+        The graph holds copies, so keys can be assigned before its backward pass.
+        """
+
+    def nearest(self, queries: Tensor, radii: Tensor, top: int) -> Tensor:
+        """For each query, the `top` slots of least distance / radius, in no order."""
+
+    def reset_parameters(self, *, generator: torch.Generator | None = None) -> None:
+        """Draw random keys."""
+
+    def fan_ins(self) -> Tensor:
+        """The number of inputs that each key reads, (slots,)."""
+
+    def rows(self, slots: Tensor) -> Tensor:
+        """The keys of `slots` (count,), as dense rows (count, in) of any length."""
+
+    def kept(self, slots: Tensor, rows: Tensor) -> Tensor:
+        """The mask of the entries of `rows` (count, in) that `slots` would hold."""
+
+    def assign(self, slots: Tensor, rows: Tensor) -> None:
+        """Give distinct `slots` the directions of `rows`, in place. No parameter changes shape."""
+
+    def for_weights(self, per_slot: Tensor) -> Tensor:
+        """Give each entry of `table` the value of its slot, or broadcast to that."""
+
+
+class DenseKeys(ExactModule):
+    """`Keys` as the rows of a matrix."""
+
+    def __init__(
+        self, in_features: int, slots: int, sparse: bool, device: torch.device | str | None
+    ) -> None:
+        super().__init__()
+        self.in_features = in_features
+        self.sparse = sparse
+        self.weight = nn.Parameter(torch.empty(slots, in_features, device=device))
+
+    @property
+    def table(self) -> Tensor:
+        return self.weight
+
+    def reset_parameters(self, *, generator: torch.Generator | None = None) -> None:
+        draw_normal(self.weight, _WEIGHT_SIZE, generator)
+
+    def forward(self, queries: Tensor, slots: Tensor | None = None) -> Tensor:
+        if slots is None:
+            keys = snapshot(self.weight).to(queries.dtype)
+            return (queries @ keys.T).mul_(_inverse_lengths(keys))
+        keys = functional.embedding(slots, self.weight, sparse=self.sparse).to(queries.dtype)
+        return (queries.unsqueeze(1) @ keys.transpose(1, 2)).squeeze(1) * _inverse_lengths(keys)
+
+    def nearest(self, queries: Tensor, radii: Tensor, top: int) -> Tensor:
+        keys = self.weight.detach().to(queries.dtype)
+        scale, bias = _inverse_lengths(keys) / radii, -(1 + MIN_DISTANCE) / radii
+
+        def score(block: Tensor) -> Tensor:
+            return (block @ keys.T).mul_(scale).add_(bias)
+
+        return top_in_blocks(score, queries, len(keys), top)
+
+    def fan_ins(self) -> Tensor:
+        return torch.full((len(self.weight),), self.in_features, device=self.weight.device)
+
+    def rows(self, slots: Tensor) -> Tensor:
+        return self.weight.detach()[slots]
+
+    def kept(self, slots: Tensor, rows: Tensor) -> Tensor:
+        return torch.ones_like(rows, dtype=torch.bool)
+
+    def assign(self, slots: Tensor, rows: Tensor) -> None:
+        self.weight[slots] = _as_weights(rows, self.in_features).to(self.weight.dtype)
+
+    def for_weights(self, per_slot: Tensor) -> Tensor:
+        return per_slot.unsqueeze(1)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, slots={len(self.weight)}"
+
+    def _reset_parameter(self, name: str, values: Tensor) -> None:
+        self.reset_parameters()
+
+
+class CompactKeys(CompactLayer):
+    """`Keys` as a compact layer whose neurons have weights of unit length."""
+
+    # An `nn.Linear` could not take its place.
+    dense_form = None  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        in_features: int,
+        slots: int,
+        fan_in: int,
+        device: torch.device | str | None,
+        generator: torch.Generator | None,
+    ) -> None:
+        super().__init__(
+            in_features,
+            slots,
+            fan_in=fan_in,
+            trainable=True,
+            bias=False,
+            device=device,
+            generator=generator,
+        )
+
+    @property
+    def table(self) -> Tensor:
+        return self.weights
+
+    def reset_parameters(self, *, generator: torch.Generator | None = None) -> None:
+        draw_normal(self.weights, _WEIGHT_SIZE, generator)
+
+    def forward(self, queries: Tensor, slots: Tensor | None = None) -> Tensor:
+        if slots is None or is_traced() or queries.is_meta:
+            cosines = self._all_cosines(queries)
+            return cosines if slots is None else cosines.gather(1, slots)
+        positions, is_real = self._positions(slots)
+        weights = _take(snapshot(self.weights), positions).to(queries.dtype) * as_factor(
+            is_real, queries.dtype
+        )
+        sources = _take(widened_sources(self.sources), positions).long()
+        inputs = queries.gather(1, sources.flatten(1)).view_as(weights)
+        return (inputs * weights).sum(-1) * _inverse_lengths(weights)
+
+    def nearest(self, queries: Tensor, radii: Tensor, top: int) -> Tensor:
+        weights = self.weights.detach().to(queries.dtype)
+        scale, bias = self._unit_scale(weights) / radii, -(1 + MIN_DISTANCE) / radii
+        return winners(queries, top, self.offsets, self.sources, weights, scale, bias)
+
+    def connection_list(self) -> Connections:
+        connections = super().connection_list()
+        return connections._replace(scale=self._unit_scale(connections.weights))
+
+    def rows(self, slots: Tensor) -> Tensor:
+        return self.feature_connections().of_neurons(slots).dense(self.in_features)[0]
+
+    def kept(self, slots: Tensor, rows: Tensor) -> Tensor:
+        fan_ins, mask = self.fan_ins()[slots], torch.ones_like(rows, dtype=torch.bool)
+        for fan_in in fan_ins.unique().tolist():
+            has_fan_in = fan_ins == fan_in
+            mask[has_fan_in] = strongest(
+                rows[has_fan_in], mask[has_fan_in], fan_in, slots[has_fan_in]
+            )
+        return mask
+
+    def assign(self, slots: Tensor, rows: Tensor) -> None:
+        mask = self.kept(slots, rows)
+        padded_positions, is_real = self._positions(slots)
+        positions = padded_positions[is_real]
+        weights = _as_weights(rows * mask, mask.sum(1, keepdim=True))
+        self.weights[positions] = weights[mask].to(self.weights.dtype)
+        self.sources[positions] = mask.nonzero()[:, 1].int()
+
+    def for_weights(self, per_slot: Tensor) -> Tensor:
+        return at_targets(self.feature_connections(), per_slot)
+
+    def _all_cosines(self, queries: Tensor) -> Tensor:
+        weights, sources = snapshot(self.weights).to(queries.dtype), snapshot(self.sources)
+        return sparse_linear(queries, self.offsets, sources, weights, self._unit_scale(weights))
+
+    def _unit_scale(self, weights: Tensor) -> Tensor:
+        """1 / the length of each neuron's `weights`, with gradients."""
+        ones, sources = weights.new_ones(1), torch.zeros_like(self.sources)
+        squares = sparse_linear(ones, self.offsets, sources, weights.square())
+        return squares.clamp_min(_MIN_SQUARED_LENGTH).rsqrt()
+
+    def _positions(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """Where the weights of `slots` (*) are, as padded rows (*, most), and which are real."""
+        starts = _take(self.offsets, slots)
+        fan_ins = _take(self.offsets[1:], slots) - starts
+        ranks = torch.arange(int(fan_ins.max()) if slots.numel() else 0, device=slots.device)
+        is_real = ranks < fan_ins.unsqueeze(-1)
+        return (starts.unsqueeze(-1) + ranks).clamp_max_(self.connections - 1), is_real
+
+    def _field_of(self, connections: Connections, input: Tensor, *slots: Tensor) -> Tensor:
+        field = super()._field_of(connections, input)
+        return field.gather(1, *slots) if slots else field
+
+    def _reset_parameter(self, name: str, values: Tensor) -> None:
+        draw_normal(values, _WEIGHT_SIZE, None)
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """What autograd should save of `tensor`: a copy, so that a write can precede `backward`."""
+    return tensor.clone() if torch.is_grad_enabled() and not is_traced() else tensor
+
+
+def _take(vector: Tensor, indices: Tensor) -> Tensor:
+    """`vector[indices]`, several times as fast, and with a deterministic gradient on the CPU."""
+    return vector.gather(0, indices.flatten()).view_as(indices)
+
+
+def _inverse_lengths(keys: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(keys, dim=-1).clamp_min(_MIN_SQUARED_LENGTH**0.5).reciprocal()
+
+
+def _as_weights(rows: Tensor, fan_ins: Tensor | int) -> Tensor:
+    return functional.normalize(rows, dim=1) * (_WEIGHT_SIZE * fan_ins**0.5)

@@ -1,0 +1,180 @@
+"""Storing examples in slots: over an equal key, in a free slot, or in one that is made free."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hamtorch.maths.association import top_in_blocks
+from hamtorch.maths.row_index import RowIndex
+from hamtorch.nn.slots import Contents, Slots
+
+# A full memory takes this many examples in a round. They cannot merge with one another in it.
+_ROUND = 256
+# A round weighs this many slots for each of its examples, and at least so many, for merging.
+_SLOTS_PER_EXAMPLE, _MIN_SLOTS = 4, 64
+
+
+class Writer:
+    """One call of `MemoryLayer.write`.
+
+    Attributes:
+        is_replaced: Whether each slot has taken a new example, (slots,).
+    """
+
+    def __init__(self, layer: Slots, tolerance: float) -> None:
+        self._layer = layer
+        self._tolerance = tolerance
+        fan_ins = torch.stack([keys.fan_ins() for keys in layer.keys]).sum(0)
+        # A slot keeps its fan-in, and rewiring leaves some with too few inputs for an example.
+        self._is_writable = 2 * fan_ins >= fan_ins.sum() // layer.slots
+        self.is_replaced = torch.zeros_like(self._is_writable)
+
+    def write(self, examples: Contents) -> None:
+        """Store `examples`, in order."""
+        layer, examples = self._layer, _without_repeats(examples)
+        if layer.usage.any():
+            examples = self._overwrite(examples)
+        free = ((layer.usage == 0) & self._is_writable).nonzero()[: len(examples.keys), 0]
+        self._place(free, examples.select(slice(len(free))))
+        # A merge involves two slots, and the rest must suffice for those that are replaced.
+        size = min(_ROUND, max(1, int(self._is_writable.sum()) // 2))
+        for first in range(len(free), len(examples.keys), size):
+            self._squeeze_in(examples.select(slice(first, first + size)))
+
+    def _overwrite(self, examples: Contents) -> Contents:
+        """Store the examples whose keys are there already, and return the others."""
+        layer = self._layer
+        slots = top_in_blocks(self._cosines, examples.keys, layer.slots, 1)[:, 0]
+        held = layer._contents(slots, examples.keys.dtype)
+        pruned = [
+            functional.normalize(rows * keys.kept(slots, rows))
+            for keys, rows in layer._by_head(examples.keys)
+        ]
+        is_held = (torch.cat(pruned, 1) - held.keys).abs().amax(1) <= _rounding(layer.values.dtype)
+        slots, groups = slots[is_held].unique(return_inverse=True)
+        repeats = _means(examples.select(is_held), groups, len(slots))
+        self._place(slots, repeats._replace(usage=repeats.usage + layer.usage[slots]))
+        return examples.select(~is_held)
+
+    def _squeeze_in(self, examples: Contents) -> None:
+        """Free one place for each example, by merges, and then by replacing the least used."""
+        layer, count = self._layer, len(examples.keys)
+        window = self._next_window(max(_MIN_SLOTS, _SLOTS_PER_EXAMPLE * count))
+        candidates = _joined(examples, layer._contents(window, examples.keys.dtype))
+        # An example stands at a number past those of the slots.
+        origins = torch.cat([layer.slots + torch.arange(count, device=window.device), window])
+        neighbours, costs = self._merges(candidates, origins)
+        merged = _cheapest_merges(origins, neighbours, costs, count)
+        self._merge(candidates.select(merged), neighbours[merged])
+
+        is_waiting = torch.ones(count, dtype=torch.bool, device=window.device)
+        is_waiting[merged[merged < count]] = False
+        waiting, freed = examples.select(is_waiting), origins[merged[merged >= count]]
+        layer.usage[freed] = 0
+        # This call's own examples go last.
+        worth = layer.usage.where(~self.is_replaced, layer.usage + layer.usage.max())
+        worth = worth.where(self._is_writable, torch.inf).index_fill_(0, freed, -1)
+        slots = worth.index_fill_(0, neighbours[merged], torch.inf).argsort(stable=True)
+        slots = slots[: len(waiting.keys)]
+        # Without its predecessor's usage, an example would be the next to go (Space-Saving).
+        self._place(slots, waiting._replace(usage=waiting.usage + layer.usage[slots]))
+
+    def _next_window(self, size: int) -> Tensor:
+        """The slots whose turn it is. Weighing all at every write would be quadratic in them."""
+        layer, size = self._layer, min(size, self._layer.slots)
+        slots = (layer.cursor + torch.arange(size, device=layer.cursor.device)) % layer.slots
+        layer.cursor.add_(size).remainder_(layer.slots)
+        return slots[self._is_writable[slots]]
+
+    def _merges(self, candidates: Contents, origins: Tensor) -> tuple[Tensor, Tensor]:
+        """The slot that each candidate would join, and the cost, which is infinite if it may not.
+
+        A slot joins the nearest of like value. An example joins only the very nearest, which
+        already answers it rightly. The cost is Ward's: |a − b|² × m n / (m + n).
+        """
+        layer, dtype = self._layer, candidates.keys.dtype
+        values = layer.values.to(dtype) * layer._gain(dtype)
+        variances, mean = torch.var_mean(torch.cat([values, candidates.values]), 0, correction=0)
+        # `cdist` subtracts squares, so its error is the root of a rounding error.
+        tolerance = max(self._tolerance, _rounding(dtype) ** 0.5)
+        reach = tolerance * variances.sum().sqrt() + _rounding(layer.values.dtype) * mean.norm()
+        values, candidate_values = values - mean, candidates.values - mean
+        slots = torch.arange(layer.slots, device=values.device)
+
+        def score(rows: Tensor) -> Tensor:
+            origin = origins[rows].unsqueeze(1)
+            is_alike = torch.cdist(candidate_values[rows], values) <= reach
+            may_join = (is_alike | (origin >= layer.slots)) & (origin != slots) & self._is_writable
+            return self._cosines(candidates.keys[rows]).masked_fill_(~may_join, -torch.inf)
+
+        rows = torch.arange(len(origins), device=origins.device)
+        neighbours = top_in_blocks(score, rows, layer.slots, 1)[:, 0]
+        others = layer._contents(neighbours, dtype)
+        weights = (1 / candidates.usage + 1 / others.usage).reciprocal()
+        costs = (candidates.keys - others.keys).square().sum(1) * weights
+        is_alike = (candidates.values - others.values).norm(dim=1) <= reach
+        may_join = is_alike & (neighbours != origins) & self._is_writable[neighbours]
+        return neighbours, costs.where(may_join, torch.inf)
+
+    def _cosines(self, rows: Tensor) -> Tensor:
+        """Those of `rows` (count, in + heads) to every slot, summed over the heads."""
+        first, *others = (keys(part) for keys, part in self._layer._by_head(rows))
+        return sum(others, first)
+
+    def _merge(self, contents: Contents, targets: Tensor) -> None:
+        slots, groups = targets.unique(return_inverse=True)
+        members = _joined(self._layer._contents(slots, contents.keys.dtype), contents)
+        groups = torch.cat([torch.arange(len(slots), device=slots.device), groups])
+        self._layer._assign(slots, _means(members, groups, len(slots)))
+
+    def _place(self, slots: Tensor, examples: Contents) -> None:
+        self._layer._assign(slots, examples)
+        self._layer.log_radii[slots] = 0
+        self.is_replaced[slots] = True
+
+
+def _rounding(dtype: torch.dtype) -> float:
+    """The relative error of what has been stored and read back."""
+    return 4 * torch.finfo(dtype).eps
+
+
+def _cheapest_merges(origins: Tensor, targets: Tensor, costs: Tensor, most: int) -> Tensor:
+    """Choose up to `most` merges, cheapest first, such that no slot both goes and grows."""
+    order = costs.argsort(stable=True)[: int(costs.isfinite().sum())]
+    chosen: list[int] = []
+    gone, grown = set(), set()
+    merges = zip(order.tolist(), origins[order].tolist(), targets[order].tolist(), strict=True)
+    for index, origin, target in merges:
+        if len(chosen) < most and origin not in grown and target not in gone:
+            chosen.append(index)
+            gone.add(origin)
+            grown.add(target)
+    return order.new_tensor(chosen)
+
+
+def _without_repeats(examples: Contents) -> Contents:
+    """One example for each distinct key, in order, with the mean of that key's values."""
+    index = RowIndex(examples.keys)
+    if len(index.first) == len(examples.keys):
+        return examples
+    groups = index.first.argsort().argsort()[index.groups]
+    return _means(examples, groups.to(examples.keys.device), len(index.first))
+
+
+def _means(members: Contents, groups: Tensor, count: int) -> Contents:
+    """For each of `count` groups, the mean of its members by their usage, and their total usage."""
+    usage = members.usage.clamp_min(torch.finfo(members.usage.dtype).tiny)
+    totals = usage.new_zeros(count).index_add_(0, groups, usage)
+    shares = (usage / totals[groups]).unsqueeze(1)
+    numbers = torch.arange(len(groups), device=groups.device)
+    first = groups.new_empty(count).scatter_reduce_(0, groups, numbers, "amin", include_self=False)
+
+    def mean(rows: Tensor) -> Tensor:
+        # As a shift from one member, so that equal rows stay exactly equal.
+        return rows[first].index_add(0, groups, shares * (rows - rows[first[groups]]))
+
+    return Contents(mean(members.keys), mean(members.values), totals)
+
+
+def _joined(first: Contents, second: Contents) -> Contents:
+    return Contents(*(torch.cat(pair) for pair in zip(first, second, strict=True)))
