@@ -107,7 +107,10 @@ def _layers_by_suffix(module: LightningModule) -> dict[str, Layer]:
     """The module's layers, by what their tags end in: their names, if there are several."""
     layers = named_layers(module)
     if not layers:
-        raise ValueError(f"this {type(module).__name__} holds no hamtorch layer to picture")
+        raise ValueError(
+            f"this {type(module).__name__} holds no hamtorch layer to picture; WiringPictures "
+            "shows dense layers and a MemoryLayer"
+        )
     return {f"/{name}" if len(layers) > 1 else "": layer for name, layer in layers.items()}
 
 
