@@ -24,6 +24,7 @@ _INTERNAL = re.compile(
     | HiddenMemory \. hidden_layer
     | StoreOptions \. (?!of$) \w+
     | Recall \. of
+    | MemoryLayer \. weight
     | Wiring \. couples_neurons
     | Job \. (batches_per_epoch | fit | run_once)
     | Task \. (damaged_data | data | empty_network | first_weights | masked_layer | select | shaped)
