@@ -6,6 +6,16 @@ A process must do that before it loads an exported program that uses one.
 from collections.abc import Callable
 from typing import Any
 
+from hamtorch.sparse import (  # noqa: F401
+    convolution,
+    lookup,
+    masking,
+    products,
+    search,
+    steps,
+    threshold,
+    winners,
+)
 from hamtorch.sparse.dispatch import PLAIN_DEFINITIONS
 
 __all__ = ["decompositions"]

@@ -57,7 +57,8 @@ def associate(
 
     With several steps, each but the last replaces a query q by its mixture of the keys. That never
     raises the energy |q|² / 2 − logsumexp(β × keys q) / β, whose sum is over the `top` keys.
-    Gradients reach the queries, the keys, the values and `beta`.
+    Gradients reach the queries, the keys, the values and `beta`. Operands of four dimensions go
+    through torch's fused attention, which has no second derivative, unless `return_weights`.
 
     Args:
         queries: (*, L, size), or (size,) for one. Leading dimensions broadcast, as in `matmul`.
@@ -68,7 +69,8 @@ def associate(
         top: Read only each query's best keys, this many; by default all.
         steps: The number of retrievals.
         mask: True or 1 for the keys that are real. It is (*, N), or (*, L, N) to differ by
-            query. Padding may hold anything, even NaN. A query with no real key gives zeros.
+            query, and has every leading dimension, if only of size 1. A key that no query sees may
+            hold anything, even NaN. A query with no real key gives zeros.
         return_weights: Whether to return the last step's softmax too.
 
     Returns:
@@ -87,7 +89,9 @@ def associate(
     _check_operands(queries, keys, keys if values is None else values)
     steps = check_integer("steps", steps, 1)
     top = None if top is None else check_integer("top", top, 1)
-    if not isinstance(beta, Tensor):
+    if isinstance(beta, Tensor):
+        beta = beta.to(queries.dtype)
+    else:
         beta = float(keys.shape[-1]) ** -0.5 if beta is None else check_number("beta", beta)
     is_single = queries.ndim == 1
     states = queries.unsqueeze(0) if is_single else queries

@@ -16,10 +16,8 @@ from hamtorch.sparse.products import sparse_linear, widened_sources
 from hamtorch.sparse.winners import winners
 from hamtorch.support.seeds import draw_normal
 
-# Added to 1 − cosine, of which it exceeds the rounding error in float32.
-MIN_DISTANCE = 1e-6
-# The typical weight, whatever a key's size. A default step of Adam turns a key by a fiftieth.
-_WEIGHT_SIZE = 0.05
+# These exceed the rounding errors in float32 of 1 − cosine, and of half a squared difference.
+COSINE_ERROR, _DIFFERENCE_ERROR = 1e-6, 1e-10
 # Keeps the length of a key of zeros, and its gradient, finite.
 _MIN_SQUARED_LENGTH = 1e-12
 
@@ -39,8 +37,11 @@ class Keys(Protocol):
         The graph holds copies, so keys can be assigned before its backward pass.
         """
 
-    def nearest(self, queries: Tensor, radii: Tensor, top: int) -> Tensor:
-        """For each query, the `top` slots of least distance / radius, in no order."""
+    def nearest(self, queries: Tensor, scale: Tensor, bias: Tensor, top: int) -> Tensor:
+        """For each query, the `top` slots by cosine × scale + bias, in no order."""
+
+    def distances(self, queries: Tensor, slots: Tensor, cosines: Tensor) -> Tensor:
+        """1 − the `cosines` of those `slots`, as exactly as these keys allow, and above 0."""
 
     def reset_parameters(self, *, generator: torch.Generator | None = None) -> None:
         """Draw random keys."""
@@ -77,7 +78,7 @@ class DenseKeys(ExactModule):
         return self.weight
 
     def reset_parameters(self, *, generator: torch.Generator | None = None) -> None:
-        draw_normal(self.weight, _WEIGHT_SIZE, generator)
+        draw_normal(self.weight, _weight_size(*self.weight.shape), generator)
 
     def forward(self, queries: Tensor, slots: Tensor | None = None) -> Tensor:
         if slots is None:
@@ -86,9 +87,16 @@ class DenseKeys(ExactModule):
         keys = functional.embedding(slots, self.weight, sparse=self.sparse).to(queries.dtype)
         return (queries.unsqueeze(1) @ keys.transpose(1, 2)).squeeze(1) * _inverse_lengths(keys)
 
-    def nearest(self, queries: Tensor, radii: Tensor, top: int) -> Tensor:
+    def distances(self, queries: Tensor, slots: Tensor, cosines: Tensor) -> Tensor:
+        # Near keys' cosines all round to 1, so those give only the gradient.
+        keys = functional.embedding(slots, self.weight.detach()).to(queries.dtype)
+        differences = keys.mul_(_inverse_lengths(keys).unsqueeze(2)) - queries.detach().unsqueeze(1)
+        exact = torch.linalg.vector_norm(differences, dim=2).square() / 2 + _DIFFERENCE_ERROR
+        return exact + (cosines.detach() - cosines)
+
+    def nearest(self, queries: Tensor, scale: Tensor, bias: Tensor, top: int) -> Tensor:
         keys = self.weight.detach().to(queries.dtype)
-        scale, bias = _inverse_lengths(keys) / radii, -(1 + MIN_DISTANCE) / radii
+        scale = scale * _inverse_lengths(keys)
 
         def score(block: Tensor) -> Tensor:
             return (block @ keys.T).mul_(scale).add_(bias)
@@ -105,7 +113,8 @@ class DenseKeys(ExactModule):
         return torch.ones_like(rows, dtype=torch.bool)
 
     def assign(self, slots: Tensor, rows: Tensor) -> None:
-        self.weight[slots] = _as_weights(rows, self.in_features).to(self.weight.dtype)
+        length = _weight_size(*self.weight.shape) * self.in_features**0.5
+        self.weight[slots] = (functional.normalize(rows) * length).to(self.weight.dtype)
 
     def for_weights(self, per_slot: Tensor) -> Tensor:
         return per_slot.unsqueeze(1)
@@ -146,7 +155,7 @@ class CompactKeys(CompactLayer):
         return self.weights
 
     def reset_parameters(self, *, generator: torch.Generator | None = None) -> None:
-        draw_normal(self.weights, _WEIGHT_SIZE, generator)
+        draw_normal(self.weights, _weight_size(self.out_features, self.in_features), generator)
 
     def forward(self, queries: Tensor, slots: Tensor | None = None) -> Tensor:
         if slots is None or is_traced() or queries.is_meta:
@@ -160,9 +169,12 @@ class CompactKeys(CompactLayer):
         inputs = queries.gather(1, sources.flatten(1)).view_as(weights)
         return (inputs * weights).sum(-1) * _inverse_lengths(weights)
 
-    def nearest(self, queries: Tensor, radii: Tensor, top: int) -> Tensor:
+    def distances(self, queries: Tensor, slots: Tensor, cosines: Tensor) -> Tensor:
+        return (1 - cosines).clamp_min(0) + COSINE_ERROR
+
+    def nearest(self, queries: Tensor, scale: Tensor, bias: Tensor, top: int) -> Tensor:
         weights = self.weights.detach().to(queries.dtype)
-        scale, bias = self._unit_scale(weights) / radii, -(1 + MIN_DISTANCE) / radii
+        scale = scale * self._unit_scale(weights)
         return winners(queries, top, self.offsets, self.sources, weights, scale, bias)
 
     def connection_list(self) -> Connections:
@@ -185,7 +197,8 @@ class CompactKeys(CompactLayer):
         mask = self.kept(slots, rows)
         padded_positions, is_real = self._positions(slots)
         positions = padded_positions[is_real]
-        weights = _as_weights(rows * mask, mask.sum(1, keepdim=True))
+        lengths = _weight_size(self.out_features, self.in_features) * mask.sum(1, True).sqrt()
+        weights = functional.normalize(rows * mask) * lengths
         self.weights[positions] = weights[mask].to(self.weights.dtype)
         self.sources[positions] = mask.nonzero()[:, 1].int()
 
@@ -215,7 +228,7 @@ class CompactKeys(CompactLayer):
         return field.gather(1, *slots) if slots else field
 
     def _reset_parameter(self, name: str, values: Tensor) -> None:
-        draw_normal(values, _WEIGHT_SIZE, None)
+        draw_normal(values, _weight_size(self.out_features, self.in_features), None)
 
 
 def snapshot(tensor: Tensor) -> Tensor:
@@ -232,5 +245,7 @@ def _inverse_lengths(keys: Tensor) -> Tensor:
     return torch.linalg.vector_norm(keys, dim=-1).clamp_min(_MIN_SQUARED_LENGTH**0.5).reciprocal()
 
 
-def _as_weights(rows: Tensor, fan_ins: Tensor | int) -> Tensor:
-    return functional.normalize(rows, dim=1) * (_WEIGHT_SIZE * fan_ins**0.5)
+def _weight_size(slots: int, in_features: int) -> float:
+    """The typical weight, at which a default step of Adam turns a key by 2% of their spacing."""
+    spacing = slots ** (-1 / (in_features - 1))
+    return 0.05 / spacing

@@ -48,7 +48,7 @@ class LazyAdam(Optimizer):
             "betas": tuple(check_number("betas", beta, 0, 1 - 1e-9) for beta in betas),
             "eps": check_number("eps", eps),
             "weight_decay": check_number("weight_decay", weight_decay),
-            # `load_state_dict` reads this too, and keeps step counts on their parameters' devices.
+            # With this, `load_state_dict` keeps step counts on their parameters' devices.
             "fused": True,
         }
         super().__init__(params, defaults)
@@ -93,9 +93,12 @@ class LazyAdam(Optimizer):
 
 
 def _adamw(tables: list[Tensor], gradient: Tensor, step: Tensor, group: dict[str, Any]) -> None:
-    """One fused step on `tables`: the weights, the mean gradient and its mean square."""
+    """One step on `tables`: the weights, the mean gradient and its mean square."""
     weights, mean, square = tables
     beta1, beta2 = group["betas"]
-    options = {name: group[name] for name in ("lr", "eps", "weight_decay", "fused")}
+    options = {name: group[name] for name in ("lr", "eps", "weight_decay")}
+    # The fused kernel ignores strides.
+    is_contiguous = all(tensor.is_contiguous() for tensor in (*tables, gradient))
+    options.update(fused=is_contiguous and weights.is_floating_point(), foreach=False)
     options.update(beta1=beta1, beta2=beta2, amsgrad=False, maximize=False)
     adamw([weights], [gradient], [mean], [square], [], [step], **options)

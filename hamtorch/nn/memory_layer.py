@@ -6,24 +6,19 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
 
 from hamtorch.maths.association import is_worth_gathering, top_indices
-from hamtorch.nn.keys import MIN_DISTANCE, Keys, snapshot
+from hamtorch.nn.keys import COSINE_ERROR, Keys, snapshot
 from hamtorch.nn.layer import _keep_forward
 from hamtorch.nn.module import is_sharded
 from hamtorch.nn.optimizer_state import Optimizers, WeightState
-from hamtorch.nn.slots import Contents, Slots
-from hamtorch.nn.usage import TrackUsage
+from hamtorch.nn.slots import Slots
+from hamtorch.nn.usage import CountReads, balance, fair_radius
 from hamtorch.nn.writing import Writer
 from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
-from hamtorch.patterns.precision import field_dtype
 from hamtorch.sparse.dispatch import without_autocast
 from hamtorch.support.checks import check_integer, check_number
-
-# The typical length of a standardised input, beside the 1 that is appended to it.
-_INPUT_LENGTH = 2
-# So narrow that a slot is further than any other from every query.
-_DORMANT_LOG_RADIUS = -20
 
 
 class MemoryLayer(Slots):
@@ -57,6 +52,8 @@ class MemoryLayer(Slots):
         values: The parameter (slots, out_features), before the gain.
         usage: (slots,). The examples written to each slot, which training replaces by its recent
             share of the reads, where 1 is a fair share. A slot at 0 is free.
+        log_beta: The parameter (1,) whose exponential is β.
+        log_gain: The parameter (100,) whose sum, over 10, is the logarithm of the gain.
         centre: (in_features,). It is subtracted from inputs, which are then divided by `spread`.
 
     Shape:
@@ -84,7 +81,7 @@ class MemoryLayer(Slots):
         fan_in: int | None = None,
         sparse: bool = False,
         *,
-        beta: float = 10.0,
+        beta: float = 20.0,
         min_usage: float = 0.25,
         device: torch.device | str | None = None,
         generator: torch.Generator | None = None,
@@ -101,7 +98,7 @@ class MemoryLayer(Slots):
     def from_patterns(
         cls, keys: Values, values: Values | None = None, *, slots: int | None = None, **options: Any
     ) -> Self:
-        """Build a layer, and `write` examples to it.
+        """Build a layer, and `write` examples to it. Their slots are never widened.
 
         Args:
             keys: (count, in). They give the device.
@@ -111,7 +108,7 @@ class MemoryLayer(Slots):
                 are furthest from the mean.
 
         Returns:
-            A layer that maps each key to its value, in float64 if either is.
+            A layer that maps each key to its value, in float64 if the keys are.
         """
         keys = as_patterns(keys, "keys")
         values = keys if values is None else as_tensor(values, "values")
@@ -124,7 +121,7 @@ class MemoryLayer(Slots):
         slots = len(keys) if slots is None else slots
         options.setdefault("device", keys.device)
         layer = cls(keys.shape[1], values.shape[1], slots, **options)
-        if torch.float64 in (keys.dtype, values.dtype):
+        if keys.dtype == torch.float64:
             layer.double()
         layer.write(keys, values)
         return layer
@@ -156,13 +153,18 @@ class MemoryLayer(Slots):
         if input.is_nested:
             outputs = [self.forward(sequence) for sequence in input.unbind()]
             return torch.nested.as_nested_tensor(outputs, layout=input.layout)
-        weights, slots = (
-            tensor.reshape(-1, self.heads * self.top) for tensor in self.address(input)
-        )
-        if self._is_learning(weights):
-            floors = torch.where(self.is_written, 0, self.min_usage)
-            weights = TrackUsage.apply(weights, slots, self.usage, self.log_radii, floors)
+        self._check_size("input", input)
+        is_learning = self._is_learning()
+        if is_learning and self.sparse and DistributedDataParallel._active_ddp_module is not None:
+            raise ValueError("DDP cannot average the gradients of MemoryLayer(sparse=True)")
+        if is_learning and not _is_recomputed():
+            balance(self, self.min_usage)
         with without_autocast(input.device):
+            queries = self._queries(input)
+            weights, slots, distances = self._address(queries)
+            if is_learning and weights.requires_grad:
+                radius = fair_radius(queries, distances, weights)
+                weights = CountReads.apply(weights, slots, radius, self.reads, self.example_radius)
             output = self._read(weights * self._gain(weights.dtype), slots)
         dtype = input.dtype if input.is_floating_point() else self.values.dtype
         return output.to(dtype).view(*input.shape[:-1], self.out_features)
@@ -178,15 +180,10 @@ class MemoryLayer(Slots):
             head and otherwise in no order.
         """
         self._check_size("input", input)
-        weights, slots = [], []
         with without_autocast(input.device):
-            for keys, queries in zip(self.keys, self._queries(input), strict=True):
-                distances, nearest = self._match(keys, queries)
-                logits = -self.log_beta.to(queries.dtype).exp() * distances - distances.log()
-                weights.append(logits.softmax(1) / self.heads)
-                slots.append(nearest)
+            weights, slots, _ = self._address(self._queries(input))
         shape = *input.shape[:-1], self.heads * self.top
-        return torch.cat(weights, 1).view(shape), torch.cat(slots, 1).view(shape)
+        return weights.view(shape), slots.view(shape)
 
     @torch.no_grad()
     def write(
@@ -194,12 +191,12 @@ class MemoryLayer(Slots):
     ) -> None:
         """Store examples in place, without a gradient step. Parameters keep identity and shape.
 
-        A key that is there already takes the new value, and any other takes a free slot. Once none
-        is free, examples and slots merge into their nearest slots where the values are alike, the
-        cheapest by Ward's rule first. Failing that, the least used slots are replaced.
+        A key that is there already takes the new value, and any other takes a free slot. Compact
+        keys are compared on the inputs that they keep. Once no slot is free, the cheapest examples
+        and slots merge into near slots of like value, or the least used slots are replaced.
 
-        The first write to an unused layer sets `centre` and `spread` from its keys, so it should be
-        a typical batch. The slots that are still free are then not read until the layer trains.
+        Until the layer trains, `centre` and `spread` follow the written keys, and free slots are
+        not read. Compact keys take the two from the first write, which should be a typical batch.
 
         Args:
             keys: (*, in_features). Equal ones share a slot, with the mean of their values.
@@ -218,12 +215,7 @@ class MemoryLayer(Slots):
         if len(keys) == 0:
             return
         with without_autocast(keys.device):
-            if not self.usage.any():
-                self._standardize(keys)
-                self.log_radii.fill_(_DORMANT_LOG_RADIUS)
-            writer.write(
-                Contents(torch.cat(self._queries(keys), 1), values, keys.new_ones(len(keys)))
-            )
+            writer.write(keys, values)
         is_kept = ~writer.is_replaced
         masks = is_kept.unsqueeze(1), *(head.for_weights(is_kept) for head in self.keys)
         for state, mask in zip(states, masks, strict=True):
@@ -241,18 +233,28 @@ class MemoryLayer(Slots):
         """Whether it is better to gather the slots that are read than to multiply by all."""
         return self.sparse or is_worth_gathering(self.slots, self.top)
 
+    def _address(self, queries: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """The weights, slots and distances that each head's queries read, (rows, heads × top)."""
+        matches = [self._match(keys, part) for keys, part in zip(self.keys, queries, strict=True)]
+        distances = torch.stack([distances for distances, _ in matches], 1)
+        slots = torch.cat([slots for _, slots in matches], 1)
+        logits = -self.log_beta.to(distances.dtype).exp() * distances - distances.log()
+        return (logits.softmax(2) / self.heads).flatten(1), slots, distances.flatten(1)
+
     def _match(self, keys: Keys, queries: Tensor) -> tuple[Tensor, Tensor]:
         """The distances of one head's nearest slots, over their radii, and those slots."""
-        radii = self.log_radii.to(queries.dtype).exp()
+        scale = (-self.log_radii.to(queries.dtype)).exp()
+        # The error keeps a narrow slot from winning by a cosine that has rounded to 1.
+        bias = -(1 + COSINE_ERROR) * scale
         if self._gathers:
-            slots = keys.nearest(queries.detach(), radii, self.top)
+            slots = keys.nearest(queries.detach(), scale, bias, self.top)
             cosines = keys(queries, slots)
         else:
             cosines = keys(queries)
-            slots = top_indices((cosines.detach() - (1 + MIN_DISTANCE)) / radii, self.top)
+            slots = top_indices(cosines.detach() * scale + bias, self.top)
             cosines = cosines.gather(1, slots)
-        distances = (1 - cosines).clamp_min(0) + MIN_DISTANCE
-        return distances / radii.expand(slots.shape[0], -1).gather(1, slots), slots
+        scales = scale.expand(slots.shape[0], -1).gather(1, slots)
+        return keys.distances(queries, slots, cosines) * scales, slots
 
     def _read(self, weights: Tensor, slots: Tensor) -> Tensor:
         """The weighted sums of values. The graph holds copies, which a write cannot spoil."""
@@ -262,7 +264,7 @@ class MemoryLayer(Slots):
         spread = weights.new_zeros(weights.shape[0], self.slots).scatter_add(1, slots, weights)
         return spread @ snapshot(self.values).to(weights.dtype)
 
-    def _is_learning(self, weights: Tensor) -> bool:
+    def _is_learning(self) -> bool:
         """Whether this pass trains the layer, in a graph that may change buffers."""
         is_transformed = (
             torch.compiler.is_exporting()
@@ -270,16 +272,8 @@ class MemoryLayer(Slots):
             or torch._C._are_functorch_transforms_active()
             or torch.autograd.forward_ad._current_level >= 0
         )
-        is_trained = self.training and weights.requires_grad
-        return is_trained and not is_transformed and any(p.requires_grad for p in self.parameters())
-
-    def _standardize(self, keys: Tensor) -> None:
-        """Centre inputs on `keys`, and scale them. One distinct key gives only a scale."""
-        keys = keys.to(field_dtype(keys.device))
-        centre = keys.mean(0) if (keys != keys[0]).any() else torch.zeros_like(keys[0])
-        spread = (keys - centre).square().sum(1).mean().div(self.heads).sqrt() / _INPUT_LENGTH
-        self.centre.copy_(centre)
-        self.spread.copy_(spread.where(spread > 0, 1))
+        is_trained = self.training and any(table.requires_grad for table in self._tables())
+        return is_trained and not is_transformed
 
     def _tables(self) -> list[Tensor]:
         """The parameters that hold the slots: the values, and each head's keys."""
@@ -319,3 +313,8 @@ class MemoryLayer(Slots):
             values.fill_(math.log(self._first_beta))
         else:
             super()._reset_parameter(name, values)
+
+
+def _is_recomputed() -> bool:
+    """Whether this forward pass runs inside a backward pass, as a checkpoint's second one does."""
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1

@@ -76,7 +76,9 @@ class WeightState:
         """Start afresh wherever the boolean `keep`, of the weight's shape, is False."""
 
         def restricted(values: Tensor, initial: Tensor | float) -> Tensor:
-            return values * keep if values.is_sparse else values.copy_(values.where(keep, initial))
+            if values.is_sparse:
+                return values.mul_(keep)
+            return values.copy_(values.where(keep, initial))
 
         self._update(restricted)
 

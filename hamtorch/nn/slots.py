@@ -43,7 +43,9 @@ class Slots(ExactModule):
     centre: Tensor
     spread: Tensor
     usage: Tensor
+    reads: Tensor
     log_radii: Tensor
+    example_radius: Tensor
     is_written: Tensor
     cursor: Tensor
 
@@ -84,7 +86,10 @@ class Slots(ExactModule):
         self.register_buffer("centre", torch.zeros(self.in_features, device=device))
         self.register_buffer("spread", torch.ones((), device=device))
         self.register_buffer("usage", torch.zeros(self.slots, device=device))
+        # What training has read since usage was last updated.
+        self.register_buffer("reads", torch.zeros(self.slots, device=device))
         self.register_buffer("log_radii", torch.zeros(self.slots, device=device))
+        self.register_buffer("example_radius", torch.ones((), device=device))
         self.register_buffer("is_written", torch.zeros_like(self.usage, dtype=torch.bool))
         # The next slot that a write considers for a merge.
         self.register_buffer("cursor", torch.zeros((), dtype=torch.long, device=device))
@@ -96,6 +101,12 @@ class Slots(ExactModule):
         self.log_gain.zero_()
         for name in self._buffers:
             self._reset_buffer(name)
+
+    @property
+    def _is_trained(self) -> bool:
+        """Whether it has had gradients. Those of evaluation mode show only in the gain."""
+        has_statistics = self.example_radius != 1 or self.usage[~self.is_written].any()
+        return bool(has_statistics or self.log_gain.any())
 
     def _gain(self, dtype: torch.dtype) -> Tensor:
         return (self.log_gain.to(dtype).sum() / _GAIN_TERMS**0.5).exp()
@@ -132,12 +143,15 @@ class Slots(ExactModule):
         self.values[slots] = (contents.values / gain).to(self.values.dtype)
         self.usage[slots] = contents.usage.to(self.usage.dtype)
         self.is_written[slots] = True
+        # Where no slot has been widened, a wider example would only crowd out the older ones.
+        widest = self.log_radii.max().clamp_min(0)
+        self.log_radii[slots] = self.example_radius.log().minimum(widest)
 
     def _cast(self, name: str, tensor: Tensor, cast: Tensor) -> Tensor:
         return cast if cast.dtype == torch.float64 else super()._cast(name, tensor, cast)
 
     def _reset_buffer(self, name: str) -> None:
-        self.get_buffer(name).fill_(1 if name == "spread" else 0)
+        self.get_buffer(name).fill_(1 if name in ("spread", "example_radius") else 0)
 
     def _reset_parameter(self, name: str, values: Tensor) -> None:
         if name == "values":

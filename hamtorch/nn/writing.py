@@ -7,11 +7,15 @@ from torch.nn import functional
 from hamtorch.maths.association import top_in_blocks
 from hamtorch.maths.row_index import RowIndex
 from hamtorch.nn.slots import Contents, Slots
+from hamtorch.nn.standardizing import standardize
 
-# A full memory takes this many examples in a round. They cannot merge with one another in it.
-_ROUND = 256
+# A full memory takes examples in rounds, within which they cannot merge with one another. So a new
+# class claims a slot for each, and a round may be only a small share of the slots.
+_ROUND, _ROUND_SHARE = 256, 1 / 16
 # A round weighs this many slots for each of its examples, and at least so many, for merging.
-_SLOTS_PER_EXAMPLE, _MIN_SLOTS = 4, 64
+_SLOTS_PER_EXAMPLE, _MIN_SLOTS = 2, 64
+# A read cannot tell apart unit keys that are nearer than this.
+_RESOLUTION = 1e-5
 
 
 class Writer:
@@ -29,15 +33,18 @@ class Writer:
         self._is_writable = 2 * fan_ins >= fan_ins.sum() // layer.slots
         self.is_replaced = torch.zeros_like(self._is_writable)
 
-    def write(self, examples: Contents) -> None:
-        """Store `examples`, in order."""
-        layer, examples = self._layer, _without_repeats(examples)
-        if layer.usage.any():
+    def write(self, keys: Tensor, values: Tensor) -> None:
+        """Store `keys` (count, in) and `values` (count, out), in order."""
+        layer = self._layer
+        standardize(layer, keys)
+        examples = Contents(torch.cat(layer._queries(keys), 1), values, keys.new_ones(len(keys)))
+        examples = _without_repeats(examples)
+        if layer.is_written.any():
             examples = self._overwrite(examples)
-        free = ((layer.usage == 0) & self._is_writable).nonzero()[: len(examples.keys), 0]
+        is_free = (layer.usage == 0) & ~layer.is_written & self._is_writable
+        free = is_free.nonzero()[: len(examples.keys), 0]
         self._place(free, examples.select(slice(len(free))))
-        # A merge involves two slots, and the rest must suffice for those that are replaced.
-        size = min(_ROUND, max(1, int(self._is_writable.sum()) // 2))
+        size = min(_ROUND, max(1, int(_ROUND_SHARE * self._is_writable.sum())))
         for first in range(len(free), len(examples.keys), size):
             self._squeeze_in(examples.select(slice(first, first + size)))
 
@@ -50,14 +57,15 @@ class Writer:
             functional.normalize(rows * keys.kept(slots, rows))
             for keys, rows in layer._by_head(examples.keys)
         ]
-        is_held = (torch.cat(pruned, 1) - held.keys).abs().amax(1) <= _rounding(layer.values.dtype)
+        resolution = max(_RESOLUTION, torch.finfo(layer.values.dtype).eps) * layer.heads**0.5
+        is_held = (torch.cat(pruned, 1) - held.keys).norm(dim=1) <= resolution
         slots, groups = slots[is_held].unique(return_inverse=True)
         repeats = _means(examples.select(is_held), groups, len(slots))
         self._place(slots, repeats._replace(usage=repeats.usage + layer.usage[slots]))
         return examples.select(~is_held)
 
     def _squeeze_in(self, examples: Contents) -> None:
-        """Free one place for each example, by merges, and then by replacing the least used."""
+        """Free one place for each example, in the cheapest ways."""
         layer, count = self._layer, len(examples.keys)
         window = self._next_window(max(_MIN_SLOTS, _SLOTS_PER_EXAMPLE * count))
         candidates = _joined(examples, layer._contents(window, examples.keys.dtype))
@@ -65,19 +73,35 @@ class Writer:
         origins = torch.cat([layer.slots + torch.arange(count, device=window.device), window])
         neighbours, costs = self._merges(candidates, origins)
         merged = _cheapest_merges(origins, neighbours, costs, count)
+        # The dearest merge competes with the cheapest drop, and so on.
+        merged = merged[costs[merged] <= self._drop_costs(count).flip(0)[: len(merged)]]
         self._merge(candidates.select(merged), neighbours[merged])
 
         is_waiting = torch.ones(count, dtype=torch.bool, device=window.device)
         is_waiting[merged[merged < count]] = False
         waiting, freed = examples.select(is_waiting), origins[merged[merged >= count]]
         layer.usage[freed] = 0
-        # This call's own examples go last.
-        worth = layer.usage.where(~self.is_replaced, layer.usage + layer.usage.max())
-        worth = worth.where(self._is_writable, torch.inf).index_fill_(0, freed, -1)
-        slots = worth.index_fill_(0, neighbours[merged], torch.inf).argsort(stable=True)
-        slots = slots[: len(waiting.keys)]
+        dropped = self._least_needed(busy=torch.cat([freed, neighbours[merged]]))
+        slots = torch.cat([freed, dropped])[: len(waiting.keys)]
         # Without its predecessor's usage, an example would be the next to go (Space-Saving).
         self._place(slots, waiting._replace(usage=waiting.usage + layer.usage[slots]))
+
+    def _drop_costs(self, count: int) -> Tensor:
+        """The `count` lowest costs of dropping a slot that only training has filled, ascending.
+
+        Such a slot's queries are charged as if their key had moved by a right angle.
+        """
+        layer = self._layer
+        may_drop = self._is_writable & ~layer.is_written
+        costs = (2 * layer.heads * layer.usage).where(may_drop, torch.inf)
+        return costs.topk(count, largest=False).values
+
+    def _least_needed(self, busy: Tensor) -> Tensor:
+        """The slots that may be replaced, by usage: unwritten, written, and then this call's."""
+        slots = self._is_writable.index_fill(0, busy, False).nonzero()[:, 0]
+        slots = slots[self._layer.usage[slots].argsort(stable=True)]
+        ranks = self._layer.is_written[slots].int() + self.is_replaced[slots].int()
+        return slots[ranks.argsort(stable=True)]
 
     def _next_window(self, size: int) -> Tensor:
         """The slots whose turn it is. Weighing all at every write would be quadratic in them."""
@@ -90,7 +114,8 @@ class Writer:
         """The slot that each candidate would join, and the cost, which is infinite if it may not.
 
         A slot joins the nearest of like value. An example joins only the very nearest, which
-        already answers it rightly. The cost is Ward's: |a − b|² × m n / (m + n).
+        already answers it rightly. The cost is |a − b|² × √(m n / (m + n)), for usages m and n.
+        Ward's rule has no root, but lets the first classes of a stream keep too many slots.
         """
         layer, dtype = self._layer, candidates.keys.dtype
         values = layer.values.to(dtype) * layer._gain(dtype)
@@ -111,7 +136,7 @@ class Writer:
         neighbours = top_in_blocks(score, rows, layer.slots, 1)[:, 0]
         others = layer._contents(neighbours, dtype)
         weights = (1 / candidates.usage + 1 / others.usage).reciprocal()
-        costs = (candidates.keys - others.keys).square().sum(1) * weights
+        costs = (candidates.keys - others.keys).square().sum(1) * weights.sqrt()
         is_alike = (candidates.values - others.values).norm(dim=1) <= reach
         may_join = is_alike & (neighbours != origins) & self._is_writable[neighbours]
         return neighbours, costs.where(may_join, torch.inf)
@@ -129,7 +154,6 @@ class Writer:
 
     def _place(self, slots: Tensor, examples: Contents) -> None:
         self._layer._assign(slots, examples)
-        self._layer.log_radii[slots] = 0
         self.is_replaced[slots] = True
 
 

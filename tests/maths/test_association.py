@@ -97,6 +97,11 @@ def test_padding_may_hold_anything_and_an_empty_row_gives_zeros(batch, options):
     assert_same_with_gradients(found, torch.stack([alone, 0 * alone]), inputs)
 
 
+def test_a_learned_beta_follows_the_operands_precision():
+    rows = torch.ones(2, 3, dtype=torch.bfloat16)
+    assert ham.associate(rows, rows, beta=torch.ones(1)).dtype == torch.bfloat16
+
+
 @given(count=st.integers(1, 700), top=st.integers(1, 6), levels=st.sampled_from([3, 10**6]))
 def test_top_indices_finds_what_sorting_does(count, top, levels):
     scores, top = torch.randint(levels, (4, count)).float(), min(top, count)

@@ -178,9 +178,8 @@ def test_a_module_built_on_the_meta_device_comes_to_life(way, name, module, prob
     assigned.load_state_dict(module.state_dict(), assign=True)
     usual = MODULES[name][1]()
     for key, buffer in blank.named_buffers():
-        assert (
-            key.endswith("sources") or "prior" in key or torch.equal(buffer, usual.get_buffer(key))
-        )
+        is_drawn = name == "compact slots" and key.endswith("sources")
+        assert is_drawn or "prior" in key or torch.equal(buffer, usual.get_buffer(key))
     blank.load_state_dict(module.state_dict())
     for other in (blank, assigned):
         assert torch.equal(other(probes), module(probes))
@@ -324,7 +323,7 @@ def ddp_rank(meeting, rank):
             torch.manual_seed(seed)
             # Ranks must agree on shapes, and those of a compact layer depend on its weights.
             own = build(torch.Generator().manual_seed(seed if build is pruned else 0))
-            # Like a batch norm's statistics, the usage of slots is each rank's own.
+            # Like a batch norm's statistics, the usage of slots is the first rank's.
             own.train(not isinstance(own, ham.MemoryLayer))
             models.append(nn.Sequential(nn.Linear(SIZE, SIZE), own))
         alone, shared = models[0], nn.parallel.DistributedDataParallel(models[1])
@@ -334,10 +333,26 @@ def ddp_rank(meeting, rank):
         torch.testing.assert_close(
             shared.module.state_dict(), alone.state_dict(), atol=1e-5, rtol=1e-5
         )
+    ddp_writes(rank)
     # The wrapper keeps gloo's threads alive, which can abort the process as it exits.
     del shared
     gc.collect()
     torch.distributed.destroy_process_group()
+
+
+def ddp_writes(rank):
+    """Ranks that train on their own rows, and write the same examples, keep one memory."""
+    layer, examples = ham.MemoryLayer(SIZE, SIZE, 30, top=2), torch.Generator().manual_seed(0)
+    shared, optimizer = nn.parallel.DistributedDataParallel(layer), ham.LazyAdam(layer.parameters())
+    torch.manual_seed(rank)
+    for _ in range(4):
+        train(shared, optimizer, torch.randn(20, SIZE), 2)
+        layer.write(*torch.randn(2, 5, SIZE, generator=examples), optimizer=optimizer)
+    first = layer.values.detach().clone()
+    torch.distributed.broadcast(first, 0)
+    assert torch.equal(first, layer.values)
+    with pytest.raises(ValueError, match="sparse=True"):
+        nn.parallel.DistributedDataParallel(ham.MemoryLayer(2, 2, 2, sparse=True))(torch.ones(2))
 
 
 def test_a_gpu_gives_the_same(module, probes, cuda):

@@ -38,3 +38,13 @@ def test_a_closure_runs_with_gradients_and_other_sparsity_is_refused():
     weight.grad = weight.grad.to_sparse()
     with pytest.raises(ValueError, match="sparse in their rows"):
         optimizer.step()
+
+
+def test_strided_weights_and_gradients_move_downhill():
+    whole, gradient = torch.zeros(4, 10), torch.randn(5, 4).T
+    weights = nn.Parameter(whole[:, :5]), nn.Parameter(torch.zeros(4, 5))
+    for weight in weights:
+        weight.grad = gradient
+    ham.LazyAdam(weights).step()
+    assert all(torch.equal(weight.sign(), -gradient.sign()) for weight in weights)
+    assert not whole[:, 5:].any()

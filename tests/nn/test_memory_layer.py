@@ -34,7 +34,9 @@ def defined(layer, input):
         matrix = keys.linear_weight() if isinstance(keys, ham.CompactLayer) else keys.weight
         lifted = torch.cat([part, torch.ones_like(part[:, :1])], 1)
         cosines = functional.cosine_similarity(lifted[:, None], matrix[None], dim=2)
-        distances = (1 + 1e-6 - cosines) / layer.log_radii.exp()
+        distances = (
+            1 + (1e-6 if isinstance(keys, ham.CompactLayer) else 1e-10) - cosines
+        ) / layer.log_radii.exp()
         is_read = distances <= distances.sort().values[:, layer.top - 1, None]
         weights = is_read * (-layer.log_beta.exp() * distances).exp() / distances
         output = output + (weights / weights.sum(1, keepdim=True)) @ layer.values
@@ -144,25 +146,59 @@ def test_slots_do_not_die_unless_allowed_to(labelled):
 
 
 @pytest.mark.parametrize("way", ["plain", "checkpoint", "compiled", "twice"])
-def test_usage_changes_once_in_the_backward_pass_of_training(way):
+def test_a_backward_pass_counts_reads_and_the_next_forward_pass_acts_on_them(way):
     layer, input = ham.MemoryLayer(5, 5, 8, top=2), torch.randn(4, 5, requires_grad=True)
     weights, slots = layer.address(input)
     shares = slots.flatten().bincount(weights.detach().flatten(), 8)
     for idle in (copy.deepcopy(layer).eval(), copy.deepcopy(layer).requires_grad_(False)):
         idle(input).sum().backward()
-        assert not idle.usage.any() and not idle.log_radii.any()
+        torch.testing.assert_close(idle.state_dict(), layer.state_dict(), atol=0, rtol=0)
     call = {
         "plain": layer,
         "checkpoint": lambda rows: checkpoint(layer, rows, use_reentrant=False),
         "compiled": torch.compile(layer, fullgraph=True, backend="aot_eager"),
         "twice": lambda rows: layer(rows) + layer(rows),
     }[way]
-    loss = call(input).sum()
-    assert not layer.usage.any()
-    loss.backward()
-    expected = shares / 8.5 * (2 - 0.5 / 8.5 if way == "twice" else 1)
-    torch.testing.assert_close(layer.usage, expected)
+    call(input).sum().backward()
+    assert not layer.usage.any() and not layer.log_radii.any()
+    call(input)
+    torch.testing.assert_close(layer.usage, 2 * shares / 9 if way == "twice" else shares / 8.5)
     assert torch.equal(layer.log_radii > 0, shares < 0.125)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpoints_of_a_shared_layer_give_the_same_gradient(use_reentrant):
+    layer, input = ham.MemoryLayer(5, 5, 30, top=4), torch.randn(64, 5, requires_grad=True)
+    (expected,) = torch.autograd.grad(
+        copy.deepcopy(nn.Sequential(layer, layer))(input).sum(), input
+    )
+    hidden = checkpoint(layer, input, use_reentrant=use_reentrant)
+    checkpoint(layer, hidden, use_reentrant=use_reentrant).sum().backward()
+    assert torch.equal(input.grad, expected)
+
+
+def test_training_does_not_scatter_keys_that_lie_close():
+    inputs = 20 * torch.rand(900, 1)
+    layer = ham.MemoryLayer.from_patterns(inputs[:300], (3 * inputs[:300]).sin())
+    fit(layer, inputs, (3 * inputs).sin(), 60)
+    assert functional.mse_loss(layer(inputs), (3 * inputs).sin()) < 0.02
+
+
+def test_a_write_to_a_trained_layer_keeps_what_it_learned(labelled):
+    (pixels, labels), (test_pixels, test_labels) = labelled
+    layer = fit(ham.MemoryLayer(64, 10, 200), pixels[labels < 5] / 16, labels[labels < 5], 200)
+    new_pixels, new_labels = pixels[labels >= 5][:40] / 16, labels[labels >= 5][:40]
+    layer.write(new_pixels, functional.one_hot(new_labels, 10))
+    assert accuracy(layer, new_pixels, new_labels) == 1
+    assert accuracy(layer, test_pixels[test_labels < 5] / 16, test_labels[test_labels < 5]) > 0.9
+
+
+def test_a_layer_that_trained_in_evaluation_mode_is_not_taken_for_blank():
+    inputs = torch.randn(50, 16)
+    layer = fit(ham.MemoryLayer(16, 16, 300, top=2).eval(), inputs, inputs, 2)
+    before = layer(inputs)
+    layer.write(torch.randn(2, 16), torch.ones(2, 16))
+    assert (layer(inputs) == before).all(1).sum() > 40
 
 
 @pytest.mark.parametrize("sparse", [False, True])

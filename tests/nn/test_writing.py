@@ -15,10 +15,10 @@ def recalls(layer, keys, values):
 
 
 @given(
-    size=st.integers(2, 40),
+    size=st.integers(1, 40),
     scale=st.sampled_from([1e-20, 1, 255, 1e25]),
     offset=st.sampled_from([0, 1000]),
-    batch=st.sampled_from([7, 30]),
+    batch=st.sampled_from([1, 7, 30]),
 )
 def test_a_written_key_returns_its_value(size, scale, offset, batch):
     torch.manual_seed(size)
@@ -26,12 +26,12 @@ def test_a_written_key_returns_its_value(size, scale, offset, batch):
     layer = ham.MemoryLayer(size, 3, 40)
     for rows in torch.arange(30).split(batch):
         layer.write(keys[rows], values[rows])
-    assert (layer(keys) - values).abs().amax(1).median() < 0.01
+    assert recalls(layer, keys, values).sum() >= (30 if size > 1 else 28)
     assert torch.equal(layer.values[:30], values)
     assert layer.usage.tolist() == [1] * 30 + [0] * 10
 
 
-@pytest.mark.parametrize("options", [{}, {"heads": 3}, {"fan_in": 32, "beta": 40}])
+@pytest.mark.parametrize("options", [{}, {"heads": 3}, {"fan_in": 32}])
 def test_damaged_patterns_recall_themselves(options, generator):
     patterns = ham.random_patterns(200, 128, generator=generator)
     layer = ham.MemoryLayer.from_patterns(patterns, **options)
@@ -45,7 +45,10 @@ def test_free_slots_are_not_read_until_training_needs_them(min_usage):
     layer = ham.MemoryLayer.from_patterns(keys, keys.sin(), slots=2000, min_usage=min_usage)
     expected = ham.MemoryLayer.from_patterns(keys, keys.sin())(inputs)
     torch.testing.assert_close(layer(inputs), expected, atol=1e-3, rtol=0)
-    layer(inputs).sum().backward()
+    for step in range(200):
+        layer(inputs[:2]).sum().backward()
+        if step == 10:
+            torch.testing.assert_close(layer(inputs), expected, atol=1e-3, rtol=0)
     assert torch.allclose(layer(inputs), expected, atol=1e-3) == (min_usage == 0)
 
 
@@ -113,6 +116,33 @@ def test_classes_that_come_in_turn_are_all_remembered(digits):
         for rows in ((labels == label) & ~is_test).nonzero()[:, 0].split(32):
             layer.write(pixels[rows], functional.one_hot(labels[rows], 10))
     assert (layer(pixels[is_test]).argmax(1) == labels[is_test]).float().mean() > 0.94
+    assert layer.values.argmax(1).bincount().min() >= 3
+
+
+def test_a_stream_that_drifts_is_stored_as_well_as_a_shuffled_one():
+    times, layer = torch.linspace(0, 20, 400).unsqueeze(1), ham.MemoryLayer(1, 1, 400)
+    for keys in times.split(10):
+        layer.write(keys, (3 * keys).sin())
+    between = times[1:] - 0.025
+    assert (layer(between) - (3 * between).sin()).abs().max() < 0.1
+    layer.write(times[:5], torch.ones(5, 1))
+    assert layer.usage[:6].tolist() == [2] * 5 + [1]
+
+
+def test_slots_that_training_hardly_reads_go_before_any_example():
+    keys, values = torch.randn(40, 8), torch.eye(2)[torch.arange(40) % 2]
+    layer = ham.MemoryLayer.from_patterns(keys[:20], values[:20], slots=40)
+    layer.usage[20:] = 1e-3
+    layer.write(keys[20:], values[20:])
+    assert layer.is_written.all() and recalls(layer, keys, values).all()
+
+
+def test_an_example_whose_usage_has_faded_is_not_a_free_slot():
+    keys, layer = torch.randn(9, 8), ham.MemoryLayer(8, 9, 9)
+    layer.write(keys[:5], torch.eye(9)[:5])
+    layer.usage[1:] = 0
+    layer.write(keys[5:], torch.eye(9)[5:])
+    assert recalls(layer, keys, torch.eye(9)).all()
 
 
 @pytest.mark.parametrize("sparse", [False, True])
@@ -125,10 +155,12 @@ def test_a_write_in_the_middle_of_a_step(options, sparse):
         optimizer.zero_grad()
         loss = layer(inputs.requires_grad_()).square().mean()
         if step == 0:
-            layer.write(keys[:2], values[:2])
+            layer.write(inputs[:9], inputs[:9, :4])
         loss.backward()
         if step == 2:
-            layer.write(keys, values, optimizer=optimizer)
+            with torch.inference_mode():
+                layer.write(keys, values, optimizer=optimizer)
+            assert not layer.values.grad.is_inference()
             written = copy.deepcopy(layer.state_dict())
         optimizer.step()
     assert all(old is new for old, new in zip(parameters, layer.parameters(), strict=True))
