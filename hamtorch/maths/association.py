@@ -231,8 +231,9 @@ def _mask_of_scores(mask: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
 
 def _without_padding(table: Tensor, mask: Tensor) -> Tensor:
     """`table` (*, N, size), with zeros in the rows that no query sees."""
-    is_seen, _ = torch.broadcast_tensors(mask.any(-2), table[..., 0])
+    is_seen = mask.any(-2)
     if is_seen.shape != table.shape[:-1]:
+        is_seen, _ = torch.broadcast_tensors(is_seen, table[..., 0])
         is_seen = is_seen.long().sum_to_size(table.shape[:-1]) > 0
     return table.where(is_seen.unsqueeze(-1), 0)
 

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from hamtorch.maths.association import associate
 from hamtorch.nn.module import ExactModule
@@ -10,12 +11,15 @@ from hamtorch.support.seeds import draw_normal
 
 # Small enough that pooling starts as a mean, and large enough that the queries differ.
 _INITIAL_DEVIATION = 0.02
+# Keeps an item of zeros, and its gradient, finite in half precision too.
+_MIN_LENGTH = 1e-3
 
 
 class MemoryPooling(ExactModule):
     """Pools a set: each learned query retrieves its own mixture of the items, by `associate`.
 
-    The order of the items does not matter. It starts close to their mean.
+    Items are matched at a mean square of 1, so that large ones do not take over, and are mixed as
+    they are. Their order does not matter, and the output starts close to their mean.
 
     Args:
         in_features: The size of an item.
@@ -69,7 +73,10 @@ class MemoryPooling(ExactModule):
         if not torch.jit.is_tracing():
             self._check_shapes(items, mask)
         queries = self.queries.expand(*items.shape[:-2], -1, -1)
-        return associate(queries, items, beta=self.beta, mask=mask).flatten(-2)
+        # Padding that holds NaN would reach the gradient of the normalisation.
+        real_items = items if mask is None else items.where(mask.bool().unsqueeze(-1), 0)
+        keys = functional.normalize(real_items, dim=-1, eps=_MIN_LENGTH) * self.in_features**0.5
+        return associate(queries, keys, items, self.beta, mask=mask).flatten(-2)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, queries={len(self.queries)}"
@@ -79,7 +86,7 @@ class MemoryPooling(ExactModule):
             raise ValueError(
                 f"items must have shape (*, count, {self.in_features}), got {tuple(items.shape)}"
             )
-        if isinstance(mask, Tensor) and mask.shape != items.shape[:-1]:
+        if mask is not None and mask.shape != items.shape[:-1]:
             raise ValueError(
                 f"mask must have shape {tuple(items.shape[:-1])}, got {tuple(mask.shape)}"
             )

@@ -1,5 +1,7 @@
 """Keeping a layer's centre and spread those of the keys that are written to it, until it trains."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,8 @@ from hamtorch.patterns.precision import field_dtype
 _INPUT_LENGTH = 2
 # Stored keys are rewritten once the centre or the spread is off by this share of the keys' extent.
 _MAX_DRIFT = 0.25
+# A check reads every key, so there is one only when the examples have grown by this factor.
+_GROWTH = 1.1
 # So narrow that a slot is further than any other from every query.
 _DORMANT_LOG_RADIUS = -30
 
@@ -23,6 +27,9 @@ def standardize(layer: Slots, keys: Tensor) -> None:
     if len(slots) == 0:
         _set(layer, *_centre_and_spread(keys, keys.new_ones(len(keys)), layer.heads))
         layer.log_radii.fill_(_DORMANT_LOG_RADIUS)
+        return
+    count = max(1, float(layer.usage.sum()))
+    if int(math.log(count + len(keys), _GROWTH)) == int(math.log(count, _GROWTH)):
         return
     # A pruned key no longer says where its example was.
     if any((head.fan_ins() < head.in_features).any() for head in layer.keys):

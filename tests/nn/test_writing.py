@@ -81,7 +81,7 @@ def test_a_full_memory_merges_the_cheapest_pair_of_like_value():
     place = merged[0] / merged[1] * layer.spread + layer.centre
     assert place.item() == pytest.approx(1.1, abs=0.01)
 
-    heavy.usage[:2] = 1000
+    heavy.usage[:2] = 1e6
     heavy.write([7.0], torch.eye(5)[4])
     assert heavy.values.argmax(1).tolist() in ([0, 0, 4, 1, 2, 3], [0, 0, 1, 4, 2, 3])
 
