@@ -11,13 +11,16 @@ from hamtorch.maths.masks import as_factor, strongest
 from hamtorch.nn.compact import CompactLayer
 from hamtorch.nn.module import ExactModule
 from hamtorch.sparse.connections import Connections, at_targets
-from hamtorch.sparse.dispatch import is_traced
+from hamtorch.sparse.dispatch import can_call_kernel, is_traced
+from hamtorch.sparse.picks import Picks
 from hamtorch.sparse.products import sparse_linear, widened_sources
 from hamtorch.sparse.winners import winners
 from hamtorch.support.seeds import draw_normal
 
 # These exceed the rounding errors in float32 of 1 − cosine, and of half a squared difference.
 COSINE_ERROR, _DIFFERENCE_ERROR = 1e-6, 1e-10
+# Past this distance, the error of a cosine is a small share of it.
+_NEAR = 0.01
 # Keeps the length of a key of zeros, and its gradient, finite.
 _MIN_SQUARED_LENGTH = 1e-12
 
@@ -84,15 +87,18 @@ class DenseKeys(ExactModule):
         if slots is None:
             keys = snapshot(self.weight).to(queries.dtype)
             return (queries @ keys.T).mul_(_inverse_lengths(keys))
-        keys = functional.embedding(slots, self.weight, sparse=self.sparse).to(queries.dtype)
-        return (queries.unsqueeze(1) @ keys.transpose(1, 2)).squeeze(1) * _inverse_lengths(keys)
+        picks = Picks(self.weight, slots, self.sparse, lambda keys: _unit(keys.to(queries.dtype)))
+        return picks.dot(queries)
 
     def distances(self, queries: Tensor, slots: Tensor, cosines: Tensor) -> Tensor:
-        # Near keys' cosines all round to 1, so those give only the gradient.
-        keys = functional.embedding(slots, self.weight.detach()).to(queries.dtype)
-        differences = keys.mul_(_inverse_lengths(keys).unsqueeze(2)) - queries.detach().unsqueeze(1)
-        exact = torch.linalg.vector_norm(differences, dim=2).square() / 2 + _DIFFERENCE_ERROR
-        return exact + (cosines.detach() - cosines)
+        # Near keys' cosines round to 1, so those give only the gradient.
+        rounded = 1 - cosines.detach()
+        if can_call_kernel(rounded):
+            near = rows, _ = (rounded < _NEAR).nonzero(as_tuple=True)
+            exact = rounded.index_put(near, self._exact_distances(queries[rows], slots[near]))
+        else:
+            exact = self._exact_distances(queries.unsqueeze(1), slots)
+        return exact + _DIFFERENCE_ERROR + (cosines.detach() - cosines)
 
     def nearest(self, queries: Tensor, scale: Tensor, bias: Tensor, top: int) -> Tensor:
         keys = self.weight.detach().to(queries.dtype)
@@ -121,6 +127,10 @@ class DenseKeys(ExactModule):
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, slots={len(self.weight)}"
+
+    def _exact_distances(self, queries: Tensor, slots: Tensor) -> Tensor:
+        keys = _unit(functional.embedding(slots, self.weight.detach()).to(queries.dtype))
+        return (keys - queries.detach()).square().sum(-1) / 2
 
     def _reset_parameter(self, name: str, values: Tensor) -> None:
         self.reset_parameters()
@@ -239,6 +249,10 @@ def snapshot(tensor: Tensor) -> Tensor:
 def _take(vector: Tensor, indices: Tensor) -> Tensor:
     """`vector[indices]`, several times as fast, and with a deterministic gradient on the CPU."""
     return vector.gather(0, indices.flatten()).view_as(indices)
+
+
+def _unit(keys: Tensor) -> Tensor:
+    return keys * _inverse_lengths(keys).unsqueeze(-1)
 
 
 def _inverse_lengths(keys: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 from hamtorch.maths.association import is_worth_gathering, top_indices
@@ -18,6 +17,7 @@ from hamtorch.nn.usage import CountReads, balance, fair_radius
 from hamtorch.nn.writing import Writer
 from hamtorch.patterns.coercion import Values, as_patterns, as_tensor
 from hamtorch.sparse.dispatch import without_autocast
+from hamtorch.sparse.picks import Picks
 from hamtorch.support.checks import check_integer, check_number
 
 
@@ -259,8 +259,8 @@ class MemoryLayer(Slots):
     def _read(self, weights: Tensor, slots: Tensor) -> Tensor:
         """The weighted sums of values. The graph holds copies, which a write cannot spoil."""
         if self._gathers:
-            values = functional.embedding(slots, self.values, sparse=self.sparse)
-            return (weights.unsqueeze(1) @ values.to(weights.dtype)).squeeze(1)
+            picks = Picks(self.values, slots, self.sparse, lambda values: values.to(weights.dtype))
+            return picks.sum(weights)
         spread = weights.new_zeros(weights.shape[0], self.slots).scatter_add(1, slots, weights)
         return spread @ snapshot(self.values).to(weights.dtype)
 

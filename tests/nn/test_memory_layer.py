@@ -97,6 +97,18 @@ def test_outputs_and_gradients_are_those_of_the_formula(kind, heads):
     assert any(is_sparse) == layer.sparse
 
 
+@pytest.mark.parametrize("kind", ["few", "many", "few compact"])
+def test_second_derivatives_are_those_of_the_formula(kind):
+    layer = ham.MemoryLayer(11, 3, top=2, **KINDS[kind]).double().eval()
+    input = torch.randn(70, 11, dtype=torch.float64, requires_grad=True)
+
+    def penalty_gradients(output):
+        (slopes,) = torch.autograd.grad(output.sin().sum(), input, create_graph=True)
+        return torch.autograd.grad(slopes.square().sum(), (input, *layer.parameters()))
+
+    torch.testing.assert_close(*map(penalty_gradients, (layer(input), defined(layer, input))))
+
+
 @given(batch=st.sampled_from([0, 1, 7, 70]), neurons=st.integers(5, 900), is_double=st.booleans())
 def test_the_fused_search_finds_the_largest_fields(batch, neurons, is_double):
     layer = ham.CompactLayer(30, neurons, fan_in=4)
@@ -198,7 +210,7 @@ def test_a_layer_that_trained_in_evaluation_mode_is_not_taken_for_blank():
     layer = fit(ham.MemoryLayer(16, 16, 300, top=2).eval(), inputs, inputs, 2)
     before = layer(inputs)
     layer.write(torch.randn(2, 16), torch.ones(2, 16))
-    assert (layer(inputs) == before).all(1).sum() > 40
+    assert torch.isclose(layer(inputs), before, atol=1e-5).all(1).sum() > 40
 
 
 @pytest.mark.parametrize("sparse", [False, True])
