@@ -18,7 +18,7 @@ from hamtorch.sparse.winners import winners
 from hamtorch.support.seeds import draw_normal
 
 # These exceed the rounding errors in float32 of 1 − cosine, and of half a squared difference.
-COSINE_ERROR, _DIFFERENCE_ERROR = 1e-6, 1e-10
+COSINE_ERROR, DIFFERENCE_ERROR = 1e-6, 1e-10
 # Past this distance, the error of a cosine is a small share of it.
 _NEAR = 0.01
 # Keeps the length of a key of zeros, and its gradient, finite.
@@ -98,7 +98,7 @@ class DenseKeys(ExactModule):
             exact = rounded.index_put(near, self._exact_distances(queries[rows], slots[near]))
         else:
             exact = self._exact_distances(queries.unsqueeze(1), slots)
-        return exact + _DIFFERENCE_ERROR + (cosines.detach() - cosines)
+        return exact + DIFFERENCE_ERROR + (cosines.detach() - cosines)
 
     def nearest(self, queries: Tensor, scale: Tensor, bias: Tensor, top: int) -> Tensor:
         keys = self.weight.detach().to(queries.dtype)

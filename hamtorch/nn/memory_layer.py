@@ -51,7 +51,7 @@ class MemoryLayer(Slots):
         keys: For each head, a module with a key for each slot. Its last input is the constant.
         values: The parameter (slots, out_features), before the gain.
         usage: (slots,). The examples written to each slot, which training replaces by its recent
-            share of the reads, where 1 is a fair share. A slot at 0 is free.
+            share of the reads, where 1 is a fair share. An unwritten slot at 0 is free.
         log_beta: The parameter (1,) whose exponential is β.
         log_gain: The parameter (100,) whose sum, over 10, is the logarithm of the gain.
         centre: (in_features,). It is subtracted from inputs, which are then divided by `spread`.

@@ -6,19 +6,19 @@ from torch.nn import functional
 
 from hamtorch.maths.association import associate
 from hamtorch.nn.module import ExactModule
-from hamtorch.support.checks import check_integer, check_number
+from hamtorch.support.checks import check_integer, check_number, quoted
 from hamtorch.support.seeds import draw_normal
 
 # Small enough that pooling starts as a mean, and large enough that the queries differ.
 _INITIAL_DEVIATION = 0.02
-# Keeps an item of zeros, and its gradient, finite in half precision too.
-_MIN_LENGTH = 1e-3
+# Items whose values are smaller than this are not scaled up further, as in layer normalisation.
+_MIN_SIZE = 3e-3
 
 
 class MemoryPooling(ExactModule):
     """Pools a set: each learned query retrieves its own mixture of the items, by `associate`.
 
-    Items are matched at a mean square of 1, so that large ones do not take over, and are mixed as
+    Items are normalised for matching, so that large ones do not take over, and are mixed as
     they are. Their order does not matter, and the output starts close to their mean.
 
     Args:
@@ -75,7 +75,8 @@ class MemoryPooling(ExactModule):
         queries = self.queries.expand(*items.shape[:-2], -1, -1)
         # Padding that holds NaN would reach the gradient of the normalisation.
         real_items = items if mask is None else items.where(mask.bool().unsqueeze(-1), 0)
-        keys = functional.normalize(real_items, dim=-1, eps=_MIN_LENGTH) * self.in_features**0.5
+        length = self.in_features**0.5
+        keys = functional.normalize(real_items, dim=-1, eps=_MIN_SIZE * length) * length
         return associate(queries, keys, items, self.beta, mask=mask).flatten(-2)
 
     def extra_repr(self) -> str:
@@ -86,10 +87,9 @@ class MemoryPooling(ExactModule):
             raise ValueError(
                 f"items must have shape (*, count, {self.in_features}), got {tuple(items.shape)}"
             )
-        if mask is not None and mask.shape != items.shape[:-1]:
-            raise ValueError(
-                f"mask must have shape {tuple(items.shape[:-1])}, got {tuple(mask.shape)}"
-            )
+        shape = tuple(items.shape[:-1])
+        if mask is not None and not (isinstance(mask, Tensor) and mask.shape == shape):
+            raise ValueError(f"mask must be a tensor of shape {shape}, got {quoted(mask)}")
 
     def _reset_parameter(self, name: str, values: Tensor) -> None:
         self.reset_parameters()

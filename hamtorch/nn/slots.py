@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hamtorch.nn.keys import CompactKeys, DenseKeys, Keys
+from hamtorch.nn.keys import DIFFERENCE_ERROR, CompactKeys, DenseKeys, Keys
 from hamtorch.nn.module import ExactModule
 from hamtorch.support.checks import check_fits, check_integer
 from hamtorch.support.seeds import draw_normal
@@ -107,6 +107,11 @@ class Slots(ExactModule):
         """Whether it has had gradients. Those of evaluation mode show only in the gain."""
         has_statistics = self.example_radius != 1 or self.usage[~self.is_written].any()
         return bool(has_statistics or self.log_gain.any())
+
+    @property
+    def _resolution(self) -> float:
+        """The least difference between unit keys that can be both stored and read."""
+        return max(DIFFERENCE_ERROR**0.5, torch.finfo(self.values.dtype).eps)
 
     def _gain(self, dtype: torch.dtype) -> Tensor:
         return (self.log_gain.to(dtype).sum() / _GAIN_TERMS**0.5).exp()

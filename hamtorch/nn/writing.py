@@ -14,8 +14,8 @@ from hamtorch.nn.standardizing import standardize
 _ROUND, _ROUND_SHARE = 256, 1 / 16
 # A round weighs this many slots for each of its examples, and at least so many, for merging.
 _SLOTS_PER_EXAMPLE, _MIN_SLOTS = 2, 64
-# A read cannot tell apart unit keys that are nearer than this.
-_RESOLUTION = 1e-5
+# Cosines cannot rank very near keys, so an equal key is sought among this many.
+_SHORTLIST = 16
 
 
 class Writer:
@@ -51,13 +51,13 @@ class Writer:
     def _overwrite(self, examples: Contents) -> Contents:
         """Store the examples whose keys are there already, and return the others."""
         layer = self._layer
-        slots = top_in_blocks(self._cosines, examples.keys, layer.slots, 1)[:, 0]
+        slots = self._nearest(examples.keys)
         held = layer._contents(slots, examples.keys.dtype)
         pruned = [
             functional.normalize(rows * keys.kept(slots, rows))
             for keys, rows in layer._by_head(examples.keys)
         ]
-        resolution = max(_RESOLUTION, torch.finfo(layer.values.dtype).eps) * layer.heads**0.5
+        resolution = layer._resolution * layer.heads**0.5
         is_held = (torch.cat(pruned, 1) - held.keys).norm(dim=1) <= resolution
         slots, groups = slots[is_held].unique(return_inverse=True)
         repeats = _means(examples.select(is_held), groups, len(slots))
@@ -140,6 +140,15 @@ class Writer:
         is_alike = (candidates.values - others.values).norm(dim=1) <= reach
         may_join = is_alike & (neighbours != origins) & self._is_writable[neighbours]
         return neighbours, costs.where(may_join, torch.inf)
+
+    def _nearest(self, rows: Tensor) -> Tensor:
+        """The slot whose key is nearest to each of `rows` (count, in + heads)."""
+        layer = self._layer
+        slots = top_in_blocks(self._cosines, rows, layer.slots, min(_SHORTLIST, layer.slots))
+        distances = [
+            keys.distances(part, slots, keys(part, slots)) for keys, part in layer._by_head(rows)
+        ]
+        return slots.gather(1, torch.stack(distances).sum(0).argmin(1, keepdim=True))[:, 0]
 
     def _cosines(self, rows: Tensor) -> Tensor:
         """Those of `rows` (count, in + heads) to every slot, summed over the heads."""

@@ -73,7 +73,20 @@ class _Derivative(torch.autograd.Function):
 
         def by(index: int) -> Tensor:
             others = *operands[:index], None, *operands[index + 1 :]
-            return _Derivative.apply(positions, ctx.count, *others)
+            derivative = _Derivative.apply if can_call_kernel(gradient) else _plain_derivative
+            return derivative(positions, ctx.count, *others)
 
         needed = enumerate(ctx.needs_input_grad[2:])
         return None, None, *(by(index) if is_needed else None for index, is_needed in needed)
+
+
+def _plain_derivative(
+    positions: Tensor, count: int, weights: Any, vectors: Any, table: Any
+) -> Tensor:
+    """`_Derivative` in operations that can follow a batch of gradients."""
+    if weights is None:
+        return (table[positions] * vectors.unsqueeze(1)).sum(2)
+    if vectors is None:
+        return (table[positions] * weights.unsqueeze(2)).sum(1)
+    terms = (weights.unsqueeze(2) * vectors.unsqueeze(1)).reshape(-1, vectors.shape[1])
+    return terms.new_zeros(count, terms.shape[1]).index_add(0, positions.flatten(), terms)

@@ -42,6 +42,7 @@ def test_a_case_worked_by_hand():
 def test_it_is_attention(batch, beta, masks):
     inputs = operands(batch)
     mask = torch.rand(*batch, 5 if masks == "pairs" else 1, 7) < (2 if masks == "none" else 0.6)
+    mask[..., 0, :] &= masks != "pairs"
     ours = {"none": None, "keys": mask.squeeze(-2), "pairs": mask}[masks]
     output, weights = ham.associate(*inputs, beta, mask=ours, return_weights=True)
     torch.testing.assert_close(weights @ inputs[2], output)

@@ -109,6 +109,15 @@ def test_second_derivatives_are_those_of_the_formula(kind):
     torch.testing.assert_close(*map(penalty_gradients, (layer(input), defined(layer, input))))
 
 
+def test_a_batch_of_gradients_passes_through_picked_rows():
+    layer, input = ham.MemoryLayer(4, 3, 200, top=2).eval(), torch.randn(2, 4, requires_grad=True)
+    output, inputs = layer(input), (input, *layer.parameters())
+    directions = torch.randn(2, *output.shape)
+    batched = torch.autograd.grad(output, inputs, directions, True, is_grads_batched=True)
+    expected = torch.autograd.grad(output, inputs, directions[1])
+    torch.testing.assert_close(tuple(gradients[1] for gradients in batched), expected)
+
+
 @given(batch=st.sampled_from([0, 1, 7, 70]), neurons=st.integers(5, 900), is_double=st.booleans())
 def test_the_fused_search_finds_the_largest_fields(batch, neurons, is_double):
     layer = ham.CompactLayer(30, neurons, fan_in=4)
@@ -196,13 +205,17 @@ def test_training_does_not_scatter_keys_that_lie_close():
     assert functional.mse_loss(layer(inputs), (3 * inputs).sin()) < 0.02
 
 
-def test_a_write_to_a_trained_layer_keeps_what_it_learned(labelled):
+def test_a_write_to_a_trained_layer_does_not_swamp_its_slots(labelled):
     (pixels, labels), (test_pixels, test_labels) = labelled
-    layer = fit(ham.MemoryLayer(64, 10, 200), pixels[labels < 5] / 16, labels[labels < 5], 200)
+    layer = fit(ham.MemoryLayer(64, 10, 200), pixels[labels < 5] / 16, labels[labels < 5], 100)
     new_pixels, new_labels = pixels[labels >= 5][:40] / 16, labels[labels >= 5][:40]
-    layer.write(new_pixels, functional.one_hot(new_labels, 10))
+    unfair = copy.deepcopy(layer)
+    unfair.example_radius.fill_(1)
+    for memory in (layer, unfair):
+        memory.write(new_pixels, functional.one_hot(new_labels, 10))
+    old = test_pixels[test_labels < 5] / 16, test_labels[test_labels < 5]
     assert accuracy(layer, new_pixels, new_labels) == 1
-    assert accuracy(layer, test_pixels[test_labels < 5] / 16, test_labels[test_labels < 5]) > 0.9
+    assert accuracy(layer, *old) > accuracy(unfair, *old) + 0.4
 
 
 def test_a_layer_that_trained_in_evaluation_mode_is_not_taken_for_blank():

@@ -38,5 +38,6 @@ def test_wrong_shapes_are_named():
     pooling = ham.MemoryPooling(4)
     with pytest.raises(ValueError, match=r"items must have shape \(\*, count, 4\)"):
         pooling(torch.ones(2, 4, 5))
-    with pytest.raises(ValueError, match=r"mask must have shape \(2, 5\)"):
-        pooling(torch.ones(2, 5, 4), torch.ones(5, 2).bool())
+    for mask in (torch.ones(5, 2).bool(), [[True] * 5] * 2):
+        with pytest.raises(ValueError, match=r"mask must be a tensor of shape \(2, 5\)"):
+            pooling(torch.ones(2, 5, 4), mask)

@@ -86,6 +86,32 @@ def test_a_full_memory_merges_the_cheapest_pair_of_like_value():
     assert heavy.values.argmax(1).tolist() in ([0, 0, 4, 1, 2, 3], [0, 0, 1, 4, 2, 3])
 
 
+def test_every_slot_gets_its_turn_to_merge():
+    keys, values = torch.randn(204, 20), torch.eye(204)
+    values[181] = values[180]
+    layer = ham.MemoryLayer.from_patterns(keys[:200], values[:200])
+    for index in range(200, 204):
+        layer.write(keys[index], values[index])
+    assert (layer.values.argmax(1) == 180).sum() == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.half, torch.float, torch.double])
+def test_the_only_key_can_be_written_again_and_again(dtype):
+    key, layer = torch.randn(8), ham.MemoryLayer(8, 1, 10).to(dtype)
+    for value in range(5):
+        layer.write(key, [value])
+    assert layer.is_written.sum() == 1 and layer(key + 0.01).item() == pytest.approx(4)
+
+
+def test_keys_that_lie_close_or_come_late_from_afar_keep_their_own_values():
+    keys, far = torch.randn(300, 1), 1e4 + 1e3 * torch.arange(3.0).unsqueeze(1)
+    layer = ham.MemoryLayer.from_patterns(keys, torch.ones(300, 1), slots=600)
+    layer.write(keys, torch.zeros(300, 1))
+    assert layer.is_written.sum() == 300 and not layer.values[:300].any()
+    layer.write(far, far / 1e3)
+    assert recalls(layer, far, far / 1e3).all()
+
+
 def test_with_nothing_to_merge_it_replaces_the_least_used_and_then_the_oldest():
     keys, values = torch.randn(16, 20), torch.eye(16)
     layer = ham.MemoryLayer.from_patterns(keys[:8], values[:8])
@@ -133,6 +159,7 @@ def test_slots_that_training_hardly_reads_go_before_any_example():
     keys, values = torch.randn(40, 8), torch.eye(2)[torch.arange(40) % 2]
     layer = ham.MemoryLayer.from_patterns(keys[:20], values[:20], slots=40)
     layer.usage[20:] = 1e-3
+    layer.values.data[20:] = 10 * torch.arange(40.0).view(20, 2) + 10
     layer.write(keys[20:], values[20:])
     assert layer.is_written.all() and recalls(layer, keys, values).all()
 
