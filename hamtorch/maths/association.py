@@ -179,8 +179,8 @@ def _retrieve_top(
         best_scores = queries.unsqueeze(-2) @ _rows(keys, best).transpose(-1, -2)
         weights = _softmax(best_scores.squeeze(-2), is_real)
         output = (weights.unsqueeze(-2) @ _rows(values, best)).squeeze(-2)
-        return output, _spread(weights, best, scores) if needs_weights else None
-    weights = _spread(_softmax(scores.gather(-1, best), is_real), best, scores)
+        return output, _scatter_like(weights, best, scores) if needs_weights else None
+    weights = _scatter_like(_softmax(scores.gather(-1, best), is_real), best, scores)
     return weights @ values, weights if needs_weights else None
 
 
@@ -202,7 +202,7 @@ def _softmax(scores: Tensor, is_real: Tensor | None) -> Tensor:
     return scores.where(is_real, torch.finfo(scores.dtype).min).softmax(-1).where(is_real, 0)
 
 
-def _spread(weights: Tensor, indices: Tensor, scores: Tensor) -> Tensor:
+def _scatter_like(weights: Tensor, indices: Tensor, scores: Tensor) -> Tensor:
     return torch.zeros_like(scores, dtype=weights.dtype).scatter(-1, indices, weights)
 
 

@@ -13,6 +13,7 @@ from hamtorch.nn.compact_base import CompactBase
 from hamtorch.nn.hebbian import HebbianLayer
 from hamtorch.nn.layer import Layer
 from hamtorch.nn.masked import check_dense_fits, inputs_and_targets
+from hamtorch.nn.module import map_nested
 from hamtorch.nn.record import Record, connections_record, read_connections
 from hamtorch.patterns.coercion import Values
 from hamtorch.patterns.precision import field_dtype, holding_dtype
@@ -258,8 +259,7 @@ class CompactLayer(CompactBase):
     def forward(self, input: Tensor) -> Tensor:
         """The field (*, out) of `input` (*, in)."""
         if input.is_nested:
-            fields = [self.forward(sequence) for sequence in input.unbind()]
-            return torch.nested.as_nested_tensor(fields, layout=input.layout)
+            return map_nested(self.forward, input)
         self._check_input(input)
         return sparse_linear(input, self.offsets, self.sources, self.weights, self.scale, self.bias)
 

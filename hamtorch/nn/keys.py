@@ -55,13 +55,13 @@ class Keys(Protocol):
     def rows(self, slots: Tensor) -> Tensor:
         """The keys of `slots` (count,), as dense rows (count, in) of any length."""
 
-    def kept(self, slots: Tensor, rows: Tensor) -> Tensor:
+    def prune_mask(self, slots: Tensor, rows: Tensor) -> Tensor:
         """The mask of the entries of `rows` (count, in) that `slots` would hold."""
 
     def assign(self, slots: Tensor, rows: Tensor) -> None:
         """Give distinct `slots` the directions of `rows`, in place. No parameter changes shape."""
 
-    def for_weights(self, per_slot: Tensor) -> Tensor:
+    def expand_to_table(self, per_slot: Tensor) -> Tensor:
         """Give each entry of `table` the value of its slot, or broadcast to that."""
 
 
@@ -94,8 +94,9 @@ class DenseKeys(ExactModule):
         # Near keys' cosines round to 1, so those give only the gradient.
         rounded = 1 - cosines.detach()
         if can_call_kernel(rounded):
-            near = rows, _ = (rounded < _NEAR).nonzero(as_tuple=True)
-            exact = rounded.index_put(near, self._exact_distances(queries[rows], slots[near]))
+            rows, ranks = (rounded < _NEAR).nonzero(as_tuple=True)
+            near = self._exact_distances(queries[rows], slots[rows, ranks])
+            exact = rounded.index_put((rows, ranks), near)
         else:
             exact = self._exact_distances(queries.unsqueeze(1), slots)
         return exact + DIFFERENCE_ERROR + (cosines.detach() - cosines)
@@ -115,14 +116,14 @@ class DenseKeys(ExactModule):
     def rows(self, slots: Tensor) -> Tensor:
         return self.weight.detach()[slots]
 
-    def kept(self, slots: Tensor, rows: Tensor) -> Tensor:
+    def prune_mask(self, slots: Tensor, rows: Tensor) -> Tensor:
         return torch.ones_like(rows, dtype=torch.bool)
 
     def assign(self, slots: Tensor, rows: Tensor) -> None:
         length = _weight_size(*self.weight.shape) * self.in_features**0.5
         self.weight[slots] = (functional.normalize(rows) * length).to(self.weight.dtype)
 
-    def for_weights(self, per_slot: Tensor) -> Tensor:
+    def expand_to_table(self, per_slot: Tensor) -> Tensor:
         return per_slot.unsqueeze(1)
 
     def extra_repr(self) -> str:
@@ -172,9 +173,8 @@ class CompactKeys(CompactLayer):
             cosines = self._all_cosines(queries)
             return cosines if slots is None else cosines.gather(1, slots)
         positions, is_real = self._positions(slots)
-        weights = _take(snapshot(self.weights), positions).to(queries.dtype) * as_factor(
-            is_real, queries.dtype
-        )
+        weights = _take(snapshot(self.weights), positions).to(queries.dtype)
+        weights = weights * as_factor(is_real, queries.dtype)
         sources = _take(widened_sources(self.sources), positions).long()
         inputs = queries.gather(1, sources.flatten(1)).view_as(weights)
         return (inputs * weights).sum(-1) * _inverse_lengths(weights)
@@ -194,7 +194,7 @@ class CompactKeys(CompactLayer):
     def rows(self, slots: Tensor) -> Tensor:
         return self.feature_connections().of_neurons(slots).dense(self.in_features)[0]
 
-    def kept(self, slots: Tensor, rows: Tensor) -> Tensor:
+    def prune_mask(self, slots: Tensor, rows: Tensor) -> Tensor:
         fan_ins, mask = self.fan_ins()[slots], torch.ones_like(rows, dtype=torch.bool)
         for fan_in in fan_ins.unique().tolist():
             has_fan_in = fan_ins == fan_in
@@ -204,7 +204,7 @@ class CompactKeys(CompactLayer):
         return mask
 
     def assign(self, slots: Tensor, rows: Tensor) -> None:
-        mask = self.kept(slots, rows)
+        mask = self.prune_mask(slots, rows)
         padded_positions, is_real = self._positions(slots)
         positions = padded_positions[is_real]
         lengths = _weight_size(self.out_features, self.in_features) * mask.sum(1, True).sqrt()
@@ -212,7 +212,7 @@ class CompactKeys(CompactLayer):
         self.weights[positions] = weights[mask].to(self.weights.dtype)
         self.sources[positions] = mask.nonzero()[:, 1].int()
 
-    def for_weights(self, per_slot: Tensor) -> Tensor:
+    def expand_to_table(self, per_slot: Tensor) -> Tensor:
         return at_targets(self.feature_connections(), per_slot)
 
     def _all_cosines(self, queries: Tensor) -> Tensor:
@@ -238,7 +238,7 @@ class CompactKeys(CompactLayer):
         return field.gather(1, *slots) if slots else field
 
     def _reset_parameter(self, name: str, values: Tensor) -> None:
-        draw_normal(values, _weight_size(self.out_features, self.in_features), None)
+        self.reset_parameters()
 
 
 def snapshot(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hamtorch.maths.masks import prune_mask
-from hamtorch.nn.module import ExactModule, is_sharded
+from hamtorch.nn.module import ExactModule, check_last_size, is_sharded
 from hamtorch.nn.optimizer_state import Optimizers, WeightState
 from hamtorch.nn.record import Record
 from hamtorch.patterns.precision import field_dtype
@@ -418,10 +418,7 @@ class Layer(ExactModule):
                 )
 
     def _check_input(self, input: Tensor) -> None:
-        if not torch.jit.is_tracing() and (input.ndim == 0 or input.size(-1) != self.in_features):
-            raise ValueError(
-                f"input must have shape (*, {self.in_features}), got {tuple(input.shape)}"
-            )
+        check_last_size("input", input, self.in_features)
 
     def _sample_input(self) -> Tensor:
         # Varied values of both signs, without drawing random numbers.

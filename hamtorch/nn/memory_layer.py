@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from hamtorch.maths.association import is_worth_gathering, top_indices
 from hamtorch.nn.keys import COSINE_ERROR, Keys, snapshot
 from hamtorch.nn.layer import _keep_forward
-from hamtorch.nn.module import is_sharded
+from hamtorch.nn.module import check_last_size, is_sharded, map_nested
 from hamtorch.nn.optimizer_state import Optimizers, WeightState
 from hamtorch.nn.slots import Slots
 from hamtorch.nn.usage import CountReads, balance, fair_radius
@@ -42,10 +42,11 @@ class MemoryLayer(Slots):
             the mean of the values that they read.
         fan_in: Give each key only this many inputs, in a compact layer that `Rewirer` can rewire.
         sparse: Whether the `sparse_parameters` get sparse gradients, for `LazyAdam`.
-        beta: The first β.
-        min_usage: The share of an equal use of the slots below which one is widened; 0 for never.
+        beta: The initial inverse temperature β.
+        min_usage: A slot is widened while it gets less than this times the mean slot's reads; 0 for
+            never. To widen a slot is to divide its distances by a radius above 1.
         device: Where the tensors live.
-        generator: The source of the first keys and values; torch's default if None.
+        generator: The source of the initial keys and values; torch's default if None.
 
     Attributes:
         keys: For each head, a module with a key for each slot. Its last input is the constant.
@@ -89,7 +90,7 @@ class MemoryLayer(Slots):
         super().__init__(in_features, out_features, slots, heads, fan_in, sparse, device, generator)
         self.top = self.slots if top is None else min(check_integer("top", top, 1), self.slots)
         self.min_usage = check_number("min_usage", min_usage, 0, 1)
-        self._first_beta = check_number("beta", beta, strict=True)
+        self._initial_beta = check_number("beta", beta, strict=True)
         self.log_beta = nn.Parameter(torch.empty(1, device=device))
         self.register_forward_pre_hook(_keep_forward)
         self.reset_parameters(generator=generator)
@@ -151,9 +152,8 @@ class MemoryLayer(Slots):
     def forward(self, input: Tensor) -> Tensor:
         """What `input` (*, in) retrieves, (*, out)."""
         if input.is_nested:
-            outputs = [self.forward(sequence) for sequence in input.unbind()]
-            return torch.nested.as_nested_tensor(outputs, layout=input.layout)
-        self._check_size("input", input)
+            return map_nested(self.forward, input)
+        check_last_size("input", input, self.in_features)
         is_learning = self._is_learning()
         if is_learning and self.sparse and DistributedDataParallel._active_ddp_module is not None:
             raise ValueError("DDP cannot average the gradients of MemoryLayer(sparse=True)")
@@ -179,7 +179,7 @@ class MemoryLayer(Slots):
             The weights, which add up to 1, and their slots. Both are (*, heads × top), head by
             head and otherwise in no order.
         """
-        self._check_size("input", input)
+        check_last_size("input", input, self.in_features)
         with without_autocast(input.device):
             weights, slots, _ = self._address(self._queries(input))
         shape = *input.shape[:-1], self.heads * self.top
@@ -217,7 +217,7 @@ class MemoryLayer(Slots):
         with without_autocast(keys.device):
             writer.write(keys, values)
         is_kept = ~writer.is_replaced
-        masks = is_kept.unsqueeze(1), *(head.for_weights(is_kept) for head in self.keys)
+        masks = is_kept.unsqueeze(1), *(head.expand_to_table(is_kept) for head in self.keys)
         for state, mask in zip(states, masks, strict=True):
             state.restrict(mask)
 
@@ -261,8 +261,8 @@ class MemoryLayer(Slots):
         if self._gathers:
             picks = Picks(self.values, slots, self.sparse, lambda values: values.to(weights.dtype))
             return picks.sum(weights)
-        spread = weights.new_zeros(weights.shape[0], self.slots).scatter_add(1, slots, weights)
-        return spread @ snapshot(self.values).to(weights.dtype)
+        dense = weights.new_zeros(weights.shape[0], self.slots).scatter_add(1, slots, weights)
+        return dense @ snapshot(self.values).to(weights.dtype)
 
     def _is_learning(self) -> bool:
         """Whether this pass trains the layer, in a graph that may change buffers."""
@@ -272,8 +272,8 @@ class MemoryLayer(Slots):
             or torch._C._are_functorch_transforms_active()
             or torch.autograd.forward_ad._current_level >= 0
         )
-        is_trained = self.training and any(table.requires_grad for table in self._tables())
-        return is_trained and not is_transformed
+        is_trainable = any(table.requires_grad for table in self._tables())
+        return self.training and is_trainable and not is_transformed
 
     def _tables(self) -> list[Tensor]:
         """The parameters that hold the slots: the values, and each head's keys."""
@@ -287,7 +287,7 @@ class MemoryLayer(Slots):
                 "this MemoryLayer cannot be written in place, as it is on the meta device or "
                 "sharded, or torch prunes or parametrizes it"
             )
-        self._check_size("keys", keys)
+        check_last_size("keys", keys, self.in_features)
         expected = (*keys.shape[:-1], self.out_features)
         if values.shape != expected:
             raise ValueError(
@@ -303,14 +303,9 @@ class MemoryLayer(Slots):
             values.reshape(-1, self.out_features).to(device, dtype),
         )
 
-    def _check_size(self, name: str, tensor: Tensor) -> None:
-        size = self.in_features
-        if not torch.jit.is_tracing() and (tensor.ndim == 0 or tensor.shape[-1] != size):
-            raise ValueError(f"{name} must have shape (*, {size}), got {tuple(tensor.shape)}")
-
     def _reset_parameter(self, name: str, values: Tensor) -> None:
         if name == "log_beta":
-            values.fill_(math.log(self._first_beta))
+            values.fill_(math.log(self._initial_beta))
         else:
             super()._reset_parameter(name, values)
 

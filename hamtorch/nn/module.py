@@ -218,6 +218,18 @@ def input_of(args: tuple, kwargs: Mapping[str, Any]) -> Tensor:
     return args[0] if args else next(iter(kwargs.values()))
 
 
+def check_last_size(name: str, tensor: Tensor, size: int) -> None:
+    """Raise unless `tensor` has shape (*, size). A trace would warn of the comparison."""
+    if not torch.jit.is_tracing() and (tensor.ndim == 0 or tensor.size(-1) != size):
+        raise ValueError(f"{name} must have shape (*, {size}), got {tuple(tensor.shape)}")
+
+
+def map_nested(function: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    """Apply `function` to each sequence of a nested tensor, such as torch's transformer makes."""
+    outputs = [function(sequence) for sequence in input.unbind()]
+    return torch.nested.as_nested_tensor(outputs, layout=input.layout)
+
+
 def is_sharded(module: nn.Module) -> bool:
     """Whether FSDP or tensor parallelism has spread the parameters of `module` among processes."""
     # FSDP shows whole copies of them from a forward pass until its backward pass.

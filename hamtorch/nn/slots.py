@@ -1,4 +1,4 @@
-"""What a `MemoryLayer` holds: its slots, how they are found, and how they are read and set."""
+"""What a `MemoryLayer` holds: its slots, and how their contents are read and set."""
 
 from typing import Any, NamedTuple
 
@@ -88,7 +88,9 @@ class Slots(ExactModule):
         self.register_buffer("usage", torch.zeros(self.slots, device=device))
         # What training has read since usage was last updated.
         self.register_buffer("reads", torch.zeros(self.slots, device=device))
+        # A slot's distances are divided by its radius.
         self.register_buffer("log_radii", torch.zeros(self.slots, device=device))
+        # The radius that a written example gets.
         self.register_buffer("example_radius", torch.ones((), device=device))
         self.register_buffer("is_written", torch.zeros_like(self.usage, dtype=torch.bool))
         # The next slot that a write considers for a merge.
@@ -166,4 +168,5 @@ class Slots(ExactModule):
 
 
 def _even_parts(total: int, parts: int) -> list[int]:
+    """As `tensor_split` cuts. Unlike with `even_counts`, a smaller total has no larger part."""
     return [total // parts + (part < total % parts) for part in range(parts)]

@@ -46,7 +46,7 @@ class Writer:
         self._place(free, examples.select(slice(len(free))))
         size = min(_ROUND, max(1, int(_ROUND_SHARE * self._is_writable.sum())))
         for first in range(len(free), len(examples.keys), size):
-            self._squeeze_in(examples.select(slice(first, first + size)))
+            self._write_when_full(examples.select(slice(first, first + size)))
 
     def _overwrite(self, examples: Contents) -> Contents:
         """Store the examples whose keys are there already, and return the others."""
@@ -54,7 +54,7 @@ class Writer:
         slots = self._nearest(examples.keys)
         held = layer._contents(slots, examples.keys.dtype)
         pruned = [
-            functional.normalize(rows * keys.kept(slots, rows))
+            functional.normalize(rows * keys.prune_mask(slots, rows))
             for keys, rows in layer._by_head(examples.keys)
         ]
         resolution = layer._resolution * layer.heads**0.5
@@ -64,7 +64,7 @@ class Writer:
         self._place(slots, repeats._replace(usage=repeats.usage + layer.usage[slots]))
         return examples.select(~is_held)
 
-    def _squeeze_in(self, examples: Contents) -> None:
+    def _write_when_full(self, examples: Contents) -> None:
         """Free one place for each example, in the cheapest ways."""
         layer, count = self._layer, len(examples.keys)
         window = self._next_window(max(_MIN_SLOTS, _SLOTS_PER_EXAMPLE * count))
@@ -122,13 +122,15 @@ class Writer:
         variances, mean = torch.var_mean(torch.cat([values, candidates.values]), 0, correction=0)
         # `cdist` subtracts squares, so its error is the root of a rounding error.
         tolerance = max(self._tolerance, _rounding(dtype) ** 0.5)
-        reach = tolerance * variances.sum().sqrt() + _rounding(layer.values.dtype) * mean.norm()
+        max_difference = (
+            tolerance * variances.sum().sqrt() + _rounding(layer.values.dtype) * mean.norm()
+        )
         values, candidate_values = values - mean, candidates.values - mean
         slots = torch.arange(layer.slots, device=values.device)
 
         def score(rows: Tensor) -> Tensor:
             origin = origins[rows].unsqueeze(1)
-            is_alike = torch.cdist(candidate_values[rows], values) <= reach
+            is_alike = torch.cdist(candidate_values[rows], values) <= max_difference
             may_join = (is_alike | (origin >= layer.slots)) & (origin != slots) & self._is_writable
             return self._cosines(candidates.keys[rows]).masked_fill_(~may_join, -torch.inf)
 
@@ -137,7 +139,7 @@ class Writer:
         others = layer._contents(neighbours, dtype)
         weights = (1 / candidates.usage + 1 / others.usage).reciprocal()
         costs = (candidates.keys - others.keys).square().sum(1) * weights.sqrt()
-        is_alike = (candidates.values - others.values).norm(dim=1) <= reach
+        is_alike = (candidates.values - others.values).norm(dim=1) <= max_difference
         may_join = is_alike & (neighbours != origins) & self._is_writable[neighbours]
         return neighbours, costs.where(may_join, torch.inf)
 
