@@ -7,11 +7,19 @@ from torch import Tensor
 
 from hamtorch.models.budget import Quota
 from hamtorch.models.conversion import as_matrix, blank_compact
-from hamtorch.sparse.connections import Connections
+from hamtorch.nn.rounding import WeightRounding
+from hamtorch.sparse.connections import Connections, at_targets, integer_codes
 
 
 class Site:
     """A dense layer, and the compact one that is to replace it.
+
+    Args:
+        name: The layer's name in the model.
+        dense: The layer.
+        bits: Those to which the compact layer rounds its weights, or None.
+        shares_scale: Whether all its neurons then have one scale. Otherwise each has the one that
+            suits its own weights.
 
     Attributes:
         weight: The dense weight, (out, in).
@@ -22,8 +30,9 @@ class Site:
         is_filled: Whether `compact` has its connections.
     """
 
-    def __init__(self, name: str, dense: Any) -> None:
+    def __init__(self, name: str, dense: Any, bits: int | None, shares_scale: bool) -> None:
         self.name = name
+        self._bits, self._shares_scale = bits, shares_scale
         self.dense = dense
         self.weight = as_matrix(dense, dense.weight)
         self.bias: Tensor | None = dense.bias
@@ -43,8 +52,26 @@ class Site:
 
     def fill(self, connections: Connections) -> None:
         """Give the compact layer its connections."""
+        if self._bits is not None:
+            connections, relative_step = _with_one_step(connections, self._bits, self._shares_scale)
+            self.compact.rounding = WeightRounding(self._bits, relative_step, self.weight.device)
         self.compact.set_connections(connections)
         self.is_filled = True
+
+
+def _with_one_step(
+    connections: Connections, bits: int, shared_scale: bool
+) -> tuple[Connections, float]:
+    """The same field, from weights that one step suits; and that step over their mean size."""
+    values = connections.values()
+    if not values.any():
+        return connections, 1.0
+    _, steps = integer_codes(connections, values, bits, shared_scale=shared_scale)
+    in_steps = values / at_targets(connections, steps)
+    relative_step = 1 / in_steps.abs().mean()
+    # The weights stay as large as they were, and so does the best learning rate.
+    step = relative_step * connections.weights.abs().mean()
+    return connections._replace(weights=in_steps * step, scale=steps / step), float(relative_step)
 
 
 class Examples(NamedTuple):

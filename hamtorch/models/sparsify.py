@@ -17,6 +17,7 @@ from hamtorch.models.names import skipped_modules, unwrapped
 from hamtorch.models.refitting import Refitting
 from hamtorch.models.sensitivity import measure_sensitivities
 from hamtorch.nn.module import AnyModule
+from hamtorch.sparse.rounding import check_bits
 from hamtorch.support.checks import check_integer
 from hamtorch.support.progress import progress_bar
 
@@ -32,6 +33,7 @@ def sparsify(
     fan_in: int | Mapping[str, int] | None = None,
     data: Data | None = None,
     fresh: bool = False,
+    bits: int | None = None,
     skip: str | Iterable[str] = (),
     samples: int | None = 2048,
     generator: torch.Generator | None = None,
@@ -55,6 +57,9 @@ def sparsify(
             model gets as many as `forward` requires. At most 128 batches are read.
         fresh: The model is not yet trained. Its layers get new weights, and wiring from the
             Hebbian statistics of `data`, or random wiring without.
+        bits: Round the weights to this many bits, from 1 to 8, in every forward pass. Gradients go
+            straight through, so the model trains for the rounding. With `fresh`, a layer's
+            neurons share one scale, which makes the smallest circuits.
         skip: The names of modules to leave dense, with all that they hold.
         samples: The most examples of `data` to use, counted along its first dimension. It uses
             fewer if one layer's activations would take over 512 MB. None lifts both limits.
@@ -82,8 +87,12 @@ def sparsify(
     budget = Budget(density, connections, fan_in)
     samples = None if samples is None else check_integer("samples", samples, 1)
     method: Method = FreshWiring(generator) if fresh else Refitting()
+    bits = None if bits is None else check_bits(bits)
     with torch.inference_mode(False), torch.no_grad():
-        sites = _sites(inner, skip, budget)
+        sites = [
+            Site(name, inner.get_submodule(name), bits, shares_scale=fresh)
+            for name in _names_to_convert(inner, skip, budget)
+        ]
         if data is None:
             for site, quota in _quotas(sites, budget).items():
                 site.fill(method.without_data(site, quota))
@@ -116,8 +125,7 @@ def _fill_from_examples(
             bar.update()
 
 
-def _sites(model: nn.Module, skip: Any, budget: Budget) -> list[Site]:
-    """The layers that are to be converted."""
+def _names_to_convert(model: nn.Module, skip: Any, budget: Budget) -> list[str]:
     if dense_form(model):
         raise ValueError(
             f"a {type(model).__name__} cannot replace itself; put it in an nn.Sequential first"
@@ -135,9 +143,13 @@ def _sites(model: nn.Module, skip: Any, budget: Budget) -> list[Site]:
         causes = ", ".join(f"{reason}: {count}" for reason, count in counts.items())
         raise ValueError(
             "this model has no nn.Linear, nn.Conv2d or Conv1D that can be converted"
-            + (f" ({causes})" if causes else "; to prune a sparse model further, densify it first")
+            + (
+                f" ({causes})"
+                if causes
+                else "; to prune or round layers of ours, densify the model first"
+            )
         )
-    return [Site(name, model.get_submodule(name)) for name in names]
+    return names
 
 
 def _quotas(sites: list[Site], budget: Budget) -> dict[Site, Quota]:

@@ -20,7 +20,7 @@ from hamtorch.patterns.precision import field_dtype, holding_dtype
 from hamtorch.sparse.connections import Connections
 from hamtorch.sparse.engines import FieldFunction
 from hamtorch.sparse.products import sparse_linear, widened_sources
-from hamtorch.sparse.rounding import as_codes
+from hamtorch.sparse.rounding import as_codes, check_bits
 from hamtorch.support.checks import check_integer
 from hamtorch.support.progress import progress_bar
 
@@ -48,7 +48,8 @@ class CompactLayer(CompactBase):
     Attributes:
         offsets: (out + 1,). Neuron i owns the connections offsets[i] to offsets[i + 1].
         sources: (connections,), the input that each reads.
-        weights: (connections,), int8 codes, or floating-point if `bits` is None.
+        weights: (connections,), int8 codes, or floating-point. After `sparsify(bits=)` they are
+            floating-point, and each forward pass rounds them; `compact(bits)` freezes the codes.
         scale: (out,).
         bias: (out,).
 
@@ -95,7 +96,7 @@ class CompactLayer(CompactBase):
         Args:
             connections: Those of one network.
             centre: The input that carries no evidence, (in,). It gives the size and the device.
-            bits: 8, 4, 2 or 1 if the weights are integer codes of that many bits, or else None.
+            bits: From 1 to 8 if the weights are integer codes of that many bits, or else None.
                 `connections.rounded` makes such codes.
             autoassociative: Whether patterns are meant to recall themselves; by default, whether
                 the layer is square and no neuron reads its own input.
@@ -137,7 +138,7 @@ class CompactLayer(CompactBase):
 
         Args:
             layer: One network that has a `connection_list`.
-            bits: Round the weights to 8, 4, 2 or 1 bits, or keep them if None.
+            bits: Round the weights to this many bits, from 1 to 8, or keep them if None.
             trainable: Make the weights, and the bias if there is one, parameters.
 
         Returns:
@@ -151,7 +152,8 @@ class CompactLayer(CompactBase):
         connections = layer.connection_list().nonzero()
         exact = True
         if bits is not None:
-            connections, exact = connections.rounded(bits, layer.centre)
+            if layer.bits is None or layer.bits > check_bits(bits):
+                connections, exact = connections.rounded(bits, layer.centre)
         elif trainable:
             dtype = torch.promote_types(connections.weights.dtype, connections.bias.dtype)
             connections = connections._replace(
@@ -180,7 +182,7 @@ class CompactLayer(CompactBase):
         Args:
             patterns: Shape (count, size).
             fan_in: Keep each neuron's strongest inputs, this many.
-            bits: The bits of a weight: 8, 4, 2 or 1, or None for floating-point.
+            bits: The bits of a weight, from 1 to 8, or None for floating-point.
             progress: Whether to show a progress bar; by default, only on a terminal.
 
         Returns:
@@ -215,10 +217,10 @@ class CompactLayer(CompactBase):
         return cls.from_connections(Connections.join(blocks), inputs.new_zeros(size), bits)
 
     def connection_list(self) -> Connections:
-        """The connections, sharing this layer's tensors."""
+        """The connections, with codes if it has `bits`. They may share this layer's tensors."""
         if self.overrides(*self._computing_methods) or self._hooks_change_output():
             return super().connection_list()
-        return self.feature_connections()
+        return self._connections_in_use()
 
     def linear_weight(self) -> Tensor:
         """The weight (out, in) of the `nn.Linear` that gives the same field, with gradients."""
@@ -261,7 +263,8 @@ class CompactLayer(CompactBase):
         if input.is_nested:
             return map_nested(self.forward, input)
         self._check_input(input)
-        return sparse_linear(input, self.offsets, self.sources, self.weights, self.scale, self.bias)
+        weights, scale = self._weights_in_use()
+        return sparse_linear(input, self.offsets, self.sources, weights, scale, self.bias)
 
     def to_record(self) -> Record:
         """The connections, with few-bit weights packed."""
@@ -271,7 +274,8 @@ class CompactLayer(CompactBase):
             as_codes(connections.weights, self.bits)
         header, tensors = connections_record(connections, self.centre, self.bits)
         tensors.update(scale=connections.scale, bias=connections.bias)
-        return Record(header | {"parameters": list(self._parameters)}, tensors)
+        parameters = list(self._parameters) if self.bits is None else []
+        return Record(header | {"parameters": parameters}, tensors)
 
     @classmethod
     def from_record(cls, record: Record, size: int) -> Self:

@@ -11,6 +11,7 @@ from hamtorch.nn.layer import Layer
 from hamtorch.nn.lazy_weight import READ_ONLY, LazyWeight
 from hamtorch.nn.module import ExactModule
 from hamtorch.nn.optimizer_state import replace_data
+from hamtorch.nn.rounding import WeightRounding
 from hamtorch.sparse.connections import Connections, at_targets
 from hamtorch.sparse.products import dense_matrix, widened_sources
 from hamtorch.sparse.rounding import as_codes
@@ -28,7 +29,7 @@ class CompactBase(Layer):
     Attributes:
         offsets: (out + 1,). Neuron i owns the connections offsets[i] to offsets[i + 1].
         sources: (connections,), the input that each reads.
-        weights: (connections,), int8 codes, or floating-point if `bits` is None.
+        weights: (connections,), int8 codes or floating-point.
         scale: (out,).
         bias: (out,).
     """
@@ -84,7 +85,14 @@ class CompactBase(Layer):
     @property
     def bits(self) -> int | None:
         """The bits of a weight, or None for floating-point weights."""
+        if (rounding := self._rounding) is not None:
+            return rounding.bits
         return None if self.weights.is_floating_point() else int(self.bit_width)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a kernel may stand in for it, and read its tensors as they are."""
+        return self._rounding is None and super().is_plain
 
     @property
     def connections(self) -> int:
@@ -103,7 +111,7 @@ class CompactBase(Layer):
         if self.replaces_dense:
             like = self.weights if self.trainable else self.bias
             return LazyWeight.of(self._dense_weight, self._dense_shape, like)
-        connections = self.feature_connections()
+        connections = self._connections_in_use()
         entries = torch.stack([connections.targets(), connections.sources.long()])
         shape = self.out_features, self.in_features
         return torch.sparse_coo_tensor(
@@ -128,7 +136,7 @@ class CompactBase(Layer):
         """
         if self.centre.is_meta or self.connections == 0:
             return
-        if self.bits is not None:
+        if not self.weights.is_floating_point():
             raise ValueError(f"these weights are {self.bits}-bit codes, which cannot be drawn anew")
         bounds = self.fan_ins().clamp_min(1).rsqrt()
         weight_bounds = at_targets(self.feature_connections(), bounds / self.scale)
@@ -148,12 +156,14 @@ class CompactBase(Layer):
         """Hold copies of these connections, in the present dtypes. `rewire` calls this.
 
         Args:
-            connections: They fit the layer's size. A few-bit layer takes only its own codes.
+            connections: They fit the layer's size. A layer of codes takes only such codes.
         """
-        bits, weights = self.bits, connections.weights
+        weights = connections.weights
+        if not self.weights.is_floating_point():
+            weights = as_codes(weights, int(self.bit_width))
         self._store(
             connections,
-            weights.to(self.weights.dtype) if bits is None else as_codes(weights, bits),
+            weights.to(self.weights.dtype),
             connections.scale.to(self.scale.dtype),
             connections.bias.to(self.bias.dtype),
         )
@@ -174,13 +184,18 @@ class CompactBase(Layer):
 
     def weight_norms(self) -> Tensor:
         """The length of each neuron's weights, (out,)."""
-        return self.feature_connections().norms()
+        return self._connections_in_use().norms()
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         # A loader may assign the int16 sources of a state dict.
         if name == "sources" and tensor is not None:
             tensor = widened_sources(tensor)
         super().register_buffer(name, tensor, persistent)
+
+    @property
+    def _rounding(self) -> Any:
+        """The `WeightRounding` that `sparsify(bits=)` gave it, or None."""
+        return self._modules.get("rounding")
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -196,15 +211,32 @@ class CompactBase(Layer):
         shape = self.out_features, self.in_features
         return shape[::-1] if self.dense_form == "Conv1D" else shape
 
+    def _weights_in_use(self) -> tuple[Tensor, Tensor]:
+        """The weights and the scale from which the field is summed, with gradients."""
+        rounding = self._rounding
+        return (
+            (self.weights, self.scale) if rounding is None else rounding(self.weights, self.scale)
+        )
+
+    def _connections_in_use(self) -> Connections:
+        """`feature_connections`, but after any rounding."""
+        connections = self.feature_connections()
+        if self._rounding is None:
+            return connections
+        codes, scale = self._rounding(connections.weights, connections.scale)
+        # One bit has no code for a weight of zero, which is as good as absent.
+        return connections._replace(weights=codes.to(torch.int8), scale=scale).nonzero()
+
     def _dense_weight(self) -> Tensor:
         matrix = self._matrix()
         return matrix.T if self.dense_form == "Conv1D" else matrix.view(self._dense_shape)
 
     def _matrix(self) -> Tensor:
         """The scaled weights as a dense matrix (out, in), with gradients."""
-        weights = self.weights.to(torch.promote_types(self.weights.dtype, self.scale.dtype))
+        weights, scale = self._weights_in_use()
+        weights = weights.to(torch.promote_types(weights.dtype, scale.dtype))
         matrix = dense_matrix(self.offsets, self.sources, weights, self.in_features)
-        return (matrix * self.scale.unsqueeze(1)).to(self._dtype)
+        return (matrix * scale.unsqueeze(1)).to(self._dtype)
 
     def _draw_sources(self, generator: torch.Generator | None) -> None:
         counts = even_counts(self.connections, self.out_features)
@@ -287,6 +319,11 @@ class CompactBase(Layer):
         if self._refuses_state(state, prefix, missing_keys, errors):
             return
         self._resize_for_load(("sources", "weights", "scale", "bias", "centre"), state, prefix)
+        if prefix + "rounding.bit_width" in state:
+            if self._rounding is None:
+                self.rounding = WeightRounding(device=self.centre.device)
+        elif prefix + "bit_width" in state and self._rounding is not None:
+            del self.rounding
         super()._load_from_state_dict(
             state, prefix, metadata, strict, missing_keys, unexpected_keys, errors
         )

@@ -98,9 +98,8 @@ class CompactConv2d(CompactBase):
     def forward(self, input: Tensor) -> Tensor:
         """The convolution of `input` (N, in_channels, H, W), whose N may be left out."""
         self._check_input(input)
-        return self._convolve(
-            input, self.offsets, self.sources, self.weights, self.scale, self.bias
-        )
+        weights, scale = self._weights_in_use()
+        return self._convolve(input, self.offsets, self.sources, weights, scale, self.bias)
 
     def compact(self, bits: int | None = None, *, trainable: bool = False) -> "CompactConv2d":
         options: dict[str, Any] = {"bias": self._has_bias, "device": self.centre.device}

@@ -187,8 +187,8 @@ class Layer(ExactModule):
         """Copy the connections whose weight is not zero.
 
         Args:
-            bits: Round the weights to 8, 4, 2 or 1 bits, neuron by neuron. A memory's own
-                `compact` also checks that its patterns survive.
+            bits: Round the weights to this many bits, from 1 to 8, neuron by neuron. A memory's
+                own `compact` also checks that its patterns survive.
             trainable: Make the weights, and the bias if there is one, parameters.
 
         Returns:

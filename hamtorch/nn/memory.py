@@ -310,7 +310,7 @@ class AssociativeMemory(Memory):
         weights are rounded neuron by neuron, and the result is checked on the stored patterns.
 
         Args:
-            bits: 8, 4, 2 or 1 bits a weight, or None to keep the weights as they are.
+            bits: From 1 to 8 bits a weight, or None to keep the weights as they are.
             patterns: The patterns to check; by default `self.patterns`.
             trainable: Keep the weights as they are, whatever `bits` is, and as parameters.
 

@@ -4,18 +4,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hamtorch.support.checks import check_choice
+from hamtorch.support.checks import check_integer
 
-BITS = (1, 2, 4, 8)
+# Codes are int8.
+_MAX_BITS = 8
 # The largest weight starts this far above the highest code, to which it still rounds.
 _OVERSHOOT = 0.4
 # Both searches below are greedy, and no further pass makes their error larger.
 _PASSES = 3
 
 
+def check_bits(bits: int) -> int:
+    """`bits` as an int. Raises a ValueError unless a code can have that many."""
+    return check_integer("bits", bits, 1, _MAX_BITS)
+
+
 def code_range(bits: int) -> tuple[int, int]:
     """The least and greatest integer of `bits` bits. One bit holds -1 and 1, without 0."""
-    check_choice("bits", bits, BITS)
+    bits = check_bits(bits)
     return (-1, 1) if bits == 1 else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 

@@ -12,7 +12,7 @@ from hamtorch.sparse.rounding import code_range, round_keeping_fields, round_row
 from hamtorch.storing.job import Job, check_trained
 
 # The moves that each neuron tries, by bits. Finer codes lose less to rounding, and need fewer.
-_MOVES = {1: 80, 2: 80, 4: 30, 8: 6}
+_MOVES = {1: 80, 2: 80, 3: 50, 4: 30, 5: 20, 6: 14, 7: 9, 8: 6}
 # That of `margin_loss` in training, so that the descent goes on where training stopped.
 _SHARPNESS = 4.0
 # A neuron that loses a pattern tries again, each time caring more for its worst pattern alone.
@@ -28,7 +28,7 @@ class Rounding:
     keeps it only if the loss falls. It keeps within an equal share of the job's limits.
 
     Args:
-        bits: 8, 4, 2 or 1; by default the job's.
+        bits: From 1 to 8; by default the job's.
 
     Example:
         >>> import hamtorch as ham

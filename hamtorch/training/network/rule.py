@@ -12,7 +12,7 @@ from hamtorch.nn.threshold import MultilevelThreshold
 from hamtorch.patterns.damage import change_positions, flip_count
 from hamtorch.patterns.levels import Levels
 from hamtorch.sparse.connections import Connections, at_sources, at_targets, integer_codes
-from hamtorch.sparse.rounding import code_range
+from hamtorch.sparse.rounding import check_bits
 from hamtorch.support.checks import check_integer, check_number
 from hamtorch.support.seeds import seeded
 from hamtorch.training.network.optimizer import ConnectionAdam, Units
@@ -101,8 +101,6 @@ class RecallRule(Rule):
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.bits is not None:
-            code_range(self.bits)
         # A checkpoint can hold Python's numbers, but not NumPy's.
         vars(self).update(
             steps=check_integer("steps", self.steps, 1),
@@ -110,7 +108,7 @@ class RecallRule(Rule):
             probes=check_integer("probes", self.probes, 1),
             noise=check_number("noise", self.noise, 0, 1),
             learning_rate=check_number("learning_rate", self.learning_rate),
-            bits=None if self.bits is None else int(self.bits),
+            bits=None if self.bits is None else check_bits(self.bits),
             symmetric=bool(self.symmetric),
             weight_noise=check_number("weight_noise", self.weight_noise, 0, 1),
             origin=check_number("origin", self.origin, -math.inf),
