@@ -46,9 +46,9 @@ from .patterns.sampling import random_patterns as random_patterns
 from .simulation import simulate as simulate
 from .simulation import sweep as sweep
 from .sparse.connections import Connections as Connections
+from .sparse.wiring import Wiring as Wiring
 from .storing import stages as stages
 from .storing.options import StoreOptions as StoreOptions
 from .storing.request import StoreRequest as StoreRequest
-from .storing.wiring import Wiring as Wiring
 from .support.errors import StorageError as StorageError
 from .support.processes import distributed as distributed

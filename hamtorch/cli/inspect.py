@@ -165,7 +165,7 @@ def _hardware_rows(hardware: dict[str, Any]) -> list[list[str]]:
 
 
 def _limits(memory: ham.Memory) -> dict[str, Any]:
-    """The limits that `store` was given, with a mask as the share of connections it allows."""
+    """The limits that `store` was given, with a mask as its share, and signs as their counts."""
     from hamtorch.storing.options import StoreOptions
 
     options = StoreOptions.limits_of(memory)
@@ -173,16 +173,21 @@ def _limits(memory: ham.Memory) -> dict[str, Any]:
     limits |= options.wiring.settings()
     if (allowed := options.wiring.allowed) is not None:
         limits["allowed"] = int(allowed.count_nonzero()) / allowed.numel()
+    if (signs := options.wiring.signs) is not None:
+        kinds = {"excitatory": 1, "inhibitory": -1, "free": 0}
+        limits["signs"] = {kind: int((signs == sign).sum()) for kind, sign in kinds.items()}
     return {name: limit for name, limit in limits.items() if limit is not None}
 
 
 def _limit_rows(limits: dict[str, Any]) -> list[list[str]]:
     rows = []
     for name, limit in limits.items():
-        is_share = name in ("allowed", "weight_noise")
-        rows.append(
-            [f"stored with {name}", format_share(limit) if is_share else _format_value(limit)]
-        )
+        if name == "signs":
+            text = ", ".join(f"{count:,} {kind}" for kind, count in limit.items())
+        else:
+            is_share = name in ("allowed", "weight_noise")
+            text = format_share(limit) if is_share else _format_value(limit)
+        rows.append([f"stored with {name}", text])
     return rows
 
 

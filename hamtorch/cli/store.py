@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from dataclasses import replace
 from functools import partial
@@ -71,10 +72,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         choices=["fan-in", "connections"],
         help="the budget that --recall looks for (default: fan-in)",
     )
-    add("--bits", type=int, help="8, 4, 2 or 1 bits a weight, for a compact memory")
+    add("--bits", type=int, help="from 1 to 8 bits a weight, for a compact memory")
     add("--fan-out", type=int, help="the most neurons that one may feed")
     add("--symmetric", action="store_true", help="give each connection an equal one back")
     add("--allowed", metavar="FILE", help="a matrix (to, from) that is 1 where they may connect")
+    add("--signs", metavar="FILE", help="each input's weights: 1 positive, -1 negative, 0 either")
     add("--weight-noise", type=float, help="the weights' error, as a share of a neuron's largest")
     add_reading(parser)
     add_overwrite(parser)
@@ -158,7 +160,7 @@ def _check_together(args: Namespace) -> None:
 
 
 def _outputs(args: Namespace) -> tuple[Path, Path]:
-    inputs = [*args.input, *filter(None, [args.targets, args.allowed])]
+    inputs = [*args.input, *filter(None, [args.targets, args.allowed, args.signs])]
     out = check_writable(args.out, overwrite=args.overwrite, sources=inputs)
     from hamtorch.cli.pictures import sheet_path
     from hamtorch.io.images import is_sheet
@@ -279,19 +281,23 @@ def _wiring(
     targets: PatternFile | None,
     start: ham.Memory | None,
 ) -> ham.Wiring | None:
-    from hamtorch.io.companions import read_allowed
+    from hamtorch.io.companions import read_allowed, read_signs
+    from hamtorch.patterns.frames import HEADINGS
 
     limits = {
         "fan_out": args.fan_out,
         "symmetric": args.symmetric or None,
         "weight_noise": args.weight_noise,
     }
+    if source is None:
+        assert start is not None
+        shape, headings = start.shape, start.settings.get(HEADINGS)
+    else:
+        shape, headings = tuple(source.values.shape[1:]), source.headings
+    if args.signs is not None:
+        limits["signs"] = read_signs(Path(args.signs), shape, headings)
     if args.allowed is not None:
-        if source is None:
-            assert start is not None
-            inputs = start.size
-        else:
-            inputs = source.values[0].numel()
+        inputs = math.prod(shape)
         outputs = targets.values[0].numel() if targets else inputs
         limits["allowed"] = read_allowed(Path(args.allowed), outputs, inputs).values
     limits = {name: limit for name, limit in limits.items() if limit is not None}

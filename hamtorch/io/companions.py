@@ -1,7 +1,7 @@
-"""Files that go with patterns or probes: masks, targets and allowed connections."""
+"""Files that go with patterns or probes: masks, targets, allowed connections and signs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
@@ -103,6 +103,16 @@ def read_allowed(path: Path, outputs: int, inputs: int) -> PatternFile:
     if source.values.numel() != math.prod((outputs, inputs)):
         raise ValueError(f"{path} must have {outputs:,} rows of {inputs:,}, one for each neuron")
     return replace(source, values=_ones(source.values, path))
+
+
+def read_signs(path: Path, shape: tuple[int, ...], headings: Sequence[str] | None) -> Tensor:
+    """One pattern of this `shape`, flat, whose columns go by `headings` if it has any."""
+    names = None if headings is None else tuple(headings)
+    with _without_options():
+        signs = read_with(path, Options(expected=shape, count=1, headings=names)).values.flatten()
+    if len(signs) != math.prod(shape) or not signs.equal(signs.sign()):
+        raise ValueError(f"{path} must hold {math.prod(shape):,} signs, each 1, -1 or 0")
+    return signs
 
 
 @contextmanager

@@ -20,9 +20,9 @@ from hamtorch.nn.hidden_building import CHOSEN_METRIC
 from hamtorch.patterns.coercion import Values
 from hamtorch.patterns.damage import Damage, damaged
 from hamtorch.patterns.frames import heading_settings
+from hamtorch.sparse.wiring import Wiring
 from hamtorch.storing.options import StoreOptions
 from hamtorch.storing.request import StoreRequest, as_stages
-from hamtorch.storing.wiring import Wiring
 from hamtorch.support.checks import check_integer
 from hamtorch.support.files import StrPath, new_run_folder
 from hamtorch.support.processes import local_device, on_main

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from hamtorch.nn.base import Memory
+from hamtorch.sparse.wiring import Wiring
 from hamtorch.storing.request import StoreRequest
-from hamtorch.storing.wiring import Wiring
 from hamtorch.support.errors import StorageError
 from hamtorch.support.tables import describe
 

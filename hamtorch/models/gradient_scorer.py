@@ -16,6 +16,7 @@ from hamtorch.nn.module import input_of
 from hamtorch.nn.optimizer_state import WeightState, second_moments
 from hamtorch.sparse.connections import Connections, at_targets, values_from
 from hamtorch.sparse.sampling import random_entries
+from hamtorch.sparse.wiring import Wiring
 
 # The connections that are tried, for each one that the layer has.
 _CANDIDATES_PER_CONNECTION = 4
@@ -35,11 +36,13 @@ class GradientScorer(Scorer):
     def __init__(
         self,
         layer: Layer,
-        allowed: Tensor | None,
+        wiring: Wiring,
         optimizers: Sequence[Optimizer],
         replicas: Replicas,
     ) -> None:
-        super().__init__(layer, allowed)
+        super().__init__(layer, wiring)
+        if wiring.symmetric:
+            raise ValueError("a symmetric wiring needs store, or RecallRule(symmetric=True)")
         if layer.networks is not None:
             raise ValueError("an ensemble can be rewired only under RecallRule")
         # This refuses an optimiser whose state cannot follow.
@@ -87,7 +90,8 @@ class GradientScorer(Scorer):
         assert candidates is not None
         weights = candidates.weights
         gradient = torch.zeros_like(weights) if weights.grad is None else weights.grad
-        sizes = self._replicas.sum_(gradient).abs()
+        gradient = self._replicas.sum_(gradient)
+        sizes = gradient.abs().masked_fill_(self.wiring.opposes(candidates, -gradient), 0)
         # Against the neuron's others, or the few neurons with the largest errors would take all.
         typical = candidates.row_sums(sizes) / candidates.counts
         uses = sizes / at_targets(candidates, typical)

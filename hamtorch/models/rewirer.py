@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from hamtorch.models.budget import Budget, shares_by_size
@@ -17,7 +17,7 @@ from hamtorch.models.rounds import Extent, extent, rewired
 from hamtorch.models.scorer import Scorer
 from hamtorch.nn.layer import Layer
 from hamtorch.nn.optimizer_state import distinct_optimizers
-from hamtorch.patterns.coercion import Values, as_tensor
+from hamtorch.sparse.wiring import Wiring
 from hamtorch.support.checks import check_integer, check_number
 from hamtorch.support.seeds import seeded
 
@@ -49,16 +49,16 @@ class Rewirer:
         density: The most that the layers keep together, as a share of their possible connections.
         connections: The same, as a number. By default each layer keeps as many as it has.
         fan_in: The most inputs that a neuron ends with. A mapping gives layers' names their own.
-        fan_out: The most neurons that an input ends up feeding.
-        allowed: Boolean (out, in), for a model of one layer, or a mapping of layers' names to such.
-            Other connections go at the first step, and never return.
+        wiring: A `Wiring` for every layer, or a mapping of layers' names to their own. Its
+            `allowed` and `signs` hold after every step, and `fan_out` is reached as `fan_in` is.
         skip: The names of modules whose wiring stays as it is.
         every: The steps between two rounds; by default 200, or fewer in a short run.
         until: The share of `steps` after which the wiring is final.
         seed: Fixes the candidates. Give all processes the same.
 
     Raises:
-        ValueError: If the optimiser trains no such layer, or its state cannot follow.
+        ValueError: If the optimiser trains no such layer or its state cannot follow, or if a
+            wiring does not fit its layer.
 
     Example:
         >>> import torch
@@ -86,8 +86,7 @@ class Rewirer:
         density: float | None = None,
         connections: int | None = None,
         fan_in: int | Mapping[str, int] | None = None,
-        fan_out: int | None = None,
-        allowed: Values | Mapping[str, Values] | None = None,
+        wiring: Wiring | Mapping[str, Wiring] | None = None,
         skip: str | Iterable[str] = (),
         every: int | None = None,
         until: float = 0.75,
@@ -106,11 +105,10 @@ class Rewirer:
         self._sizes = [layer.possible_inputs * layer.out_features for layer in layers.values()]
         self._total = budget.total(sum(self._sizes), len(layers))
         self._fan_ins = budget.fan_ins(layers, _REWIRED)
-        self._fan_out = None if fan_out is None else check_integer("fan_out", fan_out, 1)
-        masks = _allowed_masks(allowed, layers)
+        wirings = _wirings(wiring, layers)
         self._replicas = Replicas(model)
         self._scorers = {
-            name: self._scorer(layer, masks.get(name), optimizers) for name, layer in layers.items()
+            name: self._scorer(layer, wirings[name], optimizers) for name, layer in layers.items()
         }
         self._step = 0
         # Each layer's extent at the first step, from which its limits fall.
@@ -120,6 +118,8 @@ class Rewirer:
     def step(self) -> None:
         """Count one step of the optimiser, and rewire if a round is due."""
         self._step += 1
+        for scorer in self._scorers.values():
+            scorer.keep_signs()
         if self._is_round(self._step):
             self._rewire()
         self._prepare()
@@ -129,6 +129,8 @@ class Rewirer:
         """Make the wiring final and within its limits now, for a run that ends early."""
         if self._step < self._last_step or not self._initial:
             self._step = max(self._step, self._last_step)
+            for scorer in self._scorers.values():
+                scorer.keep_signs()
             self._rewire()
             self._prepare()
 
@@ -151,8 +153,8 @@ class Rewirer:
         self._replicas.follow_sizes()
         self._prepare()
 
-    def _scorer(self, layer: Layer, allowed: Tensor | None, optimizers: Sequence[Any]) -> Scorer:
-        return GradientScorer(layer, allowed, optimizers, self._replicas)
+    def _scorer(self, layer: Layer, wiring: Wiring, optimizers: Sequence[Any]) -> Scorer:
+        return GradientScorer(layer, wiring, optimizers, self._replicas)
 
     def _is_round(self, step: int) -> bool:
         last = self._last_step
@@ -204,7 +206,7 @@ class Rewirer:
         remaining = max(0, 1 - step / self._last_step / _PRUNING_SHARE) ** 3
         limits = {}
         for (name, initial), share in zip(self._initial.items(), shares, strict=True):
-            final = Extent(share, self._fan_ins.get(name), self._fan_out)
+            final = Extent(share, self._fan_ins.get(name), self._scorers[name].wiring.fan_out)
             values: Any = {
                 limit: round(value * max(1, initial[limit] / value) ** remaining)
                 for limit, value in final._asdict().items()
@@ -214,19 +216,20 @@ class Rewirer:
         return limits
 
 
-def _allowed_masks(allowed: Any, layers: Mapping[str, Layer]) -> dict[str, Tensor]:
-    if allowed is None:
-        return {}
-    if not isinstance(allowed, Mapping):
-        if len(layers) > 1:
-            raise ValueError("with several layers, allowed must map their names to masks")
-        allowed = dict.fromkeys(layers, allowed)
-    check_names("allowed", allowed, layers, _REWIRED)
-    masks = {}
-    for name, values in allowed.items():
-        centre = layers[name].centre
-        masks[name] = as_tensor(values, "allowed").to(centre.device, torch.bool)
-        shape = layers[name].out_features, centre.shape[-1]
-        if masks[name].shape != shape:
-            raise ValueError(f"allowed must have shape {shape}, got {tuple(masks[name].shape)}")
-    return masks
+def _wirings(wiring: Any, layers: Mapping[str, Layer]) -> dict[str, Wiring]:
+    """The checked wiring of each layer."""
+    named = {} if wiring is None else wiring
+    if not isinstance(named, Mapping):
+        named = dict.fromkeys(layers, wiring)
+    check_names("wiring", named, layers, _REWIRED)
+    for name, limits in named.items():
+        if not isinstance(limits, Wiring):
+            raise ValueError(f"wiring must be a hamtorch.Wiring, got {type(limits).__name__}")
+        if limits.weight_noise:
+            raise ValueError("rewiring adds no weight_noise; store and RecallRule do")
+        try:
+            limits.check_fits(layers[name].out_features, layers[name].centre.shape[-1])
+        except ValueError as error:
+            advice = "; map the layers' names to their own wirings" if named is not wiring else ""
+            raise ValueError(f"in the layer {name!r}, {error}{advice}") from None
+    return {name: named.get(name, Wiring()) for name in layers}

@@ -33,7 +33,7 @@ def rewired(
     networks = scorer.layer.networks or 1
     old = scorer.connections()
     kept = scorer.permitted(old)
-    options: dict[str, Any] = {"networks": networks, "symmetric": scorer.symmetric}
+    options: dict[str, Any] = {"networks": networks, "symmetric": scorer.wiring.symmetric}
     strength = scorer.strength(kept)
     fits = strongest_connections(kept, strength, **options | limits._asdict())
     kept = kept.select(fits)
@@ -42,7 +42,7 @@ def rewired(
         return kept
     candidates = scorer.permitted(scorer.candidates(regrown, generator))
     if scorer.regrows_past_budget:
-        new = _with_more(kept, candidates, regrown, networks, scorer.symmetric)
+        new = _with_more(kept, candidates, regrown, networks, scorer.wiring.symmetric)
     else:
         new = _with_swaps(kept, strength[fits], candidates, regrown, limits)
     # A connection that returns in the round that dropped it keeps its weight.

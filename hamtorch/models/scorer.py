@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hamtorch.nn.layer import Layer
-from hamtorch.sparse.connections import Connections
+from hamtorch.sparse.connections import Connections, at_sources, block_diagonal
+from hamtorch.sparse.wiring import Wiring
 
 
 class Scorer(ABC):
@@ -14,20 +15,20 @@ class Scorer(ABC):
 
     Args:
         layer: The layer.
-        allowed: Boolean (out, in), the connections that it may have; by default all.
+        wiring: What it must keep to.
 
     Attributes:
-        symmetric: Whether connections come and go in both directions together.
+        allowed: The wiring's, on the layer's device.
         regrows_past_budget: Whether new connections are added to a full budget, and compete for it
             in the next round. Otherwise they take the places of the weakest at once.
     """
 
-    symmetric = False
     regrows_past_budget = False
 
-    def __init__(self, layer: Layer, allowed: Tensor | None) -> None:
+    def __init__(self, layer: Layer, wiring: Wiring) -> None:
         self.layer = layer
-        self.allowed = allowed
+        self.wiring = wiring
+        self.allowed = None if wiring.allowed is None else wiring.allowed.to(layer.centre.device)
 
     @abstractmethod
     def connections(self) -> Connections:
@@ -56,6 +57,24 @@ class Scorer(ABC):
     def close(self) -> None:  # noqa: B027
         """Let go of the layer, as there will be no more rounds."""
 
+    def keep_signs(self) -> None:
+        """Set the weights of a forbidden sign to zero, from where they can grow back.
+
+        The bias, if there is one, keeps the field at the layer's `centre` as it was.
+        """
+        if self.wiring.signs is None:
+            return
+        layer = self.layer
+        connections = layer.feature_connections()
+        weights = connections.weights
+        excess = weights.where(self.wiring.opposes(connections, weights), 0)
+        weight, positions = layer.weight_storage()
+        weight.view(-1)[slice(None) if positions is None else positions] -= excess
+        if isinstance(bias := getattr(layer, "bias", None), nn.Parameter):
+            joined = block_diagonal(connections, layer.networks or 1, layer.centre.shape[-1])
+            lost = connections.row_sums(excess * at_sources(joined, layer.centre.flatten()))
+            bias.add_((connections.scale * lost).view_as(bias))
+
     def permitted(self, connections: Connections) -> Connections:
         """Those of `connections` that the layer may have."""
         layer, size = self.layer, self.layer.centre.shape[-1]
@@ -66,6 +85,6 @@ class Scorer(ABC):
         is_permitted = (neurons != sources) | (not has_no_loops)
         if self.allowed is not None:
             is_permitted &= self.allowed[neurons, sources]
-            if self.symmetric:
+            if self.wiring.symmetric:
                 is_permitted &= self.allowed[sources, neurons]
         return connections.select(is_permitted)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -11,6 +11,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LambdaCallback
 
 from hamtorch.sparse.connections import Connections, has_duplicates, is_self_connection
+from hamtorch.sparse.wiring import Wiring
 from hamtorch.storing.options import StoreOptions
 from hamtorch.storing.task import Task
 from hamtorch.support.processes import alone, is_main, on_main
@@ -59,6 +60,11 @@ class Job:
     def equal_fan_in(self) -> int:
         """The most inputs that the options allow each neuron, if all get as many."""
         return self.options.equal_fan_in(self.task.neurons, self.task.size)
+
+    @property
+    def wiring(self) -> Wiring:
+        """The wiring of the options, over the inputs and neurons of the task."""
+        return replace(self.options.wiring, allowed=self.task.allowed, signs=self.task.signs)
 
     def batches_per_epoch(self, steps: int) -> int:
         """The batches in each epoch of a run of `steps`."""

@@ -10,8 +10,8 @@ from hamtorch.maths.metrics import check_metric
 from hamtorch.nn.base import Memory
 from hamtorch.patterns.damage import DEFAULT_NOISE, OWN, Damage, flip_count, name_of, parse
 from hamtorch.sparse.connections import Connections
-from hamtorch.sparse.rounding import code_range
-from hamtorch.storing.wiring import Wiring
+from hamtorch.sparse.rounding import check_bits
+from hamtorch.sparse.wiring import Wiring
 from hamtorch.support.checks import check_integer, check_number
 
 
@@ -52,7 +52,7 @@ class StoreOptions:
         if self.metric is not None:
             check_metric(self.metric)
         if self.bits is not None:
-            code_range(self.bits)
+            check_bits(self.bits)
         # NumPy's numbers become Python's, which JSON can hold.
         object.__setattr__(self, "noise", float(self.noise))
         for name in ("fan_in", "connections", "bits"):

@@ -34,6 +34,7 @@ class Task:
             Hebbian units.
         noise: The share of wrong inputs that the first weights are fitted for.
         allowed: Boolean (*, neurons, size), True where a neuron may read an input; or None.
+        signs: The sign that the weights from each input must have, or 0, (size,); or None.
 
     Attributes:
         size: The inputs of one network.
@@ -66,6 +67,7 @@ class Task:
         gain: int,
         noise: float,
         allowed: Tensor | None = None,
+        signs: Tensor | None = None,
     ) -> None:
         self.inputs = inputs
         self.targets = inputs if targets is None else targets
@@ -74,6 +76,7 @@ class Task:
         self.gain = gain
         self.noise = noise
         self.allowed = allowed
+        self.signs = signs
         self.size = inputs.shape[-1]
         self.neurons = self.targets.shape[-1]
         self.networks = len(inputs) if inputs.ndim == 3 else None
@@ -166,7 +169,8 @@ class Task:
         """The task of one network of an ensemble."""
         targets = None if self.autoassociative else self.targets[network]
         allowed = None if self.allowed is None else self.allowed[network]
-        return Task(self.inputs[network], targets, self.levels, self.gain, self.noise, allowed)
+        inputs = self.inputs[network]
+        return Task(inputs, targets, self.levels, self.gain, self.noise, allowed, self.signs)
 
     @cached_property
     def _denoiser(self) -> MarginStart:

@@ -31,11 +31,7 @@ def check_request(request: StoreRequest) -> None:
         _check_load(request)
     wiring, size = request.options.wiring, request.patterns[0].numel()
     outputs = size if request.targets is None else request.targets[0].numel()
-    if wiring.allowed is not None and wiring.allowed.shape != (outputs, size):
-        raise ValueError(
-            f"allowed= must have shape (out, in), which is {(outputs, size)} for these patterns, "
-            f"got {tuple(wiring.allowed.shape)}"
-        )
+    wiring.check_fits(outputs, size)
     if wiring.symmetric and request.targets is not None:
         raise ValueError("symmetric=True needs patterns that recall themselves, not targets=")
     _check_machine(request.options, len(request.patterns), size, outputs)
@@ -169,6 +165,8 @@ def _advice_on_limits(options: StoreOptions, memory: AssociativeMemory, failing:
         advice.append(f"raise fan_out above {wiring.fan_out}")
     if wiring.allowed is not None:
         advice.append("permit more connections in allowed=")
+    if wiring.signs is not None:
+        advice.append("free some of the sources in signs=")
     if wiring.symmetric:
         advice.append("leave out symmetric=True")
     if not advice:

@@ -54,6 +54,9 @@ class StoreTask(Task):
             allowed = wiring.allowed.to(inputs.device)[self.positions][:, self._input_positions]
             if wiring.symmetric:
                 allowed = allowed & allowed.T
+        signs = None
+        if wiring.signs is not None:
+            signs = wiring.signs.to(inputs.device)[self._input_positions]
         super().__init__(
             inputs[:, self._input_positions].float(),
             None if request.targets is None else targets[:, self.positions].float(),
@@ -61,6 +64,7 @@ class StoreTask(Task):
             gain=self._patterns.shape[1],
             noise=request.options.noise,
             allowed=allowed,
+            signs=signs,
         )
         self.origin = -self._input_scale.middle / self._input_scale.unit
         self.warm = self._start is not None

@@ -9,11 +9,11 @@ from torch import Tensor
 from tqdm import tqdm
 
 from hamtorch.sparse.connections import Connections
+from hamtorch.sparse.wiring import Wiring
 from hamtorch.storing.blocks import CandidateBlock, FullBlock
 from hamtorch.storing.job import Job, Stage, TrainingAbandoned, run_stages
 from hamtorch.storing.request import as_stages
 from hamtorch.storing.task import Task
-from hamtorch.storing.wiring import Wiring
 from hamtorch.support.checks import check_integer, check_number
 from hamtorch.support.processes import alone, gather, shard
 from hamtorch.support.progress import progress_bar

@@ -1,6 +1,6 @@
 """Trains all the neurons together, through their recall and under all the limits."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 import torch
 
@@ -50,7 +50,7 @@ class NetworkTraining:
         return job.run_once(lambda: self._train(job, network))
 
     def _train(self, job: Job, network: Connections) -> Connections:
-        task, options, wiring = job.task, job.options, job.options.wiring
+        task, options, wiring = job.task, job.options, job.wiring
         rule = RecallRule(
             min(1, _EXTRA_NOISE * options.noise) if options.damage is None else 0,
             self.steps,
@@ -63,7 +63,7 @@ class NetworkTraining:
             seed=job.seed,
         )
         rewiring = Rewiring(
-            options.connections, fan_in=options.fan_in, fan_out=wiring.fan_out, allowed=task.allowed
+            options.connections, fan_in=options.fan_in, wiring=replace(wiring, weight_noise=0)
         )
         # A compact layer never holds N × N, but only a masked one can be an ensemble.
         layer = (

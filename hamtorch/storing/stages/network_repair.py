@@ -34,9 +34,10 @@ _MAX_UNSOLVED_SHARE = 1 / 16
 class NetworkRepair:
     """Change the weights of each failing neuron as little as will do, within all the limits.
 
-    Codes stay integers. A symmetric weight moves both ways, and only as far as leaves the other
-    neuron right. So the wiring holds, and most of what the network learnt is kept. A neuron
-    whose own inputs cannot do gets more, at the cost of the network's weakest connections.
+    Codes stay integers, and weights keep to their signs. A symmetric weight moves both ways, and
+    only as far as leaves the other neuron right. So the wiring holds, and most of what the network
+    learnt is kept. A neuron whose own inputs cannot do gets more, at the cost of the network's
+    weakest connections.
 
     Example:
         >>> import hamtorch as ham
@@ -107,6 +108,7 @@ class _Repairer:
     Attributes:
         slack_below: How far each field (neurons, count) can fall; negative where it is too low.
         slack_above: How far it can rise.
+        least: The lowest value that each weight may take; and `most`, the highest.
         waiting: The failing neurons that are yet to be repaired.
     """
 
@@ -121,6 +123,10 @@ class _Repairer:
         self.sources = network.sources.numpy()
         self.offsets = network.offsets().numpy()
         self.weights = network.weights.numpy().astype(float)
+        least, most = (-np.inf, np.inf) if self.bits is None else code_range(self.bits)
+        wiring, positive = job.wiring, torch.ones_like(network.weights)
+        self.least = np.where(wiring.opposes(network, -positive).numpy(), 0, least)
+        self.most = np.where(wiring.opposes(network, positive).numpy(), 0, most)
         self.scale = network.scale.numpy().astype(float)
         self.bias = network.bias.numpy().astype(float)
         matrix = sparse.csr_array(
@@ -188,8 +194,7 @@ class _Repairer:
     def _leeway(self, neuron: int) -> tuple[np.ndarray, np.ndarray]:
         """How far each of the neuron's weights may rise, and how far it may fall."""
         span = self._span(neuron)
-        least, most = (-np.inf, np.inf) if self.bits is None else code_range(self.bits)
-        rise, fall = most - self.weights[span], self.weights[span] - least
+        rise, fall = self.most[span] - self.weights[span], self.weights[span] - self.least[span]
         if not self.symmetric:
             return rise, fall
         # A partner that is still waiting will be put right later, so it sets no bound.
@@ -249,7 +254,8 @@ class _Repairer:
         if margin < self.clearance:
             return False
         shift = min(max(0, margin - below), above - margin)
-        self.weights[span] += changes
+        # The solver keeps to its bounds only within a tolerance.
+        self.weights[span] = (self.weights[span] + changes).clip(self.least[span], self.most[span])
         self.bias[neuron] += shift
         self._raise_fields(neuron, effect + shift)
         if self.symmetric:

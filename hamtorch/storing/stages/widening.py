@@ -40,6 +40,8 @@ def widened(
     gains = duals @ (task.inputs - task.centre)
     _, is_connected = network.of_neurons(neurons).dense(task.size)
     gains *= task.readable(neurons) & ~is_connected
+    if task.signs is not None:
+        gains.masked_fill_(gains * task.signs < 0, 0)
     # Under a cap, new inputs displace old ones, so a neuron changes at most a quarter at once.
     count = min(extra, task.size, max(1, (limits.fan_in or task.size) // 4))
     best = gains.abs().topk(count)
@@ -58,6 +60,7 @@ def widened(
             signs = torch.where(symmetrized(candidates, signs) < 0, -1.0, 1.0)
         weights = values_from(candidates, network, network.weights, signs)
         candidates = candidates._replace(weights=weights)
+        candidates = candidates.select(~job.wiring.opposes(candidates, weights))
 
     norms = network.row_sums(network.weights.square()).sqrt().clamp_min(1e-30)
     strength = network.weights.abs() / at_targets(network, norms)

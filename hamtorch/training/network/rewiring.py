@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor
 
 from hamtorch.models.budget import Budget
 from hamtorch.models.names import named_layers
@@ -13,6 +12,7 @@ from hamtorch.models.rewirer import Rewirer
 from hamtorch.models.scorer import Scorer
 from hamtorch.nn.layer import Layer
 from hamtorch.patterns.coercion import Values
+from hamtorch.sparse.wiring import Wiring
 from hamtorch.support.checks import check_integer
 from hamtorch.training.module import MemoryModule
 from hamtorch.training.network.optimizer import ConnectionAdam
@@ -30,9 +30,9 @@ class Rewiring(Callback):
         connections: The most that the layers keep together; by default, what each starts with.
         density: The same, as a share of their possible connections.
         fan_in: The most inputs that a neuron ends with. A mapping gives layers' names their own.
-        fan_out: The most neurons that an input ends up feeding.
-        allowed: Boolean (out, in), or a mapping of layers' names to such. Other connections go at
-            the first step, and never return.
+        wiring: A `Wiring` for every layer, or a mapping of layers' names to their own.
+        fan_out: Short for `wiring=Wiring(fan_out=)`.
+        allowed: Short for `wiring=Wiring(allowed=)`.
         skip: The names of modules whose wiring stays as it is.
         steps: The training step at which the wiring is final; by default 75% of the run's, or of
             a memory's rule's.
@@ -56,6 +56,7 @@ class Rewiring(Callback):
 
     # An instance that format 2 pickled has none of these.
     skip: str | Sequence[str] = ()
+    wiring: Wiring | Mapping[str, Wiring] | None = None
     _rewirer: Rewirer | None = None
 
     def __init__(
@@ -64,8 +65,9 @@ class Rewiring(Callback):
         *,
         density: float | None = None,
         fan_in: int | Mapping[str, int] | None = None,
+        wiring: Wiring | Mapping[str, Wiring] | None = None,
         fan_out: int | None = None,
-        allowed: Values | Mapping[str, Values] | None = None,
+        allowed: Values | None = None,
         skip: str | Sequence[str] = (),
         steps: int | None = None,
         every: int | None = None,
@@ -73,6 +75,9 @@ class Rewiring(Callback):
         budget = Budget(density, connections, fan_in)
         fan_out = None if fan_out is None else check_integer("fan_out", fan_out, 1)
         self.limits: dict[str, Any] = vars(budget) | {"fan_out": fan_out}
+        if wiring is not None and not (fan_out is None and allowed is None):
+            raise ValueError("with wiring=, give fan_out and allowed in the Wiring")
+        self.wiring = wiring
         self.allowed = allowed
         self.skip = skip
         self.steps = None if steps is None else check_integer("steps", steps, 1)
@@ -94,7 +99,9 @@ class Rewiring(Callback):
             )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        options: dict[str, Any] = {"allowed": self.allowed, "skip": self.skip, "every": self.every}
+        options: dict[str, Any] = self.limits | {"skip": self.skip, "every": self.every}
+        in_short = Wiring(options.pop("fan_out", None), allowed=self.allowed)
+        options["wiring"] = self.wiring or in_short
         rewirer_class, steps = Rewirer, trainer.estimated_stepping_batches
         if trainer.max_steps > 0:
             # That counts a step of each optimiser.
@@ -108,9 +115,7 @@ class Rewiring(Callback):
             steps, options["until"] = self.steps, 1
         elif not 0 < steps < float("inf"):
             raise ValueError("the length of this run is not known, so give Rewiring(steps=)")
-        self._rewirer = rewirer_class(
-            pl_module, trainer.optimizers, int(steps), **self.limits, **options
-        )
+        self._rewirer = rewirer_class(pl_module, trainer.optimizers, int(steps), **options)
         self._global_step = trainer.global_step
         if trainer.global_step:
             self._rewirer.load_state_dict(self._resumed_state(trainer.global_step))
@@ -153,5 +158,5 @@ class _RecallRewirer(Rewirer):
     # The rule's rate is high and its runs are short, so new weights grow sooner.
     _max_steps_per_round = 25
 
-    def _scorer(self, layer: Layer, allowed: Tensor | None, optimizers: Sequence[Any]) -> Scorer:
-        return RecallScorer(optimizers[0], allowed)
+    def _scorer(self, layer: Layer, wiring: Wiring, optimizers: Sequence[Any]) -> Scorer:
+        return RecallScorer(optimizers[0], wiring)

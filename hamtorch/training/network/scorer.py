@@ -1,10 +1,13 @@
 """What `RecallRule` says about the connections of the network that it trains."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from hamtorch.models.scorer import Scorer
 from hamtorch.sparse.connections import Connections, at_sources, at_targets, symmetrized
+from hamtorch.sparse.wiring import Wiring
 from hamtorch.training.network.optimizer import ConnectionAdam
 
 # A neuron that is losing a pattern has its weights count up to this much more, or its regrown
@@ -29,9 +32,10 @@ class RecallScorer(Scorer):
     # A memory at its limit would lose patterns if it gave up connections before it had better ones.
     regrows_past_budget = True
 
-    def __init__(self, adam: ConnectionAdam, allowed: Tensor | None) -> None:
-        super().__init__(adam.layer, allowed)
-        self.symmetric = adam.symmetric
+    def __init__(self, adam: ConnectionAdam, wiring: Wiring) -> None:
+        if wiring.symmetric and not adam.symmetric:
+            raise ValueError("a symmetric wiring needs RecallRule(symmetric=True)")
+        super().__init__(adam.layer, replace(wiring, symmetric=adam.symmetric))
         self._adam = adam
 
     def connections(self) -> Connections:
@@ -76,7 +80,11 @@ class RecallScorer(Scorer):
         network = torch.arange(networks, device=device).view(-1, 1, 1)
         targets, sources, magnitudes = [], [], []
         for neurons in torch.arange(outputs, device=device).split(block_size):
-            gradient = (field_gradients[:, neurons].flatten(2) @ inputs.mT).abs_()
+            gradient = field_gradients[:, neurons].flatten(2) @ inputs.mT
+            if (signs := self.wiring.signs) is not None:
+                # A weight moves against its gradient.
+                gradient.masked_fill_(gradient * signs.to(device)[columns] > 0, 0)
+            gradient.abs_()
             if self.allowed is not None:
                 gradient *= self.allowed[neurons][:, columns]
             best = gradient.topk(per_neuron, sorted=False)
