@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint papers old-runtime
+.PHONY: run test lint papers old-runtime simulators
 
 run: .venv/installed
 	$(BIN)/hamtorch compare $(ARGS)
@@ -25,6 +25,14 @@ old-runtime: .venv/old-runtime/onnxruntime
 .venv/old-runtime/onnxruntime: | .venv/installed
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --no-compile \
 		--target .venv/old-runtime onnxruntime==1.21.0
+
+# The tests run NIR graphs in these too. They pin torchvision and an older nir, which they do not
+# need for that, so they go without their dependencies.
+simulators: .venv/simulators/norse
+
+.venv/simulators/norse: | .venv/installed
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --no-compile \
+		--target .venv/simulators norse==1.1.0 sinabs==3.1.3 pbr==7.1.3
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,8 +1,8 @@
-"""A memory as plain numbers, which is all that a format sees of it."""
+"""A memory or a network as plain numbers, which is all that a format sees of it."""
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from hamtorch.circuits.spiking import SpikingLayer
 from hamtorch.nn.base import Memory
 from hamtorch.patterns.levels import Levels
 from hamtorch.patterns.precision import survives
+from hamtorch.sparse.connections import Connections
 
 # The columns of a CSV file, by their headings.
 Table = dict[str, Tensor]
@@ -33,6 +34,14 @@ class OnnxStep(NamedTuple):
     state: str
     pattern: str | None = None
     doubtful: str | None = None
+
+
+class OnnxNames(NamedTuple):
+    """What an ONNX file calls its input, and the first two values of an `OnnxStep`."""
+
+    probes: str = "probes"
+    state: str = "state"
+    pattern: str = "pattern"
 
 
 class HardwareCost(NamedTuple):
@@ -82,6 +91,8 @@ class Circuit:
     probe_dtype: torch.dtype
     state_dtype: torch.dtype
 
+    onnx_names: ClassVar[OnnxNames] = OnnxNames()
+
     @property
     def size(self) -> int:
         """The number of positions in a probe."""
@@ -117,7 +128,7 @@ class Circuit:
         raise self._unsupported("ONNX")
 
     def verilog_step(self) -> list[str]:
-        """One step as lines of Verilog, which read the register `now` and drive the wire `next`.
+        """One step as lines of Verilog, which read the wire `now` and drive the wire `next`.
 
         Both hold the index of each position's level, among `levels` and `output_levels`.
         """
@@ -150,6 +161,12 @@ def ports_of(memory: Memory, outputs: Tensor) -> dict[str, Any]:
         "probe_dtype": _narrowest_float(memory.patterns if levels is None else levels.values),
         "state_dtype": state_dtype,
     }
+
+
+def connection_table(connections: Connections) -> Table:
+    """A row for each connection."""
+    sources, weights = connections.sources, connections.weights
+    return {"source": sources, "target": connections.targets(), "weight": weights}
 
 
 def _narrowest_float(values: Tensor) -> torch.dtype:

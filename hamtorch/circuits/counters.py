@@ -11,7 +11,7 @@ class Counters(NamedTuple):
     """Each neuron adds |weight| × amount, or |weight| × (top - amount) for a negative weight.
 
     Attributes:
-        connections: With integer weights.
+        connections: Their weights are integers, but for those of a truth table.
         amounts: The amount that an input at each level stands for, from 0 to `top`.
     """
 
@@ -25,16 +25,24 @@ class Counters(NamedTuple):
 
     def max_sums(self) -> Tensor:
         """The largest sum of each neuron, (neurons,)."""
-        return self.top * self.connections.row_sums(self.connections.weights.long().abs())
+        return self.top * self.connections.row_sums(self._weights.abs())
+
+    def offsets(self) -> Tensor:
+        """How far each neuron's sum lies above that of weight × amount, (neurons,)."""
+        return -self.top * self.connections.row_sums(self._weights.clamp_max(0))
 
     def unsigned(self, cuts: Tensor) -> Tensor:
         """Thresholds (neurons, *) on the sum of weight × amount, as thresholds on these sums.
 
         Every sum passes a threshold of -1, and none passes one that is the neuron's largest sum.
         """
-        negative_weights = (-self.connections.weights.long()).clamp_min(0)
-        offsets = self.top * self.connections.row_sums(negative_weights)
-        return (cuts + offsets[:, None]).clamp_min(-1).minimum(self.max_sums()[:, None]).long()
+        cuts = cuts + self.offsets()[:, None]
+        return cuts.clamp_min(-1).minimum(self.max_sums()[:, None]).long()
+
+    @property
+    def _weights(self) -> Tensor:
+        weights = self.connections.weights
+        return weights.double() if weights.is_floating_point() else weights.long()
 
 
 def index_bits(count: int) -> int:

@@ -102,7 +102,7 @@ class Graph:
         if key not in root._names:
             root._constant_bytes += array.nbytes
             if root._constant_bytes > _MAX_CONSTANT_BYTES:
-                raise ValueError("one ONNX file holds at most 2 GB, and this memory needs more")
+                raise ValueError("one ONNX file holds at most 2 GB, and this export needs more")
             root._names[key] = self.new_name("constant")
             root._constants.append(self._onnx.numpy_helper.from_array(array, root._names[key]))
         return root._names[key], storage_dtype

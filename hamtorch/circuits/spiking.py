@@ -17,10 +17,12 @@ class SpikingLayer(NamedTuple):
     Attributes:
         weight: (neurons, inputs).
         threshold: (neurons,).
+        spikes: If False, the layer is the last, and gives weight @ spikes - threshold as it is.
     """
 
     weight: Tensor
     threshold: Tensor
+    spikes: bool = True
 
 
 def weight_matrix(connections: Connections, inputs: int) -> Tensor:
@@ -34,6 +36,6 @@ def check_weight_count(count: int, advice: str) -> None:
     """Raise, with this `advice`, if dense matrices of `count` weights are too large to write."""
     if count > _MAX_WEIGHTS:
         raise ValueError(
-            f"NIR holds dense matrices, and this memory needs {count:,} weights there, past the "
+            f"NIR holds dense matrices, and this export needs {count:,} weights there, past the "
             f"limit of {_MAX_WEIGHTS:,}; {advice}"
         )

@@ -2,17 +2,16 @@
 
 import itertools
 import textwrap
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hamtorch.circuits.counters import Counters, index_bits
+from hamtorch.circuits.counters import index_bits
 
 _LINE_LENGTH = 100
-# Tools recurse as deep as a chain of additions is long, so longer chains are bracketed.
-_MAX_CHAIN = 64
 # Some simulators cannot read one number of thousands of digits.
 _MAX_LITERAL_BITS = 256
 
@@ -61,62 +60,71 @@ def level_indices(states: Tensor, levels: Tensor) -> Tensor:
     return torch.searchsorted(levels.to(dtype), states.to("cpu", dtype).contiguous())
 
 
-def lookup_function(name: str, index_width: int, width: int, entries: list[str]) -> list[str]:
-    """A function from an index to its entry. The last entry also serves unused indices."""
-    labels = [f"{index_width}'d{index}" for index in range(len(entries) - 1)] + ["default"]
-    cases = [f"{label}: {name} = {entry};" for label, entry in zip(labels, entries, strict=True)]
+def widened(expression: str, width: int, new_width: int) -> str:
+    """An `expression` of `width` bits, with zeros on top, as linters want of every operand."""
+    return expression if width == new_width else f"{{{new_width - width}'d0, {expression}}}"
+
+
+def read_as_now(register: str, width: int) -> list[str]:
+    """The wire `now`, through which a step reads its `register`."""
+    return [
+        "  // Two inversions cost nothing, and stop Yosys copying the register into each table.",
+        f"  wire [{width - 1}:0] now = ~(~{register});",
+        "  // Linters know by this name that some inputs are meant to go unread.",
+        "  wire unused = ^now;",
+    ]
+
+
+def lookup_function(name: str, width: int, entries: Sequence[str]) -> list[str]:
+    """A function from an index to its entry. The commonest entry also serves unused indices.
+
+    Yosys maps a `case` several times as fast as it does an index into a constant.
+    """
+    index_width = index_bits(len(entries))
+    labels = defaultdict(list)
+    for index, entry in enumerate(entries):
+        labels[entry].append(f"{index_width}'d{index}")
+    commonest = max(labels, key=lambda entry: len(labels[entry]))
+    del labels[commonest]
+    cases = [f"{', '.join(indices)}: {name} = {entry};" for entry, indices in labels.items()]
     return [
         f"  function {bit_range(width)}{name}(input {bit_range(index_width)}index);",
         "    case (index)",
-        *(wrapped(case, 3) for case in cases),
+        *(wrapped(case, 3) for case in [*cases, f"default: {name} = {commonest};"]),
         "    endcase",
         "  endfunction",
     ]
 
 
-def input_wires(counters: Counters, in_use: Tensor) -> list[str]:
-    """The wires x<i> and n<i> that the neurons `in_use`, a mask (neurons,), read from `now`."""
-    connections, amounts = counters
-    top = counters.top
-    bits = index_bits(len(amounts))
-    width = top.bit_length()
-    is_read = in_use[connections.targets()] & (connections.weights != 0)
-    negated = set(connections.sources[is_read & (connections.weights < 0)].tolist())
-    lines = [
-        f"  // x<i> is the level at position i, from 0 to {top}.",
-        f"  // A negative weight reads n<i> = {top} - x<i> instead, so that no sum needs a sign.",
-    ]
-    uneven = top >= len(amounts)
-    if uneven:
-        entries = [f"{width}'d{amount}" for amount in amounts]
-        lines += lookup_function("amount", bits, width, entries)
-    complement = "~" if top == 2**width - 1 else f"{width}'d{top} - "
-    for position in connections.sources[is_read].unique().tolist():
-        index = f"now[{part_select(position, bits)}]"
-        wires = [f"x{position} = amount({index})" if uneven else f"x{position} = {index}"]
-        if position in negated:
-            wires.append(f"n{position} = {complement}x{position}")
-        lines.append(f"  wire {bit_range(width)}{', '.join(wires)};")
-    return lines
+def knock_out(scores: Sequence[str], score_bits: int, beats: str, clocked: bool) -> list[str]:
+    """A tree of comparators that drives `winner` with the index of the best of `scores`.
 
+    `beats` is ">" or "<". If `clocked`, each round is a stage of registers.
+    """
+    bits = index_bits(len(scores))
+    lines = ["  // A knock-out among the scores, in which a tie goes to the lower index."]
 
-def sum_expressions(counters: Counters) -> Iterator[tuple[int, str]]:
-    """For each neuron, the bits of its sum, and that sum as an expression over `input_wires`."""
-    connections = counters.connections
-    inputs = zip(connections.sources.tolist(), connections.weights.tolist(), strict=True)
-    max_sums = counters.max_sums().tolist()
-    for fan_in, max_sum in zip(connections.counts.tolist(), max_sums, strict=True):
-        width = max_sum.bit_length()
-        terms = []
-        for source, weight in itertools.islice(inputs, fan_in):
-            if weight != 0:
-                wire = f"x{source}" if weight > 0 else f"n{source}"
-                terms.append(wire if abs(weight) == 1 else f"{width}'d{abs(weight)}*{wire}")
-        yield width, _bracketed_sum(terms)
+    def define(name: str, width: int, value: str) -> str:
+        if clocked:
+            lines.append(f"  reg {bit_range(width)}{name};")
+            lines.append(f"  always @(posedge clk) {name} <= {value};")
+        else:
+            lines.append(f"  wire {bit_range(width)}{name} = {value};")
+        return name
 
-
-def _bracketed_sum(terms: list[str]) -> str:
-    while len(terms) > _MAX_CHAIN:
-        groups = [terms[start : start + _MAX_CHAIN] for start in range(0, len(terms), _MAX_CHAIN)]
-        terms = [f"({' + '.join(group)})" if len(group) > 1 else group[0] for group in groups]
-    return " + ".join(terms)
+    remaining = [(score, f"{bits}'d{index}") for index, score in enumerate(scores)]
+    nodes = itertools.count()
+    while len(remaining) > 1:
+        winners = []
+        for left, right in itertools.zip_longest(remaining[::2], remaining[1::2]):
+            node, (score, index) = next(nodes), left
+            if right is not None:
+                lines.append(f"  wire upset{node} = {right[0]} {beats} {score};")
+                score, index = (
+                    f"upset{node} ? {new} : {old}" for new, old in zip(right, left, strict=True)
+                )
+            if len(remaining) > 2:
+                score = define(f"best{node}", score_bits, score)
+            winners.append((score, define(f"leader{node}", bits, index)))
+        remaining = winners
+    return [*lines, f"  wire {bit_range(bits)}winner = {remaining[0][1]};"]

@@ -9,7 +9,12 @@ from hamtorch.cli.wording import with_options
 from hamtorch.support.files import check_writable
 
 # Each format, and the arguments of its `export_` function that the command offers.
-_FORMATS = {"csv": (), "onnx": ("max_steps",), "nir": ("dt",), "verilog": ("max_steps",)}
+_FORMATS = {
+    "csv": (),
+    "onnx": ("max_steps",),
+    "nir": ("target", "dt"),
+    "verilog": ("name", "max_steps"),
+}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -24,15 +29,17 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="the most steps in the ONNX graph, where 1 leaves out the loop, or in the Verilog "
         "test bench (default: 50)",
     )
+    parser.add_argument("--name", help="of the Verilog module and its files (default: memory)")
     parser.add_argument(
-        "--dt", type=float, help="the NIR simulator's time step in seconds (default: 0.0001)"
+        "--target", help="the NIR simulator: snntorch (the default), norse, sinabs or delayed"
     )
+    parser.add_argument("--dt", type=float, help="its time step in seconds, if not its default")
     add_overwrite(parser)
 
 
 def run(args: Namespace) -> Report:
     options = {}
-    for name in ("max_steps", "dt"):
+    for name in ("name", "max_steps", "target", "dt"):
         if getattr(args, name) is None:
             continue
         if name not in _FORMATS[args.format]:

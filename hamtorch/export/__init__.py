@@ -1,4 +1,4 @@
-"""A memory in the formats of other tools."""
+"""A memory or a network in the formats of other tools."""
 
 from hamtorch.export.csv import export_csv
 from hamtorch.export.nir import export_nir

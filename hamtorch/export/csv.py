@@ -1,30 +1,34 @@
-"""A memory as plain tables, for hardware tools."""
+"""A memory or a network as plain tables, for hardware tools."""
 
 from pathlib import Path
+
+from torch import nn
 
 from hamtorch.circuits.circuit import Table
 from hamtorch.export.folding import circuit_of
 from hamtorch.export.writing import write_folder
-from hamtorch.nn.base import Memory
 from hamtorch.support.files import StrPath
 
 # This many cells at a time become Python numbers, which take several times their text's room.
 _BLOCK_CELLS = 2**16
 
 
-def export_csv(memory: Memory, folder: StrPath, *, overwrite: bool = False) -> list[Path]:
-    """Write a memory's connections and thresholds as CSV tables.
+def export_csv(memory: nn.Module, folder: StrPath, *, overwrite: bool = False) -> list[Path]:
+    """Write the connections and thresholds of a memory or a network as CSV tables.
 
     An associative memory gives `connections.csv`, `neurons.csv` and `levels.csv`. A neuron's output
     is levels[number of its thresholds below the sum of weight × input]. Biases and scales are
     folded into the thresholds. For few-bit weights and integer levels, every number is an integer
     and the tables reproduce the memory exactly.
 
+    A network gives those three for each hidden layer, with its normalisation folded in too, and
+    tables for its input and its output.
+
     A hidden memory's tables hold its pruned search, `recall(widen=False)`, with no fuller search
     and no metric, and `notes.txt` says so. `docs/export.md` lists them.
 
     Args:
-        memory: Any but one with a quadratic layer.
+        memory: Any but one with a quadratic layer; or a network, as for `export_verilog`.
         folder: Where to write. It is made if need be.
         overwrite: Whether to replace files that exist.
 
@@ -32,7 +36,7 @@ def export_csv(memory: Memory, folder: StrPath, *, overwrite: bool = False) -> l
         The paths of the files.
 
     Raises:
-        ValueError: If the memory has no form in CSV.
+        ValueError: If it has no form in CSV.
         FileExistsError: If a file exists, and `overwrite` is False.
 
     Example:

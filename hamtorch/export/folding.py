@@ -1,25 +1,35 @@
-"""Turns any memory into its circuit."""
+"""Turns any memory or network into its circuit."""
 
 import torch
+from torch import nn
 
 from hamtorch.circuits.circuit import Circuit, UnsupportedFormatError
+from hamtorch.circuits.network_folding import network_circuit
 from hamtorch.memories.registry import check_code_is_known, kind_of
+from hamtorch.models.names import unwrapped
 from hamtorch.nn.base import Memory
 
 
 @torch.no_grad()
-def circuit_of(memory: Memory) -> Circuit:
-    """The circuit that recalls as `memory` does, from its kind.
+def circuit_of(module: nn.Module) -> Circuit:
+    """The circuit that computes as `module` does. That of a memory comes from its kind.
 
     Raises:
         UnsupportedFormatError: If its kind has no circuit. This is a ValueError.
-        ValueError: If `memory` runs code of the user's own, which no circuit can hold.
+        ValueError: If `module` runs code that no circuit can hold.
     """
-    if not isinstance(memory, Memory):
-        raise ValueError(
-            f"export takes a memory such as store returns, got {type(memory).__name__}; other "
-            "modules go to ONNX by torch.onnx.export"
-        )
+    module = unwrapped(module)
+    if isinstance(module, Memory):
+        return _memory_circuit(module)
+    if isinstance(module, nn.Sequential):
+        return network_circuit(module)
+    raise ValueError(
+        "export takes a memory, or an nn.Sequential that starts with a MultilevelThreshold, got "
+        f"{type(module).__name__}; other modules go to ONNX by torch.onnx.export"
+    )
+
+
+def _memory_circuit(memory: Memory) -> Circuit:
     to_circuit = kind_of(memory).to_circuit
     if to_circuit is None:
         raise UnsupportedFormatError(

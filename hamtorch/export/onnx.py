@@ -1,16 +1,16 @@
-"""A memory as one ONNX file, for any batch size."""
+"""A memory or a network as one ONNX file, for any batch size."""
 
 import json
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from hamtorch.circuits.circuit import Circuit
 from hamtorch.circuits.onnx_graph import Graph, Port
 from hamtorch.circuits.onnx_steps import nearest_levels
 from hamtorch.export.folding import circuit_of
 from hamtorch.export.writing import optional_package
-from hamtorch.nn.base import Memory
 from hamtorch.support.checks import check_integer
 from hamtorch.support.files import StrPath, check_writable, write_files
 
@@ -20,16 +20,19 @@ _FLAG: Port = (torch.bool, [])
 
 
 def export_onnx(
-    memory: Memory, path: StrPath, *, max_steps: int = 50, overwrite: bool = False
+    memory: nn.Module, path: StrPath, *, max_steps: int = 50, overwrite: bool = False
 ) -> Path:
-    """Write the synchronous recall of a memory as one ONNX file. Needs the package `onnx`.
+    """Write a memory's synchronous recall, or a network, as one ONNX file. Needs `onnx`.
 
-    The input is `probes`, and the first output is `state`. An associative memory's loop also gives
-    `steps` and `converged`. A hidden memory gives `pattern` and `doubtful`, by its whole rule: the
-    fuller search, records or its `metric`, or the pruned search alone if its `widen` is False.
+    A memory's input is `probes`, and the first output is `state`. An associative memory's loop also
+    gives `steps` and `converged`. A hidden memory gives `pattern` and `doubtful`, by its whole
+    rule: the fuller search, records or its `metric`; or the pruned search, if its `widen` is False.
+
+    A network's input is `input`, which holds the model's own values. It gives the model's outputs
+    as `scores`, and the index of the largest as `label`.
 
     Args:
-        memory: An associative or a hidden memory.
+        memory: An associative or a hidden memory; or a network, as for `export_verilog`.
         path: The file to write.
         max_steps: As for `recall`. With 1, an associative memory's graph has no loop.
         overwrite: Whether to replace a file that exists.
@@ -38,10 +41,11 @@ def export_onnx(
         The path of the file.
 
     Shape:
-        `probes`: (batch, *shape). `state`: (batch, *output_shape). The other outputs: (batch,).
+        `probes`: (batch, *shape). `state`: (batch, *output_shape). `input` and `scores`: (batch,
+        features). The other outputs: (batch,).
 
     Raises:
-        ValueError: If the memory has no form in ONNX, or needs more than 2 GB there.
+        ValueError: If it has no form in ONNX, or needs more than 2 GB there.
         FileExistsError: If the file exists, and `overwrite` is False.
         ModuleNotFoundError: If `onnx` is not installed.
 
@@ -60,7 +64,8 @@ def export_onnx(
     path = check_writable(path, overwrite=overwrite)
     circuit = circuit_of(memory)
 
-    probes = graph.input("probes", (circuit.probe_dtype, ["batch", *circuit.shape]))
+    names = circuit.onnx_names
+    probes = graph.input(names.probes, (circuit.probe_dtype, ["batch", *circuit.shape]))
     rows = graph("Flatten", probes)
     # This is 0 for a finite probe and NaN for any other, which the thresholds would hide.
     zero_or_nan = graph("ReduceSum", graph("Sub", rows, rows), graph.constant([1]))
@@ -71,7 +76,7 @@ def export_onnx(
         other_outputs = {"steps": (steps, _INTEGERS), "converged": (converged, _FLAGS)}
     else:
         state, pattern, doubtful = circuit.onnx_step(graph, rows)
-        other_outputs = {} if pattern is None else {"pattern": (pattern, _INTEGERS)}
+        other_outputs = {} if pattern is None else {names.pattern: (pattern, _INTEGERS)}
         if doubtful is not None:
             is_finite = graph("Equal", zero_or_nan, graph.constant(0, circuit.probe_dtype))
             not_finite = graph("Reshape", graph("Not", is_finite), graph.constant([-1]))
@@ -81,8 +86,10 @@ def export_onnx(
     state = graph("Reshape", state, graph.constant([-1, *circuit.output_shape]))
 
     state_port: Port = (circuit.state_dtype, ["batch", *circuit.output_shape])
-    metadata = {} if memory.names is None else {"names": json.dumps(memory.names)}
-    write_files({path: graph.to_bytes({"state": (state, state_port), **other_outputs}, metadata)})
+    pattern_names = getattr(memory, "names", None)
+    metadata = {} if pattern_names is None else {"names": json.dumps(pattern_names)}
+    outputs = {names.state: (state, state_port), **other_outputs}
+    write_files({path: graph.to_bytes(outputs, metadata)})
     return path
 
 

@@ -1,4 +1,4 @@
-"""The test bench, which holds probes and what the memory in Python makes of them."""
+"""A memory's test bench, which holds probes and what the memory in Python makes of them."""
 
 import torch
 from torch import Tensor
@@ -6,14 +6,13 @@ from torch import Tensor
 from hamtorch.circuits.circuit import Circuit
 from hamtorch.circuits.counters import index_bits
 from hamtorch.circuits.verilog_logic import level_indices, literal, wrapped
+from hamtorch.export.verilog_text import BENCH_PROBES, VERDICT
 from hamtorch.nn.base import Memory, widen_option
 from hamtorch.nn.probes import flatten
 from hamtorch.patterns.coercion import Values, as_tensor
 from hamtorch.patterns.levels import Levels
 from hamtorch.support.seeds import seeded
 
-# Enough to cover each share of damage up to the largest, and few enough to simulate in seconds.
-_PROBES = 200
 # The default probes have up to this share changed: near enough to a half that some end in ties and
 # cycles, which is where a circuit could differ from Python.
 _MAX_DAMAGE = 0.4
@@ -21,8 +20,8 @@ _MAX_DAMAGE = 0.4
 _DRAW_RANGE = 2**30
 
 _BENCH = """\
-// Checks memory.v against recall in Python: the last state, the steps to it, and `done`.
-module memory_tb;
+// Checks {name}.v against recall in Python: the last state, the steps to it, and `done`.
+module {name}_tb;
   localparam MAX_STEPS = {max_steps};
 
   reg clk = 0, load = 0;
@@ -31,7 +30,7 @@ module memory_tb;
   wire done;
   integer probes = 0, failures = 0, steps;
 
-  memory dut(.clk(clk), .load(load), .probe(probe), .state(state), .done(done));
+  {name} dut(.clk(clk), .load(load), .probe(probe), .state(state), .done(done));
 
   task tick;
     begin
@@ -63,13 +62,7 @@ module memory_tb;
 
   initial begin
 {checks}
-    if (failures == 0) $display("PASS: all %0d probes match", probes);
-    else $display("FAIL: %0d of %0d probes differ", failures, probes);
-`ifdef __ICARUS__
-    // Verilog-2005 itself has no way to set the exit status.
-    if (failures != 0) $fatal;
-`endif
-    $finish;
+{verdict}
   end
 endmodule
 """
@@ -77,7 +70,12 @@ endmodule
 
 @torch.no_grad()
 def bench_text(
-    memory: Memory, circuit: Circuit, levels: Levels, probes: Values | None, max_steps: int
+    memory: Memory,
+    circuit: Circuit,
+    name: str,
+    levels: Levels,
+    probes: Values | None,
+    max_steps: int,
 ) -> str:
     """A test bench that checks `probes`, or 200 of its own."""
     if probes is None:
@@ -104,6 +102,8 @@ def bench_text(
         arguments = f"{literal(probe, bits)}, {literal(state, output_bits)}, {step_count}, {done:d}"
         checks.append(wrapped(f"check({arguments});", 2))
     return _BENCH.format(
+        name=name,
+        verdict=VERDICT,
         max_steps=max_steps,
         probe_top=circuit.size * bits - 1,
         state_top=circuit.output_size * output_bits - 1,
@@ -123,18 +123,18 @@ def _probe_indices(probes: Values, circuit: Circuit, levels: Levels) -> Tensor:
 def _default_probes(memory: Memory, circuit: Circuit, levels: Levels) -> Tensor:
     """The level indices (200, size) of patterns with ever more damage."""
     generator = seeded(0, "test bench")
-    shape = (_PROBES, circuit.size)
+    shape = (BENCH_PROBES, circuit.size)
     # Moving on by 1 to len(levels) - 1 levels gives any level but the present one.
     shifts = 1 + torch.randint(len(levels) - 1, shape, generator=generator, device="cpu")
     clean = torch.randint(len(levels), shape, generator=generator, device="cpu")
     draws = torch.randint(_DRAW_RANGE, shape, generator=generator, device="cpu")
     if len(memory.patterns):
         patterns = memory.pattern_rows().cpu()
-        order = torch.randperm(max(_PROBES, len(patterns)), generator=generator, device="cpu")
-        clean = levels.indices(patterns[order[:_PROBES] % len(patterns)], "patterns")
+        order = torch.randperm(max(BENCH_PROBES, len(patterns)), generator=generator, device="cpu")
+        clean = levels.indices(patterns[order[:BENCH_PROBES] % len(patterns)], "patterns")
     elif circuit.iterates:
         # A compact memory's file has no patterns, but random starts lead to many of them.
         ends = memory.recall(levels.values[clean].to(memory.patterns.device)).state
         clean = levels.indices(ends.cpu(), "states")
-    shares = torch.linspace(0, _MAX_DAMAGE, _PROBES, device="cpu")[:, None]
+    shares = torch.linspace(0, _MAX_DAMAGE, BENCH_PROBES, device="cpu")[:, None]
     return torch.where(draws < shares * _DRAW_RANGE, (clean + shifts) % len(levels), clean)

@@ -16,9 +16,9 @@ from hamtorch.memories.verification import store_and_verify
 from hamtorch.nn.base import Memory
 from hamtorch.nn.memory import AssociativeMemory
 from hamtorch.patterns.levels import Levels
+from hamtorch.sparse.wiring import Wiring
 from hamtorch.storing.options import StoreOptions
 from hamtorch.storing.request import REQUIRED_RECALL, StoreRequest
-from hamtorch.storing.wiring import Wiring
 from hamtorch.support.errors import StorageError
 
 # The entry of `settings` that says why the trial ended in hidden neurons.

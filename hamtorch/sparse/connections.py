@@ -1,6 +1,6 @@
 """The one list of connections: a sparse matrix in compressed sparse rows, with scale and bias."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import torch
@@ -288,11 +288,7 @@ class Connections(NamedTuple):
         """
         largest_sum = int(largest_input * self.row_sums(self.weights.double().abs()).max())
         scale, bias = self.scale.double().unsqueeze(1), self.bias.double().unsqueeze(1)
-        cuts = scale.new_full((len(scale), len(thresholds)), -largest_sum - 1)
-        for bit in reversed(range((2 * largest_sum + 1).bit_length())):
-            trial = (cuts + 2**bit).clamp_max(largest_sum)
-            cuts = torch.where(trial * scale + bias <= thresholds, trial, cuts)
-        return cuts
+        return bisect_cuts(lambda sums: sums * scale + bias, thresholds, len(scale), largest_sum)
 
     def rounded(self, bits: int, centre: Tensor) -> tuple["Connections", bool]:
         """Round the weights to few bits.
@@ -301,7 +297,7 @@ class Connections(NamedTuple):
         depends.
 
         Args:
-            bits: The bits of a weight: 8, 4, 2 or 1.
+            bits: The bits of a weight, from 1 to 8.
             centre: The input (in,) at which the bias makes up for the rounding.
 
         Returns:
@@ -341,6 +337,21 @@ class Connections(NamedTuple):
         if ((self.sources < 0) | (self.sources >= size)).any():
             return f"a source is not from 0 to {size - 1:,}"
         return None
+
+
+def bisect_cuts(
+    field: Callable[[Tensor], Tensor], thresholds: Tensor, neurons: int, largest_sum: int
+) -> Tensor:
+    """The largest integer sum whose `field` is at or below each threshold, (neurons, thresholds).
+
+    `field` maps float64 sums of that shape to fields, which must not fall as a sum rises. Sums run
+    from -`largest_sum` to `largest_sum`, and the cut is one lower if all of them pass.
+    """
+    cuts = thresholds.new_full((neurons, len(thresholds)), -largest_sum - 1, dtype=torch.float64)
+    for bit in reversed(range((2 * largest_sum + 1).bit_length())):
+        trial = (cuts + 2**bit).clamp_max(largest_sum)
+        cuts = torch.where(field(trial) <= thresholds, trial, cuts)
+    return cuts
 
 
 def has_duplicates(connections: Connections) -> bool:
@@ -404,7 +415,7 @@ def integer_codes(
     Args:
         connections: They say which values share a neuron, and so a scale.
         values: Floating-point, (connections,).
-        bits: The bits of a code: 8, 4, 2 or 1.
+        bits: The bits of a code, from 1 to 8.
         shared_scale: Give all neurons one scale, which keeps symmetric values symmetric.
         keep_integers: Leave integers exact where they fit, if only by a common factor.
 

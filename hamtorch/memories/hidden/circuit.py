@@ -14,13 +14,14 @@ from hamtorch.circuits.onnx_tracing import Value
 from hamtorch.circuits.spiking import SpikingLayer, check_weight_count, weight_matrix
 from hamtorch.circuits.verilog_logic import (
     bit_range,
-    input_wires,
+    knock_out,
     level_indices,
     literal,
     lookup_function,
-    sum_expressions,
+    widened,
     wrapped,
 )
+from hamtorch.circuits.verilog_sums import Sums
 from hamtorch.maths.matching import Coding
 from hamtorch.maths.row_index import RowIndex
 from hamtorch.memories.hidden import onnx
@@ -135,25 +136,26 @@ class WinnerTakeAllCircuit(Circuit):
 
     def verilog_step(self) -> list[str]:
         self._check_two_levels("Verilog")
-        count = len(self.readout)
-        counters = Counters(onnx.mismatch_connections(self.sources, self.codes), [0, 1])
+        mismatches = onnx.mismatch_connections(self.sources, self.codes)
+        sums = Sums(Counters(mismatches._replace(weights=mismatches.weights.long()), [0, 1]))
+        bits = self._score_bits
+        names = [f"wrong{neuron}" for neuron in range(len(self.readout))]
         scores = [
-            wrapped(f"wire {bit_range(width)}wrong{neuron} = {expression};")
-            for neuron, (width, expression) in enumerate(sum_expressions(counters))
+            wrapped(f"wire {bit_range(bits)}{name} = {widened(total, width, bits)};")
+            for name, (width, total) in zip(names, map(sums.sum, sums.neurons()), strict=True)
         ]
         levels = self.output_levels
         level_bits = index_bits(len(levels))
         entries = [literal(row, level_bits) for row in level_indices(self.readout, levels)]
-        readout = lookup_function(
-            "readout", index_bits(count), self.output_size * level_bits, entries
-        )
+        readout = lookup_function("readout", self.output_size * level_bits, entries)
         return [
-            *input_wires(counters, torch.ones(count, dtype=torch.bool, device="cpu")),
+            "  // Each table counts the mismatches among a few positions.",
+            *sums.functions,
             "",
             "  // Each hidden neuron counts the positions of its own that differ from its pattern.",
             *scores,
             "",
-            *_argmin_tree(count, self._score_bits),
+            *knock_out(names, bits, "<", clocked=False),
             "",
             "  // The winner's readout.",
             *readout,
@@ -238,32 +240,3 @@ def _entry_table(rows: Tensor, heading: str) -> Table:
     indices = torch.arange(rows.numel(), device="cpu")
     width = rows.shape[1]
     return {"source": indices % width, "target": indices // width, heading: rows.flatten()}
-
-
-def _argmin_tree(count: int, score_bits: int) -> list[str]:
-    """Verilog for a tree of comparators, which drives `winner` from the wires wrong<i>."""
-    bits = index_bits(count)
-    # The expressions for the score and the index of each neuron that is still in.
-    remaining = [(f"wrong{neuron}", f"{bits}'d{neuron}") for neuron in range(count)]
-    lines = [
-        "  // A knock-out among them. The fewest wrong wins, and a tie goes to the lower index."
-    ]
-    node = 0
-    while len(remaining) > 1:
-        winners = []
-        for left, right in zip(remaining[::2], remaining[1::2], strict=False):
-            left_score, left_index = left
-            right_score, right_index = right
-            upset = f"upset{node}"
-            score = f"{upset} ? {right_score} : {left_score}"
-            index = f"{upset} ? {right_index} : {left_index}"
-            lines += [
-                f"  wire {upset} = {right_score} < {left_score};",
-                f"  wire {bit_range(score_bits)}least{node} = {score};",
-                f"  wire {bit_range(bits)}best{node} = {index};",
-            ]
-            winners.append((f"least{node}", f"best{node}"))
-            node += 1
-        remaining = winners + remaining[2 * len(winners) :]
-    _, winner = remaining[0]
-    return [*lines, f"  wire {bit_range(bits)}winner = {winner};"]

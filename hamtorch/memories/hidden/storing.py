@@ -7,8 +7,8 @@ from hamtorch.maths.ranges import coding_of
 from hamtorch.nn.hidden import HiddenMemory, check_device
 from hamtorch.nn.hidden_building import Builder, OldNeurons
 from hamtorch.sparse.positions import codes_of
+from hamtorch.sparse.wiring import Wiring
 from hamtorch.storing.request import StoreRequest
-from hamtorch.storing.wiring import Wiring
 from hamtorch.support.checks import check_fits
 from hamtorch.support.errors import StorageError
 
