@@ -32,9 +32,17 @@ class Cost(NamedTuple):
     depth: int
 
 
+def simulate(module: Path, bench: Path) -> None:
+    """Raise unless `module` passes its `bench` in Icarus Verilog."""
+    program = module.with_suffix(".vvp")
+    subprocess.run(["iverilog", "-g2005", "-o", program, module, bench], check=True)
+    subprocess.run(["vvp", program], check=True)
+
+
 def synthesise(module: Path) -> Cost:
     """The cost of the Verilog in `module` after Yosys's generic flow."""
-    script = "synth -top memory -lut 6; tee -o cells.json stat -json; tee -o path.txt ltp -noff"
+    script = f"synth -top {module.stem} -lut 6"
+    script += "; tee -o cells.json stat -json; tee -o path.txt ltp -noff"
     subprocess.run(["yosys", "-q", "-p", script, module.name], cwd=module.parent, check=True)
     counts = json.loads(module.with_name("cells.json").read_text())["design"]["num_cells_by_type"]
     tables = counts.pop("$lut")
@@ -70,8 +78,7 @@ def row_of(name: str, memory: ham.Memory, digits: Tensor, folder: Path) -> list[
     state, steps, _ = memory.recall(probes, widen=False)
     right = (state == clean).flatten(1).all(1)
     module, bench, _ = ham.export_verilog(memory, folder)
-    subprocess.run(["iverilog", "-g2005", "-o", folder / "memory.vvp", module, bench], check=True)
-    subprocess.run(["vvp", folder / "memory.vvp"], check=True)
+    simulate(module, bench)
     cost, seconds = timed(lambda: synthesise(module))
     print(f"{len(digits)} digits, {name}: {cost} in {seconds:.0f} s", flush=True)
     measured = [f"{right.double().mean():.2%}", f"{steps[right].double().mean():.1f}"]
