@@ -9,6 +9,8 @@ from hamtorch.sparse.connections import Connections
 
 # NIR's matrices are dense. This many float32 weights take 1 GB.
 _MAX_WEIGHTS = 2**28
+# float32 adds whole numbers of this many bits exactly, and still holds the quarters between them.
+_SUM_BITS = 21
 
 
 class SpikingLayer(NamedTuple):
@@ -23,6 +25,21 @@ class SpikingLayer(NamedTuple):
     weight: Tensor
     threshold: Tensor
     spikes: bool = True
+
+    def with_whole_weights(self) -> "SpikingLayer":
+        """The same neurons, with whole weights and each threshold halfway between two sums.
+
+        A neuron with fractions is scaled by a power of two, and rounded far below its largest sum.
+        """
+        weight = self.weight.float()
+        l1_norms = weight.abs().sum(1)
+        scale = torch.ldexp(torch.ones_like(l1_norms), _SUM_BITS - torch.frexp(l1_norms).exponent)
+        is_whole = (weight == weight.round()).all(1)
+        scale = torch.where(is_whole, scale.clamp(max=1), scale)
+        weight = (weight * scale[:, None]).round()
+        lowest, highest = weight.clamp(max=0).sum(1), weight.clamp(min=0).sum(1)
+        threshold = (self.threshold * scale).floor().clamp(lowest - 1, highest) + 0.5
+        return self._replace(weight=weight, threshold=threshold)
 
 
 def weight_matrix(connections: Connections, inputs: int) -> Tensor:

@@ -30,19 +30,21 @@ class _Target(NamedTuple):
             1 under forward Euler, and next to nothing under exponential Euler.
         delays: Whether a spike arrives one step later.
         counts: Whether a neuron spikes once for each multiple of its threshold.
+        subtracts: Whether a reset may subtract the threshold, so that sums must stay clear of it.
     """
 
     dt: float
     tau: float = 1
     delays: bool = False
     counts: bool = False
+    subtracts: bool = False
 
 
 _TARGETS = {
     "snntorch": _Target(1e-4),
     "norse": _Target(1e-3),
-    "sinabs": _Target(1, _FAST_DECAY, counts=True),
-    "delayed": _Target(1e-3, _FAST_DECAY, delays=True),
+    "sinabs": _Target(1, _FAST_DECAY, counts=True, subtracts=True),
+    "delayed": _Target(1e-3, _FAST_DECAY, delays=True, subtracts=True),
 }
 
 
@@ -99,6 +101,8 @@ def export_nir(
     path = check_writable(path, overwrite=overwrite)
     circuit = circuit_of(memory)
     layers = circuit.nir_layers()
+    if stepping.subtracts:
+        layers = [layer.with_whole_weights() if layer.spikes else layer for layer in layers]
 
     graph = _Graph(nir, stepping, circuit.size)
     last = "input"

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import warnings
 from functools import cache
 from pathlib import Path
 
@@ -53,15 +54,96 @@ def runner(program):
 
 @pytest.fixture
 def icarus():
-    """Simulates `memory.v` under a bench in the same folder, and gives the finished process."""
+    """Simulates a module under a bench in the same folder, and gives the finished process."""
     run = runner("iverilog")
 
-    def simulate(folder, bench="memory_tb.v"):
-        built = run(folder, "iverilog", "-g2005", "-Wall", "-o", "sim", "memory.v", bench)
+    def simulate(folder, bench=None, name="memory"):
+        files = f"{name}.v", bench or f"{name}_tb.v"
+        built = run(folder, "iverilog", "-g2005", "-Wall", "-o", "sim", *files)
         assert (built.returncode, built.stdout + built.stderr) == (0, "")
         return run(folder, "vvp", "sim")
 
     return simulate
+
+
+@pytest.fixture
+def verilator():
+    """Lints a module with every warning on, and gives the status and what it printed."""
+    run = runner("verilator")
+
+    def lint(folder, name="memory"):
+        result = run(folder, "verilator", "--lint-only", "-Wall", f"{name}.v")
+        return result.returncode, result.stdout + result.stderr
+
+    return lint
+
+
+class Simulator:
+    """Runs a NIR file, at the simulator's own defaults, on spikes (steps, batch, size).
+
+    Attributes:
+        delay: The time steps that spikes took to pass through the last graph.
+    """
+
+    delay = 0
+
+    def __init__(self, name, package):
+        self.name, self._package = name, package
+
+    @torch.no_grad()
+    def run(self, path, spikes):
+        graph = self._package("nir").read(path)
+        if self.name == "delayed":
+            return self._by_equations(graph, spikes)
+        if self.name == "sinabs":
+            network = self._package("sinabs.nir").from_nir(graph, num_timesteps=1)
+        elif self.name == "norse":
+            network = self._package("norse.torch").from_nir(graph)
+        else:
+            network = self._package("snntorch.import_nir").import_from_nir(graph)
+        outputs, state = [], None
+        for step in spikes:
+            output, state = network(step, state)
+            outputs.append(output)
+        return torch.stack(outputs)
+
+    def _by_equations(self, graph, spikes):
+        """Exponential Euler, a reset that subtracts, and a step's delay before every neuron."""
+        self.delay = sum(name[3:].isdigit() for name in graph.nodes if name.startswith("lif"))
+        neurons = {name: node for name, node in graph.nodes.items() if hasattr(node, "tau")}
+        fired = {name: torch.zeros(len(node.tau)) for name, node in neurons.items()}
+        fired["input"], voltages, outputs = 0 * spikes[0], dict.fromkeys(neurons, 0), []
+
+        def into(target):
+            return sum(value(source) for source, other in graph.edges if other == target)
+
+        def value(name):
+            if name in fired:
+                return fired[name]
+            node = graph.nodes[name]
+            return into(name) @ torch.tensor(node.weight).T + torch.tensor(node.bias)
+
+        for step in spikes:
+            for name, node in neurons.items():
+                decay = torch.tensor(-1e-3 / node.tau).exp()
+                reset = fired[name] * torch.tensor(node.v_threshold)
+                voltages[name] = decay * voltages[name] + (1 - decay) * into(name) - reset
+            for name, node in neurons.items():
+                is_above = voltages[name] > torch.tensor(node.v_threshold)
+                fired[name] = is_above.float().expand(len(step), -1)
+            fired["input"] = step
+            outputs.append(into("output"))
+        return torch.stack(outputs)
+
+
+@pytest.fixture(params=["snntorch", "norse", "sinabs", "delayed"])
+def simulator(request, package, monkeypatch):
+    """Norse and Sinabs come from `make simulators`."""
+    monkeypatch.setattr(sys, "path", [*sys.path, str(Path(sys.prefix, "simulators"))])
+    package("nirtorch")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield Simulator(request.param, package)
 
 
 @pytest.fixture
@@ -147,6 +229,7 @@ THIRDS = (0, 1 / 3, 2 / 3, 1)
 MAKERS = {
     "1 bit": lambda: knotty(1),
     "2 bits": lambda: knotty(2, (0, 255)),
+    "6 bits": lambda: knotty(6, size=30, fan_in=14),
     "4 bits": lambda: knotty(4, (0, 1)),
     "8 bits": lambda: knotty(8, fan_in=3),
     "4 levels": lambda: knotty(4, (-2, -1, 1, 2)),

@@ -5,35 +5,45 @@ import hamtorch as ham
 
 
 @pytest.fixture
-def simulated(package, tmp_path):
-    """Exports a memory, and gives the spikes of each time step in snnTorch."""
-    nir, importer = package("nir"), package("snntorch.import_nir")
-    package("nirtorch")
+def simulated(simulator, tmp_path):
+    """Exports a memory, and gives the spikes after each of some steps of recall."""
 
     def simulate(memory, probes, steps):
-        graph = nir.read(ham.export_nir(memory, tmp_path / "m.nir"))
-        kinds = {type(node) for node in graph.nodes.values()}
-        assert kinds == {nir.Input, nir.Affine, nir.LIF, nir.Output}
-        network, state = importer.import_from_nir(graph), None
-        spikes = (probes.flatten(1) == memory.levels.values[1]).float()
-        for step in range(steps):
-            output, state = network(spikes * (step == 0), state)
-            yield output.bool()
+        path = ham.export_nir(memory, tmp_path / "m.nir", target=simulator.name)
+        spikes = torch.zeros(3 * steps + 1, len(probes), memory.size)
+        spikes[0] = probes.flatten(1) == memory.levels.values[1]
+        outputs = simulator.run(path, spikes)
+        assert ((outputs == 0) | (outputs == 1)).all()
+        delay = simulator.delay
+        return iter(outputs[delay :: max(1, delay)][:steps].bool())
 
     return simulate
 
 
 @pytest.mark.parametrize(
     "memory",
-    ["1 bit", "2 bits", "4 bits", "8 bits", "pictures", "hebb", "float", "hidden", "one hidden"],
+    ["1 bit", "2 bits", "4 bits", "8 bits", "pictures", "hebb", "hidden", "one hidden"],
     indirect=True,
 )
-def test_snntorch_matches_recall_step_for_step(memory, probes_for, simulated):
+def test_spikes_match_recall_step_for_step(memory, probes_for, simulated):
     probes = probes_for(memory)
     for step, spikes in enumerate(simulated(memory, probes, 8), 1):
         state = memory.recall(probes, step, widen=False).state.flatten(1)
         assert torch.equal(spikes, state == memory.levels.values[1])
     assert step == 8
+
+
+@pytest.mark.parametrize("gain", [1, 2**-12])
+def test_floating_point_weights_match_but_for_ties(gain, named, probes_for, simulated):
+    memory = named("float")
+    for tensor in memory.layer.weight.data, memory.layer.bias.data, memory.threshold.thresholds:
+        tensor *= gain
+    state = probes_for(memory)
+    for spikes in simulated(memory, state, 8):
+        is_clear = (memory.layer(state) - memory.threshold.thresholds).abs() > 1e-4 * gain
+        assert is_clear.float().mean() > 0.99
+        assert torch.equal(spikes[is_clear], memory(state)[is_clear] > 0)
+        state = spikes.float()
 
 
 @pytest.mark.parametrize("memory", ["rectangular", "hidden pairs"], indirect=True)
@@ -54,6 +64,10 @@ def test_the_time_constant_is_the_time_step(named, package, tmp_path):
     nir = package("nir")
     graph = nir.read(ham.export_nir(named("hebb"), tmp_path / "m.nir", dt=0.001))
     assert graph.nodes["lif0"].tau.tolist() == pytest.approx([0.001] * 20)
+    kinds = {type(node) for node in graph.nodes.values()}
+    assert kinds == {nir.Input, nir.Affine, nir.LIF, nir.Output}
+    with pytest.raises(ValueError, match=r"target.*norse"):
+        ham.export_nir(named("hebb"), tmp_path / "other.nir", target="lava")
 
 
 @pytest.mark.parametrize(
