@@ -112,6 +112,8 @@ def knock_out(scores: Sequence[str], score_bits: int, beats: str, clocked: bool)
             lines.append(f"  wire {bit_range(width)}{name} = {value};")
         return name
 
+    if len(scores) == 1:
+        lines.append(f"  wire unused_score = ^{scores[0]};")
     remaining = [(score, f"{bits}'d{index}") for index, score in enumerate(scores)]
     nodes = itertools.count()
     while len(remaining) > 1:

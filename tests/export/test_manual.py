@@ -38,7 +38,6 @@ def test_the_export_page(command, package):
     }
 
 
-def test_the_walk_from_images_to_a_chip(command, icarus, yosys):
-    assert "PASS: all 200 probes match" in follow("chip.md", command)
-    assert icarus("chip").stdout == "PASS: all 1 probes match\n"
+def test_the_walk_from_training_to_a_chip(command, icarus, verilator, yosys):
+    assert re.findall(r"PASS: all (\d+)", follow("chip.md", command)) == ["1000", "200"]
     assert "$lut" in Path("chip/cells.txt").read_text()

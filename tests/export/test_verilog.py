@@ -32,7 +32,8 @@ module watcher;
 endmodule
 """
 STEPS = 7
-LOOPS = ["1 bit", "2 bits", "4 bits", "8 bits", "4 levels", "4 even levels", "3 levels", "thirds"]
+LOOPS = ["1 bit", "2 bits", "4 bits", "6 bits", "8 bits"]
+LOOPS += ["4 levels", "4 even levels", "3 levels", "thirds"]
 HIDDEN = ["hidden", "one hidden", "retrained"]
 
 
@@ -94,17 +95,30 @@ def test_a_key_gives_its_value_after_one_edge(memory, probes_for, icarus, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "memory", ["4 levels", "rounding", "rectangular", "keys", "hidden", "labels"], indirect=True
+    "memory",
+    [
+        "4 levels",
+        "rounding",
+        "rectangular",
+        "keys",
+        "labels",
+        "1 bit",
+        "6 bits",
+        "wide sums",
+        *HIDDEN,
+    ],
+    indirect=True,
 )
-def test_the_bench_passes(memory, icarus, tmp_path):
+def test_the_bench_and_the_lint_pass(memory, icarus, verilator, tmp_path):
     ham.export_verilog(memory, tmp_path)
+    assert verilator(tmp_path) == (0, "")
     result = icarus(tmp_path)
     assert (result.returncode, result.stdout) == (0, "PASS: all 200 probes match\n")
 
 
 @pytest.mark.parametrize(
     ("name", "right", "wrong"),
-    [("1 bit", " > ", " >= "), ("hidden", " < ", " <= "), ("1 bit", "next == now", "1'b0")],
+    [("6 bits", " > ", " >= "), ("hidden", " < ", " <= "), ("1 bit", "next == now", "1'b0")],
 )
 def test_the_bench_fails_a_chip_that_breaks_ties_or_done(
     name, right, wrong, named, icarus, tmp_path
@@ -130,18 +144,29 @@ def test_a_neuron_worked_by_hand(tmp_path):
     weight = torch.tensor([[0, 3, -2], [0, 0, 0], [1, 0, 0]])
     links = Connections.from_rows(weight, weight != 0, torch.tensor([1.0, 0, 5]))
     memory = ham.AssociativeMemory(ham.CompactLayer.from_connections(links, torch.zeros(3), 4))
-    assert ham.export_verilog(memory, tmp_path)[0].read_text().splitlines()[-7:-3] == [
-        "    sum0 = 3'd3*x1 + 3'd2*n2;",
-        "    decided[0] = (sum0 > 3'd2);",
+    text = ham.export_verilog(memory, tmp_path)[0].read_text()
+    assert text.splitlines()[-6:-3] == [
+        "    decided[0] = table0({now[2], now[1]});",
         "    decided[1] = 1'd0;",
         "    decided[2] = 1'd1;",
     ]
-    assert "  reg [2:0] sum0;" in (tmp_path / "memory.v").read_text().splitlines()
+    assert "2'd1, 2'd3: table0 = 1'd1;\n      default: table0 = 1'd0;" in text
 
 
-@pytest.mark.parametrize("fan_in", [0, 150])
+def test_two_memories_go_in_one_design_by_their_names(named, icarus, tmp_path):
+    ham.export_verilog(named("1 bit"), tmp_path, name="first")
+    _, bench, note = ham.export_verilog(named("hidden"), tmp_path, name="second")
+    bench.write_text(bench.read_text() + (tmp_path / "first.v").read_text())
+    assert icarus(tmp_path, name="second").stdout == "PASS: all 200 probes match\n"
+    assert "-top second" in note.read_text()
+    for name in ("", "2nd", "../up", "a\n", "é", "small", 7):
+        with pytest.raises(ValueError, match="name="):
+            ham.export_verilog(named("1 bit"), tmp_path, name=name)
+
+
+@pytest.mark.parametrize("fan_in", [0, 300])
 def test_neurons_with_no_inputs_or_very_many(fan_in, random_network, probes_for, icarus, tmp_path):
-    memory = random_network(2, (0, 1, 2), size=120, fan_in=fan_in)
+    memory = random_network(2, (0, 1, 2), size=260, fan_in=fan_in)
     ham.export_verilog(memory, tmp_path, probes=probes_for(memory, 9), max_steps=4)
     assert icarus(tmp_path).stdout == "PASS: all 9 probes match\n"
 
@@ -151,7 +176,7 @@ def test_even_fractions_are_counted_by_index(dtype, random_network, icarus, tmp_
     memory = random_network(4, (0.1, 0.8, 1.5, 2.2), dtype=dtype)
     memory.layer.bias.add_(0.00123)
     module, *_ = ham.export_verilog(memory, tmp_path)
-    assert "from 0 to 3." in module.read_text()
+    assert max(map(int, re.findall(r"reg \[(\d+):0\] sum", module.read_text()))) < 8
     assert icarus(tmp_path).returncode == 0
 
 
