@@ -213,6 +213,23 @@ def exports_and_plots(there):
 
 
 @job
+def network_for_a_chip(there):
+    linear = torch.nn.Linear(24, 3, bias=False, device="cpu")
+    linear.weight.data = BINARY * torch.arange(24, device="cpu")
+    sign, norm = ham.MultilevelThreshold(device="cpu"), torch.nn.BatchNorm1d(3, device="cpu")
+    model = ham.sparsify(there(torch.nn.Sequential(sign, linear, norm, sign)), fan_in=9, bits=3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    rewirer = ham.Rewirer(model, optimizer, 1, wiring=ham.Wiring(signs=BINARY[0]))
+    model.eval()(there(BINARY)).sum().backward()
+    optimizer.step()
+    rewirer.step()
+    ham.export_csv(model, "csv")
+    ham.export_nir(model, "network.nir", target="sinabs")
+    ham.export_onnx(model, "network.onnx")
+    return [hash(path.read_text()) for path in ham.export_verilog(model, "verilog")]
+
+
+@job
 def compare(there):
     regimes, device = ["random-noisy"], there(BINARY).device
     found = ham.compare(12, 2, fan_in=6, epochs=1, networks=2, regimes=regimes, device=device)

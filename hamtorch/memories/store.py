@@ -85,7 +85,7 @@ def store(
         wiring: Further limits on what may connect, for a memory without hidden neurons.
         damage: A function `(patterns, generator) -> probes`, to expect in place of `noise`. With
             no `metric`, a hidden memory gets one if that recalls more of these probes.
-        bits: Train for weights of 8, 4, 2 or 1 (±1) bits, and return a compact memory. Without
+        bits: Train for weights of 1 (±1) to 8 bits, and return a compact memory. Without
             it the memory is dense and trainable, or has the bits of a compact `start`. Hidden
             neurons always use 1 bit for two levels, and 8 for more.
         levels: The values that a position can take; by default, those of the data. A count rounds

@@ -67,10 +67,14 @@ class WeightRounding(ExactModule):
         magnitude = weights.abs().mean(dtype=field_dtype(weights.device))
         step = (magnitude * self.relative_step).to(scale.dtype)
         step = torch.where(step > 0, step, 1)
-        in_steps = weights / step
-        # A trace cannot hold a custom function, so inference does without it.
-        to_codes = _StraightThrough.apply if in_steps.requires_grad else nearest_codes
-        return to_codes(in_steps, self.bits), scale * step
+        return self._codes(weights / step), scale * step
+
+    def _codes(self, values: Tensor) -> Tensor:
+        if torch.jit.is_tracing():
+            # A trace cannot save a custom function, so there every gradient passes.
+            return nearest_codes(values.detach(), self.bits) + (values - values.detach())
+        to_codes = _StraightThrough.apply if values.requires_grad else nearest_codes
+        return to_codes(values, self.bits)
 
     def extra_repr(self) -> str:
         return f"bits={self.bits}"

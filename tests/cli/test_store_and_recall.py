@@ -279,6 +279,18 @@ def test_wiring_options_reach_the_memory(run, generator):
     assert ham.load("m").settings["weight_noise"] == 0.05
 
 
+@pytest.mark.parametrize("separator", [",", ";", "\n"])
+def test_signs_are_read_kept_and_shown(separator, run, command, generator):
+    np.save("p.npy", ham.random_patterns(2, 24, generator=generator))
+    signs = [1, 1, -1, 0] * 6
+    Path("signs.csv").write_text(separator.join(map(str, signs)))
+    run("store p.npy --out m --fan-in 6 --bits 3 --noise 0 --signs signs.csv")
+    assert ham.load("m").settings["signs"].tolist() == signs
+    assert "12 excitatory, 6 inhibitory, 6 free" in command("inspect m")[1]
+    Path("signs.csv").write_text(separator.join(["2"] * 24))
+    assert "24 signs, each 1, -1 or 0" in command("store p.npy --out n --signs signs.csv")[2]
+
+
 def test_recall_searches_for_the_fewest_connections(run, generator):
     np.save("p.npy", ham.random_patterns(2, 20, generator=generator))
     found = run("store p.npy --out m --recall 0.9 --fewest connections --noise 0")

@@ -27,7 +27,7 @@ def variants(dense):
         ham.HebbianLayer.from_patterns(signs, targets=signs[:, :5]).bfloat16()
     )
     yield ham.AssociativeMemory(ham.HebbianLayer.from_patterns(signs, targets=signs))
-    for bits in (1, 2, 4):
+    for bits in (1, 2, 3, 4, 7):
         yield ham.AssociativeMemory.from_patterns(signs, min_weight=3).compact(bits)
     yield ham.AssociativeMemory.from_patterns(signs, min_weight=9)
 

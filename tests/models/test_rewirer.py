@@ -104,14 +104,52 @@ def test_it_finds_the_inputs_that_matter(make, masked):
 @given(st.integers(2, 99), st.integers(1, 9), st.integers(1, 4), st.integers(1, 20))
 def test_limits_hold_however_early_the_run_ends(connections, fan_in, fan_out, steps):
     allowed = torch.rand(5, 24, generator=torch.Generator().manual_seed(steps)) < 0.6
-    limits = {"connections": connections, "fan_in": fan_in, "fan_out": fan_out}
-    model, optimizer, rewirer = started(network(), allowed={"3": allowed}, **limits)
+    wiring = {"0": ham.Wiring(fan_out), "3": ham.Wiring(fan_out, allowed=allowed)}
+    limits = {"connections": connections, "fan_in": fan_in, "wiring": wiring}
+    model, optimizer, rewirer = started(network(), **limits)
     train(model, optimizer, rewirer, range(steps))
     rewirer.finish()
     assert model[0].connections + model[3].connections <= connections
     assert not model[3].linear_weight()[~allowed].any()
     for layer in model[::3]:
         assert layer.fan_ins().max() <= fan_in and (layer.sources.bincount() <= fan_out).all()
+
+
+@pytest.mark.parametrize("kind", ["compact", "masked", "rounding"])
+def test_signs_hold_after_every_step_and_the_rest_is_learnt(kind):
+    bits = 5 if kind == "rounding" else None
+    layer = ham.sparsify(nn.Sequential(nn.Linear(30, 2)), fan_in=5, fresh=True, bits=bits)[0]
+    layer = layer.dense() if kind == "masked" else layer
+    signs, wanted = torch.tensor([1, -1, 0]).repeat(10), torch.zeros(2, 30)
+    wanted[0, :3], wanted[1, :3] = 1, -1
+    optimizer = torch.optim.Adam(layer.parameters(), 0.03)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 200)
+    rewirer = ham.Rewirer(layer, optimizer, 200, wiring=ham.Wiring(signs=signs), every=5)
+    for inputs in torch.randn(200, 256, 30):
+        optimizer.zero_grad()
+        (layer(inputs) - inputs @ wanted.T).square().mean().backward()
+        optimizer.step()
+        schedule.step()
+        rewirer.step()
+        assert (layer.linear_weight() * signs >= 0).all()
+    best = wanted * (wanted * signs >= 0)
+    torch.testing.assert_close(layer.linear_weight(), best, atol=0.2, rtol=0)
+
+
+def test_a_round_passes_over_a_candidate_that_would_take_the_wrong_sign():
+    weight = torch.tensor([[4.0, 0.1, 3, -2, 0, 0, 0]])
+    layer = ham.HebbianLayer.from_weight(weight, bias=torch.ones(1), centre=torch.ones(7))
+    layer = layer.compact(trainable=True)
+    optimizer = torch.optim.Adam(layer.parameters(), 0)
+    wiring = ham.Wiring(signs=[1, 0, 1, 1, -1, -1, 0])
+    rewirer = ham.Rewirer(layer, optimizer, 100, every=2, wiring=wiring)
+    for _ in range(2):
+        optimizer.zero_grad()
+        layer(torch.tensor([1.0, 1, 2, 5, 3, -6, 0])).backward()
+        optimizer.step()
+        rewirer.step()
+    # The negative weight goes into the bias. Input 5 has the largest gradient, but would rise.
+    assert layer.sources.tolist() == [0, 1, 2, 4] and layer.bias.tolist() == [-1]
 
 
 def test_the_budget_falls_to_what_sparsify_would_give_and_skipped_layers_stay():
@@ -200,8 +238,16 @@ def test_mistakes_are_named(mlp):
         ham.Rewirer(mlp, optimizer, 10)
     with pytest.raises(ValueError, match="LBFGS cannot follow"):
         ham.Rewirer(mlp, torch.optim.LBFGS(mlp.parameters()), 10)
-    with pytest.raises(ValueError, match="allowed must map"):
-        started(mlp, allowed=torch.ones(48, 64))
+    for wiring, cause in [
+        (ham.Wiring(allowed=torch.ones(48, 64)), "'2', allowed=.*map the layers' names"),
+        ({"0": ham.Wiring(signs=[1, -1])}, "each of the 64 inputs"),
+        ({"1": ham.Wiring()}, "not a layer that is rewired"),
+        (ham.Wiring(symmetric=True), "symmetric"),
+        (ham.Wiring(weight_noise=0.1), "weight_noise"),
+        (8, "must be a hamtorch.Wiring"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            started(mlp, wiring=wiring)
     with pytest.raises(ValueError, match="other layers"):
         started(mlp)[2].load_state_dict({"step": 1, "initial": {"head": {}}})
 

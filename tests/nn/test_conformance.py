@@ -26,6 +26,11 @@ def pruned(generator, size=SIZE):
     return ham.HebbianLayer(size, size, bias=True, generator=generator).prune(fan_in=6)
 
 
+def rounding_layer(generator):
+    dense = nn.Sequential(ham.densify(pruned(generator)))
+    return ham.sparsify(dense, fan_in=6, fresh=True, bits=4, generator=generator)[0]
+
+
 def patterns_of(generator):
     return ham.random_patterns(3, SIZE, LEVELS, generator=generator)
 
@@ -101,6 +106,7 @@ MODULES = {
         lambda g: pruned(g).compact(trainable=True),
         sized(ham.CompactLayer, SIZE, SIZE, trainable=True),
     ),
+    "rounding layer": (rounding_layer, sized(ham.CompactLayer, SIZE, SIZE, trainable=True)),
     "random layer": (
         lambda g: ham.CompactLayer(SIZE, SIZE, fan_in=4, trainable=True, generator=g),
         sized(ham.CompactLayer, SIZE, SIZE, trainable=True),
@@ -287,6 +293,7 @@ def test_tracing_and_add_graph(module, probes, tmp_path, events):
         "quadratic memory",
         "compact memory",
         "trainable layer",
+        "rounding layer",
         "convolution",
         "hidden memory",
         "few slots",

@@ -30,7 +30,7 @@ def correlation(first, second):
 
 
 def reference_bits(probe, pattern, known):
-    """The four descriptions of docs/hidden.md, for bytes."""
+    """The four descriptions of maths/widening.py, for bytes."""
     seen = np.ones(len(probe), bool) if known is None else known
     detail = not_flat(probe) if known is None else known
     errors = [abs(probe - pattern)[part] for part in (detail, seen & ~detail)]

@@ -20,7 +20,7 @@ def test_sixteen_inputs_a_neuron_beat_the_thesis(generator):
     assert (memory(probes) == patterns.repeat(300, 1)).all(1).float().mean() >= 0.98
 
 
-@pytest.mark.parametrize("bits", [1, 2, 4, 8])
+@pytest.mark.parametrize("bits", [1, 2, 3, 4, 6, 8])
 def test_few_bit_weights(bits, generator):
     patterns = ham.random_patterns(10, 100, generator=generator)
     memory = ham.store(patterns, fan_in=20, bits=bits)
@@ -111,7 +111,7 @@ def test_continuous_data_is_told_how_to_quantise(generator):
     [
         ({"fan_in": 0}, "fan_in"),
         ({"noise": 5}, "below 0.5"),
-        ({"bits": 3}, "bits"),
+        ({"bits": 9}, "bits"),
         ({"device": "moon"}, "device"),
     ],
 )

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 
@@ -213,3 +215,40 @@ def test_the_fewest_connections_are_found(generator, monkeypatch):
 
     monkeypatch.setattr("hamtorch.memories.sizing.store", store)
     assert 333 <= ham.fewest_connections(patterns, 0.9).connections < 350 and len(tried) < 11
+
+
+@pytest.mark.parametrize(
+    ("levels", "bits", "symmetric"), [(2, 1, False), (2, 3, True), (3, None, False)]
+)
+@pytest.mark.usefixtures("shorter_runs")
+def test_each_source_keeps_to_its_sign(levels, bits, symmetric, generator, tmp_path):
+    patterns = torch.randint(levels, (5, 8, 8), generator=generator)
+    signs = torch.tensor([1, 1, -1, 0]).repeat(16)
+    wiring = ham.Wiring(symmetric=symmetric, signs=signs.view(8, 8))
+    ham.save(ham.store(patterns, fan_in=16, bits=bits, wiring=wiring), tmp_path / "m")
+    memory = ham.load(tmp_path / "m")
+    weight = weights_of(memory)
+    assert torch.equal(memory(patterns), patterns) and (weight * signs >= 0).all()
+    assert weight[:, 3::4].min() < 0 < weight[:, 3::4].max()
+    assert ham.Wiring.from_settings(memory.settings) == wiring
+    assert ham.Wiring(signs=-signs).breaches(memory.layer.connection_list(), 64) == ["signs"]
+
+
+@pytest.mark.usefixtures("shorter_runs")
+def test_signs_that_cannot_be_kept_are_named():
+    for signs in ([2, 1], [0.5], [True, False], [], [torch.nan]):
+        with pytest.raises(ValueError, match="signs"):
+            ham.Wiring(signs=signs)
+    patterns = [[1, 1, 1], [-1, -1, -1]]
+    with pytest.raises(ValueError, match="each of the 3 inputs"):
+        ham.store(patterns, wiring=ham.Wiring(signs=[1, 1]))
+    with pytest.raises(ham.StorageError, match="signs="):
+        ham.store(patterns, wiring=ham.Wiring(signs=[-1, -1, -1]))
+    with pytest.raises(ValueError, match="broke the limits on signs"):
+        stages = [ham.stages.MarginTraining(steps=5)]
+        ham.store(patterns, wiring=ham.Wiring(signs=[-1, 0, 0]), stages=stages)
+
+
+def test_a_wiring_that_format_2_pickled_opens():
+    state = b"(dVfan_out\nI3\nsVsymmetric\nI00\nsVallowed\nNsVweight_noise\nF0\nsb."
+    assert pickle.loads(b"chamtorch.storing.wiring\nWiring\n)\x81" + state) == ham.Wiring(3)
