@@ -32,8 +32,8 @@ def support(
     It is 1 at the answer, 0 halfway and -1 at the rival. For probe y, answer w and rival r:
 
     - by Manhattan distance, (d(y, r) - d(y, w)) / d(w, r);
-    - by correlation, (c(y, w) - c(y, r)) / (c(y, w) × (1 - c(w, r))), which noise and changes of
-      brightness or contrast leave at 1.
+    - by correlation, (c(y, w) - c(y, r)) / (max(c(y, w), ½) × (1 - c(w, r)) + 2 / positions),
+      which noise and changes of brightness or contrast leave near 1.
 
     Shape:
         `codes` and `mask`: (rows, size). `patterns`: (count, size). `answer`: (rows,).

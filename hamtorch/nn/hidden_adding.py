@@ -277,6 +277,7 @@ class _Addition:
         return builder, derived
 
     def _fan_in_limit(self, builder: Builder) -> int | None:
+        """Under a budget of `connections`, this counts the whole readout at every call."""
         settings = self.memory.settings
         return builder.fan_in_within(*map(settings.get, ("fan_in", "connections", "bits")))
 

@@ -524,7 +524,8 @@ class PlainMatrix:
             return inputs.new_zeros(self._sources.shape)
         if self._is_dense:
             return _matmul(gradients, inputs.T)[self._targets, self._sources]
-        # This is `torch.sparse.sampled_addmm`, which fewer backends have. It checks no index.
+        # This is `torch.sparse.sampled_addmm`, which fewer backends have. It checks no index,
+        # is private to torch, and is tested here with its CPU kernel only.
         sources = self._sources.clamp(0, self.in_features - 1)
         sum_mode = 0
         return torch.ops.aten._embedding_bag_per_sample_weights_backward(
