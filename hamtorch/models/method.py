@@ -18,7 +18,7 @@ class Site:
         name: The layer's name in the model.
         dense: The layer.
         bits: Those to which the compact layer rounds its weights, or None.
-        shares_scale: Whether all its neurons then have one scale. Otherwise each has the one that
+        shared_scale: Whether all its neurons then have one scale. Otherwise each has the one that
             suits its own weights.
 
     Attributes:
@@ -30,9 +30,9 @@ class Site:
         is_filled: Whether `compact` has its connections.
     """
 
-    def __init__(self, name: str, dense: Any, bits: int | None, shares_scale: bool) -> None:
+    def __init__(self, name: str, dense: Any, bits: int | None, shared_scale: bool) -> None:
         self.name = name
-        self._bits, self._shares_scale = bits, shares_scale
+        self._bits, self._shared_scale = bits, shared_scale
         self.dense = dense
         self.weight = as_matrix(dense, dense.weight)
         self.bias: Tensor | None = dense.bias
@@ -53,7 +53,7 @@ class Site:
     def fill(self, connections: Connections) -> None:
         """Give the compact layer its connections."""
         if self._bits is not None:
-            connections, relative_step = _with_one_step(connections, self._bits, self._shares_scale)
+            connections, relative_step = _with_one_step(connections, self._bits, self._shared_scale)
             self.compact.rounding = WeightRounding(self._bits, relative_step, self.weight.device)
         self.compact.set_connections(connections)
         self.is_filled = True

@@ -90,7 +90,7 @@ def sparsify(
     bits = None if bits is None else check_bits(bits)
     with torch.inference_mode(False), torch.no_grad():
         sites = [
-            Site(name, inner.get_submodule(name), bits, shares_scale=fresh)
+            Site(name, inner.get_submodule(name), bits, shared_scale=fresh)
             for name in _names_to_convert(inner, skip, budget)
         ]
         if data is None:

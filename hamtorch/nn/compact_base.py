@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -193,9 +193,9 @@ class CompactBase(Layer):
         super().register_buffer(name, tensor, persistent)
 
     @property
-    def _rounding(self) -> Any:
-        """The `WeightRounding` that `sparsify(bits=)` gave it, or None."""
-        return self._modules.get("rounding")
+    def _rounding(self) -> WeightRounding | None:
+        """What `sparsify(bits=)` gave it."""
+        return cast("WeightRounding | None", self._modules.get("rounding"))
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -319,11 +319,8 @@ class CompactBase(Layer):
         if self._refuses_state(state, prefix, missing_keys, errors):
             return
         self._resize_for_load(("sources", "weights", "scale", "bias", "centre"), state, prefix)
-        if prefix + "rounding.bit_width" in state:
-            if self._rounding is None:
-                self.rounding = WeightRounding(device=self.centre.device)
-        elif prefix + "bit_width" in state and self._rounding is not None:
-            del self.rounding
+        if prefix + "rounding.bit_width" in state and self._rounding is None:
+            self.rounding = WeightRounding(device=self.centre.device)
         super()._load_from_state_dict(
             state, prefix, metadata, strict, missing_keys, unexpected_keys, errors
         )

@@ -64,9 +64,10 @@ class WeightRounding(ExactModule):
         """The codes (connections,) of `weights`, and each neuron's `scale` (out,) for those."""
         weights = weights.to(scale.dtype)
         # A wide sum gives the same step on any device and number of threads.
-        magnitude = weights.abs().mean(dtype=field_dtype(weights.device))
-        step = (magnitude * self.relative_step).to(scale.dtype)
-        step = torch.where(step > 0, step, 1)
+        total = weights.abs().sum(dtype=field_dtype(weights.device))
+        step = (total / weights.shape[0] * self.relative_step).to(scale.dtype)
+        # A NaN among the weights stays in the step, and so shows in the scale.
+        step = torch.where(total == 0, 1, step)
         return self._codes(weights / step), scale * step
 
     def _codes(self, values: Tensor) -> Tensor:

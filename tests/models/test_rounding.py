@@ -82,8 +82,10 @@ def test_the_state_says_whether_a_layer_rounds(mlp, pixels, tmp_path):
     state = mlp.state_dict() | {"0.rounding.bit_width": torch.tensor(9)}
     with pytest.raises(RuntimeError, match="from 1 to 8"):
         mlp.load_state_dict(state)
-    loaded.load_state_dict(floats.state_dict())
-    assert torch.equal(loaded(pixels), floats(pixels)) and loaded[0].bits is None
+    with pytest.raises(RuntimeError, match=r"Missing.*0\.rounding"):
+        loaded.load_state_dict(floats.state_dict())
+    loaded.load_state_dict(floats.state_dict(), strict=False)
+    assert torch.equal(loaded[0].weights, floats[0].weights) and loaded[0].bits == 3
 
 
 def test_a_memory_over_such_a_layer_recalls_with_its_codes(tmp_path):
