@@ -25,7 +25,7 @@ _INTERNAL = re.compile(
     | StoreOptions \. (?!of$) \w+
     | Recall \. of
     | MemoryLayer \. weight
-    | Wiring \. couples_neurons
+    | Wiring \. needs_network_training
     | Job \. (batches_per_epoch | fit | run_once)
     | Task \. (damaged_data | data | empty_network | first_weights | masked_layer | select | shaped)
     """,

@@ -73,14 +73,13 @@ class GradientScorer(Scorer):
             return magnitudes
         return magnitudes * (values_from(connections, present, squares).sqrt() / scale).sqrt()
 
+    def replacements(self, count: int, generator: torch.Generator) -> Connections:
+        drawn = self._drawn(count, generator)
+        order = torch.randperm(len(drawn.sources), generator=generator, device=generator.device)
+        return drawn._replace(weights=order.to(drawn.weights))
+
     def prepare(self, connections: int, generator: torch.Generator) -> None:
-        device, shape = self.layer.centre.device, (self.layer.out_features, len(self.layer.centre))
-        is_trained = self.layer.weight_storage()[0].requires_grad
-        count = _CANDIDATES_PER_CONNECTION * connections * is_trained
-        counts, sources = random_entries(shape, count, generator)
-        ones = torch.ones_like(counts, dtype=torch.float32)
-        zeros = ones.new_zeros(len(sources))
-        candidates = Connections(counts, sources, zeros, ones, 0 * ones).to(device)
+        candidates = self._drawn(connections, generator)
         candidates.weights.requires_grad_()
         self._probe.candidates = candidates
         self._attach_probe()
@@ -111,10 +110,23 @@ class GradientScorer(Scorer):
     def close(self) -> None:
         self._remove_probe()
 
+    def _drawn(self, connections: int, generator: torch.Generator) -> Connections:
+        """Random candidates of zero weight, for a layer of so many `connections`."""
+        device, shape = self.layer.centre.device, (self.layer.out_features, len(self.layer.centre))
+        is_trained = self.layer.weight_storage()[0].requires_grad
+        count = _CANDIDATES_PER_CONNECTION * connections if is_trained else 0
+        if self.allowed is not None:
+            # As many should remain once the forbidden ones are gone.
+            count = count * self.allowed.numel() // max(1, int(self.allowed.count_nonzero()))
+        counts, sources = random_entries(shape, count, generator)
+        ones = torch.ones_like(counts, dtype=torch.float32)
+        zeros = ones.new_zeros(len(sources))
+        drawn = Connections(counts, sources, zeros, ones, 0 * ones).to(device)
+        return drawn if self.allowed is None else self.permitted(drawn)
+
     def _second_moments(self) -> list[tuple[Tensor, Tensor | slice]]:
         """Each that the optimisers hold, flat, with the index of the connections' entries in it."""
-        weight, positions = self.layer.weight_storage()
-        entries = slice(None) if positions is None else positions
+        weight, entries = self._weight_entries()
         return [(moment.view(-1), entries) for moment in second_moments(weight, self._optimizers)]
 
     def _attach_probe(self) -> None:

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Collection, Iterable, Sequence
 
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -24,6 +25,19 @@ def unwrapped(model: object) -> nn.Module:
 def named_layers(model: nn.Module) -> dict[str, Layer]:
     """Every `Layer` in `model`, by name."""
     return {name: module for name, module in model.named_modules() if isinstance(module, Layer)}
+
+
+def norms_after(layers: Collection[nn.Module], model: nn.Module) -> list[_BatchNorm]:
+    """The batch normalisations that an `nn.Sequential` in `model` applies to `layers`' fields."""
+    norms = []
+    for chain in model.modules():
+        follows_layer = False
+        for module in _in_order(chain):
+            if isinstance(module, _BatchNorm) and follows_layer:
+                norms.append(module)
+            elif not isinstance(module, nn.Dropout | nn.Identity | nn.Flatten):
+                follows_layer = module in layers
+    return list(dict.fromkeys(norms))
 
 
 def parts_of_memories(model: nn.Module) -> set[nn.Module]:
@@ -86,6 +100,12 @@ def skipped_modules(model: nn.Module, skip: str | Iterable[str]) -> set[nn.Modul
     modules = dict(model.named_modules(remove_duplicate=False))
     check_names("skip", names, modules.keys() - {""}, "a module of this model")
     return {part for name in names for part in modules[name].modules()}
+
+
+def _in_order(module: nn.Module) -> list[nn.Module]:
+    if isinstance(module, nn.Sequential):
+        return [part for child in module for part in _in_order(child)]
+    return [module]
 
 
 def _weights_of(layer: Layer) -> set[nn.Parameter]:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from hamtorch.models.budget import Budget, shares_by_size
 from hamtorch.models.gradient_scorer import GradientScorer
-from hamtorch.models.names import check_names, prunable_layers, unwrapped
+from hamtorch.models.names import check_names, norms_after, prunable_layers, unwrapped
 from hamtorch.models.replicas import Replicas
 from hamtorch.models.rounds import Extent, extent, rewired
 from hamtorch.models.scorer import Scorer
@@ -28,7 +28,7 @@ _PRUNING_SHARE = 0.8
 # A short run has this many rounds, but new weights need some steps to grow.
 _ROUNDS = 12
 _MIN_STEPS_PER_ROUND = 8
-_REWIRED = "a layer that is rewired"
+_REWIRED = "a layer of ours that this optimiser trains, or a frozen one, outside `skip`"
 
 
 class Rewirer:
@@ -51,6 +51,8 @@ class Rewirer:
         fan_in: The most inputs that a neuron ends with. A mapping gives layers' names their own.
         wiring: A `Wiring` for every layer, or a mapping of layers' names to their own. Its
             `allowed` and `signs` hold after every step, and `fan_out` is reached as `fan_in` is.
+            Under `signs`, a batch normalisation that follows the layer in an `nn.Sequential` is
+            kept from negative gains.
         skip: The names of modules whose wiring stays as it is.
         every: The steps between two rounds; by default 200, or fewer in a short run.
         until: The share of `steps` after which the wiring is final.
@@ -110,6 +112,8 @@ class Rewirer:
         self._scorers = {
             name: self._scorer(layer, wirings[name], optimizers) for name, layer in layers.items()
         }
+        signed = {layers[name] for name, limits in wirings.items() if limits.signs is not None}
+        self._signed_norms = [norm for norm in norms_after(signed, model) if norm.affine]
         self._step = 0
         # Each layer's extent at the first step, from which its limits fall.
         self._initial: dict[str, dict[str, int]] = {}
@@ -118,8 +122,7 @@ class Rewirer:
     def step(self) -> None:
         """Count one step of the optimiser, and rewire if a round is due."""
         self._step += 1
-        for scorer in self._scorers.values():
-            scorer.keep_signs()
+        self._keep_signs()
         if self._is_round(self._step):
             self._rewire()
         self._prepare()
@@ -129,8 +132,7 @@ class Rewirer:
         """Make the wiring final and within its limits now, for a run that ends early."""
         if self._step < self._last_step or not self._initial:
             self._step = max(self._step, self._last_step)
-            for scorer in self._scorers.values():
-                scorer.keep_signs()
+            self._keep_signs()
             self._rewire()
             self._prepare()
 
@@ -155,6 +157,13 @@ class Rewirer:
 
     def _scorer(self, layer: Layer, wiring: Wiring, optimizers: Sequence[Any]) -> Scorer:
         return GradientScorer(layer, wiring, optimizers, self._replicas)
+
+    def _keep_signs(self) -> None:
+        for scorer in self._scorers.values():
+            scorer.keep_signs()
+        # A negative gain would turn round all of a neuron's weights.
+        for norm in self._signed_norms:
+            norm.weight.clamp_(min=0)
 
     def _is_round(self, step: int) -> bool:
         last = self._last_step
@@ -230,6 +239,7 @@ def _wirings(wiring: Any, layers: Mapping[str, Layer]) -> dict[str, Wiring]:
         try:
             limits.check_fits(layers[name].out_features, layers[name].centre.shape[-1])
         except ValueError as error:
-            advice = "; map the layers' names to their own wirings" if named is not wiring else ""
+            is_shared = named is not wiring and len(layers) > 1
+            advice = "; map the layers' names to their own wirings" if is_shared else ""
             raise ValueError(f"in the layer {name!r}, {error}{advice}") from None
     return {name: named.get(name, Wiring()) for name in layers}

@@ -32,21 +32,32 @@ def rewired(
     """The layer's next connections: its strongest within `limits`, and that `share` of new ones."""
     networks = scorer.layer.networks or 1
     old = scorer.connections()
-    kept = scorer.permitted(old)
+    permitted = scorer.permitted(old.select(~scorer.wiring.opposes(old, old.weights)))
     options: dict[str, Any] = {"networks": networks, "symmetric": scorer.wiring.symmetric}
-    strength = scorer.strength(kept)
-    fits = strongest_connections(kept, strength, **options | limits._asdict())
-    kept = kept.select(fits)
-    regrown = int(share * len(kept.sources) / networks)
-    if not regrown:
+    strength = scorer.strength(permitted)
+    fits = strongest_connections(permitted, strength, **options | limits._asdict())
+    new = kept = permitted.select(fits)
+    if regrown := int(share * len(kept.sources) / networks):
+        candidates = scorer.permitted(scorer.candidates(regrown, generator))
+        if scorer.regrows_past_budget:
+            new = _with_more(kept, candidates, regrown, networks, scorer.wiring.symmetric)
+        else:
+            new = _with_swaps(kept, strength[fits], candidates, regrown, limits)
+    elif len(permitted.sources) < len(old.sources):
+        total = min(limits.connections, len(old.sources))
+        if (replacements := scorer.replacements(total, generator)) is not None:
+            new = _filled(kept, replacements, limits._replace(connections=total))
+    if new is kept:
         return kept
-    candidates = scorer.permitted(scorer.candidates(regrown, generator))
-    if scorer.regrows_past_budget:
-        new = _with_more(kept, candidates, regrown, networks, scorer.wiring.symmetric)
-    else:
-        new = _with_swaps(kept, strength[fits], candidates, regrown, limits)
     # A connection that returns in the round that dropped it keeps its weight.
     return new._replace(weights=values_from(new, old, old.weights), scale=old.scale, bias=old.bias)
+
+
+def _filled(kept: Connections, replacements: Connections, limits: Extent) -> Connections:
+    """`kept`, and as many of the best `replacements` as fit."""
+    offered = replacements.select(_is_absent(replacements, kept))
+    first = offered.weights.new_full(kept.sources.shape, torch.inf)
+    return _best(offered.added(kept.targets(), kept.sources, first), **limits._asdict())
 
 
 def _with_more(

@@ -51,6 +51,13 @@ class Scorer(ABC):
         """Whether the last step said anything about candidates."""
         return True
 
+    def replacements(self, count: int, generator: torch.Generator) -> Connections | None:
+        """Connections to take the places of forbidden ones, in a layer that had `count`.
+
+        The largest weights are chosen. None leaves the places empty.
+        """
+        return None
+
     def prepare(self, connections: int, generator: torch.Generator) -> None:  # noqa: B027
         """Get ready for a step that ends in a round, which leaves so many `connections`."""
 
@@ -67,13 +74,17 @@ class Scorer(ABC):
         layer = self.layer
         connections = layer.feature_connections()
         weights = connections.weights
+        if not weights.is_floating_point():
+            # Frozen codes cannot grow back, so the first round drops such connections.
+            return
         excess = weights.where(self.wiring.opposes(connections, weights), 0)
-        weight, positions = layer.weight_storage()
-        weight.view(-1)[slice(None) if positions is None else positions] -= excess
-        if isinstance(bias := getattr(layer, "bias", None), nn.Parameter):
+        storage, entries = self._weight_entries()
+        storage.view(-1)[entries] -= excess
+        bias = getattr(layer, "bias", None)
+        if isinstance(bias, nn.Parameter):
             joined = block_diagonal(connections, layer.networks or 1, layer.centre.shape[-1])
-            lost = connections.row_sums(excess * at_sources(joined, layer.centre.flatten()))
-            bias.add_((connections.scale * lost).view_as(bias))
+            lost_sums = connections.row_sums(excess * at_sources(joined, layer.centre.flatten()))
+            bias.add_((connections.scale * lost_sums).view_as(bias))
 
     def permitted(self, connections: Connections) -> Connections:
         """Those of `connections` that the layer may have."""
@@ -88,3 +99,8 @@ class Scorer(ABC):
             if self.wiring.symmetric:
                 is_permitted &= self.allowed[sources, neurons]
         return connections.select(is_permitted)
+
+    def _weight_entries(self) -> tuple[Tensor, Tensor | slice]:
+        """The tensor that holds the weights, and the index of the connections' flat entries."""
+        storage, positions = self.layer.weight_storage()
+        return storage, slice(None) if positions is None else positions

@@ -73,7 +73,7 @@ class Wiring:
         return cls(**{field.name: settings.get(field.name, field.default) for field in fields(cls)})
 
     @property
-    def couples_neurons(self) -> bool:
+    def needs_network_training(self) -> bool:
         """Whether only training the whole network can honour this wiring."""
         return bool(self.settings().keys() - {"allowed"})
 
@@ -146,7 +146,9 @@ class Wiring:
 
 
 def _as_signs(signs: Any) -> Tensor:
-    values = as_tensor(signs, "signs").flatten()
+    values = as_tensor(signs, "signs")
+    if values.ndim != 1:
+        raise ValueError(f"signs must be flat, one for each input, got shape {tuple(values.shape)}")
     if values.dtype == torch.bool or not torch.equal(values, values.sign()) or not len(values):
         raise ValueError("signs must hold only 1 (excitatory), -1 (inhibitory) and 0 (free)")
     return values.detach().to("cpu", torch.int8, copy=True)

@@ -37,7 +37,7 @@ _MAX_UNROLLED_LEVELS = 4
 
 def by_neuron(job: Job) -> list[StageList]:
     """The plan in which each neuron trains alone on an equal share, if the wiring allows one."""
-    if job.options.wiring.couples_neurons or job.equal_fan_in == 0:
+    if job.options.wiring.needs_network_training or job.equal_fan_in == 0:
         return []
     stages = _margin_stages(job)
     if job.options.bits is not None:

@@ -136,6 +136,29 @@ def test_signs_hold_after_every_step_and_the_rest_is_learnt(kind):
     torch.testing.assert_close(layer.linear_weight(), best, atol=0.2, rtol=0)
 
 
+@pytest.mark.parametrize("fan_in", [None, 5])
+def test_forbidden_connections_move_to_allowed_places(fan_in):
+    layer = ham.CompactLayer(200, 20, fan_in=5, trainable=True)
+    allowed = (torch.arange(200) - 10 * torch.arange(20)[:, None]) % 200 < 12
+    before = layer.linear_weight().detach()
+    optimizer = torch.optim.Adam(layer.parameters())
+    ham.Rewirer(layer, optimizer, 100, fan_in=fan_in, wiring=ham.Wiring(allowed=allowed)).step()
+    connections = layer.connection_list()
+    assert layer.connections == 100 and allowed[connections.targets(), connections.sources].all()
+    assert torch.equal(layer.linear_weight(), before * allowed) and connections.counts.min() > 0
+
+
+def test_a_frozen_layer_loses_its_wrong_signs_and_no_gain_turns_them_round():
+    frozen = ham.HebbianLayer.from_weight([[1.0, -1, 1], [1, 1, -1]]).compact(1)
+    signed, free = nn.BatchNorm1d(2), nn.BatchNorm1d(2)
+    model = nn.Sequential(nn.Sequential(frozen), nn.Dropout(), signed, ham.HebbianLayer(2), free)
+    signed.weight.data[0] = free.weight.data[0] = -1
+    optimizer = torch.optim.Adam(model.parameters())
+    ham.Rewirer(model, optimizer, 9, wiring={"0.0": ham.Wiring(signs=[1, 1, 1])}).step()
+    assert frozen.linear_weight().sign().tolist() == [[1, 0, 1], [1, 1, 0]]
+    assert signed.weight.tolist() == [0, 1] and free.weight.tolist() == [-1, 1]
+
+
 def test_a_round_passes_over_a_candidate_that_would_take_the_wrong_sign():
     weight = torch.tensor([[4.0, 0.1, 3, -2, 0, 0, 0]])
     layer = ham.HebbianLayer.from_weight(weight, bias=torch.ones(1), centre=torch.ones(7))
@@ -241,7 +264,7 @@ def test_mistakes_are_named(mlp):
     for wiring, cause in [
         (ham.Wiring(allowed=torch.ones(48, 64)), "'2', allowed=.*map the layers' names"),
         ({"0": ham.Wiring(signs=[1, -1])}, "each of the 64 inputs"),
-        ({"1": ham.Wiring()}, "not a layer that is rewired"),
+        ({"1": ham.Wiring()}, "not a layer of ours that this optimiser trains"),
         (ham.Wiring(symmetric=True), "symmetric"),
         (ham.Wiring(weight_noise=0.1), "weight_noise"),
         (8, "must be a hamtorch.Wiring"),
@@ -284,6 +307,16 @@ def test_the_callback_does_what_a_loop_does_and_resumes(tmp_path):
     whole = fit([training.Rewiring(density=0.2, every=3), saving], 2)
     same(whole, loop[0], 1e-9)
     same(fit([training.Rewiring(density=0.2, every=3)], 2, tmp_path / "epoch=0.ckpt"), whole)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_callback_takes_a_wiring():
+    wiring = {"model.3": ham.Wiring(2, signs=[1, -1] * 12)}
+    model = fit([training.Rewiring(wiring=wiring)], 1)
+    assert wiring["model.3"].breaches(network()[3].connection_list(), 24) == ["fan_out", "signs"]
+    assert wiring["model.3"].breaches(model[3].connection_list(), 24) == []
+    with pytest.raises(ValueError, match="in the Wiring"):
+        training.Rewiring(wiring=wiring, fan_out=3)
 
 
 def test_a_run_that_stops_short_of_its_budget_says_so():

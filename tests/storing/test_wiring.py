@@ -152,7 +152,7 @@ def test_a_wiring_that_cannot_work_says_what_to_loosen(options, advice, generato
 
 
 def test_a_memory_that_breaks_its_wiring_is_never_returned(generator, monkeypatch):
-    monkeypatch.setattr(ham.Wiring, "couples_neurons", False)
+    monkeypatch.setattr(ham.Wiring, "needs_network_training", False)
     with pytest.raises(RuntimeError, match="fan_out, symmetric"):
         ham.store(ham.random_patterns(3, 40, generator=generator), wiring=ham.Wiring(12, True))
 
@@ -224,7 +224,7 @@ def test_the_fewest_connections_are_found(generator, monkeypatch):
 def test_each_source_keeps_to_its_sign(levels, bits, symmetric, generator, tmp_path):
     patterns = torch.randint(levels, (5, 8, 8), generator=generator)
     signs = torch.tensor([1, 1, -1, 0]).repeat(16)
-    wiring = ham.Wiring(symmetric=symmetric, signs=signs.view(8, 8))
+    wiring = ham.Wiring(symmetric=symmetric, signs=signs)
     ham.save(ham.store(patterns, fan_in=16, bits=bits, wiring=wiring), tmp_path / "m")
     memory = ham.load(tmp_path / "m")
     weight = weights_of(memory)
@@ -236,7 +236,7 @@ def test_each_source_keeps_to_its_sign(levels, bits, symmetric, generator, tmp_p
 
 @pytest.mark.usefixtures("shorter_runs")
 def test_signs_that_cannot_be_kept_are_named():
-    for signs in ([2, 1], [0.5], [True, False], [], [torch.nan]):
+    for signs in ([2, 1], [0.5], [True, False], [], [torch.nan], [[1], [-1]]):
         with pytest.raises(ValueError, match="signs"):
             ham.Wiring(signs=signs)
     patterns = [[1, 1, 1], [-1, -1, -1]]

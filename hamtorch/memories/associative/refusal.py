@@ -102,7 +102,7 @@ def _check_machine(options: StoreOptions, count: int, size: int, outputs: int) -
     if options.bits is None:
         check_dense_fits(outputs * size)
     connections = outputs * options.equal_fan_in(outputs, size)
-    rewired = options.wiring.couples_neurons
+    rewired = options.wiring.needs_network_training
     check_fits(
         f"a memory of {connections:,} connections",
         connections * (_BYTES_PER_REWIRED_CONNECTION if rewired else _BYTES_PER_CONNECTION),
