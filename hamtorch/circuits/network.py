@@ -10,14 +10,16 @@ from hamtorch.circuits.counters import Counters, index_bits
 from hamtorch.circuits.onnx_graph import Graph
 from hamtorch.circuits.onnx_steps import bucketize
 from hamtorch.circuits.scores import Scores
-from hamtorch.circuits.spiking import SpikingLayer, check_weight_count, weight_matrix
+from hamtorch.circuits.spiking import SpikingLayer, check_weight_count
 from hamtorch.circuits.threshold import ThresholdCircuit
 from hamtorch.circuits.verilog_logic import knock_out, read_as_now
-from hamtorch.circuits.verilog_sums import MAX_TABLE_BITS, threshold_logic
+from hamtorch.circuits.verilog_sums import MAX_TABLE_BITS, threshold_logic, tied_share
 from hamtorch.patterns.levels import Levels
 
 # The registers of the input, of the classes' sums and of their scores.
 _FIXED_STAGES = 3
+# By chance, under one float32 sum in a million is within rounding of a threshold.
+_MAX_TIED_SHARE = 1e-4
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -50,6 +52,8 @@ class NetworkCircuit(Circuit):
             "input_thresholds": {"threshold": self.input.thresholds},
             "input_levels": {"level": self.input.values},
         }
+        sizes = torch.tensor([layer.output_size for layer in self.layers.values()], device="cpu")
+        tables["layers"] = {"layer": torch.arange(len(sizes), device="cpu"), "neurons": sizes}
         for index, layer in enumerate(self.layers.values()):
             tables |= {f"layer{index}_{name}": table for name, table in layer.csv_tables().items()}
         counters, gain, offset, _ = self.scores
@@ -68,12 +72,10 @@ class NetworkCircuit(Circuit):
                 "each MultilevelThreshold two"
             )
         weight_count = sum(layer.size * layer.output_size for layer in layers)
-        weight_count += self._scored_size * self.output_size
+        weight_count += (self._scored_size + self.output_size) * self.output_size
         check_weight_count(weight_count, "export it to ONNX or Verilog")
-        counters, gain, offset, _ = self.scores
-        weight = gain[:, None] * weight_matrix(counters.connections, self._scored_size)
         hidden = [spiking for layer in layers for spiking in layer.nir_layers()]
-        return [*hidden, SpikingLayer(weight, -offset, spikes=False)]
+        return hidden + self.scores.nir_layers(self._scored_size)
 
     def onnx_step(self, graph: Graph, rows: str) -> OnnxStep:
         thresholds, amounts = self.input.thresholds[None], self.input.values
@@ -83,10 +85,13 @@ class NetworkCircuit(Circuit):
         scores = self.scores.onnx_scores(graph, rows, self._scored_size, self.state_dtype)
         return OnnxStep(scores, graph("ArgMax", scores, axis=1, keepdims=0))
 
-    def verilog_step(self) -> list[str]:
+    def verilog_pipeline(self) -> list[str]:
         """The pipeline from the input `x` to the output `label`, on the clock `clk`."""
         if self.output_size < 2:
-            raise ValueError("Verilog gives the index of the largest output, so it needs two")
+            raise ValueError(
+                "Verilog gives the index of the largest output, so it needs two; for a yes or no, "
+                "train two outputs with cross_entropy"
+            )
         if self.scores.counters.connections.weights.is_floating_point():
             raise _needs_integers(self.scores_name, "it is the last")
         width = self.size * index_bits(len(self.input))
@@ -109,7 +114,7 @@ class NetworkCircuit(Circuit):
     @property
     def _scored_size(self) -> int:
         """The inputs of the last layer."""
-        return [self.size, *(layer.output_size for layer in self.layers.values())][-1]
+        return next(reversed(self.layers.values())).output_size if self.layers else self.size
 
 
 def _layer_logic(name: str, layer: ThresholdCircuit) -> list[str]:
@@ -123,13 +128,15 @@ def _layer_logic(name: str, layer: ThresholdCircuit) -> list[str]:
         reason = f"a neuron reads {input_bits:,} bits, where a truth table takes {MAX_TABLE_BITS}"
         raise _needs_integers(name, reason)
     cuts = layer.edges + counters.offsets()[:, None]
+    if tied_share(counters, cuts) > _MAX_TIED_SHARE:
+        raise _needs_integers(name, "its sums fall on its thresholds, where rounding decides")
     return threshold_logic(counters, cuts, index_bits(len(layer.outputs)))
 
 
 def _needs_integers(name: str, reason: str) -> ValueError:
     return ValueError(
-        f"Verilog needs integer weights in the layer {name!r}, as {reason}; train for them with "
-        "sparsify(..., bits=4), or round them by replacing the layer with its compact(bits=4)"
+        f"Verilog needs integer sums in the layer {name!r}, as {reason}; give it few-bit weights, "
+        "by sparsify(..., bits=4) or its compact(bits=4), and inputs of small integer levels"
     )
 
 

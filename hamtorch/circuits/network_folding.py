@@ -1,7 +1,8 @@
 """Folds a network's levels, scales, biases and normalisation into whole thresholds.
 
-A neuron's field depends on its inputs only through the integer sum of weight × amount. So the
-model's own modules are run on such sums, and every tie falls as it does in Python.
+A neuron's field depends on its inputs only through the integer sum of weight × amount. So such
+sums are scaled as a compact layer scales them and run through the model's own normalisation, and
+every tie falls as it does in Python.
 """
 
 import math
@@ -60,6 +61,12 @@ class _Grid(NamedTuple):
         """The amounts, in the narrowest floating-point dtype that holds them."""
         return Levels.listed(self.amounts).values.cpu()
 
+    @property
+    def max_units(self) -> float:
+        """The largest magnitude of a level, in the power of two of which all are multiples."""
+        levels = self.low + self.spacing * self.values.double()
+        return float(levels.abs().max()) / common_unit(levels)
+
 
 class _Fields:
     """A block's fields, after its normalisation, as a function of each neuron's sum.
@@ -73,31 +80,20 @@ class _Fields:
     """
 
     def __init__(self, block: Block, grid: _Grid, sample: Tensor) -> None:
+        _check_sizes(block, sample.shape[1])
         self._block, self._grid, self._device = block, grid, sample.device
         links = self._links = block.layer.connection_list().to("cpu").nonzero()
         self._sum_dtype, _ = layer_dtypes(sample, links.bias)
         self._dtype = block.layer(sample).dtype
         weights = links.weights.double()
         self._sums_at_zero = grid.low * links.row_sums(weights)
-        gain = links.scale.double() * grid.spacing
-        offset = links.scale.double() * self._sums_at_zero + links.bias.double()
-        for norm in block.norms:
-            gain, offset = _normalised(norm, gain, offset)
-        if not (gain.isfinite().all() and offset.isfinite().all()):
-            raise ValueError(f"the normalisation after the layer {block.name!r} is not finite")
-        self._signs, self.gain, self.offset = gain.sign(), gain.abs(), offset
+        gain, self.offset = self._gain_and_offset()
+        self._signs, self.gain = gain.sign(), gain.abs()
 
-        norm_of_weights = float(links.row_sums(weights.abs()).max())
-        largest_sum = norm_of_weights * grid.amounts[-1]
-        self.is_integer = not weights.frac().any() and largest_sum < FLOAT64_HALVES
-        weights = weights * at_targets(links, self._signs)
-        ones = torch.ones_like(gain)
-        weights = weights.long() if self.is_integer else weights
-        rising = Connections(links.counts, links.sources, weights, ones, 0 * ones)
-        self.counters = Counters(rising.nonzero(), grid.amounts)
-        levels = grid.low + grid.spacing * grid.values.double()
-        units = norm_of_weights * float(levels.abs().max()) / common_unit(levels)
-        self.is_rounded = units > 2 / torch.finfo(self._sum_dtype).eps
+        l1_norm = float(links.row_sums(weights.abs()).max())
+        self.is_integer = not weights.frac().any() and l1_norm * grid.amounts[-1] < FLOAT64_HALVES
+        self.is_rounded = l1_norm * grid.max_units > 2 / torch.finfo(self._sum_dtype).eps
+        self.counters = Counters(self._rising_connections(), grid.amounts)
 
     def __call__(self, sums: Tensor) -> Tensor:
         """The model's own fields at these `sums` (rows, neurons) of `counters`, on the CPU."""
@@ -118,44 +114,63 @@ class _Fields:
                 "such as (-3, -1, 1, 3)"
             )
 
+    def _gain_and_offset(self) -> tuple[Tensor, Tensor]:
+        scale = self._links.scale.double()
+        gain = scale * self._grid.spacing
+        offset = scale * self._sums_at_zero + self._links.bias.double()
+        for norm in self._block.norms:
+            gain, offset = _normalised(norm, gain, offset)
+        if not (gain.isfinite().all() and offset.isfinite().all()):
+            name = self._block.name
+            raise ValueError(f"the normalisation after the layer {name!r} is not finite")
+        return gain, offset
+
+    def _rising_connections(self) -> Connections:
+        links, ones = self._links, torch.ones_like(self.gain)
+        weights = links.weights.double() * at_targets(links, self._signs)
+        weights = weights.long() if self.is_integer else weights
+        return Connections(links.counts, links.sources, weights, ones, 0 * ones).nonzero()
+
 
 def network_circuit(model: nn.Sequential) -> NetworkCircuit:
     """The circuit that scores as `model` does in evaluation mode."""
-    threshold, blocks = blocks_of(model)
-    size = blocks[0].layer.in_features
+    first, blocks = blocks_of(model)
     if (last := blocks[-1]).threshold is not None:
         blocks.append(Block(last.name, _identity(last)))
-    sample = input_sample(model, size)
-    input = Levels(_Grid.of(threshold).values, threshold.thresholds.detach().cpu().double())
-    probe_dtype = torch.promote_types(sample.dtype, torch.float32)
-    layers = {}
-    with evaluating(model, sample.device):
-        for block in blocks:
-            _check_sizes(block, sample.shape[1])
-            sample = threshold(sample)
+    probe = input_sample(blocks)
+    *hidden_blocks, head = blocks
+    layers, threshold = {}, first
+    with evaluating(model, probe.device):
+        # One row goes through the model, to show each layer's width and dtype.
+        sample = first(probe)
+        for block in hidden_blocks:
             fields = _Fields(block, _Grid.of(threshold), sample)
-            if block.threshold is not None:
-                threshold = block.threshold
-                layers[block.name] = _hidden_layer(fields, threshold, sample.shape[1])
-            sample = fields(fields.gain.new_zeros(1, len(fields.gain))).to(sample.device)
-        scores = _scores(fields)
+            assert block.threshold is not None
+            threshold = block.threshold
+            layers[block.name] = _hidden_layer(fields, threshold, sample.shape[1])
+            sample = threshold(block.fields(sample))
+        scores = _scores(_Fields(head, _Grid.of(threshold), sample))
+        output = head.fields(sample)
     return NetworkCircuit(
-        **_ports(size, len(scores.gain), None),
-        probe_dtype=probe_dtype,
-        state_dtype=torch.promote_types(sample.dtype, torch.float32),
-        input=input,
+        **_feed_forward_ports(probe.shape[1], output.shape[1], None),
+        probe_dtype=torch.promote_types(probe.dtype, torch.float32),
+        state_dtype=torch.promote_types(output.dtype, torch.float32),
+        input=Levels(_Grid.of(first).values, first.thresholds.detach().cpu().double()),
         layers=layers,
         scores=scores,
-        scores_name=last.name,
+        scores_name=head.name,
     )
 
 
-def input_sample(model: nn.Sequential, size: int) -> Tensor:
-    """One input (1, size), on the device of `model` and in the dtype that it computes in."""
-    floats = (
-        tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()
-    )
-    return next(floats).new_zeros(1, size)
+def input_sample(blocks: list[Block]) -> Tensor:
+    """One input (1, size), on the device of `blocks` and in the dtype that they compute in.
+
+    Thresholds do not tell, as they keep their dtype through a cast.
+    """
+    modules = nn.ModuleList(part for block in blocks for part in (*block.norms, block.layer))
+    tensors = *modules.parameters(), *modules.buffers()
+    first_float = next(tensor for tensor in tensors if tensor.is_floating_point())
+    return first_float.new_zeros(1, blocks[0].layer.in_features)
 
 
 def _hidden_layer(fields: _Fields, threshold: MultilevelThreshold, size: int) -> ThresholdCircuit:
@@ -169,10 +184,11 @@ def _hidden_layer(fields: _Fields, threshold: MultilevelThreshold, size: int) ->
         fields.check_ties(edges)
         cuts = bisect_cuts(lambda sums: fields(sums.T).T, thresholds, len(edges), int(largest))
         edges = cuts + 0.5
-        bits = 1 + int(counters.connections.weights.abs().sum()).bit_length()
+        magnitudes = counters.connections.weights.abs()
+        bits = 1 + (int(magnitudes.max()).bit_length() if len(magnitudes) else 0)
     inputs, outputs = Levels.listed(counters.amounts).to("cpu"), _Grid.of(threshold).values
     return ThresholdCircuit(
-        **_ports(size, len(edges), inputs),
+        **_feed_forward_ports(size, len(edges), inputs),
         probe_dtype=inputs.values.dtype,
         state_dtype=outputs.dtype,
         links=counters.connections,
@@ -227,7 +243,7 @@ def _check_sizes(block: Block, inputs: int) -> None:
         )
 
 
-def _ports(size: int, output_size: int, levels: Levels | None) -> dict:
+def _feed_forward_ports(size: int, output_size: int, levels: Levels | None) -> dict:
     return {
         "shape": (size,),
         "output_shape": (output_size,),

@@ -8,6 +8,7 @@ from torch import Tensor
 from hamtorch.circuits.counters import Counters, index_bits
 from hamtorch.circuits.onnx_graph import Graph
 from hamtorch.circuits.onnx_steps import weighted_sums
+from hamtorch.circuits.spiking import SpikingLayer, weight_matrix
 from hamtorch.circuits.verilog_logic import bit_range, lookup_function, widened, wrapped
 from hamtorch.circuits.verilog_sums import Sums
 
@@ -45,20 +46,32 @@ class Scores(NamedTuple):
         scaled = graph("Mul", sums, graph.constant(self.gain, torch.float64))
         return graph.cast(graph("Add", scaled, graph.constant(self.offset, torch.float64)), dtype)
 
+    def nir_layers(self, width: int) -> list[SpikingLayer]:
+        """The scores of `width` spikes. The gain comes last, so that equal sums stay equal."""
+        has_gain = self.gain > 0
+        offset_in_sums = torch.where(has_gain, self.offset / self.gain, 0)
+        weight = weight_matrix(self.counters.connections, width)
+        return [
+            SpikingLayer(weight, -offset_in_sums, spikes=False),
+            SpikingLayer(self.gain.diag(), torch.where(has_gain, 0, -self.offset), spikes=False),
+        ]
+
     def verilog_stages(self) -> tuple[list[str], int]:
         """Two stages from `now` to the registers score<i>, and the bits of those.
 
         They hold integers that are in the order of the model's scores, ties included.
         """
         if self.table is None:
-            raise ValueError("the last layer's sums are too large; give it fewer bits or inputs")
+            raise ValueError(
+                "the last layer's sums are too large; give it fewer bits or inputs, or inputs of "
+                "small integer levels, such as (-3, -1, 1, 3)"
+            )
         sums = Sums(self.counters)
         widths, expressions = zip(*map(sums.sum, sums.neurons()), strict=True)
         is_reached = torch.arange(len(self.table), device="cpu")[:, None] <= self._max_sums
         ranks = _ranks(self.table.double(), is_reached)
-        functions, scores, score_bits = self._shifted_sums(
-            ranks, is_reached, widths
-        ) or self._listed_ranks(ranks)
+        shifted = self._shifted_sums(ranks, is_reached, widths)
+        functions, scores, score_bits = self._listed_ranks(ranks) if shifted is None else shifted
         lines = [
             *sums.functions,
             *functions,

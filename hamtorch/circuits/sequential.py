@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from hamtorch.nn.layer import Layer
 from hamtorch.nn.module import ExactModule
@@ -14,14 +14,16 @@ _NORMS = nn.BatchNorm1d, nn.SyncBatchNorm
 # In evaluation, these leave a batch of rows as it is.
 _IDLE = nn.Identity, nn.Dropout, nn.Flatten
 _SUPPORTED = "HebbianLayer, CompactLayer, nn.BatchNorm1d and MultilevelThreshold"
-# By the module that defines a class, or one of its bases.
-_SUBSTITUTES = {
-    "linear": "convert it with sparsify(model, ..., bits=4)",
-    "activation": "use a MultilevelThreshold for an activation, and leave out a final softmax",
-    "normalization": "use nn.BatchNorm1d",
-    "instancenorm": "use nn.BatchNorm1d",
-    "conv": "use an nn.Linear, which sparsify(fresh=True, data=) wires to local inputs",
-}
+_SUBSTITUTES = (
+    (nn.Linear, "convert it with sparsify(model, ..., bits=4)"),
+    (nn.Softmax | nn.LogSoftmax, "leave it out, as it does not change the label"),
+    (
+        nn.ReLU | nn.LeakyReLU | nn.GELU | nn.SiLU | nn.ELU | nn.Tanh | nn.Hardtanh | nn.Sigmoid,
+        "use a MultilevelThreshold for an activation",
+    ),
+    (nn.LayerNorm | nn.RMSNorm | nn.GroupNorm | nn.InstanceNorm1d, "use nn.BatchNorm1d"),
+    (nn.Conv1d | nn.Conv2d, "use an nn.Linear, which sparsify(fresh=True, data=) wires locally"),
+)
 
 
 @dataclass
@@ -33,6 +35,10 @@ class Block:
     norms: list[Any] = field(default_factory=list)
     threshold: MultilevelThreshold | None = None
 
+    def fields(self, input: Tensor) -> Tensor:
+        """What its threshold gets."""
+        return nn.Sequential(self.layer, *self.norms)(input)
+
 
 def blocks_of(model: nn.Sequential) -> tuple[MultilevelThreshold, list[Block]]:
     """The threshold on the input of `model`, and the blocks that follow."""
@@ -43,7 +49,7 @@ def blocks_of(model: nn.Sequential) -> tuple[MultilevelThreshold, list[Block]]:
     if not modules or not isinstance(first := modules[0][1], MultilevelThreshold):
         raise ValueError(
             "a network for export must start with a MultilevelThreshold, whose levels are the "
-            "chip's input"
+            "chip's input; scale the features before they reach the model"
         )
     blocks: list[Block] = []
     for name, module in modules[1:]:
@@ -74,13 +80,7 @@ def _modules_in_order(model: Any, name: str) -> Iterator[tuple[str, nn.Module]]:
 
 def _check_module(name: str, module: Any) -> None:
     if isinstance(module, Layer):
-        if module.networks is not None:
-            raise _refusal(name, module, "pick one network of the ensemble, with select(index)")
-        try:
-            module._check_has_values()
-            module.connection_list().check(module.in_features)
-        except ValueError as error:
-            raise _refusal(name, module, f"{error}; use a HebbianLayer or CompactLayer") from None
+        _check_layer(name, module)
     elif isinstance(module, (MultilevelThreshold, nn.Sequential, *_NORMS, *_IDLE)):
         if not _is_unchanged(module, (*_NORMS, *_IDLE)):
             raise _refusal(name, module, "it has hooks or a forward of its own; use a plain one")
@@ -89,18 +89,42 @@ def _check_module(name: str, module: Any) -> None:
         if isinstance(module, nn.Flatten) and module.start_dim != 1:
             raise _refusal(name, module, "a network takes a batch of rows; use nn.Flatten(1)")
     else:
-        families = [base.__module__.rpartition(".")[2] for base in type(module).__mro__]
-        advice = (_SUBSTITUTES[family] for family in families if family in _SUBSTITUTES)
+        advice = (advice for classes, advice in _SUBSTITUTES if isinstance(module, classes))
         raise _refusal(name, module, next(advice, f"use only {_SUPPORTED}"))
+
+
+def _check_layer(name: str, layer: Layer) -> None:
+    if layer.networks is not None:
+        raise _refusal(name, layer, "pick one network of the ensemble, with select(index)")
+    if _is_intercepted(layer):
+        raise _refusal(name, layer, "it has hooks, which a circuit cannot hold; remove them")
+    try:
+        layer._check_has_values()
+        connections = layer.connection_list()
+    except ValueError as error:
+        raise _refusal(name, layer, f"{error}; use a HebbianLayer or CompactLayer") from None
+    try:
+        connections.check(layer.in_features)
+    except ValueError as error:
+        raise _refusal(name, layer, str(error)) from None
 
 
 def _is_unchanged(module: nn.Module, classes: tuple[Any, ...]) -> bool:
     """Whether `module` computes as the library's class does, or as one of torch's `classes`."""
+    if _is_intercepted(module):
+        return False
     if isinstance(module, ExactModule):
-        return not (module.overrides(*module._computing_methods) or module._hooks_change_output())
+        return not module.overrides(*module._computing_methods)
     forward = getattr(module.forward, "__func__", None)
-    has_hooks = module._forward_hooks or module._forward_pre_hooks
-    return not has_hooks and any(forward is known.forward for known in classes)
+    return any(forward is known.forward for known in classes)
+
+
+def _is_intercepted(module: nn.Module) -> bool:
+    """Whether the user's code runs around `forward`. No trial shows that it changes nothing."""
+    hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    homes = (str(getattr(hook, "__module__", "")) for hook in hooks)
+    has_hooks = any(not home.startswith("hamtorch.") for home in homes)
+    return has_hooks or type(module).__call__ is not nn.Module.__call__
 
 
 def _refusal(name: str, module: nn.Module, advice: str) -> ValueError:

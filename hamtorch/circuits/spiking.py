@@ -19,7 +19,7 @@ class SpikingLayer(NamedTuple):
     Attributes:
         weight: (neurons, inputs).
         threshold: (neurons,).
-        spikes: If False, the layer is the last, and gives weight @ spikes - threshold as it is.
+        spikes: If False, it gives weight @ inputs - threshold as it is.
     """
 
     weight: Tensor

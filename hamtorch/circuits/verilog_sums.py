@@ -60,7 +60,7 @@ class Sums:
 
     def level(self, inputs: Sequence[Input], cuts: Sequence[float], width: int) -> str:
         """The number of the ascending `cuts` that the sum of a few `inputs` passes."""
-        levels = np.searchsorted(cuts, self._all_sums(inputs)).tolist()
+        levels = np.searchsorted(cuts, self.all_sums(inputs)).tolist()
         return self._look_up(levels, width, self._index(inputs))
 
     def sum(self, inputs: Sequence[Input]) -> tuple[int, str]:
@@ -77,13 +77,25 @@ class Sums:
             terms = [f"({' + '.join(chain)})" for chain in chains]
         return width, " + ".join(terms) or "1'd0"
 
+    def all_sums(self, inputs: Sequence[Input]) -> tuple[int, ...]:
+        """The unsigned sum at each index of their table. An unused one counts as the top level."""
+        weights = tuple(input.weight for input in inputs)
+        if weights not in self._tables:
+            amounts = np.take(self._counters.amounts, range(2**self._bits), mode="clip")
+            sums = np.zeros(1, int)
+            for weight in weights:
+                terms = abs(weight) * (amounts if weight > 0 else self._counters.top - amounts)
+                sums = np.add.outer(sums, terms).ravel()
+            self._tables[weights] = tuple(sums.tolist())
+        return self._tables[weights]
+
     def _width(self, inputs: Sequence[Input]) -> int:
         largest = self._counters.top * sum(abs(int(input.weight)) for input in inputs)
         return index_bits(largest + 1)
 
     def _partial_sum(self, inputs: Sequence[Input], width: int) -> str:
         own_width = self._width(inputs)
-        partial_sum = self._look_up(self._all_sums(inputs), own_width, self._index(inputs))
+        partial_sum = self._look_up(self.all_sums(inputs), own_width, self._index(inputs))
         return widened(partial_sum, own_width, width)
 
     def _product(self, input: Input, width: int) -> str:
@@ -97,18 +109,6 @@ class Sums:
             amount = f"({amount_bits}'d{top} - {amount})"
         return f"{width}'d{abs(int(input.weight))}*{widened(amount, amount_bits, width)}"
 
-    def _all_sums(self, inputs: Sequence[Input]) -> tuple[int, ...]:
-        """The unsigned sum at each value of `_index`. An unused index counts as the top level."""
-        weights = tuple(input.weight for input in inputs)
-        if weights not in self._tables:
-            amounts = np.take(self._counters.amounts, range(2**self._bits), mode="clip")
-            sums = np.zeros(1, int)
-            for weight in weights:
-                terms = abs(weight) * (amounts if weight > 0 else self._counters.top - amounts)
-                sums = np.add.outer(sums, terms).ravel()
-            self._tables[weights] = tuple(sums.tolist())
-        return self._tables[weights]
-
     def _index(self, inputs: Sequence[Input]) -> str:
         selects = [f"now[{part_select(input.source, self._bits)}]" for input in inputs]
         return selects[0] if len(selects) == 1 else f"{{{', '.join(selects)}}}"
@@ -120,6 +120,17 @@ class Sums:
             constants = [f"{width}'d{entry}" for entry in entries]
             self.functions += lookup_function(self._names[key], width, constants)
         return f"{self._names[key]}({index})"
+
+
+def tied_share(counters: Counters, cuts: Tensor) -> float:
+    """The share of truth tables' entries whose sum is within float32's rounding of a cut."""
+    sums, tied, entries = Sums(counters), 0, 0
+    for inputs, neuron_cuts in zip(sums.neurons(), cuts.numpy(), strict=True):
+        table = np.array(sums.all_sums(inputs))
+        gaps = np.abs(table[:, None] - neuron_cuts)
+        tied += int((gaps < np.finfo(np.float32).eps * table.max()).sum())
+        entries += len(table)
+    return tied / entries
 
 
 def threshold_logic(counters: Counters, cuts: Tensor, bits: int) -> list[str]:

@@ -9,7 +9,7 @@ from hamtorch.circuits.network import NetworkCircuit
 from hamtorch.export.folding import circuit_of
 from hamtorch.export.verilog_memory import memory_files
 from hamtorch.export.verilog_network import network_files
-from hamtorch.export.verilog_text import check_name
+from hamtorch.export.verilog_text import check_name, check_name_is_free
 from hamtorch.export.writing import write_folder
 from hamtorch.models.names import unwrapped
 from hamtorch.patterns.coercion import Values
@@ -78,5 +78,6 @@ def export_verilog(
     else:
         name = name or "memory"
         texts = memory_files(module, circuit, name, probes, max_steps)
+    check_name_is_free(name, texts[0])
     files = f"{name}.v", f"{name}_tb.v", f"{name}_readme.md"
     return write_folder(folder, dict(zip(files, texts, strict=True)), overwrite)

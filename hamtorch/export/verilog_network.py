@@ -87,7 +87,7 @@ def network_files(
         "label_top": label_bits - 1,
         "latency": circuit.latency,
     }
-    module = _MODULE.format(**fields, logic="\n".join(circuit.verilog_step()))
+    module = _MODULE.format(**fields, logic="\n".join(circuit.verilog_pipeline()))
     rows = _default_rows(circuit) if probes is None else _checked_rows(probes, circuit.size)
     indices, labels = _examples(model, rows)
     examples = []
@@ -108,8 +108,8 @@ def network_files(
 @torch.no_grad()
 def _examples(model: nn.Sequential, rows: Tensor) -> tuple[Tensor, Tensor]:
     """The level indices of the inputs `rows`, and the labels that `model` gives them."""
-    threshold, _ = blocks_of(model)
-    rows = rows.to(input_sample(model, rows.shape[1]))
+    threshold, blocks = blocks_of(model)
+    rows = rows.to(input_sample(blocks))
     with evaluating(model, rows.device):
         indices = threshold.stairs.indices(threshold(rows), "probes")
         return indices.cpu(), model(rows).argmax(1)

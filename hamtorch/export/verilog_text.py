@@ -67,6 +67,13 @@ def check_name(name: str) -> None:
         raise ValueError(f"name= cannot be {name!r}, which is a keyword of Verilog")
 
 
+def check_name_is_free(name: str, module: str) -> None:
+    """Raise if a signal within the Verilog `module` has its `name` too."""
+    code = re.sub(r"//.*", "", module)
+    if len(re.findall(rf"(?<![\w']){name}\b", code)) > 1:
+        raise ValueError(f"name= cannot be {name!r}, which names one of the module's signals")
+
+
 def listed(values: Tensor) -> str:
     """`values` for a note."""
     return ", ".join(str(value).removesuffix(".0") for value in values.tolist())

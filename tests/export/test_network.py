@@ -40,7 +40,7 @@ endmodule
 
 def inputs(model=None):
     rows = 2 * torch.randn(COUNT, SIZE, generator=torch.Generator().manual_seed(1))
-    return rows if model is None else rows.to(next(model.parameters()).dtype)
+    return rows if model is None else rows.to(list(model.parameters())[-1].dtype)
 
 
 def classifier(bits=4, levels=(-1, 1), classes=5, bias=True, fan_ins=(3, 11, 9), seed=0):
@@ -95,6 +95,12 @@ def bytes_in():
     return model
 
 
+def learnable_input():
+    model = classifier()
+    model[0] = ham.MultilevelThreshold(thresholds=[0.1], learnable=True)
+    return model.bfloat16()
+
+
 def nested():
     model = classifier(classes=2)
     return nn.Sequential(nn.Flatten(), model[:4], nn.Dropout(), nn.Sequential(model[4:])).eval()
@@ -104,7 +110,7 @@ MAKERS = {
     "1 bit": lambda: classifier(1),
     "4 bits": classifier,
     "8 bits, 0 and 1": lambda: classifier(8, (0, 1), classes=3),
-    "no bias": lambda: classifier(1, bias=False, classes=7),
+    "no bias": lambda: classifier(2, bias=False, classes=7),
     "last norm": lambda: with_last(classifier()),
     "last threshold": lambda: with_last(classifier(), ham.MultilevelThreshold()),
     "hebbian": hebbian,
@@ -118,7 +124,7 @@ MAKERS = {
     "thirds": lambda: classifier(4, THIRDS),
     "bytes in": bytes_in,
     "float64": lambda: classifier().double(),
-    "bfloat16": lambda: classifier().bfloat16(),
+    "bfloat16": learnable_input,
 }
 TWO_LEVELS = list(MAKERS)[:9]
 made = cache(lambda name: MAKERS[name]())
@@ -187,7 +193,7 @@ def from_tables(folder, rows):
 
     amounts = read("input_levels")[(rows[..., None] > read("input_thresholds")[:, 0]).sum(-1), 0]
     hidden = []
-    for index in range(len(list(folder.glob("layer*_levels.csv")))):
+    for index in read("layers")[:, 0].astype(int):
         thresholds = read(f"layer{index}_neurons")[:, 1:]
         totals = sums(f"layer{index}", amounts, len(thresholds))
         hidden.append((totals[..., None] > thresholds).sum(-1))
@@ -232,6 +238,7 @@ def test_each_simulator_gives_the_models_outputs(model, simulator, tmp_path):
     expected, delay = outputs(model).view(6, 50, -1), simulator.delay
     assert delay < 5
     torch.testing.assert_close(scores[delay:], expected[: 6 - delay], atol=1e-4, rtol=0)
+    assert torch.equal(scores[delay:].argmax(2), expected[: 6 - delay].argmax(2))
 
 
 def test_floating_point_weights_go_to_onnx(package, tmp_path):
@@ -260,7 +267,7 @@ def test_a_narrow_neuron_is_one_table_and_one_scale_needs_no_ranks(yosys, tmp_pa
     first_layer = module.read_text().partition("endgenerate")[0]
     assert " + " not in first_layer and "rank" not in module.read_text()
     assert synthesise(module).tables < 24 + 2.5 * (20 * 11 + 5 * 9) + 100
-    assert "rank4(sum4)" in "".join(circuit_of(made("last norm")).verilog_step())
+    assert "rank4(sum4)" in "".join(circuit_of(made("last norm")).verilog_pipeline())
 
 
 def test_exporting_changes_nothing_even_in_training(tmp_path):
@@ -277,8 +284,13 @@ class Doubled(nn.BatchNorm1d):
         return 2 * super().forward(input)
 
 
+class Negated(nn.Sequential):
+    def __call__(self, input):
+        return -input
+
+
 def hooked(module):
-    module.register_forward_hook(lambda _, inputs, output: -output)
+    module.register_forward_hook(lambda _, inputs, output: output.clamp(max=1000))
     return module
 
 
@@ -295,6 +307,9 @@ def hooked(module):
         (2, hooked(nn.Identity()), "'2'.*hooks"),
         (2, hooked(nn.Sequential()), "'2'.*hooks"),
         (3, hooked(ham.MultilevelThreshold()), "'3'.*hooks"),
+        (7, hooked(ham.HebbianLayer(20, 5)), "'7'.*hooks"),
+        (2, Negated(), "'2'.*forward of its own"),
+        (7, nn.Softmax(1), "'7'.*leave it out"),
         (2, nn.Flatten(0), "Flatten"),
         (1, ham.QuadraticLayer(SIZE, 24), "'1'.*use a HebbianLayer"),
         (1, ham.CompactConv2d(1, 2, 3), "'1'.*use a HebbianLayer"),
@@ -312,19 +327,36 @@ def test_a_module_that_has_no_circuit_is_named(index, module, cause, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_weight_that_is_not_finite_is_refused(value, tmp_path):
+    model = classifier()
+    model[1].weights.data[0] = value
+    with pytest.raises(ValueError, match=r"'1'.*finite"):
+        ham.export_csv(model, tmp_path)
+
+
 def test_what_one_format_cannot_hold_is_refused(package, tmp_path):
     package("nir")
     floats = classifier(None)
+    floats[2].running_mean.add_(0.01)
     wide = nn.Sequential(*floats[:7], floats[7].compact(4))
     tied = classifier(1, THIRDS, bias=False)
+    sign = ham.MultilevelThreshold()
+    tied_floats = nn.Sequential(sign, classifier(2, bias=False, fan_ins=(6, 1, 1))[1].dense(), sign)
+    uneven = classifier(1, (-1.510, -0.4528, 0.4528, 1.510))
     for model, cause in [
         (floats, "'7', as it is the last"),
         (wide, "'4', as a neuron reads 11 bits"),
         (classifier(classes=1), "needs two"),
         (tied, "'7' can tie"),
+        (tied_floats, "'1', as its sums fall on its thresholds"),
+        (uneven, "small integer levels"),
     ]:
         with pytest.raises(ValueError, match=cause):
             ham.export_verilog(model, tmp_path)
+    for name in ("x", "label", "table0"):
+        with pytest.raises(ValueError, match="module's signals"):
+            ham.export_verilog(made("1 bit"), tmp_path, name=name)
     with pytest.raises(ValueError, match="this model has 3"):
         ham.export_nir(made("3 levels"), tmp_path / "n.nir")
     for probes in (torch.ones(4, 8), torch.ones(0, SIZE), torch.full((SIZE,), torch.nan)):
