@@ -31,6 +31,9 @@ _STEPS_PER_ROOT, _MIN_STEPS, _MAX_STEPS = 20, 150, 1600
 _MAX_WORK = 8e7
 # A short run, which is often enough, has this many times fewer steps.
 _SHORT_RUN_RATIO = 4
+# Training through many steps of recall can merge two near patterns for good. Through this few it
+# keeps them apart, but makes less of a tight budget.
+_SHALLOW_DEPTH = 3
 # With more levels, exact recall is beyond what training through a few steps can reach.
 _MAX_UNROLLED_LEVELS = 4
 
@@ -66,7 +69,7 @@ def whole_network_may_help(job: Job, all_stored: bool, nearly_enough: bool) -> b
 
 
 def whole_network(job: Job) -> list[StageList]:
-    """The plans that train all the neurons together: briefly, at length, and on from there."""
+    """The plans that train all the neurons together: briefly, at length, on, and shallowly."""
     task = job.task
     is_binary = len(task.levels) == 2
     per_pattern = _BINARY_INPUTS_PER_PATTERN if is_binary else _MULTILEVEL_INPUTS_PER_PATTERN
@@ -90,7 +93,8 @@ def whole_network(job: Job) -> list[StageList]:
         return [long]
     short = (head_start, NetworkTraining(short_steps, name="network-short"), NetworkRepair())
     longer = (*long, NetworkTraining(short_steps, name="network-more"), NetworkRepair())
-    return [short, long, longer]
+    shallow = NetworkTraining(short_steps, depth=_SHALLOW_DEPTH, name="network-shallow")
+    return [short, long, longer, (head_start, shallow, NetworkRepair())]
 
 
 def _margin_stages(job: Job) -> StageList:

@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
@@ -149,6 +150,20 @@ def test_a_wiring_that_cannot_work_says_what_to_loosen(options, advice, generato
     monkeypatch.setattr(plans, "_MIN_STEPS", 20)
     with pytest.raises(ham.StorageError, match=advice):
         ham.store(ham.random_patterns(12, 40, generator=generator), **options)
+
+
+def test_shallow_training_stands_in_where_deep_training_fails(generator, monkeypatch):
+    monkeypatch.setattr(plans, "_MIN_STEPS", 20)
+    train = NetworkTraining._train
+
+    def cut_short_if_deep(stage, job, network):
+        is_deep = stage.depth == NetworkTraining.depth
+        return train(replace(stage, steps=1) if is_deep else stage, job, network)
+
+    monkeypatch.setattr(NetworkTraining, "_train", cut_short_if_deep)
+    memory = ham.store(ham.random_patterns(10, 100, generator=generator), connections=490)
+    # Neurons that train alone recall about half on this budget.
+    assert ham.measure_recall(memory, flips=5, probes=3000, seed=9).mean >= 0.7
 
 
 def test_a_memory_that_breaks_its_wiring_is_never_returned(generator, monkeypatch):
