@@ -19,8 +19,8 @@ def shorter_runs(monkeypatch):
     monkeypatch.setattr(plans, "_MAX_STEPS", 160)
 
 
-def task_of(patterns, bits):
-    levels, options = ham.MultilevelThreshold().stairs, StoreOptions(bits=bits)
+def task_of(patterns, bits, **limits):
+    levels, options = ham.MultilevelThreshold().stairs, StoreOptions(bits=bits, **limits)
     return StoreTask(StoreRequest(patterns=patterns, levels=levels, options=options))
 
 
@@ -120,6 +120,19 @@ def test_repair_stores_every_pattern_within_the_wiring(bits, symmetric, generato
     old, new = weights_of(before), weights_of(after)
     assert not new[old == 0].any() and (old != new).float().mean() < 0.1
     assert torch.equal(new, new.T) == symmetric
+
+
+def test_repair_turns_no_weight_against_its_sources_sign(generator):
+    patterns = ham.random_patterns(6, 40, generator=generator)
+    signs = torch.tensor([1, -1]).repeat(20)
+    limits = StoreOptions(wiring=ham.Wiring(signs=signs))
+    task = task_of(patterns, None, wiring=limits.wiring)
+    hebbian = ham.HebbianLayer.from_patterns(patterns).connection_list()
+    # Weights near zero are as cheap to move one way as the other.
+    network = hebbian._replace(weights=0.01 * signs[hebbian.sources])
+    repaired = NetworkRepair()(Job(task=task, options=limits, seed=0, generator=generator), network)
+    memory = task.assemble(repaired)
+    assert torch.equal(memory(patterns), patterns) and (weights_of(memory) * signs >= 0).all()
 
 
 @pytest.mark.parametrize(("bits", "symmetric"), [(None, False), (1, False), (4, True)])
